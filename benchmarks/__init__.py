@@ -1,0 +1,1 @@
+"""Speed, as ratios from interleaved runs. Run `python -m benchmarks --help`."""

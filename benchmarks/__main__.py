@@ -1,0 +1,48 @@
+"""Print Markdown tables of each rival's time over isonorm's: above 1×, isonorm is faster."""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+
+SUITES = ("channel",)
+ALLOCATORS = {"huge-pages": "1", "default": "0"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--allocator", choices=ALLOCATORS, help="default: one after the other")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=1.0, help="the least time for a case")
+    parser.add_argument("--quick", action="store_true", help="torch's own layer is the only rival")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {unknown.pop()!r}: choose from {', '.join(SUITES)}")
+
+    if options.allocator is None:  # torch reads the setting once, so each needs its own process
+        for allocator in ALLOCATORS:
+            command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--allocator", allocator]
+            subprocess.run(command, check=True)
+        return
+    os.environ["THP_MEM_ALLOC_ENABLE"] = ALLOCATORS[options.allocator]
+
+    import torch
+
+    from .harness import report
+
+    torch.set_num_threads(options.threads)
+    for name in options.suites or SUITES:
+        torch.manual_seed(0)
+        suite = importlib.import_module(f"benchmarks.{name}")
+        print(f"\n## {suite.__doc__}\n")
+        print(
+            f"torch {torch.__version__}, {options.threads} threads, {options.allocator} allocator\n"
+        )
+        for line in report(suite.cases(not options.quick), options.seconds):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

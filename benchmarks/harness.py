@@ -1,0 +1,81 @@
+"""Time contestants in turn, so that all see the same machine, and print medians as ratios."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+OURS = "isonorm"
+
+
+class Case(NamedTuple):
+    """One line of a table. Rivals are summarized by `group`."""
+
+    group: str
+    label: str
+    contestants: dict[str, Callable[[], object]]
+
+
+def training_step(
+    forward: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor], grad: torch.Tensor
+) -> Callable[[], object]:
+    return lambda: torch.autograd.grad(forward(), inputs, grad)
+
+
+def compiled(function: Callable) -> Callable:
+    """Inductor's best: specialized to this shape, and clear of the limit on recompilation."""
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def medians(contestants: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Each contestant's median time, over at least 7 rounds and about `seconds`.
+
+    A turn is two calls, of which the second is timed: the first pays for the caches and the heap
+    that the previous contestant left behind.
+    """
+    for run in contestants.values():
+        run()
+    times = {name: [] for name in contestants}
+    deadline = time.perf_counter() + seconds
+    while len(times[OURS]) < 7 or time.perf_counter() < deadline:
+        for name, run in contestants.items():
+            run()
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def report(cases: Iterable[Case], seconds: float) -> Iterator[str]:
+    """Markdown lines: each rival's time over ours per case, then their geometric means."""
+    ratios: dict[str, dict[str, list[float]]] = {}
+    rivals: list[str] = []
+    for group, label, contestants in cases:
+        times = medians(contestants, seconds)
+        ours = times.pop(OURS)
+        if not rivals:
+            rivals = list(times)
+            yield from _header("Case", f"{OURS}, ms", *rivals)
+        for rival in rivals:
+            for key in group, "all":
+                ratios.setdefault(key, {}).setdefault(rival, []).append(times[rival] / ours)
+        yield _row(
+            f"{group} {label}", f"{ours * 1e3:.3f}", *(f"{times[r] / ours:.2f}×" for r in rivals)
+        )
+    yield ""
+    yield from _header("Geometric mean (worst case)", *rivals)
+    for group in sorted(ratios, key="all".__eq__):
+        values = ratios[group].values()
+        yield _row(group, *(f"{statistics.geometric_mean(v):.2f}× ({min(v):.2f}×)" for v in values))
+
+
+def _header(*titles: str) -> Iterator[str]:
+    yield _row(*titles)
+    yield _row("---", *["---:"] * (len(titles) - 1))
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -1,0 +1,1 @@
+"""What every layer above shares: statistics, masks and layouts."""

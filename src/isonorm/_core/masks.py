@@ -1,0 +1,145 @@
+"""From the masks and lengths that users give, to one bool mask of the input's rank."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from .errors import ArgumentError
+from .values import require
+
+Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
+
+
+def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor:
+    """Build the bool mask that is True at the first `lengths[n]` positions of sample n.
+
+    Args:
+        lengths: Integers, as a tensor or a list: (N,), or (N, k) for k padded dimensions.
+        max_length: The padded size, or the k padded sizes.
+
+    Returns:
+        A mask of shape (N, max_length) or (N, *max_length), on the device of `lengths`.
+
+    >>> lengths_to_mask([3, 1], 4)
+    tensor([[ True,  True,  True, False],
+            [ True, False, False, False]])
+    >>> lengths_to_mask([(2, 3), (4, 1)], (4, 5)).sum(dim=(1, 2))
+    tensor([6, 4])
+    """
+    sizes = tuple(max_length) if isinstance(max_length, Sequence) else (max_length,)
+    if not sizes or any(isinstance(size, float) or size is None or size < 0 for size in sizes):
+        raise ArgumentError(
+            f"max_length must be one or more whole, non-negative sizes: got {max_length}."
+        )
+    return _mask_of(checked_lengths(lengths, sizes), sizes)
+
+
+def checked_lengths(lengths: Lengths, sizes: Sequence[int], device: str | None = None) -> Tensor:
+    """Lengths as an int64 tensor of shape (N, k), each within its one of the k `sizes`."""
+    if not isinstance(lengths, Tensor):
+        lengths = _tensor_of(lengths, len(sizes), device)
+    if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+        raise ArgumentError(
+            f"lengths must be integers: got {lengths.dtype}. Round them and call .long(), after "
+            "multiplying relative lengths by the padded size. Pass a mask as mask=."
+        )
+    if lengths.dim() == 1 and len(sizes) == 1:
+        lengths = lengths.unsqueeze(1)
+    if lengths.dim() != 2 or lengths.shape[1] != len(sizes):
+        expected = "(N,)" if len(sizes) == 1 else f"(N, {len(sizes)})"
+        raise ArgumentError(
+            f"lengths must have shape {expected} for padded sizes {tuple(sizes)}: got "
+            f"{tuple(lengths.shape)}. Give each sample a length along every dimension."
+        )
+    lengths = lengths.long()
+    for column, size in zip(lengths.unbind(1), sizes, strict=True):
+        # Under torch.compile, printing the size would specialize the graph to it.
+        shown = "" if torch.compiler.is_compiling() else f" {size}"
+        rule = f"lengths must lie between 0 and the padded size{shown}"
+        fix = "After a strided layer, shrink the lengths as the layer shrinks its input."
+        require(column.clamp(0, size) == column, column, rule, fix)
+    return lengths
+
+
+def _tensor_of(lengths: Lengths, columns: int, device: str | None) -> Tensor:
+    try:
+        tensor = torch.tensor(lengths, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(
+            f"lengths must be a tensor, or a list of integers or of equally long tuples: got {lengths}."
+        ) from error
+    return tensor.long().view(0, columns) if tensor.shape == (0,) else tensor
+
+
+def _mask_of(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
+    mask = None
+    for d, size in enumerate(sizes):
+        along = torch.arange(size, device=lengths.device) < lengths[:, d : d + 1]
+        if mask is not None:
+            along = mask.unsqueeze(-1) & along.view(along.shape[0], *[1] * d, size)
+        mask = along
+    assert mask is not None
+    return mask
+
+
+def channel_mask(x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor | None:
+    """The mask for an (N, C, *S) input, from lengths or from an (N, *S) or full-rank mask."""
+    if lengths is None:
+        return None if mask is None else checked_mask(x, mask, implied=(1,))
+    if mask is not None:
+        raise ArgumentError("give mask or lengths: got both. Drop one of them.")
+    if x.dim() == 2:
+        raise ArgumentError(
+            f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
+            "To leave out whole samples, give a mask of shape (N,)."
+        )
+    lengths = checked_lengths(lengths, x.shape[2:], "cpu")
+    if lengths.shape[0] != x.shape[0]:
+        raise ArgumentError(
+            f"lengths must have an entry per sample: got {lengths.shape[0]} for an input of shape "
+            f"{tuple(x.shape)}."
+        )
+    if lengths.device != x.device:
+        if not lengths.is_cpu:
+            raise ArgumentError(
+                f"lengths must be on the CPU or with the input on {x.device}: got {lengths.device}."
+            )
+        lengths = lengths.to(x.device, non_blocking=True)
+    return _mask_of(lengths, x.shape[2:]).unsqueeze(1)
+
+
+def checked_mask(x: Tensor, mask: Tensor, implied: Sequence[int] = ()) -> Tensor:
+    """A bool mask of the rank of `x`. The user's may lack the `implied` dimensions, and no others.
+
+    Dimensions are never aligned from the right, as broadcasting would: (N, S) against (N, C, S)
+    would be silently wrong whenever N equals C.
+    """
+    if not isinstance(mask, Tensor):
+        raise TypeError(
+            f"mask must be a tensor: got {type(mask).__name__}. Pass lengths as lengths=."
+        )
+    given = mask
+    if mask.dim() == x.dim() - len(implied):
+        for d in implied:
+            mask = mask.unsqueeze(d)
+    if mask.dim() != x.dim() or any(
+        size != full and size != 1 for size, full in zip(mask.shape, x.shape, strict=True)
+    ):
+        short = tuple(size for d, size in enumerate(x.shape) if d not in implied)
+        shapes = f"{short} or {tuple(x.shape)}" if implied else f"{short}"
+        raise ArgumentError(
+            f"mask must have shape {shapes}, where any size may be 1: got {tuple(given.shape)}."
+        )
+    if mask.device != x.device or mask.layout != torch.strided or mask.is_complex():
+        raise ArgumentError(
+            f"mask must be a dense bool, integer or float tensor on the input's device {x.device}: "
+            f"got a {mask.layout} {mask.dtype} tensor on {mask.device}."
+        )
+    if mask.dtype == torch.bool:
+        return mask
+    valid = mask != 0
+    fix = "For an additive mask, pass mask == 0."
+    require((mask == 1) == valid, mask, "a mask must hold only 1 (valid) and 0 (padding)", fix)
+    return valid

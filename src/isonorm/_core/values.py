@@ -1,0 +1,21 @@
+"""Checks on what a tensor holds, which must not make a GPU wait or a compiler break its graph."""
+
+import torch
+from torch import Tensor
+
+from . import torch_internals
+from .errors import ArgumentError
+
+
+def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
+    """Require `ok` everywhere: at once where its values are at hand, and otherwise on the device."""
+    if torch.compiler.is_compiling() or torch_internals.graph_being_recorded():
+        if not torch_internals.transform_active():  # the assertion has no rule for vmap
+            torch_internals.assert_async(ok.all(), f"{rule}. {fix}")
+        return
+    flags = torch_internals.unwrapped(ok)
+    if not (flags.is_cpu and torch_internals.is_plain_type(flags)):
+        torch_internals.assert_async(flags.all(), f"{rule}. {fix}")
+    elif not flags.all():
+        culprit = torch_internals.unwrapped(values.detach().masked_fill(ok, 0)).flatten()
+        raise ArgumentError(f"{rule}: got {culprit[culprit != 0][0].item()}. {fix}")

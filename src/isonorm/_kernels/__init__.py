@@ -1,0 +1,1 @@
+"""Fused kernels. Each backend offers the same primitives under the same names."""

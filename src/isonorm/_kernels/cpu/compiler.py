@@ -1,0 +1,81 @@
+"""Compile a kernel on first use, once per dtype, and keep it in Numba's disk cache."""
+
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+import numba
+import torch
+from numba.core import compiler_lock, registry, types
+
+from .simd.arguments import ArgumentsType, field_types
+from .simd.pointers import PointerType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Division follows IEEE 754 rather than raising, and nothing is allocated.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+# Appended to every kernel's own fields, and filled in by `launch`.
+_SCHEDULE = {"tasks": types.int64, "workers": types.int64, "stages": types.int64}
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would inherit a lock that nobody releases.
+    os.register_at_fork(
+        before=compiler_lock.global_compiler_lock.acquire,
+        after_in_parent=compiler_lock.global_compiler_lock.release,
+        after_in_child=compiler_lock.global_compiler_lock.release,
+    )
+
+
+def helper(function: _Function) -> _Function:
+    """Make a function callable from kernels. It is compiled for the types that it is given."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+class Compiled(NamedTuple):
+    callback: Any  # Numba's CFunc, which owns the machine code
+    pack: Callable[..., bytes]
+    pointers: tuple[tuple[int, torch.dtype], ...]  # the position and dtype of each pointer field
+
+
+@functools.cache
+def compile_kernel(kernel: Any, fields: type, dtype: torch.dtype) -> Compiled:
+    """Compile `kernel(first_worker, last_worker, arguments)` as a C callback."""
+    dtype_name = str(dtype).removeprefix("torch.")
+    members = field_types(fields, dtype_name) | _SCHEDULE
+    arguments = ArgumentsType(f"{fields.__module__}.{fields.__name__}[{dtype_name}]", members)
+    signature = types.void(types.int64, types.int64, arguments)
+
+    # Numba numbers the variants of one name as it saves them, so two processes can save different
+    # code under one number. A name per variant leaves them nothing to disagree on.
+    variant = FunctionType(kernel.__code__, kernel.__globals__)
+    variant.__qualname__ = f"{kernel.__name__}_{dtype_name}_{_fingerprint()}"
+    try:
+        callback = numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+    except (OSError, RuntimeError):  # no cache directory can be written, or the disk is full
+        callback = numba.cfunc(signature, **_OPTIONS)(variant)
+
+    kinds = list(members.values())
+    layout = struct.Struct("".join("d" if kind == types.float64 else "q" for kind in kinds))
+    pointers = tuple(
+        (position, getattr(torch, kind.dtype))
+        for position, kind in enumerate(kinds)
+        if isinstance(kind, PointerType)
+    )
+    return Compiled(callback, layout.pack, pointers)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Identify the target and all kernel sources. Numba notices edits to one file only."""
+    target = numba.__version__, registry.cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(repr(target).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]

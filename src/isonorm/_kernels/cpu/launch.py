@@ -1,0 +1,76 @@
+"""Run a kernel on torch's own thread pool. Numba's pool would compete with it for the cores."""
+
+import ctypes
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .compiler import compile_kernel, helper
+
+# Waking a thread costs about as much as normalizing this many elements.
+_ELEMENTS_PER_WORKER = 1 << 14
+
+# The stages of a kernel. A task that owns whole statistics runs them back to back, in cache.
+REDUCE, FINALIZE, APPLY = 1, 2, 4
+ALL_STAGES = REDUCE | FINALIZE | APPLY
+
+
+def count_workers(elements: int) -> int:
+    return max(1, min(torch.get_num_threads(), elements // _ELEMENTS_PER_WORKER))
+
+
+@helper
+def share(a: Any, worker: int) -> range:
+    """A worker's tasks. They do not depend on which thread runs it, so neither do the results."""
+    return range(worker * a.tasks // a.workers, (worker + 1) * a.tasks // a.workers)
+
+
+def launch(
+    kernel: Any,
+    dtype: torch.dtype,
+    arguments: tuple[Any, ...],
+    tasks: int,
+    workers: int,
+    stages: int = ALL_STAGES,
+) -> None:
+    """Run `tasks` tasks, shared among `workers`. The caller vouches for every tensor's size."""
+    callback, pack, pointers = compile_kernel(kernel, type(arguments), dtype)
+    values = list(arguments)
+    for position, expected in pointers:
+        tensor = values[position]
+        if tensor is None:
+            values[position] = 0
+            continue
+        values[position] = address = tensor.data_ptr()
+        if tensor.dtype != expected or not tensor.is_cpu or not address:
+            raise RuntimeError(
+                f"a CPU kernel needs a {expected} tensor with data on the CPU: got {tensor.dtype} "
+                f"on {tensor.device} at address {address}. Was its storage freed or replaced?"
+            )
+    _parallel_for()(0, workers, 1, callback.address, pack(*values, tasks, workers, stages))
+
+
+def _serial_for(begin: int, end: int, grain: int, address: int, arguments: bytes) -> None:
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+    signature(address)(begin, end, arguments)
+
+
+@functools.cache
+def _parallel_for() -> Any:
+    """`torch_parallel_for`, from torch's stable C ABI. It obeys `torch.set_num_threads`."""
+    folder = Path(torch.__file__).parent / "lib"
+    for name in "libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll":
+        try:
+            function = ctypes.CDLL(str(folder / name)).torch_parallel_for
+        except (OSError, AttributeError):
+            continue
+        function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
+        return function
+    warnings.warn(
+        f"isonorm's CPU kernels run on one thread: torch_parallel_for was not found in {folder}.",
+        stacklevel=2,
+    )
+    return _serial_for

@@ -1,0 +1,26 @@
+"""The small language that the CPU kernels are written in: vectors, spans and typed pointers."""
+
+from .arguments import Data, Doubles, Flags, Integers, Pointer, Real
+from .pointers import clear, filled, only_if, rounded
+from .lanes import count_valid, masked, spans, where
+from .vectors import LANES, total, wide
+
+__all__ = [
+    "LANES",
+    "Data",
+    "Doubles",
+    "Flags",
+    "Integers",
+    "Pointer",
+    "Real",
+    "clear",
+    "count_valid",
+    "filled",
+    "masked",
+    "only_if",
+    "rounded",
+    "spans",
+    "total",
+    "where",
+    "wide",
+]

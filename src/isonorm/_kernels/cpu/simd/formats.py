@@ -1,0 +1,137 @@
+"""How each dtype is stored, and its conversion to and from the precision it is computed in."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from .vectors import I16, I32, constant, lanes_of
+
+_HALF, _FLOAT = ir.HalfType(), ir.FloatType()
+
+STORED = {
+    "bool": ir.IntType(8),
+    "int64": ir.IntType(64),
+    "bfloat16": I16,
+    "float16": I16,
+    "float32": _FLOAT,
+    "float64": ir.DoubleType(),
+}
+COMPUTED = {
+    "bool": types.boolean,
+    "int64": types.int64,
+    "bfloat16": types.float32,
+    "float16": types.float32,
+    "float32": types.float32,
+    "float64": types.float64,
+}
+
+
+def decode(context: Any, builder: Any, dtype: str, stored: Any) -> Any:
+    """From a stored scalar or vector to the one that is computed with."""
+    if dtype == "bool":
+        return builder.icmp_unsigned("!=", stored, constant(stored.type, 0))
+    if dtype == "float16" and _converts_half(context):
+        return builder.fpext(builder.bitcast(stored, _like(stored, _HALF)), _like(stored, _FLOAT))
+    if dtype in ("float16", "bfloat16"):
+        bits = _Bits(builder, builder.zext(stored, _like(stored, I32)))
+        return (_from_half(bits) if dtype == "float16" else bits << 16).as_float()
+    return stored
+
+
+def encode(context: Any, builder: Any, dtype: str, value: Any) -> Any:
+    """The inverse of `decode`, rounding to nearest even."""
+    if dtype == "float16" and _converts_half(context):
+        return builder.bitcast(builder.fptrunc(value, _like(value, _HALF)), _like(value, I16))
+    if dtype in ("float16", "bfloat16"):
+        bits = _Bits.of_float(builder, value)
+        rounded = _to_half(bits) if dtype == "float16" else _to_bfloat(bits)
+        return builder.trunc(rounded.value, _like(value, I16))
+    return value
+
+
+def _converts_half(context: Any) -> bool:
+    # Without the instruction LLVM calls a runtime library that Numba does not link, and crashes.
+    triple, _, features = context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
+
+
+def _like(value: Any, element: Any) -> Any:
+    return lanes_of(element) if isinstance(value.type, ir.VectorType) else element
+
+
+class _Bits:
+    """32-bit LLVM integers with Python's operators, so that bit tricks read as formulas."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    @classmethod
+    def of_float(cls, builder: Any, value: Any) -> "_Bits":
+        return cls(builder, builder.bitcast(value, _like(value, I32)))
+
+    def as_float(self) -> Any:
+        return self.builder.bitcast(self.value, _like(self.value, _FLOAT))
+
+    def _operand(self, other: "_Bits | int") -> Any:
+        return other.value if isinstance(other, _Bits) else constant(self.value.type, other)
+
+    def _apply(self, instruction: Any, other: "_Bits | int") -> "_Bits":
+        return _Bits(self.builder, instruction(self.value, self._operand(other)))
+
+    def __add__(self, other: "_Bits | int") -> "_Bits":
+        return self._apply(self.builder.add, other)
+
+    def __and__(self, other: "_Bits | int") -> "_Bits":
+        return self._apply(self.builder.and_, other)
+
+    def __or__(self, other: "_Bits | int") -> "_Bits":
+        return self._apply(self.builder.or_, other)
+
+    def __lshift__(self, other: int) -> "_Bits":
+        return self._apply(self.builder.shl, other)
+
+    def __rshift__(self, other: int) -> "_Bits":
+        return self._apply(self.builder.lshr, other)
+
+    def __lt__(self, other: int) -> Any:
+        return self.builder.icmp_signed("<", self.value, self._operand(other))
+
+    def plus_float(self, number: float) -> "_Bits":
+        value = self.as_float()
+        return self.of_float(self.builder, self.builder.fadd(value, constant(value.type, number)))
+
+    def where(self, condition: Any, other: "_Bits | int") -> "_Bits":
+        return self._apply(lambda *pair: self.builder.select(condition, *pair), other)
+
+
+def _round_off(bits: _Bits, dropped: int) -> _Bits:
+    return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
+
+
+def _to_bfloat(bits: _Bits) -> _Bits:
+    # Rounding a NaN with a full payload would carry into the sign, and give a zero.
+    is_number = bits.builder.fcmp_ordered("ord", bits.as_float(), bits.as_float())
+    return _round_off(bits, 16).where(is_number, 0x7FC0)
+
+
+_REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
+_SMALLEST_NORMAL_HALF = (127 - 14) << 23
+_HALF_OVERFLOW = (127 + 16) << 23
+_INFINITY = 0xFF << 23
+_ONE_HALF = 126 << 23  # in [0.5, 1) float32 has the spacing of float16's subnormals
+
+
+def _from_half(bits: _Bits) -> _Bits:
+    size = bits & 0x7FFF
+    subnormal = (size | _ONE_HALF).plus_float(-0.5)
+    normal = ((size << 13) + _REBIAS).where(size < 0x7C00, (size << 13) | _INFINITY)
+    return subnormal.where(size < 0x0400, normal) | ((bits & 0x8000) << 16)
+
+
+def _to_half(bits: _Bits) -> _Bits:
+    size = bits & 0x7FFFFFFF
+    subnormal = size.plus_float(0.5) + -_ONE_HALF
+    normal = _round_off(size + -_REBIAS, 13).where(size < _HALF_OVERFLOW, 0x7C00)
+    half = subnormal.where(size < _SMALLEST_NORMAL_HALF, normal)
+    return half.where(size < _INFINITY + 1, 0x7E00) | ((bits >> 16) & 0x8000)

@@ -1,0 +1,126 @@
+"""Typed pointers into a tensor's memory.
+
+`p[i]` is a scalar and `p[at]` a vector, both in the precision that the dtype is computed in.
+`p + k` moves by k elements. An absent tensor is a null pointer, which is false.
+"""
+
+import operator
+from typing import Any
+
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, register_model
+
+from . import lanes
+from .formats import COMPUTED, STORED, decode, encode
+from .vectors import I64, VectorType, as_vector, define
+
+
+class PointerType(types.Type):
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        super().__init__(f"Pointer[{dtype}]")
+
+    @property
+    def element(self) -> Any:
+        return COMPUTED[self.dtype]
+
+
+@register_model(PointerType)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: PointerType) -> None:
+        super().__init__(manager, pointer, STORED[pointer.dtype].as_pointer())
+
+
+def _indexed(pointer: Any, index: Any) -> Any:
+    if isinstance(pointer, PointerType):
+        return VectorType(pointer.element) if isinstance(index, lanes.SpanType) else pointer.element
+    return None
+
+
+def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    pointer, index = signature.args
+    if isinstance(index, lanes.SpanType):
+        stored = lanes.read(builder, args[0], lanes.unpack(context, builder, args[1]))
+    else:
+        stored = builder.load(builder.gep(args[0], [args[1]]))
+    return decode(context, builder, pointer.dtype, stored)
+
+
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    pointer, index, given = signature.args
+    if isinstance(index, lanes.SpanType):
+        value = as_vector(context, builder, args[2], given, VectorType(pointer.element))
+        stored = encode(context, builder, pointer.dtype, value)
+        lanes.write(builder, args[0], lanes.unpack(context, builder, args[1]), stored)
+    else:
+        value = context.cast(builder, args[2], given, pointer.element)
+        builder.store(
+            encode(context, builder, pointer.dtype, value), builder.gep(args[0], [args[1]])
+        )
+
+
+def _move(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    moved = builder.gep(args[0], [args[1]])
+    if signature.return_type.dtype == "bool":  # so that every part of an absent mask is absent
+        return builder.select(cgutils.is_null(builder, args[0]), args[0], moved)
+    return moved
+
+
+define(operator.getitem, _indexed, _load, (PointerType, types.Any))
+define(
+    operator.setitem,
+    lambda pointer, index, value: types.none if isinstance(pointer, PointerType) else None,
+    _store,
+    (PointerType, types.Any, types.Any),
+)
+define(
+    operator.add,
+    lambda pointer, step: pointer if isinstance(pointer, PointerType) else None,
+    _move,
+    (PointerType, types.Integer),
+)
+define(
+    bool,
+    lambda pointer=None: types.boolean if isinstance(pointer, PointerType) else None,
+    lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0]),
+    (PointerType,),
+)
+
+
+@intrinsic
+def only_if(_: Any, condition: Any, pointer: Any) -> Any:
+    """`pointer`, or null."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(args[0], args[1], args[1].type(None))
+
+    return pointer(types.boolean, pointer), emit
+
+
+@intrinsic
+def clear(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
+    """`pointer[start:stop] = 0`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        size = I64(context.get_abi_sizeof(STORED[pointer.dtype]))
+        with builder.if_then(builder.icmp_signed("<", args[1], args[2])):
+            length = builder.mul(builder.sub(args[2], args[1]), size)
+            cgutils.memset(builder, builder.gep(args[0], [args[1]]), length, 0)
+
+    return types.none(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def rounded(_: Any, pointer: Any, scalar: Any) -> Any:
+    """A scalar in the precision that `pointer` is computed in."""
+    return pointer.element(pointer, pointer.element), lambda context, builder, _, args: args[1]
+
+
+@intrinsic
+def filled(_: Any, pointer: Any, scalar: Any) -> Any:
+    """A vector of one value, in the precision that `pointer` is computed in."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return as_vector(context, builder, args[1], signature.args[1], signature.return_type)
+
+    return VectorType(pointer.element)(pointer, scalar), emit

@@ -1,0 +1,1 @@
+"""Drop-in subclasses of the torch.nn layers."""

@@ -1,0 +1,182 @@
+"""Batch, instance and group norm. Constructors, parameters and state dicts are torch's."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules import batchnorm, instancenorm
+
+from isonorm import functional
+from isonorm._core.errors import ArgumentError
+from isonorm._core.masks import Lengths
+from isonorm._ops import channel
+
+from .fx import record_as_leaf
+
+
+class _BatchNorm(batchnorm._BatchNorm):
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None
+    ) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return record_as_leaf(self, input, mask, lengths=lengths)
+        self._check_input_dim(input)
+        mean, var, batches = self.running_mean, self.running_var, None
+        use_batch = self.training or (mean is None and var is None)
+        if self.training and self.track_running_stats:
+            batches = self.num_batches_tracked
+        elif self.training:
+            mean = var = None
+        return channel.batch_norm(
+            input,
+            mask,
+            lengths,
+            self.weight,
+            self.bias,
+            mean,
+            var,
+            batches,
+            use_batch,
+            self.momentum,
+            self.eps,
+        )
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """`nn.BatchNorm1d` over the valid positions of an (N, C) or (N, C, T) input.
+
+        y = (x − mean) / sqrt(var + eps) · weight + bias
+
+    Call it as `layer(input, mask)` or `layer(input, lengths=lengths)`, with the shapes of
+    `functional.batch_norm`.
+
+    >>> layer = BatchNorm1d(1, momentum=None)
+    >>> layer(torch.tensor([[[10.0, 30.0, 0.0]]]), lengths=[2]).detach()
+    tensor([[[-1.0000,  1.0000,  0.0000]]])
+    >>> layer.running_mean
+    tensor([20.])
+    """
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d` over the valid pixels of an (N, C, H, W) input. See `BatchNorm1d`.
+
+    >>> y = BatchNorm2d(3)(torch.randn(2, 3, 8, 8), lengths=[(8, 8), (5, 6)])
+    >>> y[1, 0].count_nonzero()
+    tensor(30)
+    """
+
+
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    """`nn.BatchNorm3d` over the valid voxels of an (N, C, D, H, W) input. See `BatchNorm1d`.
+
+    >>> frames = torch.tensor([[1, 1, 1, 0]]).view(1, 4, 1, 1)
+    >>> BatchNorm3d(2)(torch.randn(1, 2, 4, 5, 5), frames)[0, 0].count_nonzero()
+    tensor(75)
+    """
+
+
+class _InstanceNorm(instancenorm._InstanceNorm):
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | int | None = None
+    ) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return record_as_leaf(self, input, mask, lengths=lengths)
+        self._check_input_dim(input)
+        unbatched = input.dim() == self._get_no_batch_dim()
+        self._check_features(input, 0 if unbatched else 1)
+        if not unbatched:
+            return self._normalize(input, mask, lengths)
+        if isinstance(mask, Tensor):
+            mask = mask.unsqueeze(0)
+        if lengths is not None:
+            lengths = torch.as_tensor(lengths).reshape(1, -1)
+        return self._normalize(input.unsqueeze(0), mask, lengths).squeeze(0)
+
+    def _check_features(self, input: Tensor, dim: int) -> None:
+        if input.size(dim) == self.num_features:
+            return
+        if self.affine:
+            raise ArgumentError(
+                f"expected input's size at dim={dim} to match num_features ({self.num_features}), "
+                f"but got: {input.size(dim)}."
+            )
+        warnings.warn(
+            f"input's size at dim={dim} does not match num_features, which is unused when "
+            f"affine=False: got {input.size(dim)} for {self.num_features}.",
+            stacklevel=3,
+        )
+
+    def _normalize(self, input: Tensor, mask: Tensor | None, lengths: Any) -> Tensor:
+        return functional.instance_norm(
+            input,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            self.momentum or 0.0,
+            self.eps,
+            mask=mask,
+            lengths=lengths,
+        )
+
+
+class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
+    """`nn.InstanceNorm1d` over the valid positions of each sample of an (N, C, T) input.
+
+        y = (x − mean) / sqrt(var + eps) · weight + bias
+
+    Call it as `layer(input, mask)` or `layer(input, lengths=lengths)`, with the shapes of
+    `functional.instance_norm`. With an unbatched (C, T) input, those drop N too.
+
+    >>> InstanceNorm1d(1)(torch.tensor([[10.0, 30.0, 0.0]]), lengths=2)
+    tensor([[-1.0000,  1.0000,  0.0000]])
+    """
+
+
+class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
+    """`nn.InstanceNorm2d` over the valid pixels of (N, C, H, W). See `InstanceNorm1d`.
+
+    >>> InstanceNorm2d(3)(torch.randn(1, 3, 8, 8), lengths=[(5, 6)])[0, 0].count_nonzero()
+    tensor(30)
+    """
+
+
+class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
+    """`nn.InstanceNorm3d` over the valid voxels of (N, C, D, H, W). See `InstanceNorm1d`.
+
+    >>> InstanceNorm3d(1)(torch.randn(1, 1, 4, 4, 4), lengths=[(2, 3, 4)]).count_nonzero()
+    tensor(24)
+    """
+
+
+class GroupNorm(nn.GroupNorm):
+    """`nn.GroupNorm` over the valid positions of each sample of an (N, C, *S) input.
+
+        y = (x − mean) / sqrt(var + eps) · weight + bias
+
+    Call it as `layer(input, mask)` or `layer(input, lengths=lengths)`, with the shapes of
+    `functional.group_norm`.
+
+    >>> layer, clip = GroupNorm(2, 4), torch.randn(1, 4, 50)
+    >>> padded = nn.functional.pad(clip, (0, 30))
+    >>> torch.allclose(layer(padded, lengths=[50])[..., :50], layer(clip))
+    True
+    """
+
+    @functools.wraps(nn.GroupNorm.__init__, assigned=())
+    def __init__(self, num_groups: int, num_channels: int, *args: Any, **kwargs: Any) -> None:
+        channel.check_groups(num_groups, num_channels)
+        super().__init__(num_groups, num_channels, *args, **kwargs)
+
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None
+    ) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return record_as_leaf(self, input, mask, lengths=lengths)
+        return channel.group_norm(
+            input, mask, lengths, self.weight, self.bias, self.num_groups, self.eps
+        )

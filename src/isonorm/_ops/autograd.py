@@ -1,0 +1,50 @@
+"""What the families' backward passes share."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from isonorm._core import torch_internals
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def kernel_can_run_backward(grad: Tensor, as_op: bool) -> bool:
+    """A kernel's result is a constant to autograd, so it must not be differentiated again."""
+    if torch.is_grad_enabled() or torch_internals.transform_active():
+        return False
+    if as_op or torch.compiler.is_dynamo_compiling():
+        return True
+    return torch_internals.is_plain_type(grad) and torch_internals.has_own_memory(grad)
+
+
+def backward_as_op(as_op: bool) -> bool:
+    """Compiled autograd, or a dispatch mode, may watch a backward whose forward ran unwatched."""
+    return as_op or torch.compiler.is_dynamo_compiling() or torch_internals.dispatch_mode_active()
+
+
+def differentiate(
+    reference: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grad: Tensor,
+) -> list[Tensor | None]:
+    """The gradients of `reference(*inputs)`, themselves differentiable if grad mode is on."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh aliases: if one input was computed from another, that path is not ours to follow.
+        aliases = [
+            tensor.view_as(tensor).requires_grad_() if need and tensor is not None else tensor
+            for tensor, need in zip(inputs, needed, strict=True)
+        ]
+        wanted = [a for a, need in zip(aliases, needed, strict=True) if need and a is not None]
+        output = reference(*aliases)
+    grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
+    return [next(grads) if need else None for need in needed]

@@ -1,0 +1,59 @@
+"""Checks that all families share, and autocast."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core.errors import ArgumentError
+
+_NARROW = (torch.bfloat16, torch.float16)
+_FLOATING = (torch.float32, *_NARROW, torch.float64)
+
+
+def check_input(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
+    if x.dtype not in _FLOATING:
+        raise ArgumentError(
+            f"the input must be float32, float64, bfloat16 or float16: got {x.dtype}. Call .float()."
+        )
+    if x.layout != torch.strided or x.is_nested:
+        kind = "nested" if x.is_nested else x.layout
+        raise ArgumentError(
+            f"the input must be a dense tensor: got a {kind} one. Pad or densify it."
+        )
+
+
+def check_operand(name: str, operand: Tensor, x: Tensor, *, any_float: bool = False) -> None:
+    """A parameter or a buffer lies with the input, and has its dtype or a float32 master copy."""
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"{name} must be a tensor or None: got {type(operand).__name__}.")
+    if operand.device != x.device or operand.layout != torch.strided:
+        raise ArgumentError(
+            f"{name} must be a dense tensor on the input's device {x.device}: got a "
+            f"{operand.layout} tensor on {operand.device}. Move the layer or the input with .to()."
+        )
+    dtype = operand.dtype
+    if dtype == x.dtype or (dtype == torch.float32 and x.dtype in _NARROW):
+        return
+    if not (any_float and dtype in _FLOATING):
+        allowed = f"{x.dtype} or torch.float32" if x.dtype in _NARROW else x.dtype
+        raise ArgumentError(
+            f"{name} must be {allowed} for a {x.dtype} input: got {dtype}. "
+            "Convert the layer or the input with .to()."
+        )
+
+
+def checked_eps(eps: float) -> float:
+    if not eps >= 0:
+        raise ArgumentError(f"eps must be non-negative: got {eps}.")
+    return float(eps)
+
+
+def autocast(x: Tensor, devices: tuple[str, ...], *others: Tensor | None) -> tuple[Any, ...]:
+    """Raise 16-bit tensors to float32, if autocast does so for torch's layer on these `devices`."""
+    tensors = (x, *others)
+    if x.is_cpu or x.device.type not in devices or not torch.is_autocast_enabled(x.device.type):
+        return tensors
+    return tuple(t.float() if isinstance(t, Tensor) and t.dtype in _NARROW else t for t in tensors)

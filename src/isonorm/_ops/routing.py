@@ -1,0 +1,115 @@
+"""Choose, for each call, between a backend's kernels and the reference."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from isonorm._core import torch_internals
+from isonorm._core.errors import ArgumentError
+from isonorm._kernels import cpu
+
+_BACKENDS = ("reference", "cpu", "triton")
+KERNELS: dict[str, ModuleType] = {"cpu": cpu}
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.backend: str | None = None
+
+
+_chosen = _Choice()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the calls that this thread makes inside the block on one backend.
+
+    A call that the named kernels cannot serve raises, where it would otherwise fall back to the
+    reference. Backward runs where its forward ran. Higher derivatives always use the reference.
+
+    Args:
+        name: "reference" (plain torch), "cpu" or "triton".
+
+    >>> import isonorm
+    >>> with isonorm.use_backend("reference"):
+    ...     isonorm.GroupNorm(1, 2)(torch.ones(1, 2, 3)).tolist()
+    [[[0.0, 0.0, 0.0], [0.0, 0.0, 0.0]]]
+    """
+    if name not in _BACKENDS:
+        raise ArgumentError(f"the backend must be one of {_BACKENDS}: got {name!r}.")
+    previous, _chosen.backend = _chosen.backend, name
+    try:
+        yield
+    finally:
+        _chosen.backend = previous
+
+
+class Route(NamedTuple):
+    backend: str
+    as_op: bool  # a compiler or a dispatch mode is watching, and must see a registered op
+
+
+def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Route | None:
+    """The kernels for a call on these tensors, or None for the reference.
+
+    `obstacle` is the caller's own reason, if it has one, why no kernel can serve.
+    """
+    chosen = _chosen.backend
+    if chosen == "reference":
+        return None
+    compiling = torch.compiler.is_dynamo_compiling()
+    obstacle = obstacle or _obstacle(chosen or "cpu", compiling, x, others)
+    if obstacle is not None:
+        if chosen is None:
+            return None
+        raise RuntimeError(
+            f"the {chosen} kernels cannot serve this call: {obstacle}. "
+            "Outside use_backend() it runs on the reference."
+        )
+    if x.numel() == 0:
+        return None
+    return Route("cpu", compiling or torch_internals.dispatch_mode_active())
+
+
+def _obstacle(
+    backend: str, compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]
+) -> str | None:
+    if backend not in KERNELS:
+        return "this version of isonorm has none"
+    if not x.is_cpu:
+        return f"the input is on {x.device}"
+    if torch_internals.transform_active():
+        return "it runs under torch.func or forward-mode AD"
+    if torch.compiler.is_exporting() if compiling else torch_internals.graph_being_recorded():
+        return "it is being traced or exported"
+    for tensor in (x, *others):
+        if tensor is None:
+            continue
+        if not torch_internals.is_plain_type(tensor):
+            return f"it has an argument of type {type(tensor).__name__}"
+        if not compiling and not torch_internals.has_own_memory(tensor):
+            return "it has an argument with no memory of its own"
+    return None
+
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Let a tensor subclass see a call as one operation. Tensors are passed by position."""
+
+    @functools.wraps(function)
+    def dispatch(*args: Any, **kwargs: Any) -> _Result:
+        if has_torch_function(args):
+            return handle_torch_function(dispatch, args, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return dispatch

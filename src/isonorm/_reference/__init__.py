@@ -1,0 +1,1 @@
+"""Each family in plain torch: the specification, and the route wherever kernels cannot run."""

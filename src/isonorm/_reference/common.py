@@ -1,0 +1,96 @@
+"""The steps that all norms are made of.
+
+Padding is selected away with `where`, never multiplied by 0, so NaN in it reaches no value and no
+gradient. A `mask` is bool and of the input's rank, or None.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm._core.layouts import laid_out_like
+from isonorm._core.statistics import computed_dtype
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """Float64, except where the device lacks it, or the runtime of an exported graph might."""
+    portable = torch.compiler.is_exporting() or x.device.type not in ("cpu", "cuda")
+    return computed_dtype(x.dtype) if portable else torch.float64
+
+
+def select(mask: Tensor | None, x: Tensor, fill: float = 0.0) -> Tensor:
+    return x if mask is None else torch.where(mask, x, fill)
+
+
+def widened(x: Tensor, mask: Tensor | None) -> Tensor:
+    return select(mask, x.to(working_dtype(x)))
+
+
+def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    if weight is not None:
+        y = y * weight.to(y.dtype).reshape(shape)
+    if bias is not None:
+        y = y + bias.to(y.dtype).reshape(shape)
+    return y
+
+
+def finished(y: Tensor, x: Tensor, mask: Tensor | None, fill: float = 0.0) -> Tensor:
+    """`y` with its padding filled, in the dtype and layout of `x`."""
+    return laid_out_like(select(mask, y, fill).to(x.dtype), x)
+
+
+def count_valid(x: Tensor, mask: Tensor | None, dims: Sequence[int]) -> Tensor:
+    """How many values each statistic has. They are counted as integers."""
+    valid = x.new_ones((1,) * x.dim(), dtype=torch.bool) if mask is None else mask
+    shape = [x.shape[d] if d in dims else valid.shape[d] for d in range(x.dim())]
+    return valid.expand(shape).sum(dims, keepdim=True).to(x.dtype)
+
+
+def largest(x: Tensor, mask: Tensor | None, dims: Sequence[int]) -> Tensor:
+    """The largest valid value, or the lowest finite number. It is a constant to autograd."""
+    lowest = torch.finfo(x.dtype).min
+    if x.numel() == 0:
+        return x.detach().sum(dims, keepdim=True) + lowest
+    return select(mask, x.detach(), -torch.inf).amax(dims, keepdim=True).clamp_min(lowest)
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """A safe divisor, for a quotient that is discarded or 0 wherever `x` is 0."""
+    return torch.where(x == 0, 1.0, x)
+
+
+class Standardized(NamedTuple):
+    output: Tensor
+    size: Tensor
+    mean: Tensor
+    std: Tensor
+    rstd: Tensor
+
+
+def standardize(x: Tensor, mask: Tensor | None, dims: Sequence[int], eps: float) -> Standardized:
+    """(x − mean) / sqrt(var + eps) over the valid values along `dims`. Padding must be 0.
+
+    The result does not depend on the shift or the unit that x is measured in, so those are chosen
+    as constants: a shift near the mean, which is exact for a constant input, and a unit that keeps
+    every square in range.
+    """
+    count = count_valid(x, mask, dims)
+    divisor = nonzero(count)
+    half = x / 2  # no difference of two halves overflows
+    shift = (half.detach() / divisor).sum(dims, keepdim=True)
+    shift = shift.minimum(largest(half, mask, dims)).maximum(-largest(-half, mask, dims))
+    shift = torch.where(count > 0, shift, 0.0)
+    deviation = select(mask, half - shift)
+
+    floor = eps**0.5 / 2
+    unit = nonzero(largest(deviation.abs(), None, dims).clamp_min(floor))
+    z = deviation / unit
+    rest = z.sum(dims, keepdim=True) / divisor
+    z = select(mask, z - rest)
+    var = z.square().sum(dims, keepdim=True) / divisor
+    spread = var + (torch.full_like(unit, floor) / unit).square()
+    scale = torch.where(spread == 0, 0.0, nonzero(spread).rsqrt())
+    mean, std = 2 * (shift + rest * unit), 2 * (var.detach().sqrt() * unit)
+    return Standardized(z * scale, count.expand_as(mean), mean, std, scale / unit / 2)
