@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .errors import ArgumentError
-from .values import require
+from .values import require, values_at_hand
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
@@ -45,15 +45,17 @@ def checked_lengths(lengths: Lengths, sizes: Sequence[int], device: str | None =
             f"lengths must be integers: got {lengths.dtype}. Round them and call .long(), after "
             "multiplying relative lengths by the padded size. Pass a mask as mask=."
         )
-    if lengths.dim() == 1 and len(sizes) == 1:
-        lengths = lengths.unsqueeze(1)
-    if lengths.dim() != 2 or lengths.shape[1] != len(sizes):
+    if lengths.shape[1:] != (len(sizes),) and not lengths.dim() == len(sizes) == 1:
         expected = "(N,)" if len(sizes) == 1 else f"(N, {len(sizes)})"
         raise ArgumentError(
             f"lengths must have shape {expected} for padded sizes {tuple(sizes)}: got "
             f"{tuple(lengths.shape)}. Give each sample a length along every dimension."
         )
-    lengths = lengths.long()
+    lengths = (lengths.unsqueeze(1) if lengths.dim() == 1 else lengths).long()
+    if values_at_hand(lengths):  # Python beats five torch calls on a batch's worth of numbers
+        columns = zip(zip(*lengths.tolist(), strict=True), sizes, strict=False)
+        if all(min(column) >= 0 and max(column) <= size for column, size in columns):
+            return lengths
     for column, size in zip(lengths.unbind(1), sizes, strict=True):
         # Under torch.compile, printing the size would specialize the graph to it.
         shown = "" if torch.compiler.is_compiling() else f" {size}"
@@ -68,7 +70,8 @@ def _tensor_of(lengths: Lengths, columns: int, device: str | None) -> Tensor:
         tensor = torch.tensor(lengths, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(
-            f"lengths must be a tensor, or a list of integers or of equally long tuples: got {lengths}."
+            f"lengths must be a tensor, or a list of integers or of equally long tuples: "
+            f"got {lengths}."
         ) from error
     return tensor.long().view(0, columns) if tensor.shape == (0,) else tensor
 
@@ -76,7 +79,9 @@ def _tensor_of(lengths: Lengths, columns: int, device: str | None) -> Tensor:
 def _mask_of(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
     mask = None
     for d, size in enumerate(sizes):
-        along = torch.arange(size, device=lengths.device) < lengths[:, d : d + 1]
+        along = torch.arange(size, device=lengths.device) < (
+            lengths if len(sizes) == 1 else lengths[:, d : d + 1]
+        )
         if mask is not None:
             along = mask.unsqueeze(-1) & along.view(along.shape[0], *[1] * d, size)
         mask = along

@@ -23,6 +23,11 @@ class Running(NamedTuple):
     batches: Tensor | None = None
 
 
+def groups_of(statistics: Tensor) -> int | None:
+    """None for statistics over the whole batch."""
+    return statistics.shape[1] if statistics.dim() == 3 else None
+
+
 def computed_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision that kernels compute a dtype in."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,5 +1,8 @@
 """Every private torch hook that isonorm relies on, so that an upgrade has one file to check."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -19,7 +22,7 @@ def dispatch_mode_active() -> bool:
 
 
 def graph_being_recorded() -> bool:
-    """Whether `torch.jit.trace`, `make_fx` or `torch.export` records a graph to be run elsewhere."""
+    """Whether `torch.jit.trace`, `make_fx` or `torch.export` is recording a graph."""
     return (
         _C._is_tracing()
         or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
@@ -49,3 +52,8 @@ def unwrapped(tensor: Tensor) -> Tensor:
 def assert_async(condition: Tensor, message: str) -> None:
     """Fail on the device, without waiting for it."""
     torch._assert_async(condition, message)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which only prepares for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -7,8 +7,19 @@ from . import torch_internals
 from .errors import ArgumentError
 
 
+def values_at_hand(tensor: Tensor) -> bool:
+    """Whether this is an ordinary CPU tensor in eager mode."""
+    return (
+        not torch.compiler.is_compiling()
+        and tensor.is_cpu
+        and torch_internals.is_plain_type(tensor)
+        and not torch_internals.transform_active()
+        and not torch_internals.graph_being_recorded()
+    )
+
+
 def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
-    """Require `ok` everywhere: at once where its values are at hand, and otherwise on the device."""
+    """Require `ok` everywhere: at once if it can be read, and otherwise on the device."""
     if torch.compiler.is_compiling() or torch_internals.graph_being_recorded():
         if not torch_internals.transform_active():  # the assertion has no rule for vmap
             torch_internals.assert_async(ok.all(), f"{rule}. {fix}")

@@ -167,7 +167,7 @@ class GroupNorm(nn.GroupNorm):
     True
     """
 
-    @functools.wraps(nn.GroupNorm.__init__, assigned=())
+    @functools.wraps(nn.GroupNorm.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, num_groups: int, num_channels: int, *args: Any, **kwargs: Any) -> None:
         channel.check_groups(num_groups, num_channels)
         super().__init__(num_groups, num_channels, *args, **kwargs)

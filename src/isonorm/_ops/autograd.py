@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
+from isonorm._core.statistics import computed_dtype
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -48,3 +49,12 @@ def differentiate(
         output = reference(*aliases)
     grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
     return [next(grads) if need else None for need in needed]
+
+
+def new_parameter_gradients(x: Tensor, size: int) -> list[Tensor]:
+    """Stand-ins for the gradients of weight and bias, as kernels return them."""
+    return [x.new_empty(size, dtype=computed_dtype(x.dtype)) for _ in range(2)]
+
+
+def shaped(flat: Tensor, shape: torch.Size) -> Tensor:
+    return flat if len(shape) == 1 else flat.view(shape)

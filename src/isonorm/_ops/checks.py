@@ -16,7 +16,8 @@ def check_input(x: Tensor) -> None:
         raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
     if x.dtype not in _FLOATING:
         raise ArgumentError(
-            f"the input must be float32, float64, bfloat16 or float16: got {x.dtype}. Call .float()."
+            f"the input must be float32, float64, bfloat16 or float16: got {x.dtype}. "
+            "Call .float()."
         )
     if x.layout != torch.strided or x.is_nested:
         kind = "nested" if x.is_nested else x.layout

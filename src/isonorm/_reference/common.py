@@ -41,14 +41,14 @@ def finished(y: Tensor, x: Tensor, mask: Tensor | None, fill: float = 0.0) -> Te
     return laid_out_like(select(mask, y, fill).to(x.dtype), x)
 
 
-def count_valid(x: Tensor, mask: Tensor | None, dims: Sequence[int]) -> Tensor:
+def count_valid(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor:
     """How many values each statistic has. They are counted as integers."""
     valid = x.new_ones((1,) * x.dim(), dtype=torch.bool) if mask is None else mask
     shape = [x.shape[d] if d in dims else valid.shape[d] for d in range(x.dim())]
     return valid.expand(shape).sum(dims, keepdim=True).to(x.dtype)
 
 
-def largest(x: Tensor, mask: Tensor | None, dims: Sequence[int]) -> Tensor:
+def largest(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor:
     """The largest valid value, or the lowest finite number. It is a constant to autograd."""
     lowest = torch.finfo(x.dtype).min
     if x.numel() == 0:
@@ -69,7 +69,7 @@ class Standardized(NamedTuple):
     rstd: Tensor
 
 
-def standardize(x: Tensor, mask: Tensor | None, dims: Sequence[int], eps: float) -> Standardized:
+def standardize(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], eps: float) -> Standardized:
     """(x − mean) / sqrt(var + eps) over the valid values along `dims`. Padding must be 0.
 
     The result does not depend on the shift or the unit that x is measured in, so those are chosen

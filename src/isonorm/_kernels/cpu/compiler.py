@@ -33,15 +33,21 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def helper(function: _Function) -> _Function:
+def helper(function: _Function, *, forceinline: bool = False) -> _Function:
     """Make a function callable from kernels. It is compiled for the types that it is given."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(forceinline=forceinline, **wrappers, **_OPTIONS)(function)
+
+
+def inline(function: _Function) -> _Function:
+    """A helper that runs once per row or more, where a call would cost as much as its work."""
+    return helper(function, forceinline=True)
 
 
 class Compiled(NamedTuple):
     callback: Any  # Numba's CFunc, which owns the machine code
     pack: Callable[..., bytes]
-    pointers: tuple[tuple[int, torch.dtype], ...]  # the position and dtype of each pointer field
+    pointers: list[int]  # the positions of the pointer fields
 
 
 @functools.cache
@@ -63,11 +69,7 @@ def compile_kernel(kernel: Any, fields: type, dtype: torch.dtype) -> Compiled:
 
     kinds = list(members.values())
     layout = struct.Struct("".join("d" if kind == types.float64 else "q" for kind in kinds))
-    pointers = tuple(
-        (position, getattr(torch, kind.dtype))
-        for position, kind in enumerate(kinds)
-        if isinstance(kind, PointerType)
-    )
+    pointers = [position for position, kind in enumerate(kinds) if isinstance(kind, PointerType)]
     return Compiled(callback, layout.pack, pointers)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import warnings
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +37,22 @@ def launch(
     workers: int,
     stages: int = ALL_STAGES,
 ) -> None:
-    """Run `tasks` tasks, shared among `workers`. The caller vouches for every tensor's size."""
+    """Run `tasks` tasks, shared among `workers`. The caller vouches for each size and dtype."""
     callback, pack, pointers = compile_kernel(kernel, type(arguments), dtype)
     values = list(arguments)
-    for position, expected in pointers:
-        tensor = values[position]
-        if tensor is None:
+    for position in pointers:
+        memory = values[position]
+        if memory is None:
             values[position] = 0
-            continue
-        values[position] = address = tensor.data_ptr()
-        if tensor.dtype != expected or not tensor.is_cpu or not address:
-            raise RuntimeError(
-                f"a CPU kernel needs a {expected} tensor with data on the CPU: got {tensor.dtype} "
-                f"on {tensor.device} at address {address}. Was its storage freed or replaced?"
-            )
+        elif type(memory) is array:
+            values[position] = memory.buffer_info()[0]
+        else:
+            values[position] = address = memory.data_ptr()
+            if not address or not memory.is_cpu:
+                raise RuntimeError(
+                    f"a CPU kernel needs data on the CPU: got a tensor on {memory.device} at "
+                    f"address {address}. Was its storage freed or replaced?"
+                )
     _parallel_for()(0, workers, 1, callback.address, pack(*values, tasks, workers, stages))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from array import array
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from isonorm._core.layouts import same_layout
 
 _HUGE_PAGE = 2 << 20
+_ZERO = array("d", [0.0])
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -25,13 +27,18 @@ def output_like(x: Tensor) -> Tensor:
     return out
 
 
+def scratch(size: int) -> "array[float]":
+    """Zeroed room for `size` values of up to 8 bytes. A tensor takes ten times as long to make."""
+    return _ZERO * size
+
+
 def dense(tensor: Tensor | None, dtype: torch.dtype, size: int) -> Tensor | None:
     """A small operand, as `size` contiguous values of `dtype`."""
     if tensor is None:
         return None
     if tensor.numel() != size:
         raise RuntimeError(f"a kernel needs {size} values: got shape {tuple(tensor.shape)}.")
-    if tensor.dtype == dtype and tensor.is_contiguous() and not tensor.is_neg():
+    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
         return tensor
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
 
@@ -43,3 +50,11 @@ def gradient_like(x: Tensor, grad: Tensor, spare: Tensor | None) -> Tensor:
     if grad.dtype == x.dtype and not grad.is_neg() and same_layout(x, grad):
         return grad
     return (output_like(x) if spare is None else spare).copy_(grad)
+
+
+def flags_like(mask: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    """A mask broadcast to `shape`, with its dimensions stored in `order`."""
+    if mask.shape != shape:
+        mask = mask.expand(shape)
+    varying = [d for d in order if shape[d] != 1]
+    return (mask if varying == sorted(varying) else mask.permute(order)).contiguous()

@@ -10,10 +10,18 @@ from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like, viewed_as_channels
 from isonorm._core.statistics import COLUMNS, RSTD, Running, frozen_statistics
+from isonorm._core.torch_internals import direct_apply
 from isonorm._reference import channel as reference
 from isonorm._reference.common import working_dtype
 
-from ..autograd import backward_as_op, differentiate, kernel_can_run_backward, needs_grad
+from ..autograd import (
+    backward_as_op,
+    differentiate,
+    kernel_can_run_backward,
+    needs_grad,
+    new_parameter_gradients,
+    shaped,
+)
 from ..routing import KERNELS, route
 
 
@@ -45,7 +53,7 @@ def channel_norm(
 
     viewed = viewed_as_channels(x, groups is None)[0]  # any copy is made once, and saved
     inputs = viewed, weight, bias, mask, given, groups, eps, chosen.backend
-    y, statistics = _Norm.apply(*inputs) if needs_grad(x, weight, bias) else _forward(*inputs)
+    y, statistics = _apply(*inputs) if needs_grad(x, weight, bias) else _forward(*inputs)
     if running is not None:
         KERNELS[chosen.backend].channel.track(statistics, running)
     return y if viewed is x else laid_out_like(y, x)
@@ -95,21 +103,21 @@ def _backward(
     for_input: bool,
     for_parameters: bool,
     backend: str,
-) -> tuple[Tensor, Tensor]:
-    """The input gradient, and those of bias and weight as (2, C). One not asked for is empty."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of input, weight and bias. Those not asked for may hold anything."""
     kernels = KERNELS[backend].channel
     if for_input and not frozen:
-        dx, sums = kernels.gradients(grad, x, mask, statistics, weight)
-        return laid_out_like(dx, x), sums
+        dx, *parameters = kernels.gradients(grad, x, mask, statistics, weight)
+        return laid_out_like(dx, x), *parameters
     if for_parameters:
-        sums = kernels.grad_sums(grad, x, mask, statistics, weight)[1]
+        _, *parameters = kernels.grad_sums(grad, x, mask, statistics, weight)
     else:
-        sums = statistics.new_zeros(2, x.shape[1])
+        parameters = new_parameter_gradients(x, x.shape[1])
     if not for_input:
-        return x.new_empty(0), sums
+        return x.new_empty(0), *parameters
     scale_only = torch.zeros_like(statistics)  # dx = g · rstd · w, whatever x holds
     scale_only[:, RSTD] = statistics[:, RSTD]
-    return kernels.apply(laid_out_like(grad, x), mask, scale_only, weight, None), sums
+    return kernels.apply(laid_out_like(grad, x), mask, scale_only, weight, None), *parameters
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -128,13 +136,13 @@ def _gradients(ctx: Any, grad: Tensor | None, as_op: bool) -> tuple[Tensor | Non
     if kernel_can_run_backward(grad, as_op):
         run = _backward_op if backward_as_op(as_op) else _backward
         for_parameters = for_weight or for_bias
-        dx, sums = run(
+        dx, dw, db = run(
             grad, x, weight, mask, statistics, ctx.frozen, for_input, for_parameters, ctx.backend
         )
         grads = [
             dx if for_input else None,
-            sums[1].view_as(weight) if for_weight else None,
-            sums[0].view(ctx.bias_shape) if for_bias else None,
+            shaped(dw, weight.shape) if for_weight else None,
+            shaped(db, ctx.bias_shape) if for_bias else None,
         ]
     else:
         # No gradient depends on the bias, so it was not saved.
@@ -161,6 +169,7 @@ class _Norm(torch.autograd.Function):
         return _gradients(ctx, grad, as_op=False)
 
 
+_apply = direct_apply(_Norm)
 _forward_op = torch.library.custom_op("isonorm::channel_norm", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("isonorm::channel_norm_backward", _backward, mutates_args=())
 _forward_op.register_autograd(
@@ -176,4 +185,5 @@ def _(x, weight, bias, mask, given, groups, eps, backend):  # type: ignore[no-un
 
 @_backward_op.register_fake
 def _(grad, x, weight, mask, statistics, frozen, for_input, for_parameters, backend):  # type: ignore[no-untyped-def]
-    return torch.empty_like(x) if for_input else x.new_empty(0), statistics.new_empty(2, x.shape[1])
+    dx = torch.empty_like(x) if for_input else x.new_empty(0)
+    return dx, *new_parameter_gradients(x, x.shape[1])

@@ -7,13 +7,12 @@ coefficients stay in registers while the rows stay in the nearest cache.
 
 from typing import Any, NamedTuple
 
-from ..compiler import helper
+from ..compiler import helper, inline
 from ..launch import APPLY, FINALIZE, REDUCE, share
-from ..moments import BLOCK, NARROW_STEPS, first_valid
+from ..moments import NARROW_STEPS, first_valid, shifted, strayed
 from ..simd import Pointer, clear, filled, masked, only_if, spans, where, wide
+from ..totals import GRAD_DOT, GRAD_SUM
 from .tables import (
-    GRAD_DOT,
-    GRAD_SUM,
     SEEN,
     SHIFT,
     SLOT_ROWS,
@@ -22,7 +21,6 @@ from .tables import (
     centring_of,
     finalize_gradient,
     finalize_moments,
-    follow_mean,
     gradient_terms,
     output_terms,
     slot_of,
@@ -31,6 +29,10 @@ from .tables import (
 # The rows of a worker's coefficients.
 ZOOM, CENTRE, SCALE, OFFSET, GAIN = range(5)
 COEFFICIENT_ROWS = 5
+
+# Moments are summed in float64, since a lane cannot start again alone. This many rows share a
+# shift, so cancellation amplifies float64's rounding by no more.
+BLOCK = 4096
 
 
 class Tile(NamedTuple):
@@ -53,7 +55,7 @@ def tile_of(a: Any, task: int) -> Tile:
     return Tile(sample, part, begin, end, only_if(by_row, a.mask), only_if(not by_row, a.mask))
 
 
-@helper
+@inline
 def next_rows(tile: Tile, row: int, end: int) -> tuple[int, int]:
     """The next few consecutive valid rows from `row` on. Both are `end` when there are none."""
     start = first_valid(tile.row_mask, row, end, 1)
@@ -69,12 +71,15 @@ def choose_shifts(a: Any, tile: Tile, slot: Pointer, begin: int, end: int) -> No
     width = a.channels
     begin = first_valid(tile.row_mask, begin, end, 1)
     for channel in range(width):
-        if slot[SEEN * width + channel] > 0.0:
-            follow_mean(slot + channel, width)
-        else:
+        entry = slot + channel
+        count, shift = entry[SEEN * width], entry[SHIFT * width]
+        sum1, sum2 = entry[SUM1 * width], entry[SUM2 * width]
+        if count == 0.0:
             row = first_valid(tile.element_mask + channel, begin, end, width)
-            if row < end:
-                slot[SHIFT * width + channel] = a.x[row * width + channel]
+            entry[SHIFT * width] = a.x[row * width + channel] if row < end else 0.0
+        elif strayed(count, sum1, sum2):
+            entry[SHIFT * width] = mean = shift + sum1 / count
+            entry[SUM1 * width], entry[SUM2 * width] = shifted(count, sum1, sum2, mean - shift)
 
 
 @helper
@@ -113,7 +118,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                         add_moments(a, tile, slot, start, stop)
             if a.stages & FINALIZE and tile.part == 0:
                 for group in range(a.groups):
-                    finalize_moments(a, slot, tile.sample, group, size)
+                    finalize_moments(a, slot + group * size, size, tile.sample * a.groups + group)
             if a.stages & APPLY:
                 for group in range(a.groups):
                     zoom, centre, slope, rest = centring_of(a, tile.sample * a.groups + group)
@@ -157,9 +162,10 @@ def add_gradient_sums(a: Any, tile: Tile, slot: Pointer, terms: Pointer) -> None
             grad_sum = grad_dot = filled(a.x, 0.0)
             for row in range(start, stop):
                 at = masked(column, tile.element_mask + row * width)
-                g = where(at, (a.grad + row * width)[at], 0.0)
+                g, centred = (a.grad + row * width)[at], (a.x + row * width)[at] * zoom - centre
+                g, centred = where(at, g, 0.0), where(at, centred, 0.0)
                 grad_sum += g
-                grad_dot += g * where(at, (a.x + row * width)[at] * zoom - centre, 0.0)
+                grad_dot += g * centred
             (slot + GRAD_SUM * width)[column] += grad_sum
             (slot + GRAD_DOT * width)[column] += grad_dot
 
@@ -185,12 +191,14 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
                     grad_sum = (slot + GRAD_SUM * width)[at]
                     grad_dot = (slot + GRAD_DOT * width)[at] * (terms + SCALE * width)[at]
                     grad_dot += grad_sum * (terms + OFFSET * width)[at]
-                    (slot + GRAD_DOT * width)[at] = grad_dot
+                    weight = a.weight[at] if a.weight else filled(a.x, 1.0)
+                    (slot + GRAD_SUM * width)[at] = grad_sum * weight
+                    (slot + GRAD_DOT * width)[at] = grad_dot * weight
                     (totals + GRAD_SUM * width)[at] += grad_sum
                     (totals + GRAD_DOT * width)[at] += grad_dot
             if a.stages & FINALIZE and tile.part == 0:
                 for group in range(a.groups):
-                    finalize_gradient(a, slot, tile.sample, group, size)
+                    finalize_gradient(a, slot + group * size, size, tile.sample * a.groups + group)
             if a.stages & APPLY:
                 for group in range(a.groups):
                     statistic = tile.sample * a.groups + group

@@ -1,7 +1,7 @@
 """What both layouts share: the arguments, and the steps from per-channel sums to coefficients.
 
-A task leaves its sums in a slot of `table`, a (slots, 4, channels) array. Finalizing a statistic
-merges its channels over the slots of all tasks that had a part in it.
+A task leaves its sums in a slot of `table`, which has 4 rows of `channels` entries. Finalizing a
+statistic merges its entries over the slots of all tasks that had a part in it.
 """
 
 import math
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from isonorm._core.statistics import COLUMNS, COUNT, MEAN, RSTD, STD
 
-from ..compiler import helper
+from ..compiler import helper, inline
 from ..moments import centring, shifted
 from ..simd import Data, Doubles, Flags, Integers, Pointer, Real
+from ..totals import GRAD_DOT, GRAD_SUM
 
-# The rows of a slot in forward, and in backward.
+# The rows of a slot in forward. In backward they are GRAD_SUM and GRAD_DOT, times the weight.
 SEEN, SHIFT, SUM1, SUM2 = range(4)
-GRAD_SUM, GRAD_DOT = range(2)
 SLOT_ROWS = 4
 
 
@@ -25,14 +25,15 @@ class Arguments(NamedTuple):
     positions: int
     groups: int
     pooled: bool  # statistics span the samples
-    mask_channels: int  # 1, or `channels`
     parts: int  # the tasks that share a statistic
+    slot_size: int
+    mask_channels: int  # 1, or `channels`
     eps: float
     x: Data
     grad: Data
     out: Data  # the output in forward, the input gradient in backward
     mask: Flags
-    extents: Integers  # channels first: see `find_extents`
+    extents: Integers  # channels first: (workers, samples, 4), see `find_extent`
     weight: Real
     bias: Real
     statistics: Doubles
@@ -42,25 +43,16 @@ class Arguments(NamedTuple):
     coefficients: Real  # channels last: (workers, 5, channels)
 
 
-@helper
+@inline
 def slot_of(a: Any, worker: int, sample: int, part: int) -> Pointer:
     """A task that owns its statistics is done with them at once, and can reuse one slot."""
     slot = worker if a.parts == 1 else sample * a.parts + part
-    return a.table + slot * SLOT_ROWS * a.channels
+    return a.table + slot * a.slot_size
 
 
 @helper
-def follow_mean(entry: Pointer, stride: int) -> None:
-    """Move a channel's shift to its mean, if it has strayed by more than a standard deviation."""
-    count, shift = entry[SEEN * stride], entry[SHIFT * stride]
-    sum1, sum2 = entry[SUM1 * stride], entry[SUM2 * stride]
-    if 2.0 * sum1 * sum1 > count * sum2:
-        entry[SHIFT * stride] = mean = shift + sum1 / count
-        entry[SUM1 * stride], entry[SUM2 * stride] = shifted(count, sum1, sum2, mean - shift)
-
-
-@helper
-def finalize_moments(a: Any, slot: Pointer, sample: int, group: int, size: int) -> None:
+def finalize_moments(a: Any, entries: Pointer, size: int, statistic: int) -> None:
+    """Merge `size` consecutive entries, in the slot of each part, into a statistic."""
     stride = a.channels
     mean = count = sum1 = sum2 = 0.0
     # The first round finds the mean, and the second sums the squares about it.
@@ -68,8 +60,8 @@ def finalize_moments(a: Any, slot: Pointer, sample: int, group: int, size: int) 
         anchored = count > 0.0
         count = sum1 = sum2 = 0.0
         for part in range(a.parts):
-            for channel in range(group * size, (group + 1) * size):
-                entry = slot + (part * SLOT_ROWS * stride + channel)
+            for index in range(size):
+                entry = entries + (part * a.slot_size + index)
                 seen, shift = entry[SEEN * stride], entry[SHIFT * stride]
                 if seen > 0.0:
                     if not anchored:
@@ -81,33 +73,31 @@ def finalize_moments(a: Any, slot: Pointer, sample: int, group: int, size: int) 
     variance = (sum2 - sum1 * sum1 * share) * share
     if variance < 0.0:
         variance = 0.0
-    row = a.statistics + (sample * a.groups + group) * COLUMNS
+    row = a.statistics + statistic * COLUMNS
     row[COUNT], row[MEAN], row[STD] = count, mean, math.sqrt(variance)
     row[RSTD] = 0.0 if variance + a.eps == 0.0 else 1.0 / math.sqrt(variance + a.eps)
 
 
 @helper
-def finalize_gradient(a: Any, slot: Pointer, sample: int, group: int, size: int) -> None:
+def finalize_gradient(a: Any, entries: Pointer, size: int, statistic: int) -> None:
     along_ones = along_output = 0.0
     for part in range(a.parts):
-        for channel in range(group * size, (group + 1) * size):
-            entry = slot + (part * SLOT_ROWS * a.channels + channel)
-            weight = a.weight[channel] if a.weight else 1.0
-            along_ones += weight * entry[GRAD_SUM * a.channels]
-            along_output += weight * entry[GRAD_DOT * a.channels]
-    statistic = sample * a.groups + group
+        for index in range(size):
+            entry = entries + (part * a.slot_size + index)
+            along_ones += entry[GRAD_SUM * a.channels]
+            along_output += entry[GRAD_DOT * a.channels]
     share = 1.0 / max(a.statistics[statistic * COLUMNS + COUNT], 1.0)
     a.projections[2 * statistic] = along_ones * share
     a.projections[2 * statistic + 1] = along_output * share
 
 
-@helper
+@inline
 def centring_of(a: Any, statistic: int) -> tuple[float, float, float, float]:
     row = a.statistics + statistic * COLUMNS
     return centring(a.x, row[MEAN], row[RSTD])
 
 
-@helper
+@inline
 def output_terms(a: Any, channel: int, slope: float, rest: float) -> tuple[float, float]:
     """y = x̂ · w + b, as (x · zoom − centre) · scale + offset."""
     weight = a.weight[channel] if a.weight else 1.0
@@ -115,7 +105,7 @@ def output_terms(a: Any, channel: int, slope: float, rest: float) -> tuple[float
     return slope * weight, rest * weight + bias
 
 
-@helper
+@inline
 def gradient_terms(
     a: Any, statistic: int, channel: int, slope: float, rest: float
 ) -> tuple[float, float, float]:

@@ -1,8 +1,8 @@
 """The small language that the CPU kernels are written in: vectors, spans and typed pointers."""
 
 from .arguments import Data, Doubles, Flags, Integers, Pointer, Real
-from .pointers import clear, filled, only_if, rounded
 from .lanes import count_valid, masked, spans, where
+from .pointers import clear, filled, only_if, rounded
 from .vectors import LANES, total, wide
 
 __all__ = [

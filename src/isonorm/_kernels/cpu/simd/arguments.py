@@ -1,7 +1,7 @@
 """A kernel's arguments: a NamedTuple in Python, and a pointer to its packed fields in Numba.
 
 A field is annotated as `int`, `float` or one of the pointer kinds below. Python fills a pointer
-field with a dense CPU tensor or None.
+field with a dense CPU tensor, scratch memory or None.
 """
 
 from typing import Annotated, Any, TypeAlias, get_args
@@ -36,7 +36,7 @@ def field_types(fields: type, dtype: str) -> dict[str, Any]:
 
 
 class ArgumentsType(types.Type):
-    """Eight bytes a field. Passing a pointer keeps a helper's signature, and compile time, small."""
+    """Eight bytes a field. Passing a pointer keeps signatures, and compile times, short."""
 
     def __init__(self, name: str, fields: dict[str, Any]) -> None:
         self.fields = fields

@@ -19,13 +19,14 @@ _BYTES = types.CPointer(types.uint8)
 
 
 class SpanType(types.Type):
-    """The next `LANES` of `left` elements from `index`. `mask` may be null."""
+    """`LANES` elements from `index` if it is `full`, and otherwise `tail`. `mask` may be null."""
 
     members = (
         ("index", types.int64),
-        ("left", types.int64),
+        ("tail", types.int64),
         ("mask", _BYTES),
-        ("whole", types.bool_),
+        ("full", types.boolean),
+        ("whole", types.boolean),  # full, and without a mask
     )
 
     def __init__(self) -> None:
@@ -33,7 +34,12 @@ class SpanType(types.Type):
 
 
 class _SpansType(types.SimpleIteratorType):
-    members = ("next", types.EphemeralPointer(types.int64)), ("stop", types.int64), ("mask", _BYTES)
+    members = (
+        ("next", types.EphemeralPointer(types.int64)),
+        ("start", types.int64),
+        ("stop", types.int64),
+        ("mask", _BYTES),
+    )
 
     def __init__(self) -> None:
         super().__init__("Spans", SpanType())
@@ -50,14 +56,6 @@ def unpack(context: Any, builder: Any, span: Any) -> Any:
     return context.make_helper(builder, SpanType(), span)
 
 
-def _span(context: Any, builder: Any, index: Any, left: Any, mask: Any) -> Any:
-    span = context.make_helper(builder, SpanType())
-    span.index, span.left, span.mask = index, left, mask
-    needed = builder.select(cgutils.is_null(builder, mask), I64(LANES), I64(2**63 - 1))
-    span.whole = builder.icmp_signed(">=", left, needed)
-    return span._getvalue()
-
-
 @intrinsic
 def spans(_: Any, start: Any, stop: Any, mask: Any) -> Any:
     """Iterate over the spans of `range(start, stop)`. `mask` is a pointer, null or None."""
@@ -65,7 +63,7 @@ def spans(_: Any, start: Any, stop: Any, mask: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         state = context.make_helper(builder, signature.return_type)
         state.next = cgutils.alloca_once_value(builder, args[0])
-        state.stop = args[1]
+        state.start, state.stop = args[:2]
         if mask != types.none:
             state.mask = args[2]
         return state._getvalue()
@@ -80,7 +78,15 @@ def _next_span(context: Any, builder: Any, signature: Any, args: Any, result: An
     index = builder.load(state.next)
     builder.store(builder.add(index, I64(LANES), flags=["nsw"]), state.next)
     result.set_valid(builder.icmp_signed("<", index, state.stop))
-    result.yield_(_span(context, builder, index, builder.sub(state.stop, index), state.mask))
+    # Everything but the index is loop-invariant, which leaves the usual path one comparison.
+    span = context.make_helper(builder, SpanType())
+    span.index, span.mask = index, state.mask
+    span.tail = builder.and_(builder.sub(state.stop, state.start), I64(LANES - 1))
+    full_stop = builder.sub(state.stop, span.tail)
+    whole_stop = builder.select(cgutils.is_null(builder, state.mask), full_stop, state.start)
+    span.full = builder.icmp_signed("<", index, full_stop)
+    span.whole = builder.icmp_signed("<", index, whole_stop)
+    result.yield_(span._getvalue())
 
 
 @intrinsic
@@ -89,7 +95,8 @@ def masked(_: Any, at: Any, mask: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         span = unpack(context, builder, args[0])
-        return _span(context, builder, span.index, span.left, args[1])
+        span.mask, span.whole = args[1], builder.and_(span.full, cgutils.is_null(builder, args[1]))
+        return span._getvalue()
 
     return at(at, mask), emit
 
@@ -112,10 +119,6 @@ def branch(builder: Any, test: Any, usual: Callable[[], Any], rare: Callable[[],
 def _first_lanes(builder: Any, count: Any, lanes: int = LANES) -> Any:
     positions = ir.Constant(lanes_of(I32, lanes), list(range(lanes)))
     return builder.icmp_signed("<", positions, splat(builder, builder.trunc(count, I32), lanes))
-
-
-def _is_full(builder: Any, span: Any) -> Any:
-    return builder.icmp_signed(">=", span.left, I64(LANES))
 
 
 def _words(builder: Any, vector: Any, count: Any) -> tuple[Any, Any, list[Any]]:
@@ -145,7 +148,7 @@ def read(builder: Any, base: Any, span: Any) -> Any:
         return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
 
     def tail() -> Any:
-        words, whole, rest = _words(builder, vector, span.left)
+        words, whole, rest = _words(builder, vector, span.tail)
         blank = ir.Constant(words, None)
         value = call_llvm(
             builder, _masked_move("load", words), words, address, I32(1), whole, blank
@@ -158,9 +161,7 @@ def read(builder: Any, base: Any, span: Any) -> Any:
             value = builder.select(builder.icmp_signed("==", positions, lane), element, value)
         return value
 
-    return branch(
-        builder, span.whole, full, lambda: branch(builder, _is_full(builder, span), full, tail)
-    )
+    return branch(builder, span.whole, full, lambda: branch(builder, span.full, full, tail))
 
 
 def write(builder: Any, base: Any, span: Any, value: Any) -> None:
@@ -171,7 +172,7 @@ def write(builder: Any, base: Any, span: Any, value: Any) -> None:
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     def tail() -> None:
-        words, whole, rest = _words(builder, value.type, span.left)
+        words, whole, rest = _words(builder, value.type, span.tail)
         packed = builder.bitcast(value, words)
         call_llvm(
             builder, _masked_move("store", words), ir.VoidType(), packed, address, I32(1), whole
@@ -181,14 +182,14 @@ def write(builder: Any, base: Any, span: Any, value: Any) -> None:
                 builder.extract_element(value, index), builder.gep(address, [index]), align=1
             )
 
-    branch(builder, span.whole, full, lambda: branch(builder, _is_full(builder, span), full, tail))
+    branch(builder, span.whole, full, lambda: branch(builder, span.full, full, tail))
 
 
 def _valid_bytes(builder: Any, span: Any) -> Any:
     """A byte per lane, nonzero where it is inside the span and not masked out."""
 
     def inside() -> Any:  # without a mask, only a tail is not whole
-        return builder.sext(_first_lanes(builder, span.left), lanes_of(I8))
+        return builder.sext(_first_lanes(builder, span.tail), lanes_of(I8))
 
     has_mask = cgutils.is_not_null(builder, span.mask)
     return branch(builder, has_mask, lambda: read(builder, span.mask, span), inside)
