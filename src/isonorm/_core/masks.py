@@ -11,6 +11,8 @@ from .values import require, values_at_hand
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
+_FEW_SAMPLES = 64  # up to here, a Python loop over the batch beats a few torch calls
+
 
 def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor:
     """Build the bool mask that is True at the first `lengths[n]` positions of sample n.
@@ -52,7 +54,7 @@ def checked_lengths(lengths: Lengths, sizes: Sequence[int], device: str | None =
             f"{tuple(lengths.shape)}. Give each sample a length along every dimension."
         )
     lengths = (lengths.unsqueeze(1) if lengths.dim() == 1 else lengths).long()
-    if values_at_hand(lengths):  # Python beats five torch calls on a batch's worth of numbers
+    if values_at_hand(lengths) and lengths.shape[0] <= _FEW_SAMPLES:
         columns = zip(zip(*lengths.tolist(), strict=True), sizes, strict=False)
         if all(min(column) >= 0 and max(column) <= size for column, size in columns):
             return lengths
@@ -89,6 +91,17 @@ def _mask_of(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
     return mask
 
 
+def _mask_from_bytes(lengths: list[list[int]], sizes: Sequence[int]) -> Tensor:
+    """`_mask_of` as (N, 1, *sizes), at the speed of memcpy and with two torch calls in all."""
+    flags = bytearray()
+    for sample in lengths:
+        block = b"\1"
+        for length, size in zip(reversed(sample), reversed(sizes), strict=True):
+            block = (block * length).ljust(len(block) * size, b"\0")
+        flags += block
+    return torch.frombuffer(flags, dtype=torch.bool).view(len(lengths), 1, *sizes)
+
+
 def channel_mask(x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor | None:
     """The mask for an (N, C, *S) input, from lengths or from an (N, *S) or full-rank mask."""
     if lengths is None:
@@ -112,6 +125,8 @@ def channel_mask(x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Ten
                 f"lengths must be on the CPU or with the input on {x.device}: got {lengths.device}."
             )
         lengths = lengths.to(x.device, non_blocking=True)
+    if values_at_hand(lengths) and lengths.shape[0] <= _FEW_SAMPLES and x.numel() > 0:
+        return _mask_from_bytes(lengths.tolist(), x.shape[2:])
     return _mask_of(lengths, x.shape[2:]).unsqueeze(1)
 
 

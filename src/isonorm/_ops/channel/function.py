@@ -107,17 +107,17 @@ def _backward(
     """The gradients of input, weight and bias. Those not asked for may hold anything."""
     kernels = KERNELS[backend].channel
     if for_input and not frozen:
-        dx, *parameters = kernels.gradients(grad, x, mask, statistics, weight)
-        return laid_out_like(dx, x), *parameters
+        dx, dw, db = kernels.gradients(grad, x, mask, statistics, weight)
+        return laid_out_like(dx, x), dw, db
     if for_parameters:
-        _, *parameters = kernels.grad_sums(grad, x, mask, statistics, weight)
+        _, dw, db = kernels.grad_sums(grad, x, mask, statistics, weight)
     else:
-        parameters = new_parameter_gradients(x, x.shape[1])
+        dw, db = new_parameter_gradients(x, x.shape[1])
     if not for_input:
-        return x.new_empty(0), *parameters
+        return x.new_empty(0), dw, db
     scale_only = torch.zeros_like(statistics)  # dx = g · rstd · w, whatever x holds
     scale_only[:, RSTD] = statistics[:, RSTD]
-    return kernels.apply(laid_out_like(grad, x), mask, scale_only, weight, None), *parameters
+    return kernels.apply(laid_out_like(grad, x), mask, scale_only, weight, None), dw, db
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

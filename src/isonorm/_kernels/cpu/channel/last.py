@@ -2,7 +2,8 @@
 
 A task is one part of one sample's rows. Pooled statistics see the batch as a single sample. Rows
 are taken a few at a time, a column of vectors after another, so that a column's sums or
-coefficients stay in registers while the rows stay in the nearest cache.
+coefficients stay in registers while the rows stay in the nearest cache. The hardware cannot
+predict that order, so the next rows are fetched meanwhile, from `ahead` on.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from ..compiler import helper, inline
 from ..launch import APPLY, FINALIZE, REDUCE, share
 from ..moments import NARROW_STEPS, first_valid, shifted, strayed
-from ..simd import Pointer, clear, filled, masked, only_if, spans, where, wide
+from ..simd import LANES, Pointer, clear, filled, masked, only_if, prefetch, spans, where, wide
 from ..totals import GRAD_DOT, GRAD_SUM
 from .tables import (
     SEEN,
@@ -84,12 +85,14 @@ def choose_shifts(a: Any, tile: Tile, slot: Pointer, begin: int, end: int) -> No
 
 @helper
 def add_moments(a: Any, tile: Tile, slot: Pointer, start: int, stop: int) -> None:
-    width = a.channels
+    width, ahead = a.channels, stop * a.channels
     for column in spans(0, width, None):
         shift = (slot + SHIFT * width)[column]
         sum1, sum2 = (slot + SUM1 * width)[column], (slot + SUM2 * width)[column]
         for row in range(start, stop):
             at = masked(column, tile.element_mask + row * width)
+            prefetch(a.x, ahead)
+            ahead += LANES
             deviation = where(at, (a.x + row * width)[at] - shift, 0.0)
             sum1 += deviation
             sum2 += deviation * deviation
@@ -138,12 +141,18 @@ def write_rows(a: Any, tile: Tile, terms: Pointer, grad: Pointer | None) -> None
     while done < tile.end:
         start, stop = next_rows(tile, done, tile.end)
         clear(a.out, done * width, start * width)
+        ahead = stop * width
         for column in spans(0, width, None):
             zoom, centre = (terms + ZOOM * width)[column], (terms + CENTRE * width)[column]
             scale, offset = (terms + SCALE * width)[column], (terms + OFFSET * width)[column]
             gain = (terms + GAIN * width)[column]
             for row in range(start, stop):
                 at = masked(column, tile.element_mask + row * width)
+                prefetch(a.out, ahead)
+                if grad is not None:
+                    prefetch(grad, ahead)
+                prefetch(a.x, ahead)
+                ahead += LANES
                 value = ((a.x + row * width)[at] * zoom - centre) * scale + offset
                 if grad is not None:
                     value += (grad + row * width)[at] * gain
@@ -157,11 +166,15 @@ def add_gradient_sums(a: Any, tile: Tile, slot: Pointer, terms: Pointer) -> None
     width, stop = a.channels, tile.begin
     while stop < tile.end:
         start, stop = next_rows(tile, stop, tile.end)
+        ahead = stop * width
         for column in spans(0, width, None):
             zoom, centre = (terms + ZOOM * width)[column], (terms + CENTRE * width)[column]
             grad_sum = grad_dot = filled(a.x, 0.0)
             for row in range(start, stop):
                 at = masked(column, tile.element_mask + row * width)
+                prefetch(a.grad, ahead)
+                prefetch(a.x, ahead)
+                ahead += LANES
                 g, centred = (a.grad + row * width)[at], (a.x + row * width)[at] * zoom - centre
                 g, centred = where(at, g, 0.0), where(at, centred, 0.0)
                 grad_sum += g

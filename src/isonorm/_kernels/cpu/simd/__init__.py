@@ -2,7 +2,7 @@
 
 from .arguments import Data, Doubles, Flags, Integers, Pointer, Real
 from .lanes import count_valid, masked, spans, where
-from .pointers import clear, filled, only_if, rounded
+from .pointers import clear, filled, only_if, prefetch, rounded
 from .vectors import LANES, total, wide
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "filled",
     "masked",
     "only_if",
+    "prefetch",
     "rounded",
     "spans",
     "total",

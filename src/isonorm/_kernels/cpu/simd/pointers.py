@@ -7,12 +7,13 @@
 import operator
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 from . import lanes
 from .formats import COMPUTED, STORED, decode, encode
-from .vectors import I64, VectorType, as_vector, define
+from .vectors import I32, I64, VectorType, as_vector, call_llvm, define
 
 
 class PointerType(types.Type):
@@ -124,3 +125,17 @@ def filled(_: Any, pointer: Any, scalar: Any) -> Any:
         return as_vector(context, builder, args[1], signature.args[1], signature.return_type)
 
     return VectorType(pointer.element)(pointer, scalar), emit
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Hint that `pointer[index]` is needed soon. A hint never faults, wherever it points."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
+        call_llvm(
+            builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_in_all_caches, data
+        )
+
+    return types.none(pointer, types.int64), emit
