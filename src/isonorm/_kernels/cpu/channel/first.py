@@ -1,6 +1,7 @@
 """Kernels for (samples, channels, positions). Vectors run along a row of positions.
 
 A task is one part of one statistic: a channel's rows in all samples, or a group's rows in one.
+While a task writes its output from the cache, it fetches the input of the next.
 """
 
 from typing import Any, NamedTuple
@@ -8,7 +9,18 @@ from typing import Any, NamedTuple
 from ..compiler import helper, inline
 from ..launch import APPLY, FINALIZE, REDUCE, share
 from ..moments import ATTEMPTS, NARROW_BLOCK, add_run, first_valid, no_moments, retry
-from ..simd import LANES, Pointer, clear, count_valid, filled, only_if, spans, total, where
+from ..simd import (
+    LANES,
+    Pointer,
+    clear,
+    count_valid,
+    filled,
+    only_if,
+    prefetch,
+    spans,
+    total,
+    where,
+)
 from ..totals import GRAD_DOT, GRAD_SUM
 from .tables import (
     SEEN,
@@ -120,6 +132,7 @@ def reduce_moments(a: Any, tile: Tile) -> None:
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
+    next_tile = a.channels // a.groups * a.positions if a.parts == 1 else 0
     for worker in range(first_worker, last_worker):
         for task in share(a, worker):
             tile = tile_of(a, worker, task)
@@ -135,6 +148,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                     scale, offset = output_terms(a, row.channel, slope, rest)
                     clear(y, row.begin, row.start)
                     for at in spans(row.start, row.stop, row.holes):
+                        prefetch(x + next_tile, at)
                         y[at] = where(at, (x[at] * zoom - centre) * scale + offset, 0.0)
                     clear(y, row.stop, row.end)
 
@@ -164,6 +178,7 @@ def reduce_gradient(a: Any, tile: Tile, totals: Pointer) -> None:
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
+    next_tile = a.channels // a.groups * a.positions if a.parts == 1 else 0
     for worker in range(first_worker, last_worker):
         for task in share(a, worker):
             tile = tile_of(a, worker, task)
@@ -181,6 +196,8 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
                     )
                     clear(dx, row.begin, row.start)
                     for at in spans(row.start, row.stop, row.holes):
+                        prefetch(x + next_tile, at)
+                        prefetch(grad + next_tile, at)
                         through_statistics = (x[at] * zoom - centre) * scale + offset
                         dx[at] = where(at, grad[at] * gain + through_statistics, 0.0)
                     clear(dx, row.stop, row.end)

@@ -130,12 +130,14 @@ def filled(_: Any, pointer: Any, scalar: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, pointer: Any, index: Any) -> Any:
     """Hint that `pointer[index]` is needed soon. A hint never faults, wherever it points."""
+    is_span = isinstance(index, lanes.SpanType)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        first = lanes.unpack(context, builder, args[1]).index if is_span else args[1]
+        address = builder.bitcast(builder.gep(args[0], [first]), cgutils.voidptr_t)
         read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
         call_llvm(
             builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_in_all_caches, data
         )
 
-    return types.none(pointer, types.int64), emit
+    return types.none(pointer, index if is_span else types.int64), emit
