@@ -11,6 +11,9 @@ from isonorm._nn.channel import (
     InstanceNorm2d,
     InstanceNorm3d,
 )
+from isonorm._nn.conversion import convert, revert
+from isonorm._nn.row import L2Norm, LayerNorm, RMSNorm
+from isonorm._nn.softmax import LogSoftmax, Softmax
 from isonorm._ops.routing import use_backend
 
 __all__ = [
@@ -21,7 +24,14 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "L2Norm",
+    "LayerNorm",
+    "LogSoftmax",
+    "RMSNorm",
+    "Softmax",
+    "convert",
     "functional",
     "lengths_to_mask",
+    "revert",
     "use_backend",
 ]

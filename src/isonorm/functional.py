@@ -4,12 +4,25 @@ A mask is True or 1 where a value is valid, and may be bool, integer or float. P
 statistic, whatever it holds, and its outputs and gradients are exactly 0.
 """
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from isonorm._core.masks import Lengths
-from isonorm._ops import channel
+from isonorm._ops import channel, row
+from isonorm._ops.softmax import softmax as _softmax
 
-__all__ = ["batch_norm", "group_norm", "instance_norm"]
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "log_softmax",
+    "normalize",
+    "rms_norm",
+    "softmax",
+]
 
 
 def batch_norm(
@@ -41,7 +54,6 @@ def batch_norm(
         mask: (N, *S), (N, 1, *S) or (N, C, *S), where any size may be 1.
         lengths: Instead of a mask: (N,), or (N, k) for k dimensions in S.
 
-    >>> import torch
     >>> x = torch.tensor([[[1.0, 3.0, 99.0]], [[1.0, 3.0, torch.nan]]])
     >>> batch_norm(x, None, None, training=True, lengths=[2, 2]).round()
     tensor([[[-1.,  1.,  0.]],
@@ -74,7 +86,6 @@ def instance_norm(
     Shapes are as in `batch_norm`. Running statistics follow the average over the samples that have
     two valid values or more, and are used when `use_input_stats` is False.
 
-    >>> import torch
     >>> x = torch.tensor([[[10.0, 30.0, 0.0, 0.0]]])
     >>> instance_norm(x, mask=torch.tensor([[1, 1, 0, 0]]))
     tensor([[[-1.0000,  1.0000,  0.0000,  0.0000]]])
@@ -101,10 +112,130 @@ def group_norm(
 
     Shapes are as in `batch_norm`, and `num_groups` must divide C.
 
-    >>> import torch
     >>> x = torch.tensor([[[10.0, 7.0], [30.0, 7.0]]])
     >>> group_norm(x, 1, lengths=[1])
     tensor([[[-1.0000,  0.0000],
              [ 1.0000,  0.0000]]])
     """
     return channel.group_norm(input, mask, lengths, weight, bias, num_groups, eps)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Normalize over the valid values in the last dimensions.
+
+        y = (x − mean) / sqrt(var + eps) · weight + bias
+
+    Args:
+        input: (*B, *normalized_shape). A permuted view, such as NCHW seen as NHWC, is not copied.
+        normalized_shape: The last sizes of `input`.
+        weight: (*normalized_shape).
+        bias: (*normalized_shape).
+        eps: Added to the variance.
+        mask: (*B), where whole rows are padding, or of the input's rank. Any size may be 1.
+
+    >>> layer_norm(torch.tensor([[10.0, 30.0], [5.0, 6.0]]), (2,), mask=torch.tensor([1, 0]))
+    tensor([[-1.0000,  1.0000],
+            [ 0.0000,  0.0000]])
+    """
+    return row.layer_norm(input, mask, weight, bias, normalized_shape, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Divide by the root mean square of the valid values in the last dimensions.
+
+        y = x / sqrt(mean(x²) + eps) · weight
+
+    Shapes are as in `layer_norm`. `eps` defaults to the epsilon of float32, or of float64 for
+    float64 input.
+
+    >>> rms_norm(torch.tensor([3e30, -3e30]), (2,)).round()
+    tensor([ 1., -1.])
+    """
+    return row.rms_norm(input, mask, weight, normalized_shape, eps)
+
+
+def normalize(
+    input: Tensor,
+    p: float = 2.0,
+    dim: int | Sequence[int] = 1,
+    eps: float = 1e-12,
+    *,
+    mask: Tensor | None = None,
+    eps_mode: str = "clamp",
+) -> Tensor:
+    """Divide by the p-norm of the valid values along one or several dimensions.
+
+        y = x / max(‖x‖, eps), or with eps_mode="add", y = x / (‖x‖ + eps)
+
+    A zero vector gives zeros, the gradient g / eps, and a second derivative of 0.
+
+    Args:
+        input: Any shape.
+        p: The order of the norm. Only 2 has kernels.
+        dim: The dimensions that make up a vector.
+        eps: Keeps the denominator from 0.
+        mask: Of the input's rank. Any size may be 1.
+        eps_mode: "clamp", as in torch, or "add", as in Chainer.
+
+    >>> normalize(torch.tensor([[3.0, 4.0, 99.0]]), mask=torch.tensor([[1, 1, 0]]))
+    tensor([[0.6000, 0.8000, 0.0000]])
+    """
+    return row.normalize(input, mask, p, dim, eps, eps_mode)
+
+
+def softmax(
+    input: Tensor,
+    dim: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Turn the valid values along `dim` into probabilities.
+
+        y = exp(x) / Σ exp(x)
+
+    A row that is all padding, or all −inf, gives zeros and a zero gradient.
+
+    Args:
+        input: Any shape.
+        dim: The dimension that sums to 1.
+        dtype: Cast the input to this first.
+        mask: Of the input's rank. Any size may be 1, as in an (N, 1, 1, T) attention mask.
+
+    >>> softmax(torch.zeros(2, 2), dim=1, mask=torch.tensor([[1], [0]]))
+    tensor([[0.5000, 0.5000],
+            [0.0000, 0.0000]])
+    """
+    return _softmax(input, mask, dim, dtype, False)
+
+
+def log_softmax(
+    input: Tensor,
+    dim: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """The logarithm of `softmax`, with its arguments. Padding gives −inf and a zero gradient.
+
+        y = x − log Σ exp(x)
+
+    >>> log_softmax(torch.zeros(3), dim=0, mask=torch.tensor([1, 1, 0]))
+    tensor([-0.6931, -0.6931,    -inf])
+    """
+    return _softmax(input, mask, dim, dtype, True)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ def channel_view(shape: torch.Size, strides: tuple[int, ...], pooled: bool) -> C
     order = memory_order(shape, strides)
     if order is None or (not pooled and 0 in order[1:]):
         return None
-    permutation = (*order, *(d for d, size in enumerate(shape) if size == 1))
+    permutation = _completed(order, shape)
     samples, channels = 1 if pooled else shape[0], shape[1]
     positions = math.prod(shape) // (samples * channels)
     if channels == 1 or order[-1] == 1:
@@ -71,11 +71,60 @@ def viewed_as_channels(x: Tensor, pooled: bool) -> tuple[Tensor, ChannelView]:
     """`x` and its view, or else one copy of `x` and the view of that."""
     view = channel_view(x.shape, x.stride(), pooled)
     if view is None or x.is_neg():
-        x = x.clone() if _copy_has_view(x, pooled) else x.contiguous().resolve_neg()
+        x = _copy(x, lambda strides: channel_view(x.shape, strides, pooled), ())
         view = channel_view(x.shape, x.stride(), pooled)
         assert view is not None
     return x, view
 
 
-def _copy_has_view(x: Tensor, pooled: bool) -> bool:
-    return channel_view(x.shape, torch.empty_like(x, device="meta").stride(), pooled) is not None
+class RowView(NamedTuple):
+    """A dense tensor as (outer, width, inner), where `width` spans the normalized `dims`."""
+
+    outer: int
+    width: int
+    inner: int
+    order: tuple[int, ...]  # the permutation that makes the tensor contiguous
+    outer_dims: tuple[int, ...]
+    dims: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def row_view(
+    shape: torch.Size, strides: tuple[int, ...], dims: tuple[int, ...], in_order: bool
+) -> RowView | None:
+    """View a tensor without a copy, if `dims` are neighbours in memory.
+
+    They must also be `in_order` if a parameter is laid along them.
+    """
+    order = memory_order(shape, strides)
+    if order is None:
+        return None
+    spanned = [d for d in order if d in dims]
+    first = order.index(spanned[0]) if spanned else 0
+    if order[first : first + len(spanned)] != spanned or (in_order and spanned != sorted(spanned)):
+        return None
+    outer, width = (math.prod(shape[d] for d in part) for part in (order[:first], spanned))
+    inner = math.prod(shape) // (outer * width)
+    return RowView(outer, width, inner, _completed(order, shape), tuple(order[:first]), dims)
+
+
+def viewed_as_rows(x: Tensor, dims: tuple[int, ...], in_order: bool) -> tuple[Tensor, RowView]:
+    """`x` and its view, or else one copy of `x` and the view of that."""
+    view = row_view(x.shape, x.stride(), dims, in_order)
+    if view is None or x.is_neg():
+        x = _copy(x, lambda strides: row_view(x.shape, strides, dims, in_order), dims)
+        view = row_view(x.shape, x.stride(), dims, in_order)
+        assert view is not None
+    return x, view
+
+
+def _completed(order: list[int], shape: Sequence[int]) -> tuple[int, ...]:
+    return (*order, *(d for d, size in enumerate(shape) if size == 1))
+
+
+def _copy(x: Tensor, view_of: Callable[[tuple[int, ...]], object], last: tuple[int, ...]) -> Tensor:
+    """A dense copy: in the order of `x` if that has a view, and otherwise with `last` innermost."""
+    if view_of(torch.empty_like(x, device="meta").stride()) is not None:
+        return x.clone()
+    ends = tuple(range(x.dim() - len(last), x.dim()))
+    return x.movedim(last, ends).clone(memory_format=torch.contiguous_format).movedim(ends, last)

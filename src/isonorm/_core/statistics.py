@@ -13,6 +13,10 @@ from torch import Tensor
 COUNT, MEAN, STD, RSTD = range(4)
 COLUMNS = 4
 
+# The rules of the row family: x − mean over its deviation, or x over its root mean square, over
+# max(‖x‖, eps), or over ‖x‖ + eps.
+LAYER, RMS, L2_CLAMP, L2_ADD = range(4)
+
 
 class Running(NamedTuple):
     """Running statistics, and how a training step updates them."""

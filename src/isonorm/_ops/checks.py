@@ -1,5 +1,8 @@
 """Checks that all families share, and autocast."""
 
+import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +14,10 @@ _NARROW = (torch.bfloat16, torch.float16)
 _FLOATING = (torch.float32, *_NARROW, torch.float64)
 
 
-def check_input(x: Tensor) -> None:
+def check_input(x: Tensor, complex_too: bool = False) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
-    if x.dtype not in _FLOATING:
+    if x.dtype not in _FLOATING and not (complex_too and x.is_complex()):
         raise ArgumentError(
             f"the input must be float32, float64, bfloat16 or float16: got {x.dtype}. "
             "Call .float()."
@@ -47,9 +50,32 @@ def check_operand(name: str, operand: Tensor, x: Tensor, *, any_float: bool = Fa
 
 
 def checked_eps(eps: float) -> float:
-    if not eps >= 0:
-        raise ArgumentError(f"eps must be non-negative: got {eps}.")
+    if not -math.inf < eps < math.inf:
+        raise ArgumentError(f"eps must be a finite number: got {eps}.")
     return float(eps)
+
+
+def checked_dim(x: Tensor, dim: int) -> int:
+    """A dimension counted from the front. As in torch, a scalar has one."""
+    rank, dim = max(x.dim(), 1), operator.index(dim)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
+            f"but got {dim})"
+        )
+    return dim % rank
+
+
+def checked_dims(x: Tensor, dim: int | Sequence[int] | None) -> tuple[int, ...]:
+    """Distinct dimensions in ascending order. As in torch, none stands for all."""
+    if dim is not None and not isinstance(dim, tuple | list):
+        return (checked_dim(x, dim),)  # type: ignore[arg-type]
+    dims = sorted(checked_dim(x, d) for d in dim or range(x.dim()))
+    if len(set(dims)) != len(dims):
+        raise ArgumentError(
+            f"dim must name each dimension once: got {dim} for {x.dim()} dimensions."
+        )
+    return tuple(dims)
 
 
 def autocast(x: Tensor, devices: tuple[str, ...], *others: Tensor | None) -> tuple[Any, ...]:

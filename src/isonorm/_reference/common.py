@@ -25,7 +25,7 @@ def select(mask: Tensor | None, x: Tensor, fill: float = 0.0) -> Tensor:
 
 
 def widened(x: Tensor, mask: Tensor | None) -> Tensor:
-    return select(mask, x.to(working_dtype(x)))
+    return select(mask, x.to(torch.promote_types(x.dtype, working_dtype(x))))
 
 
 def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
@@ -61,6 +61,12 @@ def nonzero(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1.0, x)
 
 
+def reciprocal_root(mean_square: Tensor, eps: float, unit: Tensor) -> Tensor:
+    """1 / sqrt(mean_square + eps), all measured in `unit`. Nothing over nothing is 0."""
+    spread = mean_square + torch.ones_like(unit) * eps / unit / unit
+    return torch.where(spread == 0, 0.0, nonzero(spread).rsqrt())
+
+
 class Standardized(NamedTuple):
     output: Tensor
     size: Tensor
@@ -84,13 +90,11 @@ def standardize(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], eps: floa
     shift = torch.where(count > 0, shift, 0.0)
     deviation = select(mask, half - shift)
 
-    floor = eps**0.5 / 2
-    unit = nonzero(largest(deviation.abs(), None, dims).clamp_min(floor))
+    unit = nonzero(largest(deviation.abs(), None, dims).clamp_min(abs(eps) ** 0.5 / 2))
     z = deviation / unit
     rest = z.sum(dims, keepdim=True) / divisor
     z = select(mask, z - rest)
     var = z.square().sum(dims, keepdim=True) / divisor
-    spread = var + (torch.full_like(unit, floor) / unit).square()
-    scale = torch.where(spread == 0, 0.0, nonzero(spread).rsqrt())
+    scale = reciprocal_root(var, eps / 4, unit)
     mean, std = 2 * (shift + rest * unit), 2 * (var.detach().sqrt() * unit)
     return Standardized(z * scale, count.expand_as(mean), mean, std, scale / unit / 2)

@@ -1,5 +1,5 @@
 """CPU kernels: Numba, explicit vectors, and torch's threads."""
 
-from . import channel
+from . import channel, row, softmax
 
-__all__ = ["channel"]
+__all__ = ["channel", "row", "softmax"]

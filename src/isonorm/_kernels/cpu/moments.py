@@ -104,7 +104,7 @@ def retry(x: Pointer, moments: Moments, eps: float) -> tuple[bool, Moments]:
     squares left its range or were mostly the distance from the shift to the mean.
     """
     zoom, count, shift, sum1, sum2, summed = moments
-    better = better_zoom(x, zoom, summed / count + eps, shift) if count > 0.0 else zoom
+    better = better_zoom(x, zoom, summed / count + abs(eps), shift) if count > 0.0 else zoom
     if better != zoom:
         return True, Moments(better, 0.0, math.nan, 0.0, 0.0, 0.0)
     if count * summed > 3.0 * (count * sum2 - sum1 * sum1):

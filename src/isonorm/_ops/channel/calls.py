@@ -36,6 +36,8 @@ def batch_norm(
         raise _too_few("value per channel", x.size())
     if training and eps <= 0:
         raise ArgumentError(f"batch_norm eps must be positive during training, but got {eps}")
+    if eps < 0:
+        raise ArgumentError(f"batch_norm eps must be non-negative, but got {eps}")
     return channel_norm(x, mask, weight, bias, None, checked_eps(eps), running, not training)
 
 

@@ -13,7 +13,7 @@ from numba.core import cgutils, types
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from .vectors import I8, I32, I64, LANES, as_vector, call_llvm, constant, lanes_of, splat
+from .vectors import I8, I32, I64, LANES, as_vector, call_llvm, constant, lanes_of, splat, suffix
 
 _BYTES = types.CPointer(types.uint8)
 
@@ -136,7 +136,7 @@ def _words(builder: Any, vector: Any, count: Any) -> tuple[Any, Any, list[Any]]:
 
 
 def _masked_move(kind: str, words: Any) -> str:
-    return f"llvm.masked.{kind}.v{words.count}{words.element.intrinsic_name}.p0"
+    return f"llvm.masked.{kind}.{suffix(words)}.p0"
 
 
 def read(builder: Any, base: Any, span: Any) -> Any:

@@ -80,12 +80,13 @@ define(
     _move,
     (PointerType, types.Integer),
 )
-define(
-    bool,
-    lambda pointer=None: types.boolean if isinstance(pointer, PointerType) else None,
-    lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0]),
-    (PointerType,),
-)
+for truth, test in (bool, cgutils.is_not_null), (operator.not_, cgutils.is_null):
+    define(
+        truth,
+        lambda pointer=None: types.boolean if isinstance(pointer, PointerType) else None,
+        lambda context, builder, signature, args, test=test: test(builder, args[0]),
+        (PointerType,),
+    )
 
 
 @intrinsic
@@ -119,7 +120,7 @@ def rounded(_: Any, pointer: Any, scalar: Any) -> Any:
 
 @intrinsic
 def filled(_: Any, pointer: Any, scalar: Any) -> Any:
-    """A vector of one value, in the precision that `pointer` is computed in."""
+    """A scalar or a vector, as a vector in the precision that `pointer` is computed in."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return as_vector(context, builder, args[1], signature.args[1], signature.return_type)

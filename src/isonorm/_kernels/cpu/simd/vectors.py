@@ -19,7 +19,7 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
 
 class VectorType(types.Type):
-    """`LANES` values of float32 or float64."""
+    """`LANES` values of float32 or float64, or the booleans that compare them."""
 
     def __init__(self, element: Any) -> None:
         self.element = element
@@ -53,12 +53,14 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any, **options: Any) 
     return builder.call(function, args, **options)
 
 
-def suffix(vector: Any) -> str:
-    """How LLVM spells a vector type in the name of an intrinsic."""
-    return f"v{vector.count}{vector.element.intrinsic_name}"
+def suffix(kind: Any) -> str:
+    """How LLVM spells a type in the name of an intrinsic."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{kind.element.intrinsic_name}"
+    return kind.intrinsic_name
 
 
-def as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: VectorType) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
     """Broadcast a scalar, or change a vector's precision."""
     if not isinstance(given, VectorType):
         return splat(builder, context.cast(builder, value, given, wanted.element))
@@ -86,12 +88,15 @@ def define(function: Any, resolve: Callable[..., Any], emit: Any, *patterns: Any
         lower_builtin(function, *pattern)(emit)
 
 
-def _widest(*operands: Any) -> VectorType | None:
+def widest(*operands: Any) -> VectorType | None:
     """Vectors promote each other. A scalar takes the vector's precision, as it does in torch."""
     vectors = [operand for operand in operands if isinstance(operand, VectorType)]
     if vectors and all(isinstance(operand, VectorType | types.Number) for operand in operands):
         return max(vectors, key=lambda vector: vector.element.bitwidth)
     return None
+
+
+OPERAND_PAIRS = (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)
 
 
 def _define_arithmetic(instruction: str, *functions: Any) -> None:
@@ -103,14 +108,14 @@ def _define_arithmetic(instruction: str, *functions: Any) -> None:
         # `contract` fuses a multiply with an add. Nothing is reassociated.
         return getattr(builder, instruction)(left, right, flags=["contract"])
 
-    pairs = (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)
     for function in functions:
-        define(function, _widest, emit, *pairs)
+        define(function, widest, emit, *OPERAND_PAIRS)
 
 
 _define_arithmetic("fadd", operator.add, operator.iadd)
 _define_arithmetic("fsub", operator.sub, operator.isub)
 _define_arithmetic("fmul", operator.mul, operator.imul)
+_define_arithmetic("fdiv", operator.truediv)
 
 
 @intrinsic

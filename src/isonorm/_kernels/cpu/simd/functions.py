@@ -1,0 +1,128 @@
+"""Comparisons and elementary functions. Those that take scalars too let a formula serve both."""
+
+import math
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from .vectors import (
+    OPERAND_PAIRS,
+    VectorType,
+    as_vector,
+    call_llvm,
+    constant,
+    define,
+    lanes_of,
+    suffix,
+    widest,
+)
+
+
+def _define_comparison(function: Any, symbol: str) -> None:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = widest(*signature.args)
+        pairs = zip(args, signature.args, strict=True)
+        return builder.fcmp_ordered(
+            symbol, *(as_vector(context, builder, *pair, kind) for pair in pairs)
+        )
+
+    define(
+        function, lambda *args: widest(*args) and VectorType(types.boolean), emit, *OPERAND_PAIRS
+    )
+
+
+_define_comparison(operator.lt, "<")
+_define_comparison(operator.gt, ">")
+_define_comparison(operator.eq, "==")
+
+
+@intrinsic
+def choose(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    """`chosen if condition else other`, lane by lane. Two scalars give float64."""
+    kind = types.float64
+    if isinstance(condition, VectorType):
+        kind = widest(types.unliteral(chosen), types.unliteral(other)) or VectorType(kind)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(args[1:], signature.args[1:], strict=True)
+        if isinstance(kind, VectorType):
+            return builder.select(args[0], *(as_vector(context, builder, *p, kind) for p in pairs))
+        return builder.select(args[0], *(context.cast(builder, *p, kind) for p in pairs))
+
+    return kind(condition, chosen, other), emit
+
+
+def _larger(builder: Any, value: Any, floor: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
+
+
+@intrinsic
+def at_least(_: Any, vector: Any, floor: Any) -> Any:
+    """The larger of the two. NaN in `vector` stays, and NaN in `floor` is ignored."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _larger(
+            builder, args[0], as_vector(context, builder, args[1], signature.args[1], vector)
+        )
+
+    return vector(vector, floor), emit
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    """The largest of a vector's lanes, none of which is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fmax.{suffix(args[0].type)}"
+        return call_llvm(builder, name, args[0].type.element, args[0], fastmath=["nnan", "nsz"])
+
+    return vector.element(vector), emit
+
+
+def _from_llvm(name: str) -> Any:
+    def typer(_: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return call_llvm(builder, f"llvm.{name}.{suffix(args[0].type)}", args[0].type, args[0])
+
+        return value(value), emit
+
+    return intrinsic(typer)
+
+
+sqrt, log, magnitude = _from_llvm("sqrt"), _from_llvm("log"), _from_llvm("fabs")
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = -2.1219444005469058e-4
+
+
+@intrinsic
+def exp(_: Any, vector: Any) -> Any:
+    """e^x for x ≤ 0, to two ulps: 2^n · e^r, where x = n · ln 2 + r. Subnormal results are 0."""
+    bits = vector.element.bitwidth
+    mantissa, bias, degree = (23, 127, 6) if bits == 32 else (52, 1023, 12)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+
+        def multiply_add(*terms: Any) -> Any:
+            operands = (constant(kind, t) if isinstance(t, float) else t for t in terms)
+            return call_llvm(builder, f"llvm.fmuladd.{suffix(kind)}", kind, *operands)
+
+        x = _larger(builder, args[0], constant(kind, -bias * math.log(2)))
+        # Adding this leaves round(x / ln 2) + bias, the exponent field of 2^n, in the low bits.
+        rounder = 1.5 * 2**mantissa + bias
+        biased = multiply_add(x, 1 / math.log(2), rounder)
+        n = builder.fsub(biased, constant(kind, rounder))
+        r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+        series = 1 / math.factorial(degree)
+        for power in reversed(range(degree)):
+            series = multiply_add(series, r, 1 / math.factorial(power))
+        integers = lanes_of(ir.IntType(bits))
+        scale = builder.shl(builder.bitcast(biased, integers), constant(integers, mantissa))
+        return builder.fmul(series, builder.bitcast(scale, kind))
+
+    return vector(vector), emit

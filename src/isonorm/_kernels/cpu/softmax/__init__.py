@@ -1,0 +1,5 @@
+"""Softmax and its logarithm."""
+
+from .primitives import gradient, normalize
+
+__all__ = ["gradient", "normalize"]

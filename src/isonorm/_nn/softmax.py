@@ -1,0 +1,43 @@
+"""Softmax and its logarithm."""
+
+from torch import Tensor, fx, nn
+
+from isonorm import functional
+
+from .fx import record_as_leaf
+
+
+class Softmax(nn.Softmax):
+    """`nn.Softmax` over the valid values along `dim`.
+
+        y = exp(x) / Σ exp(x)
+
+    Call it as `layer(input, mask)`, with the shapes of `functional.softmax`.
+
+    >>> import torch
+    >>> Softmax(1)(torch.zeros(1, 3), torch.tensor([[1, 1, 0]]))
+    tensor([[0.5000, 0.5000, 0.0000]])
+    """
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return record_as_leaf(self, input, mask)
+        return functional.softmax(input, self.dim, mask=mask)
+
+
+class LogSoftmax(nn.LogSoftmax):
+    """`nn.LogSoftmax` over the valid values along `dim`. Padding gives −inf.
+
+        y = x − log Σ exp(x)
+
+    Call it as `layer(input, mask)`, with the shapes of `functional.softmax`.
+
+    >>> import torch
+    >>> LogSoftmax(1)(torch.zeros(1, 2), torch.tensor([[1, 0]]))
+    tensor([[0., -inf]])
+    """
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return record_as_leaf(self, input, mask)
+        return functional.log_softmax(input, self.dim, mask=mask)
