@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-SUITES = ("channel",)
+SUITES = ("channel", "row", "overhead")
 ALLOCATORS = {"huge-pages": "1", "default": "0"}
 
 

@@ -31,22 +31,26 @@ def compiled(function: Callable) -> Callable:
 
 
 def medians(contestants: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Each contestant's median time, over at least 7 rounds and about `seconds`.
+    """Each contestant's median time, over at least 5 rounds and about `seconds`.
 
-    A turn is two calls, of which the second is timed: the first pays for the caches and the heap
-    that the previous contestant left behind.
+    A short call is made twice and timed the second time: the first pays for the caches and the
+    heap that the previous contestant left behind.
     """
+    times = {name: [] for name in contestants}
     for run in contestants.values():
         run()
-    times = {name: [] for name in contestants}
     deadline = time.perf_counter() + seconds
-    while len(times[OURS]) < 7 or time.perf_counter() < deadline:
+    while len(times[OURS]) < 5 or time.perf_counter() < deadline:
         for name, run in contestants.items():
-            run()
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
+            first = _timed(run)
+            times[name].append(first if first > 0.05 else _timed(run))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _timed(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def report(cases: Iterable[Case], seconds: float) -> Iterator[str]:

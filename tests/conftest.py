@@ -5,7 +5,11 @@ from hypothesis import HealthCheck, settings
 import isonorm
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")

@@ -40,13 +40,19 @@ def test_largest_finite_values(norm, layout, dtype, backend):
     y, *grads = run(norm, x, *norm.parameters(x), None, torch.randn_like(x))
     assert not any(t.isnan().any() for t in (y, *grads))
     if norm.denominator is not None:  # at either size eps is nothing, so the results are equal
-        y, smaller = (norm.call(t, None, None, None) for t in (x, x.double() / x.max().item() * 1e12))
-        assert_within("the output", y, smaller, smaller.abs().clamp_min(1), max(1e-6, torch.finfo(dtype).eps))
+        y, smaller = (
+            norm.call(t, None, None, None) for t in (x, x.double() / x.max().item() * 1e12)
+        )
+        assert_within(
+            "the output", y, smaller, smaller.abs().clamp_min(1), max(1e-6, torch.finfo(dtype).eps)
+        )
 
 
 @each_layout
 @pytest.mark.parametrize(
-    ("dtype", "scale"), [(torch.float32, 2.0**-100), (torch.float32, 2.0**-135), (torch.float64, 2.0**-700)], ids=str
+    ("dtype", "scale"),
+    [(torch.float32, 2.0**-100), (torch.float32, 2.0**-135), (torch.float64, 2.0**-700)],
+    ids=str,
 )
 @pytest.mark.parametrize(
     "call",
@@ -130,4 +136,6 @@ def test_float16_mask_is_counted_exactly(backend):
     layer = isonorm.BatchNorm1d(1, momentum=1.0)
     x = torch.randn(1, 1, 70_011).half()
     layer(x, (torch.arange(70_011) < 70_001).half()[None])
-    torch.testing.assert_close(layer.running_var[0], x[..., :70_001].double().var().float(), rtol=1e-6, atol=0)
+    torch.testing.assert_close(
+        layer.running_var[0], x[..., :70_001].double().var().float(), rtol=1e-6, atol=0
+    )

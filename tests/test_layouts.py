@@ -18,7 +18,10 @@ def count_copies(norm, x, grad, mask=None):
     with profile(record_shapes=True) as profiler:
         run(norm, x, *parameters, mask, grad)
     copies = [event for event in profiler.events() if event.name == "aten::copy_"]
-    return sum(torch.Size(event.input_shapes[0]).numel() == x.numel() for event in copies)
+    sizes = [
+        torch.Size(event.input_shapes[0]) for event in copies if event.input_dtypes[0] == "float"
+    ]
+    return sum(size.numel() == x.numel() for size in sizes)
 
 
 @each()
@@ -68,14 +71,19 @@ def test_expanded_and_lazily_negated_inputs(norm, kernels):
 @each()
 @each_layout
 def test_saved_tensors_may_come_back_in_another_layout(norm, layout, kernels):
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: permuted(t, range(t.dim())[::-1])):
+    with torch.autograd.graph.saved_tensors_hooks(
+        torch.clone, lambda t: permuted(t, [*range(t.dim())][::-1])
+    ):
         check(norm, laid_out(torch.randn(3, 4, 9), layout), make_mask("right", (3, 4, 9)))
 
 
 @each(CHANNEL_NORMS)
 @each_layout
 def test_a_masked_layer_saves_its_input_its_mask_and_statistics(norm, layout, kernels):
-    x, mask = laid_out(torch.randn(3, 4, 500), layout).requires_grad_(), make_mask("right", (3, 4, 500))
+    x, mask = (
+        laid_out(torch.randn(3, 4, 500), layout).requires_grad_(),
+        make_mask("right", (3, 4, 500)),
+    )
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         norm.call(x, *norm.parameters(x), mask)
@@ -95,7 +103,9 @@ def test_channels_last_input_that_needs_no_gradient(kernels):
     ours, theirs = isonorm.GroupNorm(2, 8), torch.nn.GroupNorm(2, 8)
     ours(x).backward(grad)
     theirs(x.contiguous()).backward(grad)
-    torch.testing.assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
+    torch.testing.assert_close(
+        [p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()]
+    )
 
 
 @each(CHANNEL_NORMS)

@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 import isonorm
 from isonorm import functional as F
 
-from .support.inputs import DTYPES, MASKS, each_dtype, each_layout, laid_out, make_mask, permuted, threads, with_gaps
+from .support.inputs import (
+    DTYPES,
+    MASKS,
+    each_dtype,
+    each_layout,
+    laid_out,
+    make_mask,
+    permuted,
+    threads,
+    with_gaps,
+)
 from .support.norms import NORMS, each
 from .support.oracle import check, run
 
@@ -19,7 +29,11 @@ from .support.oracle import check, run
 def test_every_kind_of_mask(norm, layout, dtype, backend):
     for kind in MASKS:
         for shape in (2, 18, 35), (3, 2, 4, 5):
-            check(norm, laid_out((torch.randn(shape) * 2 + 1).to(dtype), layout), make_mask(kind, shape))
+            check(
+                norm,
+                laid_out((torch.randn(shape) * 2 + 1).to(dtype), layout),
+                make_mask(kind, shape),
+            )
 
 
 @each()
@@ -44,7 +58,9 @@ def test_padding_changes_no_bit(norm, layout, kind, backend):
     clean = run(norm, x, *parameters, mask, grad)
     for junk in torch.nan, torch.inf, -3e38:
         dirty = [t.clone().masked_fill_(~mask, junk) for t in (x, grad)]
-        for got, wanted in zip(run(norm, dirty[0], *parameters, mask, dirty[1]), clean, strict=True):
+        for got, wanted in zip(
+            run(norm, dirty[0], *parameters, mask, dirty[1]), clean, strict=True
+        ):
             assert torch.equal(got.view(torch.int32), wanted.view(torch.int32))
 
 
@@ -63,7 +79,9 @@ def test_nan_among_valid_values_shows(norm, layout, backend):
     x = laid_out(torch.randn(2, 4, 19), layout)
     x[1, 2, 7] = torch.nan
     y = norm.call(x, None, None, torch.ones(2, 1, 19))
-    assert torch.equal(norm.rows(y).isnan(), norm.rows(x).isnan().any(1, True).expand_as(norm.rows(x)))
+    assert torch.equal(
+        norm.rows(y).isnan(), norm.rows(x).isnan().any(1, True).expand_as(norm.rows(x))
+    )
 
 
 @each()
@@ -107,7 +125,9 @@ def test_any_shape_strides_mask_and_dtype(data):
         check(norm, x, mask, grad=grad, parameters=parameters)
 
 
-@pytest.mark.parametrize("layer", [isonorm.BatchNorm1d(4), isonorm.InstanceNorm1d(4), isonorm.GroupNorm(2, 4)], ids=repr)
+@pytest.mark.parametrize(
+    "layer", [isonorm.BatchNorm1d(4), isonorm.InstanceNorm1d(4), isonorm.GroupNorm(2, 4)], ids=repr
+)
 def test_appending_zeros_leaves_the_frames_unchanged(layer, backend):
     clip = torch.randn(1, 4, 50) + 2
     y = layer(torch.nn.functional.pad(clip, (0, 50)), lengths=[50])

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+each_dtype = pytest.mark.parametrize(
+    "dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch.")
+)
 each_layout = pytest.mark.parametrize("layout", ["first", "last"])
 
 

@@ -27,7 +27,9 @@ class Norm(NamedTuple):
     def parameters(self, x, dtype=None):
         """A weight and a bias in [-1, 1], or None where the norm has none."""
         return [
-            (torch.rand(x.shape[self.parameter_dim]) * 2 - 1).to(dtype or x.dtype) if present else None
+            (torch.rand(x.shape[self.parameter_dim]) * 2 - 1).to(dtype or x.dtype)
+            if present
+            else None
             for present in (self.parameter_dim is not None, self.has_bias)
         ]
 
@@ -73,7 +75,9 @@ CHANNEL_NORMS = [
     ),
 ]
 ROW_NORMS = [
-    _centred("layer", lambda x, w, b, m: ours.layer_norm(x, x.shape[-1:], w, b, mask=m), _along(-1), -1),
+    _centred(
+        "layer", lambda x, w, b, m: ours.layer_norm(x, x.shape[-1:], w, b, mask=m), _along(-1), -1
+    ),
     _centred("layer-of-channels", _channel_layer_norm, _along(1)),
     Norm(
         "rms",
@@ -92,14 +96,21 @@ ROW_NORMS = [
     ),
     Norm(
         "l2-add-of-samples",
-        lambda x, w, b, m: ours.normalize(x, dim=tuple(range(1, x.dim())), eps=0.1, mask=m, eps_mode="add"),
+        lambda x, w, b, m: ours.normalize(
+            x, dim=tuple(range(1, x.dim())), eps=0.1, mask=m, eps_mode="add"
+        ),
         lambda t: t.flatten(1),
         lambda v: v / (v.norm() + 0.1),
         lambda v: v.norm() + 0.1,
     ),
 ]
 SOFTMAXES = [
-    Norm("softmax", lambda x, w, b, m: ours.softmax(x, -1, mask=m), _along(-1), lambda v: v.softmax(0)),
+    Norm(
+        "softmax",
+        lambda x, w, b, m: ours.softmax(x, -1, mask=m),
+        _along(-1),
+        lambda v: v.softmax(0),
+    ),
     Norm(
         "log-softmax",
         lambda x, w, b, m: ours.log_softmax(x, -1, mask=m),

@@ -53,7 +53,10 @@ def check(norm, x, mask=None, *, grad=None, parameters=None):
         x.masked_fill_(~valid, torch.nan)
     y, *grads = run(norm, x, weight, bias, mask, grad)
 
-    wide = [None if t is None else t.double().contiguous().detach().requires_grad_() for t in (x, weight, bias)]
+    wide = [
+        None if t is None else t.double().contiguous().detach().requires_grad_()
+        for t in (x, weight, bias)
+    ]
     shape = [-1 if d == (norm.parameter_dim or 0) % x.dim() else 1 for d in range(x.dim())]
     unit, per_statistic = _normalized(norm, wide[0], valid)
     gain = 1.0 if weight is None else wide[1].view(shape)
