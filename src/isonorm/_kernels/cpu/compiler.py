@@ -1,20 +1,23 @@
 """Compile a kernel on first use, once per dtype, and keep it in Numba's disk cache."""
 
+import contextlib
 import functools
+import gc
 import hashlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import numba
 import torch
 from numba.core import compiler_lock, registry, types
 
+from .linking import LinkOnly
 from .simd.arguments import ArgumentsType, field_types
 from .simd.pointers import PointerType
+from .simd.splitting import split_loops
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -35,8 +38,9 @@ if hasattr(os, "register_at_fork"):
 
 def helper(function: _Function, *, forceinline: bool = False) -> _Function:
     """Make a function callable from kernels. It is compiled for the types that it is given."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(forceinline=forceinline, **wrappers, **_OPTIONS)(function)
+    options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    jit = numba.njit(forceinline=forceinline, pipeline_class=LinkOnly, **options)
+    return jit(split_loops(function))
 
 
 def inline(function: _Function) -> _Function:
@@ -60,17 +64,31 @@ def compile_kernel(kernel: Any, fields: type, dtype: torch.dtype) -> Compiled:
 
     # Numba numbers the variants of one name as it saves them, so two processes can save different
     # code under one number. A name per variant leaves them nothing to disagree on.
-    variant = FunctionType(kernel.__code__, kernel.__globals__)
+    variant = split_loops(kernel)
     variant.__qualname__ = f"{kernel.__name__}_{dtype_name}_{_fingerprint()}"
-    try:
-        callback = numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
-    except (OSError, RuntimeError):  # no cache directory can be written, or the disk is full
-        callback = numba.cfunc(signature, **_OPTIONS)(variant)
+    with _collector_paused():
+        try:
+            callback = numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+        except (OSError, RuntimeError):  # no cache directory can be written, or the disk is full
+            callback = numba.cfunc(signature, **_OPTIONS)(variant)
 
     kinds = list(members.values())
     layout = struct.Struct("".join("d" if kind == types.float64 else "q" for kind in kinds))
     pointers = [position for position, kind in enumerate(kinds) if isinstance(kind, PointerType)]
     return Compiled(callback, layout.pack, pointers)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes so many objects that the garbage collector would keep walking torch's heap."""
+    with compiler_lock.global_compiler_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @functools.cache

@@ -86,11 +86,11 @@ def choose_shifts(a: Any, tile: Tile, slot: Pointer, begin: int, end: int) -> No
 @helper
 def add_moments(a: Any, tile: Tile, slot: Pointer, start: int, stop: int) -> None:
     width, ahead = a.channels, stop * a.channels
-    for column in spans(0, width, None):
+    for column in spans(0, width, tile.element_mask):
         shift = (slot + SHIFT * width)[column]
         sum1, sum2 = (slot + SUM1 * width)[column], (slot + SUM2 * width)[column]
         for row in range(start, stop):
-            at = masked(column, tile.element_mask + row * width)
+            at = masked(column, row * width)
             prefetch(a.x, ahead)
             ahead += LANES
             deviation = where(at, (a.x + row * width)[at] - shift, 0.0)
@@ -100,7 +100,7 @@ def add_moments(a: Any, tile: Tile, slot: Pointer, start: int, stop: int) -> Non
         count = wide(stop - start)
         if tile.element_mask:
             for row in range(start, stop):
-                count = where(masked(column, tile.element_mask + row * width), count, count - 1.0)
+                count = where(masked(column, row * width), count, count - 1.0)
         (slot + SEEN * width)[column] += count
 
 
@@ -142,12 +142,12 @@ def write_rows(a: Any, tile: Tile, terms: Pointer, grad: Pointer | None) -> None
         start, stop = next_rows(tile, done, tile.end)
         clear(a.out, done * width, start * width)
         ahead = stop * width
-        for column in spans(0, width, None):
+        for column in spans(0, width, tile.element_mask):
             zoom, centre = (terms + ZOOM * width)[column], (terms + CENTRE * width)[column]
             scale, offset = (terms + SCALE * width)[column], (terms + OFFSET * width)[column]
             gain = (terms + GAIN * width)[column]
             for row in range(start, stop):
-                at = masked(column, tile.element_mask + row * width)
+                at = masked(column, row * width)
                 prefetch(a.out, ahead)
                 if grad is not None:
                     prefetch(grad, ahead)
@@ -167,11 +167,11 @@ def add_gradient_sums(a: Any, tile: Tile, slot: Pointer, terms: Pointer) -> None
     while stop < tile.end:
         start, stop = next_rows(tile, stop, tile.end)
         ahead = stop * width
-        for column in spans(0, width, None):
+        for column in spans(0, width, tile.element_mask):
             zoom, centre = (terms + ZOOM * width)[column], (terms + CENTRE * width)[column]
             grad_sum = grad_dot = filled(a.x, 0.0)
             for row in range(start, stop):
-                at = masked(column, tile.element_mask + row * width)
+                at = masked(column, row * width)
                 prefetch(a.grad, ahead)
                 prefetch(a.x, ahead)
                 ahead += LANES

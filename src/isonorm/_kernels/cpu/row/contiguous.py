@@ -7,7 +7,7 @@ from typing import Any
 
 from isonorm._core.statistics import LAYER, RMS
 
-from ..compiler import helper, inline
+from ..compiler import inline
 from ..launch import share
 from ..moments import (
     ATTEMPTS,
@@ -60,7 +60,7 @@ def plain_squares(a: Any, x: Pointer, mask: Pointer) -> tuple[float, float, floa
         zoom = better
 
 
-@helper
+@inline
 def statistics(a: Any, x: Pointer, mask: Pointer) -> tuple[float, float, float]:
     """The mean, the reciprocal of the denominator, and the pull."""
     sums = centred_squares(a, x, mask) if a.rule == LAYER else plain_squares(a, x, mask)

@@ -1,8 +1,7 @@
 """Spans: which elements a vector covers, and which of them are valid.
 
-A loop is written once, as `for at in spans(start, stop, mask)`. Its loads, stores and `where` each
-branch on one well-predicted flag: a whole span is a plain vector move, while a tail or a masked
-span takes the careful way.
+A loop is written once, as `for at in spans(start, stop, mask)`. Its loads, stores and `where` are
+plain vector moves for a whole span, and take the careful way for a tail or a masked span.
 """
 
 from collections.abc import Callable
@@ -36,9 +35,11 @@ class SpanType(types.Type):
 class _SpansType(types.SimpleIteratorType):
     members = (
         ("next", types.EphemeralPointer(types.int64)),
-        ("start", types.int64),
         ("stop", types.int64),
+        ("tail", types.int64),
+        ("full_stop", types.int64),
         ("mask", _BYTES),
+        ("whole", types.boolean),
     )
 
     def __init__(self) -> None:
@@ -57,48 +58,51 @@ def unpack(context: Any, builder: Any, span: Any) -> Any:
 
 
 @intrinsic
-def spans(_: Any, start: Any, stop: Any, mask: Any) -> Any:
-    """Iterate over the spans of `range(start, stop)`. `mask` is a pointer, null or None."""
+def spans(_: Any, start: Any, stop: Any, mask: Any, whole: Any) -> Any:
+    """Iterate over the spans of `range(start, stop)`. `mask` is a pointer, null or None.
+
+    Kernels leave out `whole`: `split_loops` runs the loop first with True, and then with False.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first, last, flags, only_whole = args
         state = context.make_helper(builder, signature.return_type)
-        state.next = cgutils.alloca_once_value(builder, args[0])
-        state.start, state.stop = args[:2]
         if mask != types.none:
-            state.mask = args[2]
+            state.mask = flags
+        state.tail = builder.and_(builder.sub(last, first), I64(LANES - 1))
+        state.full_stop = builder.sub(last, state.tail)
+        split = builder.select(cgutils.is_null(builder, state.mask), state.full_stop, first)
+        state.next = cgutils.alloca_once_value(builder, builder.select(only_whole, first, split))
+        state.stop, state.whole = builder.select(only_whole, split, last), only_whole
         return state._getvalue()
 
-    return _SpansType()(types.int64, types.int64, mask), emit
+    return _SpansType()(types.int64, types.int64, mask, types.boolean), emit
 
 
 @lower_builtin("iternext", _SpansType)
 @iternext_impl(RefType.UNTRACKED)
 def _next_span(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     state = context.make_helper(builder, signature.args[0], args[0])
-    index = builder.load(state.next)
+    span = context.make_helper(builder, SpanType())
+    span.index = index = builder.load(state.next)
+    span.tail, span.mask, span.whole = state.tail, state.mask, state.whole
+    span.full = builder.or_(state.whole, builder.icmp_signed("<", index, state.full_stop))
     builder.store(builder.add(index, I64(LANES), flags=["nsw"]), state.next)
     result.set_valid(builder.icmp_signed("<", index, state.stop))
-    # Everything but the index is loop-invariant, which leaves the usual path one comparison.
-    span = context.make_helper(builder, SpanType())
-    span.index, span.mask = index, state.mask
-    span.tail = builder.and_(builder.sub(state.stop, state.start), I64(LANES - 1))
-    full_stop = builder.sub(state.stop, span.tail)
-    whole_stop = builder.select(cgutils.is_null(builder, state.mask), full_stop, state.start)
-    span.full = builder.icmp_signed("<", index, full_stop)
-    span.whole = builder.icmp_signed("<", index, whole_stop)
     result.yield_(span._getvalue())
 
 
 @intrinsic
-def masked(_: Any, at: Any, mask: Any) -> Any:
-    """The same elements under another mask."""
+def masked(_: Any, at: Any, step: Any) -> Any:
+    """The same span in another row, whose mask lies `step` further on."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         span = unpack(context, builder, args[0])
-        span.mask, span.whole = args[1], builder.and_(span.full, cgutils.is_null(builder, args[1]))
+        moved = builder.gep(span.mask, [args[1]])
+        span.mask = builder.select(cgutils.is_null(builder, span.mask), span.mask, moved)
         return span._getvalue()
 
-    return at(at, mask), emit
+    return at(at, types.int64), emit
 
 
 def branch(builder: Any, test: Any, usual: Callable[[], Any], rare: Callable[[], Any]) -> Any:
@@ -161,7 +165,7 @@ def read(builder: Any, base: Any, span: Any) -> Any:
             value = builder.select(builder.icmp_signed("==", positions, lane), element, value)
         return value
 
-    return branch(builder, span.whole, full, lambda: branch(builder, span.full, full, tail))
+    return branch(builder, span.full, full, tail)
 
 
 def write(builder: Any, base: Any, span: Any, value: Any) -> None:
@@ -182,7 +186,7 @@ def write(builder: Any, base: Any, span: Any, value: Any) -> None:
                 builder.extract_element(value, index), builder.gep(address, [index]), align=1
             )
 
-    branch(builder, span.whole, full, lambda: branch(builder, span.full, full, tail))
+    branch(builder, span.full, full, tail)
 
 
 def _valid_bytes(builder: Any, span: Any) -> Any:

@@ -13,21 +13,21 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
         for task in share(a, worker):
             start, lanes, mask = strip_of(a, task)
             x, y = a.x + start, a.out + start
-            for strip in spans(0, lanes, None):
+            for strip in spans(0, lanes, mask):
                 peak, mass = filled(x, -math.inf), wide(0.0)
                 for d in range(a.width):
-                    at = masked(strip, mask + d * a.mask_step)
+                    at = masked(strip, d * a.mask_step)
                     prefetch(x, d * a.inner + STRIP_AHEAD)
                     peak = at_least(peak, where(at, (x + d * a.inner)[at], -math.inf))
                 shift = choose(peak == -math.inf, 0.0, peak)
                 for d in range(a.width):
-                    at = masked(strip, mask + d * a.mask_step)
+                    at = masked(strip, d * a.mask_step)
                     prefetch(y, d * a.inner + STRIP_AHEAD)
                     mass += exp(where(at, (x + d * a.inner)[at] - shift, -math.inf))
                 mass = choose(mass == 0.0, 1.0, mass)
                 term = log(filled(x, mass)) if a.log else filled(x, 1.0 / mass)
                 for d in range(a.width):
-                    at = masked(strip, mask + d * a.mask_step)
+                    at = masked(strip, d * a.mask_step)
                     shifted = (x + d * a.inner)[at] - shift
                     value = shifted - term if a.log else exp(shifted) * term
                     (y + d * a.inner)[at] = where(at, value, -math.inf if a.log else 0.0)
@@ -38,10 +38,10 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
         for task in share(a, worker):
             start, lanes, mask = strip_of(a, task)
             y, grad, dx = a.x + start, a.grad + start, a.out + start
-            for strip in spans(0, lanes, None):
+            for strip in spans(0, lanes, mask):
                 peak, sums = filled(y, -math.inf), wide(0.0)
                 for d in range(a.width):
-                    at = masked(strip, mask + d * a.mask_step)
+                    at = masked(strip, d * a.mask_step)
                     prefetch(y, d * a.inner + STRIP_AHEAD)
                     prefetch(grad, d * a.inner + STRIP_AHEAD)
                     g, output = (grad + d * a.inner)[at], (y + d * a.inner)[at]
@@ -49,7 +49,7 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
                     sums += where(at, g if a.log else g * output, 0.0)
                 grad_sum, is_empty = filled(y, sums), peak == -math.inf
                 for d in range(a.width):
-                    at = masked(strip, mask + d * a.mask_step)
+                    at = masked(strip, d * a.mask_step)
                     prefetch(dx, d * a.inner + STRIP_AHEAD)
                     g, output = (grad + d * a.inner)[at], (y + d * a.inner)[at]
                     if a.log:
