@@ -30,7 +30,7 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 
 def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
     """`result`, with the strides of `torch.empty_like(x)`. It is copied only if it must be."""
-    if same_layout(result, x):
+    if result.stride() == x.stride() or same_layout(result, x):
         return result
     wanted = torch.empty_like(x, dtype=result.dtype)
     return result if same_layout(result, wanted) else wanted.copy_(result)

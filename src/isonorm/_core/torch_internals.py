@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C = torch._C
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -25,12 +26,27 @@ def graph_being_recorded() -> bool:
     """Whether `torch.jit.trace`, `make_fx` or `torch.export` is recording a graph."""
     return (
         _C._is_tracing()
-        or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or (
             dispatch_mode_active()
             and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
         )
     )
+
+
+def is_ordinary_eager(*tensors: Tensor | None) -> bool:
+    """None of the above, and plain tensors with their own memory: the usual case, in one call."""
+    if (
+        _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _C._has_storage(tensor)):
+            return False
+    return not _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
 
 
 def is_plain_type(tensor: Tensor) -> bool:

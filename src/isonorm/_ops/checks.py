@@ -22,24 +22,26 @@ def check_input(x: Tensor, complex_too: bool = False) -> None:
             f"the input must be float32, float64, bfloat16 or float16: got {x.dtype}. "
             "Call .float()."
         )
-    if x.layout != torch.strided or x.is_nested:
+    if x.layout is not torch.strided or x.is_nested:
         kind = "nested" if x.is_nested else x.layout
         raise ArgumentError(
             f"the input must be a dense tensor: got a {kind} one. Pad or densify it."
         )
 
 
-def check_operand(name: str, operand: Tensor, x: Tensor, *, any_float: bool = False) -> None:
+def check_operand(name: str, operand: Tensor, x: Tensor, any_float: bool = False) -> None:
     """A parameter or a buffer lies with the input, and has its dtype or a float32 master copy."""
     if not isinstance(operand, Tensor):
         raise TypeError(f"{name} must be a tensor or None: got {type(operand).__name__}.")
-    if operand.device != x.device or operand.layout != torch.strided:
+    if operand.layout is not torch.strided or not (
+        (operand.is_cpu and x.is_cpu) or operand.device == x.device
+    ):
         raise ArgumentError(
             f"{name} must be a dense tensor on the input's device {x.device}: got a "
             f"{operand.layout} tensor on {operand.device}. Move the layer or the input with .to()."
         )
     dtype = operand.dtype
-    if dtype == x.dtype or (dtype == torch.float32 and x.dtype in _NARROW):
+    if dtype is x.dtype or (dtype == torch.float32 and x.dtype in _NARROW):
         return
     if not (any_float and dtype in _FLOATING):
         allowed = f"{x.dtype} or torch.float32" if x.dtype in _NARROW else x.dtype

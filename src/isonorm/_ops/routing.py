@@ -56,15 +56,21 @@ class Route(NamedTuple):
     as_op: bool  # a compiler or a dispatch mode is watching, and must see a registered op
 
 
+_DIRECT = Route("cpu", as_op=False)
+
+
 def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Route | None:
     """The kernels for a call on these tensors, or None for the reference.
 
     `obstacle` is the caller's own reason, if it has one, why no kernel can serve.
     """
     chosen = _chosen.backend
+    compiling = torch.compiler.is_dynamo_compiling()
+    usual = chosen is obstacle is None and not compiling and x.is_cpu
+    if usual and torch_internals.is_ordinary_eager(x, *others) and x.numel():
+        return _DIRECT
     if chosen == "reference":
         return None
-    compiling = torch.compiler.is_dynamo_compiling()
     obstacle = obstacle or _obstacle(chosen or "cpu", compiling, x, others)
     if obstacle is not None:
         if chosen is None:

@@ -1,6 +1,7 @@
 """Compile a kernel on first use, once per dtype, and keep it in Numba's disk cache."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import hashlib
@@ -50,6 +51,7 @@ def inline(function: _Function) -> _Function:
 
 class Compiled(NamedTuple):
     callback: Any  # Numba's CFunc, which owns the machine code
+    address: ctypes.c_void_p
     pack: Callable[..., bytes]
     pointers: list[int]  # the positions of the pointer fields
 
@@ -75,7 +77,7 @@ def compile_kernel(kernel: Any, fields: type, dtype: torch.dtype) -> Compiled:
     kinds = list(members.values())
     layout = struct.Struct("".join("d" if kind == types.float64 else "q" for kind in kinds))
     pointers = [position for position, kind in enumerate(kinds) if isinstance(kind, PointerType)]
-    return Compiled(callback, layout.pack, pointers)
+    return Compiled(callback, ctypes.c_void_p(callback.address), layout.pack, pointers)
 
 
 @contextlib.contextmanager

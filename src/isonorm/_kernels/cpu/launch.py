@@ -18,9 +18,11 @@ _ELEMENTS_PER_WORKER = 1 << 14
 REDUCE, FINALIZE, APPLY = 1, 2, 4
 ALL_STAGES = REDUCE | FINALIZE | APPLY
 
+_ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once, and not in every call
 
-def count_workers(elements: int) -> int:
-    return max(1, min(torch.get_num_threads(), elements // _ELEMENTS_PER_WORKER))
+
+def count_workers(elements: int, threads: int) -> int:
+    return max(1, min(threads, elements // _ELEMENTS_PER_WORKER))
 
 
 @helper
@@ -38,7 +40,7 @@ def launch(
     stages: int = ALL_STAGES,
 ) -> None:
     """Run `tasks` tasks, shared among `workers`. The caller vouches for each size and dtype."""
-    callback, pack, pointers = compile_kernel(kernel, type(arguments), dtype)
+    _, callback, pack, pointers = compile_kernel(kernel, type(arguments), dtype)
     values = list(arguments)
     for position in pointers:
         memory = values[position]
@@ -53,12 +55,14 @@ def launch(
                     f"a CPU kernel needs data on the CPU: got a tensor on {memory.device} at "
                     f"address {address}. Was its storage freed or replaced?"
                 )
-    _parallel_for()(0, workers, 1, callback.address, pack(*values, tasks, workers, stages))
+    _parallel_for()(
+        _ZERO, ctypes.c_int64(workers), _ONE, callback, pack(*values, tasks, workers, stages)
+    )
 
 
-def _serial_for(begin: int, end: int, grain: int, address: int, arguments: bytes) -> None:
+def _serial_for(begin: Any, end: Any, grain: Any, callback: Any, arguments: bytes) -> None:
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
-    signature(address)(begin, end, arguments)
+    signature(callback.value)(begin, end, arguments)
 
 
 @functools.cache
@@ -67,11 +71,9 @@ def _parallel_for() -> Any:
     folder = Path(torch.__file__).parent / "lib"
     for name in "libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll":
         try:
-            function = ctypes.CDLL(str(folder / name)).torch_parallel_for
+            return ctypes.CDLL(str(folder / name)).torch_parallel_for
         except (OSError, AttributeError):
             continue
-        function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
-        return function
     warnings.warn(
         f"isonorm's CPU kernels run on one thread: torch_parallel_for was not found in {folder}.",
         stacklevel=2,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isonorm._core.layouts import same_layout
 
-_HUGE_PAGE = 2 << 20
+_LARGE = 4 << 20  # two huge pages
 _ZERO = array("d", [0.0])
 
 if sys.platform == "linux":
@@ -21,7 +21,7 @@ if sys.platform == "linux":
 def output_like(x: Tensor) -> Tensor:
     """`torch.empty_like`, on huge pages if it is large: page faults cost more than the kernel."""
     out = torch.empty_like(x)
-    if sys.platform == "linux" and out.nbytes >= 2 * _HUGE_PAGE:
+    if out.nbytes >= _LARGE and sys.platform == "linux":
         skipped = -out.data_ptr() % mmap.PAGESIZE
         _madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return out
@@ -47,7 +47,7 @@ def gradient_like(x: Tensor, grad: Tensor, spare: Tensor | None) -> Tensor:
     """An upstream gradient laid out as `x` is. A copy goes to `spare`, if that is given."""
     if grad.shape != x.shape:
         raise RuntimeError(f"a gradient must have shape {tuple(x.shape)}: got {tuple(grad.shape)}.")
-    if grad.dtype == x.dtype and not grad.is_neg() and same_layout(x, grad):
+    if grad.dtype is x.dtype and not grad.is_neg() and same_layout(x, grad):
         return grad
     return (output_like(x) if spare is None else spare).copy_(grad)
 

@@ -8,9 +8,11 @@ import functools
 from array import array
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from isonorm._core.layouts import RowView
+from isonorm._core.layouts import RowView, row_view, viewed_as_rows
+from isonorm._core.statistics import computed_dtype
 
 from .compiler import inline
 from .launch import count_workers
@@ -18,25 +20,52 @@ from .memory import flags_like
 from .simd import LANES, Pointer, only_if
 
 
-class Rows(NamedTuple):
-    """The leading fields of both families' arguments."""
+class Plan(NamedTuple):
+    view: RowView
+    tasks: int
+    workers: int
+    real: torch.dtype  # the precision of parameters
+    unmasked: tuple[Any, ...]
 
-    width: int
-    inner: int
-    mask_step: int  # from one element of a statistic to the next: 0 masks whole statistics
-    mask: Tensor | None
-    mask_strides: "array[int] | None"  # a size and a stride per outer dimension, ended by 0
+    def rows(self, x: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+        """The leading fields of both families' arguments.
+
+        They are `width`, `inner`; `mask_step`, from one element of a statistic to the next, which
+        is 0 to mask whole statistics; `mask`; and `mask_strides`, a size and a stride for each
+        outer dimension, ended by 0.
+        """
+        if mask is None:
+            return self.unmasked
+        view = self.view
+        shape, step, strides = _mask_layout(x.shape, mask.shape, view)
+        return view.width, view.inner, step, flags_like(mask, shape, view.order), strides
 
 
-def plan(x: Tensor, view: RowView, mask: Tensor | None) -> tuple[Rows, int, int]:
-    """The rows, the number of tasks, and the number of workers."""
-    outer, width, inner = view[:3]
-    tasks = outer * -(-inner // LANES)
-    workers = min(tasks, count_workers(outer * width * inner))
-    if mask is None:
-        return Rows(width, inner, 0, None, None), tasks, workers
-    shape, step, strides = _mask_layout(x.shape, mask.shape, view)
-    return Rows(width, inner, step, flags_like(mask, shape, view.order), strides), tasks, workers
+def plan_for(x: Tensor, dims: tuple[int, ...], in_order: bool) -> tuple[Tensor, Plan]:
+    """`x`, copied if no kernel can address it as it is, and its plan."""
+    plan = _plan(x.shape, x.stride(), x.dtype, dims, in_order, torch.get_num_threads())
+    if plan is None or x.is_neg():
+        return plan_for(viewed_as_rows(x, dims, in_order)[0], dims, in_order)
+    return x, plan
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    dims: tuple[int, ...],
+    in_order: bool,
+    threads: int,
+) -> Plan | None:
+    view = row_view(shape, strides, dims, in_order)
+    if view is None:
+        return None
+    tasks = view.outer * -(-view.inner // LANES)
+    workers = count_workers(shape.numel(), min(tasks, threads))
+    return Plan(
+        view, tasks, workers, computed_dtype(dtype), (view.width, view.inner, 0, None, None)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -85,7 +85,9 @@ def checked_eps_mode(eps_mode: str) -> int:
 def _trailing_dims(
     x: Tensor, normalized_shape: Sequence[int]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    shape = normalized_shape
+    if type(shape) is not tuple:
+        shape = (shape,) if isinstance(shape, int) else tuple(shape)
     sizes = x.shape
     first = len(sizes) - len(shape)
     if not shape or first < 0 or sizes[first:] != shape:
@@ -93,14 +95,14 @@ def _trailing_dims(
             f"normalized_shape must be one or more of the input's last sizes: got {shape} for an "
             f"input of shape {tuple(sizes)}. Permute the dimensions to normalize to the end."
         )
-    return tuple(range(first, len(sizes))), shape
+    return (first,) if len(shape) == 1 else tuple(range(first, len(sizes))), shape
 
 
 def _check_parameter(
     name: str, parameter: Tensor | None, x: Tensor, shape: tuple[int, ...], any_float: bool = False
 ) -> None:
     if parameter is not None:
-        check_operand(name, parameter, x, any_float=any_float)
+        check_operand(name, parameter, x, any_float)
         if parameter.shape != shape:
             raise ArgumentError(
                 f"{name} must have the normalized shape {shape}: got {tuple(parameter.shape)}."

@@ -39,6 +39,8 @@ def row_norm(
         return _forward_op(x, weight, bias, mask, dims, rule, eps, chosen.backend)
     if not needs_grad(x, weight, bias):
         return _forward(x, weight, bias, mask, dims, rule, eps, chosen.backend)
+    if x.is_contiguous():
+        return _apply(x, weight, bias, mask, dims, rule, eps, chosen.backend)
     viewed = viewed_as_rows(x, dims, weight is not None or bias is not None)[0]  # one copy, saved
     y = _apply(viewed, weight, bias, mask, dims, rule, eps, chosen.backend)
     return y if viewed is x else laid_out_like(y, x)

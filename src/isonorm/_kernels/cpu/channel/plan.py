@@ -43,7 +43,7 @@ _FORWARD = Backward()
 def plan_for(x: Tensor, groups: int | None) -> tuple[Tensor, Plan]:
     """`x`, copied if no kernel can address it as it is, and its plan."""
     x, view = viewed_as_channels(x, groups is None)
-    return x, _plan(view, groups, count_workers(x.numel()))
+    return x, _plan(view, groups, count_workers(x.numel(), torch.get_num_threads()))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,12 +2,9 @@
 
 from torch import Tensor
 
-from isonorm._core.layouts import viewed_as_rows
-from isonorm._core.statistics import computed_dtype
-
 from ..launch import launch
 from ..memory import dense, gradient_like, output_like, scratch
-from ..rows import plan
+from ..rows import plan_for
 from ..totals import new_totals, parameter_gradients
 from . import contiguous, strided
 from .formulas import Arguments
@@ -22,12 +19,18 @@ def normalize(
     rule: int,
     eps: float,
 ) -> Tensor:
-    x, view = viewed_as_rows(x, dims, weight is not None or bias is not None)
-    rows, tasks, workers = plan(x, view, mask)
-    y, real = output_like(x), computed_dtype(x.dtype)
-    weight, bias = dense(weight, real, view.width), dense(bias, real, view.width)
-    kernel = contiguous.forward if view.inner == 1 else strided.forward
-    launch(kernel, x.dtype, Arguments(*rows, rule, eps, x, y, weight, bias), tasks, workers)
+    x, plan = plan_for(x, dims, weight is not None or bias is not None)
+    view, tasks, workers, real, _ = plan
+    y = output_like(x)
+    parameters = dense(weight, real, view.width), dense(bias, real, view.width)
+    arguments = Arguments(*plan.rows(x, mask), rule, eps, x, y, *parameters)
+    launch(
+        contiguous.forward if view.inner == 1 else strided.forward,
+        x.dtype,
+        arguments,
+        tasks,
+        workers,
+    )
     return y
 
 
@@ -43,16 +46,13 @@ def gradients(
     for_parameters: bool,
 ) -> tuple[Tensor, ...]:
     """The input's gradient if it is asked for, and then those of weight and bias if they are."""
-    x, view = viewed_as_rows(x, dims, weight is not None or for_parameters)
-    rows, tasks, workers = plan(x, view, mask)
+    x, plan = plan_for(x, dims, weight is not None or for_parameters)
+    view, tasks, workers, real, _ = plan
     dx = output_like(x) if for_input else None
-    grad, weight = (
-        gradient_like(x, grad, spare=dx),
-        dense(weight, computed_dtype(x.dtype), view.width),
-    )
+    grad, weight = gradient_like(x, grad, spare=dx), dense(weight, real, view.width)
     totals = new_totals(workers, view.width) if for_parameters else None
     recent = scratch(len(totals)) if totals and view.inner == 1 else None
-    arguments = Arguments(*rows, rule, eps, x, dx, weight, None, grad, totals, recent)
+    arguments = Arguments(*plan.rows(x, mask), rule, eps, x, dx, weight, None, grad, totals, recent)
     launch(
         contiguous.backward if view.inner == 1 else strided.backward,
         x.dtype,

@@ -101,7 +101,7 @@ _LN2_LOW = -2.1219444005469058e-4
 
 @intrinsic
 def exp(_: Any, vector: Any) -> Any:
-    """e^x for x ≤ 0, to two ulps: 2^n · e^r, where x = n · ln 2 + r. Subnormal results are 0."""
+    """e^x for x ≤ 0, to three ulps: 2^n · e^r, where x = n · ln 2 + r. Subnormal results are 0."""
     bits = vector.element.bitwidth
     mantissa, bias, degree = (23, 127, 6) if bits == 32 else (52, 1023, 12)
 
@@ -118,9 +118,11 @@ def exp(_: Any, vector: Any) -> Any:
         biased = multiply_add(x, 1 / math.log(2), rounder)
         n = builder.fsub(biased, constant(kind, rounder))
         r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-        series = 1 / math.factorial(degree)
-        for power in reversed(range(degree)):
-            series = multiply_add(series, r, 1 / math.factorial(power))
+        # Pairs of terms, as a polynomial in r², halve the chain of dependent steps.
+        square, terms = builder.fmul(r, r), [1 / math.factorial(k) for k in range(degree + 1)]
+        series = terms[degree]
+        for power in reversed(range(0, degree, 2)):
+            series = multiply_add(series, square, multiply_add(r, terms[power + 1], terms[power]))
         integers = lanes_of(ir.IntType(bits))
         scale = builder.shl(builder.bitcast(biased, integers), constant(integers, mantissa))
         return builder.fmul(series, builder.bitcast(scale, kind))

@@ -2,31 +2,29 @@
 
 from torch import Tensor
 
-from isonorm._core.layouts import viewed_as_rows
-
 from ..launch import launch
 from ..memory import gradient_like, output_like, scratch
-from ..rows import plan
+from ..rows import plan_for
 from . import contiguous, strided
 from .arguments import Arguments
 
 
 def normalize(x: Tensor, mask: Tensor | None, dim: int, log: bool) -> Tensor:
-    x, view = viewed_as_rows(x, (dim,), False)
-    rows, tasks, workers = plan(x, view, mask)
+    x, plan = plan_for(x, (dim,), False)
+    view, tasks, workers = plan[:3]
     y = output_like(x)
     powers = scratch(workers * view.width) if view.inner == 1 and not log else None
     kernel = contiguous.forward if view.inner == 1 else strided.forward
-    launch(kernel, x.dtype, Arguments(*rows, log, x, y, None, powers), tasks, workers)
+    launch(kernel, x.dtype, Arguments(*plan.rows(x, mask), log, x, y, None, powers), tasks, workers)
     return y
 
 
 def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, dim: int, log: bool) -> Tensor:
     """The input's gradient, from the output `y`."""
-    y, view = viewed_as_rows(y, (dim,), False)
-    rows, tasks, workers = plan(y, view, mask)
+    y, plan = plan_for(y, (dim,), False)
+    view, tasks, workers = plan[:3]
     dx = output_like(y)
-    arguments = Arguments(*rows, log, y, dx, gradient_like(y, grad, spare=dx))
+    arguments = Arguments(*plan.rows(y, mask), log, y, dx, gradient_like(y, grad, spare=dx))
     launch(
         contiguous.backward if view.inner == 1 else strided.backward,
         y.dtype,
