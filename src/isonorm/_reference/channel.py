@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from isonorm._core.statistics import COLUMNS, COUNT, MEAN, RSTD, STD, Running
+from isonorm._core.statistics import COLUMNS, MEAN, RSTD, Running
 
 from .common import affine, finished, nonzero, standardize, widened
 
@@ -49,7 +49,7 @@ def track(statistics: Tensor, running: Running, always_count: bool) -> None:
     moved, or if `always_count`.
     """
     table = statistics if statistics.dim() == 3 else statistics.unsqueeze(0)
-    count, std = table[..., COUNT], table[..., STD]
+    count, mean, std, _ = table.unbind(-1)
     enough = count > 1
     samples = enough.sum(0)
     momentum: Tensor | float = running.momentum or 0.0
@@ -57,7 +57,7 @@ def track(statistics: Tensor, running: Running, always_count: bool) -> None:
         momentum = 1 / (running.batches + 1).to(table.dtype)
 
     unbiased = std.square() * count / nonzero(count - 1)
-    for buffer, values in (running.mean, table[..., MEAN]), (running.var, unbiased):
+    for buffer, values in (running.mean, mean), (running.var, unbiased):
         old = buffer.detach().flatten().to(table.dtype)
         new = torch.where(enough, values, 0.0).sum(0) / samples.clamp_min(1)
         moved = torch.where(samples > 0, (1 - momentum) * old + momentum * new, old)

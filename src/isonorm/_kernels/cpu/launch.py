@@ -18,6 +18,7 @@ _ELEMENTS_PER_WORKER = 1 << 14
 REDUCE, FINALIZE, APPLY = 1, 2, 4
 ALL_STAGES = REDUCE | FINALIZE | APPLY
 
+_LOW = 1 << 40  # a view of freed storage points just past null
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once, and not in every call
 
 
@@ -50,7 +51,7 @@ def launch(
             values[position] = memory.buffer_info()[0]
         else:
             values[position] = address = memory.data_ptr()
-            if not address or not memory.is_cpu:
+            if not memory.is_cpu or (address < _LOW and _is_freed(memory)):
                 raise RuntimeError(
                     f"a CPU kernel needs data on the CPU: got a tensor on {memory.device} at "
                     f"address {address}. Was its storage freed or replaced?"
@@ -58,6 +59,10 @@ def launch(
     _parallel_for()(
         _ZERO, ctypes.c_int64(workers), _ONE, callback, pack(*values, tasks, workers, stages)
     )
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
 
 
 def _serial_for(begin: Any, end: Any, grain: Any, callback: Any, arguments: bytes) -> None:

@@ -129,6 +129,7 @@ def centring(x: Pointer, mean: float, rstd: float) -> tuple[float, float, float,
     zoom, slope = 1.0, rstd
     if 0.0 < rstd < 2.0**-8 or rstd > 2.0**20:
         zoom = _zoom_for(x, mean, rstd)
-        slope = rstd / zoom
+        # A slope can outgrow float32 only where every difference is 0.
+        slope = min(rstd / zoom, 2.0**127 if is_float32(x) else math.inf)
     centre = rounded(x, mean * zoom)
     return zoom, centre, slope, (centre - mean * zoom) * slope

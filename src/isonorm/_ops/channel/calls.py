@@ -28,6 +28,8 @@ def batch_norm(
     momentum: float | None,
     eps: float,
 ) -> Tensor:
+    if isinstance(x, Tensor) and x.dim() == 1 and x.numel() == 0:  # torch lets this one through
+        return x.clone()
     _check_channels(x, weight=weight, bias=bias)
     x, weight, bias = autocast(x, ("mps",), weight, bias)
     running = _checked_running(x, running_mean, running_var, batches, training, momentum)

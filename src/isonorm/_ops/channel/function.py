@@ -51,7 +51,7 @@ def channel_norm(
             reference.track(statistics, running, always_count=mask is None)
         return y
 
-    viewed = viewed_as_channels(x, groups is None)[0]  # any copy is made once, and saved
+    viewed = x if x.is_contiguous() else viewed_as_channels(x, groups is None)[0]  # one copy, saved
     inputs = viewed, weight, bias, mask, given, groups, eps, chosen.backend
     y, statistics = _apply(*inputs) if needs_grad(x, weight, bias) else _forward(*inputs)
     if running is not None:

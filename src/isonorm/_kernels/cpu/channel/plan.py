@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isonorm._core.layouts import ChannelView, viewed_as_channels
+from isonorm._core.layouts import ChannelView, channel_view, viewed_as_channels
 from isonorm._core.statistics import COLUMNS, computed_dtype
 
 from ..launch import APPLY, FINALIZE, REDUCE, count_workers, launch
@@ -42,12 +42,22 @@ _FORWARD = Backward()
 
 def plan_for(x: Tensor, groups: int | None) -> tuple[Tensor, Plan]:
     """`x`, copied if no kernel can address it as it is, and its plan."""
-    x, view = viewed_as_channels(x, groups is None)
-    return x, _plan(view, groups, count_workers(x.numel(), torch.get_num_threads()))
+    plan = _plan(x.shape, x.stride(), groups, torch.get_num_threads())
+    if plan is None or x.is_neg():
+        return plan_for(viewed_as_channels(x, groups is None)[0], groups)
+    return x, plan
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(view: ChannelView, groups: int | None, workers: int) -> Plan:
+def _plan(
+    shape: torch.Size, strides: tuple[int, ...], groups: int | None, threads: int
+) -> Plan | None:
+    view, workers = (
+        channel_view(shape, strides, groups is None),
+        count_workers(shape.numel(), threads),
+    )
+    if view is None:
+        return None
     samples, channels, positions, channels_last, _ = view
     if groups is not None and (groups < 1 or channels % groups):
         raise RuntimeError(f"a kernel cannot split {channels} channels in {groups} groups.")

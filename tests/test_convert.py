@@ -1,0 +1,113 @@
+"""convert and revert, on small modules and on real models."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+import isonorm
+
+from .support.layers import LAYERS, has_counterpart
+
+
+def every_layer():
+    return nn.Sequential(*(spec.build(nn) for spec in LAYERS if has_counterpart(spec)))
+
+
+def test_round_trip_keeps_every_object():
+    model = every_layer()
+    model[0].eval()
+    before = [list(model), list(model.parameters()), list(model.buffers())]
+    with warnings.catch_warnings(action="error"):
+        for change, library in (
+            (isonorm.convert, isonorm),
+            (isonorm.convert, isonorm),
+            (isonorm.revert, nn),
+            (isonorm.revert, nn),
+        ):
+            assert change(model) is model
+            assert all(type(layer) is getattr(library, type(layer).__name__) for layer in model)
+            after = [list(model), list(model.parameters()), list(model.buffers())]
+            assert [list(map(id, group)) for group in after] == [
+                list(map(id, group)) for group in before
+            ]
+            assert [layer.training for layer in model[:2]] == [False, True]
+
+
+def test_hooks_survive_and_can_be_removed():
+    layer, x = nn.GroupNorm(2, 4), torch.randn(2, 4, 5)
+    handle = layer.register_forward_hook(lambda module, args, output: output + 1)
+    hooked = isonorm.convert(layer)(x, lengths=[5, 2])
+    handle.remove()
+    assert torch.equal(hooked, layer(x, lengths=[5, 2]) + 1)
+
+
+@pytest.mark.parametrize(("library", "change"), [(nn, isonorm.convert), (isonorm, isonorm.revert)])
+def test_a_subclass_is_left_alone_and_named(library, change):
+    class Activated(library.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model = nn.ModuleDict({"plain": library.BatchNorm1d(4), "fused": Activated(4)})
+    with pytest.warns(UserWarning, match=r"class: fused \(Activated\)\.$"):
+        change(model)
+    assert type(model.fused) is Activated
+    assert type(model.plain) is not library.BatchNorm1d
+
+
+def test_lazy_parametrized_and_patched_layers_are_named():
+    patched, parametrized = nn.LayerNorm(4), nn.LayerNorm(4)
+    patched.forward = patched.forward
+    nn.utils.parametrize.register_parametrization(parametrized, "weight", nn.Softplus())
+    with pytest.warns(UserWarning, match=r"0 \(LazyBatchNorm1d\), 1 \(LayerNorm\), 2 \(Param"):
+        isonorm.convert(nn.Sequential(nn.LazyBatchNorm1d(), patched, parametrized))
+
+
+def test_training_follows_the_same_loss_curve(kernels):
+    def train(model, convert_at):
+        optimizer, losses = torch.optim.Adam(model.parameters(), 1e-2), []
+        for index in range(60):
+            if index == convert_at:  # with an optimizer that is already under way
+                isonorm.convert(model)
+            loss = nn.functional.nll_loss(model(x), target)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses, model.eval()(x)
+
+    model = nn.Sequential(
+        *(nn.Conv1d(3, 8, 3, bias=False), nn.BatchNorm1d(8), nn.ReLU(inplace=True)),
+        *(nn.Conv1d(8, 8, 3), nn.GroupNorm(2, 8), nn.GELU(), nn.InstanceNorm1d(8, affine=True)),
+        *(nn.Softmax(1), nn.Flatten(), nn.LayerNorm(64), nn.Linear(64, 16), nn.RMSNorm(16)),
+        *(nn.Linear(16, 5), nn.LogSoftmax(1)),
+    ).double()
+    x, target = torch.randn(32, 3, 12, dtype=torch.float64), torch.randint(5, (32,))
+    ours, theirs = train(copy.deepcopy(model), 3), train(model, None)
+    assert_close(ours, theirs, rtol=1e-6, atol=1e-9)
+    assert ours[0][-1] < ours[0][0] / 4
+
+
+@pytest.mark.parametrize(
+    ("loader", "name", "make_input"),
+    [
+        (
+            "AutoModelForImageClassification",
+            "microsoft/resnet-50",
+            lambda: torch.randn(2, 3, 96, 96),
+        ),
+        ("AutoModelForCausalLM", "distilbert/distilgpt2", lambda: torch.randint(50_000, (2, 12))),
+    ],
+    ids=["resnet-50", "distilgpt2"],
+)
+@torch.no_grad()
+def test_a_real_model_gives_the_same_logits(loader, name, make_input, kernels):
+    model, x = getattr(transformers, loader).from_pretrained(name).eval(), make_input()
+    wanted = model(x).logits
+    isonorm.convert(model)
+    assert sum(type(module).__module__.startswith("isonorm") for module in model.modules()) >= 13
+    assert_close(model(x).logits, wanted, rtol=0, atol=1e-5 * wanted.abs().max())
