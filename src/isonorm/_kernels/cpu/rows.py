@@ -6,7 +6,7 @@ Otherwise a task is a strip of `LANES` neighbouring statistics, one in each lane
 
 import functools
 from array import array
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,14 +20,17 @@ from .memory import flags_like
 from .simd import LANES, Pointer, only_if
 
 
+Rows: TypeAlias = tuple[int, int, int, Pointer, Pointer]
+
+
 class Plan(NamedTuple):
     view: RowView
     tasks: int
     workers: int
     real: torch.dtype  # the precision of parameters
-    unmasked: tuple[Any, ...]
+    unmasked: Rows
 
-    def rows(self, x: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+    def rows(self, x: Tensor, mask: Tensor | None) -> Rows:
         """The leading fields of both families' arguments.
 
         They are `width`, `inner`; `mask_step`, from one element of a statistic to the next, which

@@ -92,7 +92,10 @@ def find_extent(mask: Pointer, positions: int, extent: Pointer) -> None:
     start, stop = first_valid(mask, start, stop, 1), min(stop, positions)
     while stop > start and not mask[stop - 1]:
         stop -= 1
-    extent[KNOWN], extent[START], extent[STOP], extent[HOLES] = 1, start, stop, count < stop - start
+    holes = count < stop - start
+    if holes:  # the mask is read anyway, and a full vector is cheaper than a tail
+        stop = min(stop + (start - stop) % LANES, positions)
+    extent[KNOWN], extent[START], extent[STOP], extent[HOLES] = 1, start, stop, holes
 
 
 @inline
