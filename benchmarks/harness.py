@@ -30,20 +30,23 @@ def compiled(function: Callable) -> Callable:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def medians(contestants: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Each contestant's median time, over at least 5 rounds and about `seconds`.
+def medians(
+    contestants: dict[str, Callable[[], object]], seconds: float, rounds: int = 5
+) -> dict[str, float]:
+    """Each contestant's median time, over at least `rounds` rounds and `seconds`.
 
     A short call is made twice and timed the second time: the first pays for the caches and the
-    heap that the previous contestant left behind.
+    heap that the previous contestant left behind. Ranks must make the same calls, so with no
+    `seconds` every call is made twice.
     """
     times = {name: [] for name in contestants}
     for run in contestants.values():
         run()
     deadline = time.perf_counter() + seconds
-    while len(times[OURS]) < 5 or time.perf_counter() < deadline:
+    while len(times[OURS]) < rounds or time.perf_counter() < deadline:
         for name, run in contestants.items():
             first = _timed(run)
-            times[name].append(first if first > 0.05 else _timed(run))
+            times[name].append(first if first > 0.05 and seconds else _timed(run))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -53,12 +56,12 @@ def _timed(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def report(cases: Iterable[Case], seconds: float) -> Iterator[str]:
+def report(cases: Iterable[Case], seconds: float, rounds: int = 5) -> Iterator[str]:
     """Markdown lines: each rival's time over ours per case, then their geometric means."""
     ratios: dict[str, dict[str, list[float]]] = {}
     rivals: list[str] = []
     for group, label, contestants in cases:
-        times = medians(contestants, seconds)
+        times = medians(contestants, seconds, rounds)
         ours = times.pop(OURS)
         if not rivals:
             rivals = list(times)

@@ -139,3 +139,20 @@ def test_float16_mask_is_counted_exactly(backend):
     torch.testing.assert_close(
         layer.running_var[0], x[..., :70_001].double().var().float(), rtol=1e-6, atol=0
     )
+
+
+@each(CENTRED)
+@each_layout
+def test_float64_at_every_magnitude(norm, layout, kernels):
+    x = laid_out(torch.randn(1, 18, 200, dtype=torch.float64) + 1e6, layout)
+    wanted = norm.call(x * 2.0**100, None, None, None)
+    for exponent in range(400, 1000, 3):  # powers of two scale exactly
+        y = norm.call((x * 2.0**exponent).requires_grad_(), None, None, None).mul_(1)
+        assert_within(f"2**{exponent}", y, wanted, wanted.abs().clamp_min(1), 1e-9)
+
+
+@each_layout
+def test_constant_input_with_a_vanishing_eps(layout, backend):
+    x, weight = laid_out(torch.full((1, 2, 3), 3e38), layout), torch.full((3,), 5.0)
+    assert (F.group_norm(x, 1, weight[:2], eps=1e-80) == 0).all()
+    assert (F.layer_norm(x, (3,), weight, eps=1e-80) == 0).all()

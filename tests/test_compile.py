@@ -176,3 +176,40 @@ def test_jit_trace_records_the_reference():
     model = Everything().eval()
     traced, inputs = torch.jit.trace(model, batch(3, 9)), batch(3, 9)
     assert_close(traced(*inputs), model(*inputs))
+
+
+@each_layer(KINDS[2:])
+def test_a_batch_size_that_depends_on_the_data(spec):
+    class Selecting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = spec.build()
+
+        def forward(self, x, keep):
+            return self.layer(x[keep])
+
+    model, x, some = Selecting(), torch.randn(spec.shape), torch.tensor([True, False, True])
+    exported = torch.export.export(model, (x, some)).module()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for keep in some, some & False:
+        assert_close(exported(x, keep), model(x, keep))
+        assert_close(step(model, x, keep, call=compiled), step(model, x, keep))
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+def test_symbolic_and_implicit_arguments():
+    def function(x, groups):
+        return F.softmax(F.group_norm(F.group_norm(x, groups), x.shape[1]))
+
+    x, compiled = (
+        torch.randn(3, 4, 6),
+        torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager"),
+    )
+    assert_close(compiled(x, 2), function(x, 2))
+
+
+@each_layer(KINDS)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_script_names_the_way_out(spec):
+    with pytest.raises(RuntimeError, match=r"isonorm\.revert"):
+        torch.jit.script(nn.Sequential(spec.build()))

@@ -111,3 +111,19 @@ def test_a_real_model_gives_the_same_logits(loader, name, make_input, kernels):
     isonorm.convert(model)
     assert sum(type(module).__module__.startswith("isonorm") for module in model.modules()) >= 13
     assert_close(model(x).logits, wanted, rtol=0, atol=1e-5 * wanted.abs().max())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@torch.no_grad()
+def test_an_encoder_that_makes_nested_tensors():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    model.layers[0].register_forward_hook(lambda *_: None)  # takes it off its fused path
+    x, padding = torch.randn(2, 4, 8), ~isonorm.lengths_to_mask([4, 2], 4)
+    wanted = model(x, src_key_padding_mask=padding)
+    assert_close(isonorm.convert(model)(x, src_key_padding_mask=padding), wanted)
+
+
+@pytest.mark.parametrize("layer", [nn.LayerNorm(8), nn.RMSNorm(8), nn.Softmax(-1)], ids=repr)
+def test_jagged_tensors(layer):
+    x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)], layout=torch.jagged)
+    assert_close(isonorm.convert(copy.deepcopy(layer))(x).values(), layer(x).values())

@@ -154,3 +154,19 @@ def test_minus_infinity_is_padding(norm, layout, backend):
     grad[0, [0, 2, 3]] *= mask[0, [0, 2, 3]]
     filled = run(norm, x.masked_fill(~mask, -torch.inf), None, None, None, grad)
     assert_close(filled, run(norm, x, None, None, mask, grad))
+
+
+@each_layer(KINDS)
+def test_transforms_over_a_backward_pass(spec):
+    x, mask = spec.inputs(torch.float64)
+    layer, grads = spec.build(dtype=torch.float64), torch.randn(3, *x.shape, dtype=torch.float64)
+    y = layer(x.requires_grad_(), mask)
+
+    def backward(grad):
+        return torch.autograd.grad(y, [x, *layer.parameters()], grad, retain_graph=True)
+
+    assert_close(
+        torch.vmap(backward)(grads),
+        tuple(map(torch.stack, zip(*map(backward, grads), strict=True))),
+    )
+    assert_close(torch.func.jvp(backward, (grads[0],), (grads[1],))[1], backward(grads[1]))

@@ -55,6 +55,11 @@ def test_layer_refuses_and_keeps_its_state(build, arguments, message):
 
 
 BAD_FUNCTIONS = [
+    (lambda: F.batch_norm(X, ONES, ONES[:1].expand(4), training=True), ValueError, "expanded"),
+    (lambda: F.group_norm(X, 2, mask=torch.tensor([3, 2])), ValueError, "Pass lengths as"),
+    (lambda: F.normalize(X, eps=nn.Parameter(ONES[0])), TypeError, "gets no gradient"),
+    (lambda: isonorm.lengths_to_mask([1], torch.tensor(2.5)), ValueError, "got 2.5"),
+    (lambda: isonorm.convert(nn.ReLU(), process_group=object()), ValueError, "sync=True"),
     (lambda: isonorm.GroupNorm(3, 8), ValueError, "got 3 groups for 8 channels. Use 1, 2, 4 or 8."),
     (lambda: F.group_norm(X, 0), RuntimeError, "got 0 groups"),
     (lambda: F.group_norm(X, 2.0), TypeError, "integer"),

@@ -180,3 +180,9 @@ def test_empty_batch(spec, training, masked):
 def test_no_samples_or_no_positions_with_lengths():
     assert isonorm.BatchNorm1d(4)(torch.randn(0, 4, 5), lengths=[]).shape == (0, 4, 5)
     assert isonorm.GroupNorm(2, 4)(torch.randn(2, 4, 0), lengths=[0, 0]).shape == (2, 4, 0)
+
+
+def test_instance_norm_tracks_in_another_dtype():
+    ours, theirs = (lib.InstanceNorm1d(4, track_running_stats=True) for lib in (isonorm, nn))
+    x = torch.randn(2, 4, 6, dtype=torch.float64)
+    assert_close((ours(x), ours.state_dict()), (theirs(x), theirs.state_dict()))

@@ -1,6 +1,6 @@
 """Normalization that gives the same answer however a batch is padded, laid out or sharded."""
 
-from isonorm import functional
+from isonorm import compat, distributed, functional
 from isonorm._core.masks import lengths_to_mask
 from isonorm._nn.channel import (
     BatchNorm1d,
@@ -14,6 +14,7 @@ from isonorm._nn.channel import (
 from isonorm._nn.conversion import convert, revert
 from isonorm._nn.row import L2Norm, LayerNorm, RMSNorm
 from isonorm._nn.softmax import LogSoftmax, Softmax
+from isonorm._nn.synced import SyncBatchNorm
 from isonorm._ops.routing import use_backend
 
 __all__ = [
@@ -29,7 +30,10 @@ __all__ = [
     "LogSoftmax",
     "RMSNorm",
     "Softmax",
+    "SyncBatchNorm",
+    "compat",
     "convert",
+    "distributed",
     "functional",
     "lengths_to_mask",
     "revert",

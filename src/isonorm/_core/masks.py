@@ -1,13 +1,14 @@
 """From the masks and lengths that users give, to one bool mask of the input's rank."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .errors import ArgumentError
-from .values import require, values_at_hand
+from .torch_internals import is_plain_type
+from .values import Require, require, values_at_hand
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
@@ -30,6 +31,8 @@ def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor
     >>> lengths_to_mask([(2, 3), (4, 1)], (4, 5)).sum(dim=(1, 2))
     tensor([6, 4])
     """
+    if isinstance(max_length, Tensor) and not torch.jit.is_tracing():
+        max_length = max_length.tolist()
     sizes = tuple(max_length) if isinstance(max_length, Sequence) else (max_length,)
     if not sizes or any(isinstance(size, float) or size is None or size < 0 for size in sizes):
         raise ArgumentError(
@@ -38,7 +41,9 @@ def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor
     return _mask_of(checked_lengths(lengths, sizes), sizes)
 
 
-def checked_lengths(lengths: Lengths, sizes: Sequence[int], device: str | None = None) -> Tensor:
+def checked_lengths(
+    lengths: Lengths, sizes: Sequence[int], device: str | None = None, require: Require = require
+) -> Tensor:
     """Lengths as an int64 tensor of shape (N, k), each within its one of the k `sizes`."""
     if not isinstance(lengths, Tensor):
         lengths = _tensor_of(lengths, len(sizes), device)
@@ -54,10 +59,6 @@ def checked_lengths(lengths: Lengths, sizes: Sequence[int], device: str | None =
             f"{tuple(lengths.shape)}. Give each sample a length along every dimension."
         )
     lengths = (lengths.unsqueeze(1) if lengths.dim() == 1 else lengths).long()
-    if values_at_hand(lengths) and lengths.shape[0] <= _FEW_SAMPLES:
-        columns = zip(zip(*lengths.tolist(), strict=True), sizes, strict=False)
-        if all(min(column) >= 0 and max(column) <= size for column, size in columns):
-            return lengths
     for column, size in zip(lengths.unbind(1), sizes, strict=True):
         # Under torch.compile, printing the size would specialize the graph to it.
         shown = "" if torch.compiler.is_compiling() else f" {size}"
@@ -73,7 +74,7 @@ def _tensor_of(lengths: Lengths, columns: int, device: str | None) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(
             f"lengths must be a tensor, or a list of integers or of equally long tuples: "
-            f"got {lengths}."
+            f"got {lengths} ({error})"
         ) from error
     return tensor.long().view(0, columns) if tensor.shape == (0,) else tensor
 
@@ -91,21 +92,38 @@ def _mask_of(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
     return mask
 
 
-def _mask_from_bytes(lengths: list[list[int]], sizes: Sequence[int]) -> Tensor:
-    """`_mask_of` as (N, 1, *sizes), at the speed of memcpy and with two torch calls in all."""
-    flags = bytearray()
-    for sample in lengths:
-        block = b"\1"
-        for length, size in zip(reversed(sample), reversed(sizes), strict=True):
+def _quick_mask(x: Tensor, lengths: Lengths) -> Tensor | None:
+    """The channel mask for a few good lengths on the CPU, or None to take the general way.
+
+    Joining bytes in Python takes two torch calls in all, and runs at the speed of memcpy.
+    """
+    if not values_at_hand(x):
+        return None
+    rows: Any = lengths
+    if isinstance(lengths, Tensor):
+        rows = lengths.tolist() if lengths.is_cpu and is_plain_type(lengths) else None
+    samples, _, *sizes = x.shape
+    if type(rows) is not list or len(rows) != samples or samples > _FEW_SAMPLES:
+        return None
+    flags, inside_out = bytearray(), sizes[::-1]
+    for row in rows:
+        block, row = b"\1", row[::-1] if type(row) in (list, tuple) else (row,)
+        if len(row) != len(sizes):
+            return None
+        for length, size in zip(row, inside_out):  # noqa: B905
+            if type(length) is not int or not 0 <= length <= size:
+                return None
             block = (block * length).ljust(len(block) * size, b"\0")
         flags += block
-    return torch.frombuffer(flags, dtype=torch.bool).view(len(lengths), 1, *sizes)
+    return torch.frombuffer(flags, dtype=torch.bool).view(samples, 1, *sizes) if flags else None
 
 
-def channel_mask(x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Tensor | None:
+def channel_mask(
+    x: Tensor, mask: Tensor | None, lengths: Lengths | None, require: Require = require
+) -> Tensor | None:
     """The mask for an (N, C, *S) input, from lengths or from an (N, *S) or full-rank mask."""
     if lengths is None:
-        return None if mask is None else checked_mask(x, mask, implied=(1,))
+        return None if mask is None else checked_mask(x, mask, (1,), require)
     if mask is not None:
         raise ArgumentError("give mask or lengths: got both. Drop one of them.")
     if x.dim() == 2:
@@ -113,7 +131,9 @@ def channel_mask(x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Ten
             f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
             "To leave out whole samples, give a mask of shape (N,)."
         )
-    lengths = checked_lengths(lengths, x.shape[2:], "cpu")
+    if (quick := _quick_mask(x, lengths)) is not None:
+        return quick
+    lengths = checked_lengths(lengths, x.shape[2:], "cpu", require)
     if lengths.shape[0] != x.shape[0]:
         raise ArgumentError(
             f"lengths must have an entry per sample: got {lengths.shape[0]} for an input of shape "
@@ -125,12 +145,12 @@ def channel_mask(x: Tensor, mask: Tensor | None, lengths: Lengths | None) -> Ten
                 f"lengths must be on the CPU or with the input on {x.device}: got {lengths.device}."
             )
         lengths = lengths.to(x.device, non_blocking=True)
-    if values_at_hand(lengths) and lengths.shape[0] <= _FEW_SAMPLES and x.numel() > 0:
-        return _mask_from_bytes(lengths.tolist(), x.shape[2:])
     return _mask_of(lengths, x.shape[2:]).unsqueeze(1)
 
 
-def checked_mask(x: Tensor, mask: Tensor, implied: Sequence[int] = ()) -> Tensor:
+def checked_mask(
+    x: Tensor, mask: Tensor, implied: Sequence[int] = (), require: Require = require
+) -> Tensor:
     """A bool mask of the rank of `x`. The user's may lack the `implied` dimensions, and no others.
 
     Dimensions are never aligned from the right, as broadcasting would: (N, S) against (N, C, S)
@@ -151,6 +171,7 @@ def checked_mask(x: Tensor, mask: Tensor, implied: Sequence[int] = ()) -> Tensor
         shapes = f"{short} or {tuple(x.shape)}" if implied else f"{short}"
         raise ArgumentError(
             f"mask must have shape {shapes}, where any size may be 1: got {tuple(given.shape)}."
+            + (" Pass lengths as lengths=." if given.dim() == 1 and implied == (1,) else "")
         )
     if mask.device != x.device or mask.layout != torch.strided or mask.is_complex():
         raise ArgumentError(

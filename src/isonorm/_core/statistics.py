@@ -5,6 +5,7 @@ for group and instance norm. A float32 mean of 1e4 would already cost 6e-4 of a 
 a variance, unlike a deviation, can overflow.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -42,3 +43,34 @@ def frozen_statistics(running: Running, eps: float, dtype: torch.dtype = torch.f
     mean, var = running.mean.flatten().to(dtype), running.var.flatten().to(dtype)
     blank = torch.zeros_like(mean)
     return torch.stack([blank, mean, blank, (var + eps).rsqrt()], dim=-1)
+
+
+def outgrew_float64(x: Tensor, statistics: Tensor) -> bool:
+    """Kernels square in float64, which only float64 input can outgrow. The reference rescales."""
+    if x.dtype != torch.float64:
+        return False
+    rstd = statistics[..., RSTD]
+    return not ((rstd > 1e-120) & (rstd < 1e120)).all()
+
+
+def merged_moments(tables: Tensor, eps: float) -> Tensor:
+    """The statistics of several tables' data together. They are stacked on the first dimension."""
+    counts, means, deviations, _ = tables.unbind(-1)
+    count = counts.sum(0)
+    shares = counts / count.clamp_min(1)
+    # Measured from one of the means, equal means merge exactly. Halves cannot overflow.
+    anchor = means.gather(0, counts.argmax(0, keepdim=True))[0]
+    offsets = means / 2 - anchor / 2
+    shift = (shares * offsets).sum(0)
+    spreads = shares.sqrt() * (deviations / 2).hypot(offsets - shift)
+    std = 2 * functools.reduce(torch.hypot, spreads.unbind())
+    root = std.hypot(torch.ones_like(std) * eps**0.5) if eps >= 0 else (std * std + eps).sqrt()
+    rstd = torch.where(root == 0, 0.0, 1 / root)
+    return torch.stack([count, anchor + shift + shift, std, rstd], dim=-1)
+
+
+def merged_exponentials(peaks: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
+    """Merge (max x, Σ exp(x − max x)) over the first dimension. Nothing at all gives (0, 0)."""
+    peak = peaks.amax(0)
+    peak = torch.where(peak == -torch.inf, 0.0, peak)
+    return peak, (masses * (peaks - peak).exp()).sum(0)

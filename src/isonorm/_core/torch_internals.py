@@ -17,6 +17,10 @@ def transform_active() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def func_transform_active() -> bool:
+    return _C._are_functorch_transforms_active()
+
+
 def dispatch_mode_active() -> bool:
     """Whether something watches every op: a FLOP counter, selective checkpointing, a tracer."""
     return _C._len_torch_dispatch_stack() > 0

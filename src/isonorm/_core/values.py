@@ -1,10 +1,15 @@
 """Checks on what a tensor holds, which must not make a GPU wait or a compiler break its graph."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 from . import torch_internals
 from .errors import ArgumentError
+
+Require: TypeAlias = Callable[[Tensor, Tensor, str, str], None]
 
 
 def values_at_hand(tensor: Tensor) -> bool:
@@ -28,5 +33,15 @@ def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
     if not (flags.is_cpu and torch_internals.is_plain_type(flags)):
         torch_internals.assert_async(flags.all(), f"{rule}. {fix}")
     elif not flags.all():
-        culprit = torch_internals.unwrapped(values.detach().masked_fill(ok, 0)).flatten()
-        raise ArgumentError(f"{rule}: got {culprit[culprit != 0][0].item()}. {fix}")
+        bad = values.detach().masked_fill(ok, 0)  # under vmap this broadcasts as `ok` does
+        culprit = torch_internals.unwrapped(bad)[~flags][0].item()
+        raise ArgumentError(f"{rule}: got {culprit}. {fix}")
+
+
+def surely(condition: bool) -> bool:
+    """A condition on sizes. It is false where a compiler cannot know them, as in `x[keep]`."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+        return guard_or_false(condition)
+    return condition

@@ -13,15 +13,15 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._ops import channel
 
-from .fx import record_as_leaf
+from .base import Layer
 
 
-class _BatchNorm(batchnorm._BatchNorm):
+class _BatchNorm(batchnorm._BatchNorm, Layer):
     def forward(
         self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask, lengths=lengths)
+            return self._record_as_leaf(input, mask, lengths=lengths)
         self._check_input_dim(input)
         mean, var, batches = self.running_mean, self.running_var, None
         use_batch = self.training or (mean is None and var is None)
@@ -29,7 +29,7 @@ class _BatchNorm(batchnorm._BatchNorm):
             batches = self.num_batches_tracked
         elif self.training:
             mean = var = None
-        return channel.batch_norm(
+        return self._normalize(
             input,
             mask,
             lengths,
@@ -42,6 +42,9 @@ class _BatchNorm(batchnorm._BatchNorm):
             self.momentum,
             self.eps,
         )
+
+    def _normalize(self, *arguments: Any) -> Tensor:
+        return channel.batch_norm(*arguments)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
@@ -78,12 +81,12 @@ class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
     """
 
 
-class _InstanceNorm(instancenorm._InstanceNorm):
+class _InstanceNorm(instancenorm._InstanceNorm, Layer):
     def forward(
         self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | int | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask, lengths=lengths)
+            return self._record_as_leaf(input, mask, lengths=lengths)
         self._check_input_dim(input)
         unbatched = input.dim() == self._get_no_batch_dim()
         self._check_features(input, 0 if unbatched else 1)
@@ -153,7 +156,7 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
     """
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(nn.GroupNorm, Layer):
     """`nn.GroupNorm` over the valid positions of each sample of an (N, C, *S) input.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
@@ -176,7 +179,7 @@ class GroupNorm(nn.GroupNorm):
         self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask, lengths=lengths)
+            return self._record_as_leaf(input, mask, lengths=lengths)
         return channel.group_norm(
             input, mask, lengths, self.weight, self.bias, self.num_groups, self.eps
         )

@@ -6,10 +6,10 @@ from torch import Tensor, fx, nn
 
 from isonorm._ops import row
 
-from .fx import record_as_leaf
+from .base import Layer
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(nn.LayerNorm, Layer):
     """`nn.LayerNorm` over the valid values in the last dimensions.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
@@ -24,11 +24,11 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask)
+            return self._record_as_leaf(input, mask)
         return row.layer_norm(input, mask, self.weight, self.bias, self.normalized_shape, self.eps)
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(nn.RMSNorm, Layer):
     """`nn.RMSNorm` over the valid values in the last dimensions.
 
         y = x / sqrt(mean(x²) + eps) · weight
@@ -42,11 +42,11 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask)
+            return self._record_as_leaf(input, mask)
         return row.rms_norm(input, mask, self.weight, self.normalized_shape, self.eps)
 
 
-class L2Norm(nn.Module):
+class L2Norm(Layer):
     """`functional.normalize` as a layer, with its arguments and shapes.
 
         y = x / max(‖x‖, eps), or with eps_mode="add", y = x / (‖x‖ + eps)
@@ -70,7 +70,7 @@ class L2Norm(nn.Module):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask)
+            return self._record_as_leaf(input, mask)
         return row.normalize(input, mask, self.p, self.dim, self.eps, self.eps_mode)
 
     def extra_repr(self) -> str:

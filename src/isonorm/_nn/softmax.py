@@ -4,10 +4,10 @@ from torch import Tensor, fx, nn
 
 from isonorm import functional
 
-from .fx import record_as_leaf
+from .base import Layer
 
 
-class Softmax(nn.Softmax):
+class Softmax(nn.Softmax, Layer):
     """`nn.Softmax` over the valid values along `dim`.
 
         y = exp(x) / Σ exp(x)
@@ -21,11 +21,11 @@ class Softmax(nn.Softmax):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask)
+            return self._record_as_leaf(input, mask)
         return functional.softmax(input, self.dim, mask=mask)
 
 
-class LogSoftmax(nn.LogSoftmax):
+class LogSoftmax(nn.LogSoftmax, Layer):
     """`nn.LogSoftmax` over the valid values along `dim`. Padding gives −inf.
 
         y = x − log Σ exp(x)
@@ -39,5 +39,5 @@ class LogSoftmax(nn.LogSoftmax):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return record_as_leaf(self, input, mask)
+            return self._record_as_leaf(input, mask)
         return functional.log_softmax(input, self.dim, mask=mask)

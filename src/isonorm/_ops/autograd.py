@@ -38,6 +38,8 @@ def differentiate(
     grad: Tensor,
 ) -> list[Tensor | None]:
     """The gradients of `reference(*inputs)`, themselves differentiable if grad mode is on."""
+    if torch_internals.func_transform_active():
+        return _differentiate_under_transform(reference, inputs, needed, grad)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh aliases: if one input was computed from another, that path is not ours to follow.
@@ -51,9 +53,25 @@ def differentiate(
     return [next(grads) if need else None for need in needed]
 
 
+def _differentiate_under_transform(
+    reference: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grad: Tensor,
+) -> list[Tensor | None]:
+    """For `vmap` or `jvp` over `autograd.grad`. This way fails under checkpointing's hooks."""
+
+    def of_wanted(wanted: dict[int, Tensor]) -> Tensor:
+        return reference(*(wanted.get(i, tensor) for i, tensor in enumerate(inputs)))
+
+    wanted = {i: tensor for i, tensor in enumerate(inputs) if needed[i]}
+    (grads,) = torch.func.vjp(of_wanted, wanted)[1](grad)
+    return [grads.get(i) for i in range(len(inputs))]
+
+
 def new_parameter_gradients(x: Tensor, size: int) -> list[Tensor]:
-    """Stand-ins for the gradients of weight and bias, as kernels return them."""
-    return [x.new_empty(size, dtype=computed_dtype(x.dtype)) for _ in range(2)]
+    """Zeros for the gradients of weight and bias, as kernels return them."""
+    return [x.new_zeros(size, dtype=computed_dtype(x.dtype)) for _ in range(2)]
 
 
 def shaped(flat: Tensor, shape: torch.Size) -> Tensor:

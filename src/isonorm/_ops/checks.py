@@ -14,6 +14,11 @@ _NARROW = (torch.bfloat16, torch.float16)
 _FLOATING = (torch.float32, *_NARROW, torch.float64)
 
 
+def only_torch_takes(x: Tensor, mask: object) -> bool:
+    """Nested and MKL-DNN tensors go to torch's own function. A converted model may make them."""
+    return isinstance(x, Tensor) and (x.is_nested or x.is_mkldnn) and mask is None
+
+
 def check_input(x: Tensor, complex_too: bool = False) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
@@ -24,9 +29,7 @@ def check_input(x: Tensor, complex_too: bool = False) -> None:
         )
     if x.layout is not torch.strided or x.is_nested:
         kind = "nested" if x.is_nested else x.layout
-        raise ArgumentError(
-            f"the input must be a dense tensor: got a {kind} one. Pad or densify it."
-        )
+        raise ArgumentError(f"this call needs a dense tensor: got a {kind} one. Pad or densify it.")
 
 
 def check_operand(name: str, operand: Tensor, x: Tensor, any_float: bool = False) -> None:
@@ -52,9 +55,13 @@ def check_operand(name: str, operand: Tensor, x: Tensor, any_float: bool = False
 
 
 def checked_eps(eps: float) -> float:
+    if type(eps) is not float:
+        if eps is None or (isinstance(eps, Tensor) and eps.requires_grad):
+            raise TypeError(f"eps must be a number, and gets no gradient: got {eps!r}.")
+        eps = float(eps)
     if not -math.inf < eps < math.inf:
         raise ArgumentError(f"eps must be a finite number: got {eps}.")
-    return float(eps)
+    return eps
 
 
 def checked_dim(x: Tensor, dim: int) -> int:

@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
+from isonorm._core.values import surely
 from isonorm._kernels import cpu
 
 _BACKENDS = ("reference", "cpu", "triton")
@@ -33,6 +34,7 @@ def use_backend(name: str) -> Iterator[None]:
 
     A call that the named kernels cannot serve raises, where it would otherwise fall back to the
     reference. Backward runs where its forward ran. Higher derivatives always use the reference.
+    Activation checkpointing runs forward again, so it needs its backward inside the block too.
 
     Args:
         name: "reference" (plain torch), "cpu" or "triton".
@@ -66,7 +68,7 @@ def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Rou
     """
     chosen = _chosen.backend
     compiling = torch.compiler.is_dynamo_compiling()
-    usual = chosen is obstacle is None and not compiling and x.is_cpu
+    usual = chosen is None and obstacle is None and not compiling and x.is_cpu
     if usual and torch_internals.is_ordinary_eager(x, *others) and x.numel():
         return _DIRECT
     if chosen == "reference":
@@ -79,7 +81,7 @@ def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Rou
             f"the {chosen} kernels cannot serve this call: {obstacle}. "
             "Outside use_backend() it runs on the reference."
         )
-    if x.numel() == 0:
+    if surely(x.numel() == 0):
         return None
     return Route("cpu", compiling or torch_internals.dispatch_mode_active())
 
@@ -114,8 +116,10 @@ def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
     @functools.wraps(function)
     def dispatch(*args: Any, **kwargs: Any) -> _Result:
-        if has_torch_function(args):
+        if has_torch_function(args) and type(args[0]).__name__ != "NestedTensor":
             return handle_torch_function(dispatch, args, *args, **kwargs)
         return function(*args, **kwargs)
 
+    # Some subclasses recognize torch's functions by name, and would expect torch's arguments.
+    dispatch.__name__ = f"isonorm_{function.__name__}"
     return dispatch

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
@@ -12,7 +13,7 @@ from isonorm._core.torch_internals import direct_apply
 from isonorm._reference import softmax as reference
 
 from .autograd import backward_as_op, kernel_can_run_backward, needs_grad
-from .checks import autocast, check_input, checked_dim
+from .checks import autocast, check_input, checked_dim, only_torch_takes
 from .routing import KERNELS, overridable, route
 
 
@@ -20,6 +21,8 @@ from .routing import KERNELS, overridable, route
 def softmax(
     x: Tensor, mask: Tensor | None, dim: int | None, dtype: torch.dtype | None, log: bool
 ) -> Tensor:
+    if only_torch_takes(x, mask):
+        return (F.log_softmax if log else F.softmax)(x, dim, dtype=dtype)
     if dtype is not None:
         x = x.to(dtype)
     check_input(x)
@@ -37,21 +40,26 @@ def softmax(
 
 
 def _implicit_dim(x: Tensor, log: bool) -> int:
-    warnings.warn(
-        f"Implicit dimension choice for {'log_softmax' if log else 'softmax'} has been deprecated. "
-        "Change the call to include dim=X as an argument.",
-        stacklevel=5,
-    )
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"Implicit dimension choice for {'log_softmax' if log else 'softmax'} has been "
+            "deprecated. Change the call to include dim=X as an argument.",
+            stacklevel=5,
+        )
     return 0 if x.dim() in (0, 1, 3) else 1
 
 
 def _forward(x: Tensor, mask: Tensor | None, dim: int, log: bool, backend: str) -> Tensor:
+    if x.numel() == 0:  # a compiled graph may learn this only as it runs
+        return torch.empty_like(x)
     return laid_out_like(KERNELS[backend].softmax.normalize(x, mask, dim, log), x)
 
 
 def _backward(
     grad: Tensor, y: Tensor, mask: Tensor | None, dim: int, log: bool, backend: str
 ) -> Tensor:
+    if y.numel() == 0:
+        return torch.empty_like(y)
     return laid_out_like(KERNELS[backend].softmax.gradient(grad, y, mask, dim, log), y)
 
 

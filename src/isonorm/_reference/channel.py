@@ -1,11 +1,14 @@
 """Batch, instance and group norm. `groups` is None for statistics over the whole batch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from isonorm._core.statistics import COLUMNS, MEAN, RSTD, Running
+from isonorm._core.statistics import COLUMNS, COUNT, RSTD, Running, computed_dtype, groups_of
 
-from .common import affine, finished, nonzero, standardize, widened
+from .common import affine, finished, nonzero, select, standardize, widened
 
 
 def normalize(
@@ -17,29 +20,72 @@ def normalize(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the table of statistics."""
-    wide = widened(x, mask)
-    if groups is None:
-        y, *columns = standardize(wide, mask, (0, *range(2, x.dim())), eps)
-    else:
-        split = (groups, x.shape[1] // groups)
-        grouped_mask = None
-        if mask is not None:
-            grouped_mask = mask.unsqueeze(1) if mask.shape[1] == 1 else mask.unflatten(1, split)
-        dims = tuple(range(2, x.dim() + 1))
-        y, *columns = standardize(wide.unflatten(1, split), grouped_mask, dims, eps)
-        y = y.flatten(1, 2)
+    y, *columns = standardize(
+        _grouped(widened(x, mask), groups), _grouped(mask, groups), _spanned(x, groups), eps
+    )
     rows = (x.shape[1],) if groups is None else (x.shape[0], groups)
     statistics = torch.stack(columns, dim=-1).detach().reshape(*rows, COLUMNS)
-    return finished(affine(y, weight, bias, _per_channel(x)), x, mask), statistics
+    return _finish(y, x, mask, weight, bias), statistics
+
+
+def moments(x: Tensor, mask: Tensor | None, groups: int | None, eps: float) -> Tensor:
+    return normalize(x, mask, None, None, groups, eps)[1]
 
 
 def apply(
     x: Tensor, mask: Tensor | None, statistics: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    """Normalize by a given row of statistics per channel."""
-    shape = _per_channel(x)
-    y = (widened(x, mask) - statistics[:, MEAN].reshape(shape)) * statistics[:, RSTD].reshape(shape)
-    return finished(affine(y, weight, bias, shape), x, mask)
+    """Normalize by given statistics."""
+    return _finish(_standardized(x, mask, statistics), x, mask, weight, bias)
+
+
+def refine(
+    x: Tensor,
+    mask: Tensor | None,
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    sum_over_ranks: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`normalize` over the data of all ranks, given their statistics as constants.
+
+    Normalizing again what those have normalized changes no value. But it shows autograd how the
+    statistics depend on x, through sums in which nothing cancels.
+    """
+    z, dims = _standardized(x, mask, statistics), _spanned(x, groups_of(statistics))
+    count, _, _, rstd = _columns(statistics, x)
+    sums = torch.stack([z.sum(dims, keepdim=True), z.square().sum(dims, keepdim=True)])
+    mean, mean_square = sum_over_ranks(sums) / nonzero(count)
+    y = (z - mean) * nonzero(mean_square - mean.square() + eps * rstd * rstd).rsqrt()
+    return _finish(y, x, mask, weight, bias)
+
+
+def grad_sums(
+    grad: Tensor, x: Tensor, mask: Tensor | None, statistics: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The means of g·w and g·w·x̂ for each statistic, and the gradients of weight and bias."""
+    groups, g = groups_of(statistics), widened(grad, mask)
+    terms = g, g * _standardized(x, mask, statistics).reshape(x.shape)
+    weighted = (_grouped(affine(t, weight, None, _per_channel(x)), groups) for t in terms)
+    projections = torch.stack([t.sum(_spanned(x, groups)) for t in weighted], dim=-1)
+    bias_grad, weight_grad = (t.sum(_spanned(x, None)).to(computed_dtype(x.dtype)) for t in terms)
+    return projections / nonzero(statistics[..., COUNT, None]), weight_grad, bias_grad
+
+
+def grad_apply(
+    grad: Tensor,
+    x: Tensor,
+    mask: Tensor | None,
+    statistics: Tensor,
+    weight: Tensor | None,
+    projections: Tensor,
+) -> Tensor:
+    """dx = rstd · (g·w − mean(g·w) − x̂ · mean(g·w·x̂))."""
+    g = _grouped(affine(widened(grad, mask), weight, None, _per_channel(x)), groups_of(statistics))
+    along_ones, along_output = _columns(projections, x)
+    dx = g - along_ones - _standardized(x, mask, statistics) * along_output
+    return _finish(dx * _columns(statistics, x)[RSTD], x, mask, None, None)
 
 
 def track(statistics: Tensor, running: Running, always_count: bool) -> None:
@@ -68,3 +114,36 @@ def track(statistics: Tensor, running: Running, always_count: bool) -> None:
 
 def _per_channel(x: Tensor) -> tuple[int, ...]:
     return (x.shape[1], *[1] * (x.dim() - 2))
+
+
+def _grouped(tensor: Any, groups: int | None) -> Any:
+    """(N, C, *S) as (N, G, C / G, *S), for a tensor or a mask."""
+    if groups is None or tensor is None:
+        return tensor
+    channels = tensor.shape[1]
+    return tensor.unflatten(1, (1, 1) if channels == 1 else (groups, channels // groups))
+
+
+def _spanned(x: Tensor, groups: int | None) -> tuple[int, ...]:
+    """The dimensions of the grouped input that a statistic spans."""
+    return (0, *range(2, x.dim())) if groups is None else tuple(range(2, x.dim() + 1))
+
+
+def _columns(table: Tensor, x: Tensor) -> list[Tensor]:
+    """A table's columns, shaped to broadcast against the grouped input."""
+    ones = [1] * (x.dim() - 2 if groups_of(table) is None else x.dim() - 1)
+    return [column.reshape(*column.shape, *ones) for column in table.unbind(-1)]
+
+
+def _standardized(x: Tensor, mask: Tensor | None, statistics: Tensor) -> Tensor:
+    """x̂, grouped, and 0 in the padding. No difference of two halves overflows."""
+    groups, (_, mean, _, rstd) = groups_of(statistics), _columns(statistics, x)
+    z = (_grouped(widened(x, mask), groups) / 2 - mean / 2) * rstd * 2
+    return select(_grouped(mask, groups), z)
+
+
+def _finish(
+    y: Tensor, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    y = y.flatten(1, 2) if y.dim() > x.dim() else y
+    return finished(affine(y, weight, bias, _per_channel(x)), x, mask)

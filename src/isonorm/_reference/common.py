@@ -12,6 +12,7 @@ from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.statistics import computed_dtype
+from isonorm._core.values import surely
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -51,7 +52,7 @@ def count_valid(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor
 def largest(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor:
     """The largest valid value, or the lowest finite number. It is a constant to autograd."""
     lowest = torch.finfo(x.dtype).min
-    if x.numel() == 0:
+    if any(surely(x.shape[d] == 0) for d in dims):
         return x.detach().sum(dims, keepdim=True) + lowest
     return select(mask, x.detach(), -torch.inf).amax(dims, keepdim=True).clamp_min(lowest)
 

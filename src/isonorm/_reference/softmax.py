@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .common import finished, largest, nonzero, select, widened, working_dtype
+from .common import affine, finished, largest, nonzero, select, widened, working_dtype
 
 
 def normalize(x: Tensor, mask: Tensor | None, dim: int, log: bool) -> Tensor:
@@ -26,3 +26,54 @@ def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, dim: int, log: bool) 
     else:
         dx = output * (g - (g * output).sum(dim, keepdim=True))
     return select(mask, dx).to(y.dtype)
+
+
+def reduce(
+    x: Tensor, mask: Tensor | None, dim: int, weight: Tensor | None, with_gaps: bool
+) -> Tensor:
+    """Per row, stacked: the peak, Σ exp(x − peak), and if `with_gaps`, Σ weight · (peak − x).
+
+    A row with no finite value has a peak of −inf, and is measured from 0.
+    """
+    logits = select(mask, x.to(working_dtype(x)), -torch.inf)
+    peak = (
+        logits.amax(dim, keepdim=True)
+        if x.shape[dim]
+        else logits.sum(dim, keepdim=True) - torch.inf
+    )
+    shifted = logits - torch.where(peak == -torch.inf, 0.0, peak)
+    gaps = torch.zeros_like(peak)
+    if with_gaps:
+        gaps = select(mask, affine(-shifted, weight, None, _per_class(x, dim))).sum(
+            dim, keepdim=True
+        )
+    return torch.stack([peak, shifted.exp().sum(dim, keepdim=True), gaps])
+
+
+def subtract(x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, log_mass: Tensor) -> Tensor:
+    """The log-softmax, from a peak and a mass for each row."""
+    return finished(widened(x, mask) - peak - log_mass, x, mask, -torch.inf)
+
+
+def distribute(
+    x: Tensor,
+    mask: Tensor | None,
+    dim: int,
+    peak: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    weight: Tensor | None,
+    grad: Tensor | None,
+) -> Tensor:
+    """exp(x − peak) · scale − offset · weight + grad: the form of every gradient of the family.
+
+    `peak`, `scale` and `offset` have a value per row, and `weight` has one per class.
+    """
+    dx = (widened(x, mask) - peak).exp() * scale
+    if offset is not None:
+        dx = dx - affine(offset, weight, None, _per_class(x, dim))
+    return finished(dx if grad is None else dx + grad, x, mask)
+
+
+def _per_class(x: Tensor, dim: int) -> tuple[int, ...]:
+    return (x.shape[dim], *[1] * (x.dim() - dim - 1))

@@ -52,9 +52,9 @@ def gradient_like(x: Tensor, grad: Tensor, spare: Tensor | None) -> Tensor:
     return (output_like(x) if spare is None else spare).copy_(grad)
 
 
-def flags_like(mask: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    """A mask broadcast to `shape`, with its dimensions stored in `order`."""
-    if mask.shape != shape:
-        mask = mask.expand(shape)
+def stored_as(tensor: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    """A mask or a table, broadcast to `shape`, with its dimensions stored in `order`."""
+    if tensor.shape != shape:
+        tensor = tensor.expand(shape)
     varying = [d for d in order if shape[d] != 1]
-    return (mask if varying == sorted(varying) else mask.permute(order)).contiguous()
+    return (tensor if varying == sorted(varying) else tensor.permute(order)).contiguous()

@@ -36,7 +36,7 @@ def shifted(count: float, sum1: float, sum2: float, step: float) -> tuple[float,
 @inline
 def strayed(count: float, sum1: float, sum2: float) -> bool:
     """Whether the shift is more than a third of a standard deviation from the mean."""
-    return 10.0 * sum1 * sum1 > count * sum2
+    return sum1 * sum1 > 0.1 * count * sum2
 
 
 @inline
@@ -89,7 +89,7 @@ def better_zoom(x: Pointer, zoom: float, mean_square: float, shift: float) -> fl
     """The zoom to try again with if squares left the range of their type, or else the same one."""
     step = 2.0**90 if is_float32(x) else 2.0**600
     if zoom == 1.0:
-        if not mean_square < math.inf:
+        if not mean_square < (math.inf if is_float32(x) else 2.0**900):  # room for sums of them
             return 1.0 / step
         if mean_square < (2.0**-110 if is_float32(x) else 2.0**-900) and abs(shift) < step**-0.25:
             return step
@@ -107,7 +107,7 @@ def retry(x: Pointer, moments: Moments, eps: float) -> tuple[bool, Moments]:
     better = better_zoom(x, zoom, summed / count + abs(eps), shift) if count > 0.0 else zoom
     if better != zoom:
         return True, Moments(better, 0.0, math.nan, 0.0, 0.0, 0.0)
-    if count * summed > 3.0 * (count * sum2 - sum1 * sum1):
+    if summed / 3.0 > sum2 - sum1 / count * sum1:
         return True, Moments(zoom, 0.0, rounded(x, shift + sum1 / count) + 0.0, 0.0, 0.0, 0.0)
     return False, moments
 
@@ -129,7 +129,7 @@ def centring(x: Pointer, mean: float, rstd: float) -> tuple[float, float, float,
     zoom, slope = 1.0, rstd
     if 0.0 < rstd < 2.0**-8 or rstd > 2.0**20:
         zoom = _zoom_for(x, mean, rstd)
-        # A slope can outgrow float32 only where every difference is 0.
-        slope = min(rstd / zoom, 2.0**127 if is_float32(x) else math.inf)
+        # A slope gets this large only where every difference is 0.
+        slope = min(rstd / zoom, 2.0**64 if is_float32(x) else math.inf)
     centre = rounded(x, mean * zoom)
     return zoom, centre, slope, (centre - mean * zoom) * slope

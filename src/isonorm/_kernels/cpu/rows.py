@@ -16,9 +16,8 @@ from isonorm._core.statistics import computed_dtype
 
 from .compiler import inline
 from .launch import count_workers
-from .memory import flags_like
+from .memory import stored_as
 from .simd import LANES, Pointer, only_if
-
 
 Rows: TypeAlias = tuple[int, int, int, Pointer, Pointer]
 
@@ -41,7 +40,7 @@ class Plan(NamedTuple):
             return self.unmasked
         view = self.view
         shape, step, strides = _mask_layout(x.shape, mask.shape, view)
-        return view.width, view.inner, step, flags_like(mask, shape, view.order), strides
+        return view.width, view.inner, step, stored_as(mask, shape, view.order), strides
 
 
 def plan_for(x: Tensor, dims: tuple[int, ...], in_order: bool) -> tuple[Tensor, Plan]:
@@ -112,6 +111,12 @@ def strip_of(a: Any, task: int) -> tuple[int, int, Pointer]:
     strips = (a.inner + LANES - 1) // LANES
     outer, first = task // strips, task % strips * LANES
     return outer * a.width * a.inner + first, min(LANES, a.inner - first), mask_of(a, outer) + first
+
+
+@inline
+def strip_row(a: Any, start: int) -> int:
+    """The number of the statistic in a strip's first lane."""
+    return start // (a.width * a.inner) * a.inner + start % a.inner
 
 
 # How far ahead a strip fetches: a cache line or more, whatever the dtype.

@@ -1,15 +1,18 @@
 """Check the arguments of each channel norm, and reduce the three to one operation."""
 
 import math
+import numbers
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, channel_mask
 from isonorm._core.statistics import Running
+from isonorm._core.values import surely
 
-from ..checks import autocast, check_input, check_operand, checked_eps
+from ..checks import autocast, check_input, check_operand, checked_eps, only_torch_takes
 from ..routing import overridable
 from .function import channel_norm
 
@@ -28,19 +31,44 @@ def batch_norm(
     momentum: float | None,
     eps: float,
 ) -> Tensor:
+    if not training and lengths is None and only_torch_takes(x, mask):
+        return F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, eps)
     if isinstance(x, Tensor) and x.dim() == 1 and x.numel() == 0:  # torch lets this one through
         return x.clone()
+    x, weight, bias, running = checked_batch_norm(
+        x, weight, bias, running_mean, running_var, batches, training, momentum, eps
+    )
+    mask = channel_mask(x, mask, lengths)
+    if training and mask is None and surely(x.shape[0] * math.prod(x.shape[2:]) == 1):
+        raise too_few("value per channel", x.size())
+    if running is None and batches is not None:  # torch counts even without running statistics
+        batches.add_(1)
+    return channel_norm(x, mask, weight, bias, None, float(eps), running, not training)
+
+
+def checked_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Running | None]:
     _check_channels(x, weight=weight, bias=bias)
     x, weight, bias = autocast(x, ("mps",), weight, bias)
-    running = _checked_running(x, running_mean, running_var, batches, training, momentum)
-    mask = channel_mask(x, mask, lengths)
-    if training and mask is None and x.shape[0] * math.prod(x.shape[2:]) == 1:
-        raise _too_few("value per channel", x.size())
-    if training and eps <= 0:
+    if checked_eps(eps) <= 0 and training:
         raise ArgumentError(f"batch_norm eps must be positive during training, but got {eps}")
     if eps < 0:
         raise ArgumentError(f"batch_norm eps must be non-negative, but got {eps}")
-    return channel_norm(x, mask, weight, bias, None, checked_eps(eps), running, not training)
+    return (
+        x,
+        weight,
+        bias,
+        _checked_running(x, running_mean, running_var, batches, training, momentum),
+    )
 
 
 @overridable
@@ -57,10 +85,12 @@ def instance_norm(
     eps: float,
 ) -> Tensor:
     _check_channels(x, weight=weight, bias=bias)
-    running = _checked_running(x, running_mean, running_var, None, use_input_stats, momentum)
+    running = _checked_running(
+        x, running_mean, running_var, None, use_input_stats, momentum, any_float=True
+    )
     mask = channel_mask(x, mask, lengths)
-    if use_input_stats and mask is None and math.prod(x.shape[2:]) == 1:
-        raise _too_few("spatial element", x.size())
+    if use_input_stats and mask is None and surely(math.prod(x.shape[2:]) == 1):
+        raise too_few("spatial element", x.size())
     groups = x.shape[1] if use_input_stats and x.shape[1] > 0 else None
     return channel_norm(
         x, mask, weight, bias, groups, checked_eps(eps), running, not use_input_stats
@@ -77,18 +107,26 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> Tensor:
-    check_input(x)
-    x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
+    x, weight, bias = checked_group_norm(x, weight, bias, groups, eps)
+    mask = channel_mask(x, mask, lengths)
+    if mask is None and surely(x.numel() == groups):
+        raise too_few("value per channel", [1, groups, *x.shape[2:]])
+    return channel_norm(x, mask, weight, bias, groups, float(eps), None, False)
+
+
+def checked_group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if isinstance(x, Tensor) and not x.is_cpu:
+        x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
     _check_channels(x, weight=weight, bias=bias)
     check_groups(groups, x.shape[1])
-    mask = channel_mask(x, mask, lengths)
-    if mask is None and x.numel() == groups:
-        raise _too_few("value per channel", [1, groups, *x.shape[2:]])
-    return channel_norm(x, mask, weight, bias, groups, checked_eps(eps), None, False)
+    checked_eps(eps)
+    return x, weight, bias
 
 
 def check_groups(groups: int, channels: int) -> None:
-    if not hasattr(groups, "__index__"):
+    if not isinstance(groups, (int, torch.SymInt, numbers.Integral, Tensor)):
         raise TypeError(f"num_groups must be an integer: got {groups!r}.")
     if groups <= 0 or channels % groups != 0:
         divisors = [str(n) for n in range(1, max(channels, 1) + 1) if channels % n == 0]
@@ -99,7 +137,7 @@ def check_groups(groups: int, channels: int) -> None:
         )
 
 
-def _check_channels(x: Tensor, **operands: Tensor | None) -> None:
+def _check_channels(x: Tensor, any_float: bool = False, **operands: Tensor | None) -> None:
     check_input(x)
     if x.dim() < 2:
         raise ArgumentError(
@@ -109,7 +147,7 @@ def _check_channels(x: Tensor, **operands: Tensor | None) -> None:
     for name, operand in operands.items():
         if operand is None:
             continue
-        check_operand(name, operand, x)
+        check_operand(name, operand, x, any_float)
         if operand.numel() != x.shape[1]:
             raise ArgumentError(
                 f"{name} must have a value per channel: got {operand.numel()} for the {x.shape[1]} "
@@ -125,6 +163,7 @@ def _checked_running(
     batches: Tensor | None,
     training: bool,
     momentum: float | None,
+    any_float: bool = False,
 ) -> Running | None:
     if mean is None and var is None and training:
         return None
@@ -134,7 +173,11 @@ def _checked_running(
             f"running_mean and running_var must both be given, or both be None in training: "
             f"got no {missing}."
         )
-    _check_channels(x, running_mean=mean, running_var=var)
+    _check_channels(x, any_float, running_mean=mean, running_var=var)
+    if training and x.shape[1] > 1 and 0 in (*mean.stride(), *var.stride()):
+        raise ArgumentError(
+            "running statistics need memory for each channel: got an expanded tensor. Clone it."
+        )
     if (mean.requires_grad or var.requires_grad) and torch.is_grad_enabled():
         raise ArgumentError(
             "running statistics are not differentiable: got one that requires grad. Detach it."
@@ -146,5 +189,5 @@ def _checked_running(
     return Running(mean, var, None if momentum is None else float(momentum), batches)
 
 
-def _too_few(what: str, size: object) -> ArgumentError:
+def too_few(what: str, size: object) -> ArgumentError:
     return ArgumentError(f"Expected more than 1 {what} when training, got input size {size}")

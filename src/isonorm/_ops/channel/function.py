@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like, viewed_as_channels
-from isonorm._core.statistics import COLUMNS, RSTD, Running, frozen_statistics
+from isonorm._core.statistics import COUNT, RSTD, Running, frozen_statistics, outgrew_float64
 from isonorm._core.torch_internals import direct_apply
 from isonorm._reference import channel as reference
 from isonorm._reference.common import working_dtype
@@ -23,6 +23,7 @@ from ..autograd import (
     shaped,
 )
 from ..routing import KERNELS, route
+from ..stages import new_statistics
 
 
 def channel_norm(
@@ -53,10 +54,23 @@ def channel_norm(
 
     viewed = x if x.is_contiguous() else viewed_as_channels(x, groups is None)[0]  # one copy, saved
     inputs = viewed, weight, bias, mask, given, groups, eps, chosen.backend
-    y, statistics = _apply(*inputs) if needs_grad(x, weight, bias) else _forward(*inputs)
+    if needs_grad(x, weight, bias):
+        found: list[Tensor] = []
+        y, statistics = _apply(*inputs, found), found[0]
+    else:
+        y, statistics = _forward(*inputs)
     if running is not None:
         KERNELS[chosen.backend].channel.track(statistics, running)
     return y if viewed is x else laid_out_like(y, x)
+
+
+def track(statistics: Tensor, running: Running, always_count: bool) -> None:
+    """Update running statistics by a route that does not depend on the input: ranks must agree."""
+    chosen = route(statistics, running.mean, running.var, running.batches)
+    if chosen is None or chosen.as_op or (always_count and not statistics[0, COUNT]):
+        reference.track(statistics, running, always_count)
+    else:
+        KERNELS[chosen.backend].channel.track(statistics, running)
 
 
 def _reference(
@@ -83,13 +97,15 @@ def _forward(
     eps: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
+    if x.numel() == 0:  # a compiled graph may learn this only as it runs
+        return torch.empty_like(x), new_statistics(x, groups).zero_()
     kernels = KERNELS[backend].channel
     if given is not None:
         return laid_out_like(kernels.apply(x, mask, given, weight, bias), x), given.clone()
     y, statistics = kernels.normalize(x, mask, weight, bias, groups, eps)
-    if x.dtype == torch.float64 and not statistics[..., RSTD].log10().abs().max() < 150:
-        # Kernels square in float64, which only float64 input can outgrow. The reference rescales.
-        y, statistics = reference.normalize(x, mask, weight, bias, groups, eps)
+    if outgrew_float64(x, statistics):
+        exact, statistics = reference.normalize(x, mask, weight, bias, groups, eps)
+        y.copy_(exact)
     return laid_out_like(y, x), statistics
 
 
@@ -105,6 +121,9 @@ def _backward(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of input, weight and bias. Those not asked for may hold anything."""
+    if x.numel() == 0:
+        dw, db = new_parameter_gradients(x, x.shape[1])
+        return torch.empty_like(x) if for_input else x.new_empty(0), dw, db
     kernels = KERNELS[backend].channel
     if for_input and not frozen:
         dx, dw, db = kernels.gradients(grad, x, mask, statistics, weight)
@@ -124,13 +143,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     x, weight, bias, mask, given, ctx.groups, ctx.eps, ctx.backend = inputs
     ctx.frozen, ctx.bias_shape = given is not None, None if bias is None else bias.shape
     ctx.save_for_backward(x, weight, mask, output[1])
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output)
     ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grad: Tensor | None, as_op: bool) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 8
+def _gradients(ctx: Any, grad: Tensor, as_op: bool) -> tuple[Tensor | None, ...]:
     x, weight, mask, statistics = ctx.saved_tensors
     for_input, for_weight, for_bias = needed = ctx.needs_input_grad[:3]
     if kernel_can_run_backward(grad, as_op):
@@ -157,30 +177,32 @@ def _gradients(ctx: Any, grad: Tensor | None, as_op: bool) -> tuple[Tensor | Non
     return (*grads, *[None] * 5)
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
+class _ChannelNorm(torch.autograd.Function):
+    """The statistics go to a list, the last argument: a second output would cost autograd time."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad, as_op=False)
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward(*inputs[:-1])
+        _save(ctx, inputs[:-1], output)
+        inputs[-1].append(output[1])
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad, as_op=False), None
 
 
-_apply = direct_apply(_Norm)
+_apply = direct_apply(_ChannelNorm)
 _forward_op = torch.library.custom_op("isonorm::channel_norm", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("isonorm::channel_norm_backward", _backward, mutates_args=())
 _forward_op.register_autograd(
-    lambda ctx, grad, _: _gradients(ctx, grad, as_op=True), setup_context=_save
+    lambda ctx, grad, _: _gradients(ctx, grad, as_op=True), setup_context=_save_for_op
 )
 
 
 @_forward_op.register_fake
 def _(x, weight, bias, mask, given, groups, eps, backend):  # type: ignore[no-untyped-def]
-    rows = (x.shape[1],) if groups is None else (x.shape[0], groups)
-    return torch.empty_like(x), x.new_empty((*rows, COLUMNS), dtype=torch.float64)
+    return torch.empty_like(x), new_statistics(x, groups)
 
 
 @_backward_op.register_fake

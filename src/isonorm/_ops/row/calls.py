@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
@@ -10,7 +11,14 @@ from isonorm._core.masks import checked_mask
 from isonorm._core.statistics import L2_ADD, L2_CLAMP, LAYER, RMS, computed_dtype
 from isonorm._reference import row as reference
 
-from ..checks import autocast, check_input, check_operand, checked_dims, checked_eps
+from ..checks import (
+    autocast,
+    check_input,
+    check_operand,
+    checked_dims,
+    checked_eps,
+    only_torch_takes,
+)
 from ..routing import overridable, route
 from .function import row_norm
 
@@ -24,6 +32,8 @@ def layer_norm(
     normalized_shape: Sequence[int],
     eps: float,
 ) -> Tensor:
+    if only_torch_takes(x, mask):
+        return F.layer_norm(x, normalized_shape, weight, bias, eps)
     check_input(x)
     if not x.is_cpu:
         x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
@@ -42,6 +52,8 @@ def rms_norm(
     normalized_shape: Sequence[int],
     eps: float | None,
 ) -> Tensor:
+    if only_torch_takes(x, mask):
+        return F.rms_norm(x, list(normalized_shape), weight, eps)
     check_input(x)
     if not x.is_cpu:
         x, weight = autocast(x, ("cuda", "xpu"), weight)

@@ -56,6 +56,8 @@ def _forward(
     eps: float,
     backend: str,
 ) -> Tensor:
+    if x.numel() == 0:  # a compiled graph may learn this only as it runs
+        return torch.empty_like(x)
     y = KERNELS[backend].row.normalize(x, mask, weight, bias, tuple(dims), rule, eps)
     return laid_out_like(y, x)
 
@@ -73,10 +75,20 @@ def _backward(
     backend: str,
 ) -> list[Tensor]:
     """The input's gradient if it is asked for, and then those of weight and bias if they are."""
+    if x.numel() == 0:
+        return _blank_gradients(x, dims, for_input, for_parameters)
     grads = KERNELS[backend].row.gradients(
         grad, x, mask, weight, tuple(dims), rule, eps, for_input, for_parameters
     )
     return [laid_out_like(grads[0], x), *grads[1:]] if for_input else list(grads)
+
+
+def _blank_gradients(
+    x: Tensor, dims: Sequence[int], for_input: bool, for_parameters: bool
+) -> list[Tensor]:
+    width = math.prod(x.shape[d] for d in dims)
+    parameters = new_parameter_gradients(x, width) if for_parameters else []
+    return [torch.empty_like(x), *parameters] if for_input else parameters
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -138,6 +150,4 @@ _forward_op.register_fake(lambda x, *_: torch.empty_like(x))
 
 @_backward_op.register_fake
 def _(grad, x, weight, mask, dims, rule, eps, for_input, for_parameters, backend):  # type: ignore[no-untyped-def]
-    width = math.prod(x.shape[d] for d in dims)
-    parameters = new_parameter_gradients(x, width) if for_parameters else []
-    return [torch.empty_like(x), *parameters] if for_input else parameters
+    return _blank_gradients(x, dims, for_input, for_parameters)

@@ -11,7 +11,7 @@ from isonorm._core.layouts import ChannelView, channel_view, viewed_as_channels
 from isonorm._core.statistics import COLUMNS, computed_dtype
 
 from ..launch import APPLY, FINALIZE, REDUCE, count_workers, launch
-from ..memory import dense, flags_like, scratch
+from ..memory import dense, scratch, stored_as
 from ..simd import Pointer
 from . import first, last
 from .tables import SLOT_ROWS, Arguments
@@ -91,7 +91,7 @@ def run(
     mask_channels = 1 if mask is None or mask.shape[1] == 1 else channels
     if mask is not None:
         shape = x.shape
-        mask = flags_like(mask, (shape[0], mask_channels, *shape[2:]), order)
+        mask = stored_as(mask, (shape[0], mask_channels, *shape[2:]), order)
     has_extents = mask is not None and mask_channels == 1 and not channels_last
     arguments = Arguments(
         *plan.sizes,

@@ -70,7 +70,7 @@ def finalize_moments(a: Any, entries: Pointer, size: int, statistic: int) -> Non
                     count, sum1, sum2 = count + seen, sum1 + sums[0], sum2 + sums[1]
         share = 1.0 / max(count, 1.0)
         mean += sum1 * share
-    variance = (sum2 - sum1 * sum1 * share) * share
+    variance = (sum2 - sum1 * share * sum1) * share
     if variance < 0.0:
         variance = 0.0
     row = a.statistics + statistic * COLUMNS

@@ -1,5 +1,5 @@
 """Softmax and its logarithm."""
 
-from .primitives import gradient, normalize
+from .primitives import distribute, gradient, normalize, reduce, subtract
 
-__all__ = ["gradient", "normalize"]
+__all__ = ["distribute", "gradient", "normalize", "reduce", "subtract"]

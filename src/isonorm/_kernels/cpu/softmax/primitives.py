@@ -1,11 +1,12 @@
 """The softmax family's primitives. A mask is bool, of the input's rank. Inputs are not empty."""
 
+import torch
 from torch import Tensor
 
 from ..launch import launch
-from ..memory import gradient_like, output_like, scratch
+from ..memory import dense, gradient_like, output_like, scratch, stored_as
 from ..rows import plan_for
-from . import contiguous, strided
+from . import contiguous, staged, strided
 from .arguments import Arguments
 
 
@@ -33,3 +34,66 @@ def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, dim: int, log: bool) 
         workers,
     )
     return dx
+
+
+def reduce(
+    x: Tensor, mask: Tensor | None, dim: int, weight: Tensor | None, with_gaps: bool
+) -> Tensor:
+    """Per row, stacked: the peak, Σ exp(x − peak), and if `with_gaps`, Σ weight · (peak − x)."""
+    x, plan = plan_for(x, (dim,), False)
+    view, tasks, workers, real, _ = plan
+    shape, order = (3, *x.shape[:dim], 1, *x.shape[dim + 1 :]), (0, *(d + 1 for d in view.order))
+    table = torch.empty_permuted(shape, order, dtype=torch.float64, device=x.device)
+    arguments = staged.ReduceArguments(
+        *plan.rows(x, mask),
+        view.outer * view.inner,
+        with_gaps,
+        x,
+        dense(weight, real, view.width),
+        table,
+    )
+    launch(
+        staged.reduce_rows if view.inner == 1 else staged.reduce_strips,
+        x.dtype,
+        arguments,
+        tasks,
+        workers,
+    )
+    return table.contiguous()
+
+
+def subtract(x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, log_mass: Tensor) -> Tensor:
+    """The log-softmax, from a peak and a mass for each row."""
+    return distribute(x, mask, dim, peak, None, log_mass, None, None)
+
+
+def distribute(
+    x: Tensor,
+    mask: Tensor | None,
+    dim: int,
+    peak: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    weight: Tensor | None,
+    grad: Tensor | None,
+) -> Tensor:
+    """exp(x − peak) · scale − offset · weight + grad. Only `weight` has a value per class."""
+    x, plan = plan_for(x, (dim,), False)
+    view, tasks, workers, real, _ = plan
+    out, shape = output_like(x), (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    peaks, offsets, scales = (
+        None if t is None else stored_as(t.to(real), shape, view.order)
+        for t in (peak, offset, scale)
+    )
+    grad = None if grad is None else gradient_like(x, grad, spare=out)
+    arguments = staged.ApplyArguments(
+        *plan.rows(x, mask), x, out, peaks, offsets, scales, dense(weight, real, view.width), grad
+    )
+    launch(
+        staged.apply_rows if view.inner == 1 else staged.apply_strips,
+        x.dtype,
+        arguments,
+        tasks,
+        workers,
+    )
+    return out

@@ -3,9 +3,20 @@
 import math
 from typing import Any
 
+from ..compiler import inline
 from ..launch import share
 from ..rows import STRIP_AHEAD, strip_of
-from ..simd import at_least, choose, exp, filled, log, masked, prefetch, spans, where, wide
+from ..simd import Pointer, at_least, choose, exp, filled, log, masked, prefetch, spans, where, wide
+
+
+@inline
+def strip_peak(a: Any, x: Pointer, strip: Any) -> Any:
+    peak = filled(x, -math.inf)
+    for d in range(a.width):
+        at = masked(strip, d * a.mask_step)
+        prefetch(x, d * a.inner + STRIP_AHEAD)
+        peak = at_least(peak, where(at, (x + d * a.inner)[at], -math.inf))
+    return peak
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
@@ -14,11 +25,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
             start, lanes, mask = strip_of(a, task)
             x, y = a.x + start, a.out + start
             for strip in spans(0, lanes, mask):
-                peak, mass = filled(x, -math.inf), wide(0.0)
-                for d in range(a.width):
-                    at = masked(strip, d * a.mask_step)
-                    prefetch(x, d * a.inner + STRIP_AHEAD)
-                    peak = at_least(peak, where(at, (x + d * a.inner)[at], -math.inf))
+                peak, mass = strip_peak(a, x, strip), wide(0.0)
                 shift = choose(peak == -math.inf, 0.0, peak)
                 for d in range(a.width):
                     at = masked(strip, d * a.mask_step)

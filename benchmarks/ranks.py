@@ -1,0 +1,91 @@
+"""Two ranks over gloo on loopback, with a thread each, forward + backward."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import loss_parallel
+
+import isonorm
+from isonorm.distributed import class_range, sharded_cross_entropy
+
+from .harness import OURS, Case, report, training_step
+
+RANKS, ROWS, CLASSES = 2, 1024, 128_000
+NORM_SHAPES = [(17, 78, 801), (33, 250, 999), (18, 72, 57, 75), (7, 60, 225, 301)]  # per rank
+
+
+def cross_entropy(dtype) -> Case:
+    classes, target = class_range(CLASSES), torch.randint(CLASSES, (ROWS,))
+    x, mesh = (
+        torch.randn(ROWS, len(classes)).to(dtype).requires_grad_(),
+        init_device_mesh("cpu", (RANKS,)),
+    )
+
+    def ours():
+        torch.autograd.grad(sharded_cross_entropy(x, target, class_offset=classes.start), x)
+
+    def theirs():
+        with loss_parallel():
+            logits = DTensor.from_local(x, mesh, [Shard(1)], run_check=False)
+            torch.autograd.grad(F.cross_entropy(logits, target), x)
+
+    label = f"{ROWS}×{CLASSES} {str(dtype).removeprefix('torch.')}"
+    return Case("cross entropy", label, {OURS: ours, "loss_parallel": theirs})
+
+
+def batch_norm(shape, layout) -> Case:
+    def noise():
+        x = torch.randn(shape)
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "last" else x
+
+    x, grad, channels = noise().requires_grad_(), noise(), shape[1]
+    lengths = torch.stack([torch.randint((s + 1) // 2, s + 1, shape[:1]) for s in shape[2:]], 1)
+    synced, local = (
+        isonorm.SyncBatchNorm(channels),
+        getattr(isonorm, f"BatchNorm{len(shape) - 2}d")(channels),
+    )
+
+    def exchange(width):
+        table = torch.zeros(channels * width, dtype=torch.float64)
+        dist.all_gather(list(table.repeat(RANKS, 1)), table)
+
+    def local_and_collectives():
+        y = local(x, lengths=lengths)
+        exchange(4)
+        torch.autograd.grad(y, (x, *local.parameters()), grad)
+        exchange(2)
+
+    contestants = {
+        OURS: training_step(lambda: synced(x, lengths=lengths), (x, *synced.parameters()), grad),
+        "local + two collectives": local_and_collectives,
+    }
+    return Case("synced batch norm", f"{'×'.join(map(str, shape))} {layout}", contestants)
+
+
+def tables() -> Iterator[Iterator[Case]]:
+    yield (cross_entropy(dtype) for dtype in (torch.float32, torch.bfloat16))
+    yield (batch_norm(shape, layout) for shape in NORM_SHAPES for layout in ("first", "last"))
+
+
+def work(rank: int, store: str) -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    for cases, rounds in zip(tables(), (7, 31), strict=True):
+        for line in report(cases, seconds=0, rounds=rounds):  # a clock would let the ranks disagree
+            if rank == 0:
+                print(line, flush=True)
+    dist.destroy_process_group()
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(work, (f"{folder}/store",), RANKS)

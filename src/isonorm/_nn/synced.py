@@ -1,0 +1,57 @@
+"""Batch norm across ranks."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core.collectives import Group
+from isonorm.distributed import _norms
+
+from .channel import _BatchNorm
+
+
+class SyncBatchNorm(_BatchNorm):
+    """`BatchNorm1d`, 2d or 3d of the batch that all ranks hold together, on CPU or GPU.
+
+    The arguments are those of `nn.SyncBatchNorm`. It is no subclass of that, because DDP refuses
+    those on CPU. In eval mode nothing is sent. See `distributed.sync_batch_norm`.
+
+    >>> layer = SyncBatchNorm(1, momentum=None)
+    >>> _ = layer(torch.tensor([[[10.0, 30.0, 0.0]]]), lengths=[2])
+    >>> layer.running_mean
+    tensor([20.])
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Group = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.process_group = process_group
+        if not bias:
+            self.register_parameter("bias", None)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Left to the call, which tells the other ranks."""
+
+    def _normalize(self, *arguments: Any) -> Tensor:
+        if self.training:
+            return _norms.batch_norm(*arguments, group=self.process_group)  # type: ignore[misc]
+        return super()._normalize(*arguments)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+        memo[id(self.process_group)] = self.process_group  # a connection cannot be copied
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin

@@ -1,0 +1,234 @@
+"""The signatures of five other implementations, as thin adapters: switch by changing an import.
+
+They are NVIDIA's masked batch norm, EasyCV's class-sharded softmax, Caffe2's instance norm and
+Chainer's L2 normalization. The fifth, Tripy's GroupNorm, is `isonorm.GroupNorm` as it stands.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm import distributed, functional
+from isonorm._core import collectives
+from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype
+from isonorm._nn.channel import BatchNorm1d
+from isonorm._ops import stages
+from isonorm._ops.checks import check_input, check_operand, checked_eps
+from isonorm._ops.routing import route
+from isonorm.distributed import _norms, _ranking, _softmax
+
+__all__ = [
+    "MaskedBatchNorm1d",
+    "all_cat",
+    "all_log_softmax",
+    "all_nll_loss",
+    "all_sum",
+    "instance_norm",
+    "instance_norm_gradient",
+    "normalize",
+    "shard_correct_mask",
+    "shard_correct_predictions",
+    "shard_target_and_mask",
+    "shard_topk_correct_predictions",
+]
+
+
+class MaskedBatchNorm1d(BatchNorm1d):
+    """NVIDIA's layer: `inp` is (B, C, T), and `mask` is (B, 1, T) of 0 and 1.
+
+    Set `distributed_sync = True` to train on the statistics of all ranks.
+
+    >>> inp, mask = torch.tensor([[[10.0, 30.0, 7.0]]]), torch.tensor([[[1, 1, 0]]])
+    >>> MaskedBatchNorm1d(1)(inp, mask).detach()
+    tensor([[[-1.0000,  1.0000,  0.0000]]])
+    """
+
+    distributed_sync = False
+
+    def forward(self, inp: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return super().forward(inp, mask)
+
+    def _normalize(self, *arguments: Any) -> Tensor:
+        if self.distributed_sync and self.training:
+            return _norms.batch_norm(*arguments, group=None)  # type: ignore[misc]
+        return super()._normalize(*arguments)
+
+
+def all_cat(inputs: Tensor, dim: int = 0, rank: int = 0, world_size: int = 1) -> Tensor:
+    """EasyCV's: all ranks' inputs, joined. The process group overrules `rank` and `world_size`.
+
+    >>> all_cat(torch.ones(2))
+    tensor([1., 1.])
+    """
+    return distributed.all_cat(inputs, dim)
+
+
+def all_sum(inputs: Tensor) -> Tensor:
+    """EasyCV's: the sum over ranks. Backward sums over ranks too.
+
+    >>> all_sum(torch.ones(2))
+    tensor([1., 1.])
+    """
+    return distributed.all_sum(inputs)
+
+
+def all_log_softmax(logits: Tensor, epsilon: float = 1e-8) -> Tensor:
+    """EasyCV's: this rank's shard of the log-softmax, with `epsilon` added to the shifted sum.
+
+    >>> all_log_softmax(torch.zeros(1, 3), epsilon=1.0).exp()
+    tensor([[0.2500, 0.2500, 0.2500]])
+    """
+    return _softmax.log_softmax(logits, None, 1, checked_eps(epsilon), None)
+
+
+def all_nll_loss(inputs: Tensor, correct_mask: Tensor) -> Tensor:
+    """EasyCV's: −Σ(inputs · correct_mask) over all ranks, over the batch size, counted once.
+
+    >>> all_nll_loss(torch.tensor([[-2.0, -torch.inf]]), torch.tensor([[1.0, 0.0]]))
+    tensor(2.)
+    """
+    terms = torch.where(correct_mask != 0, inputs, 0.0) * correct_mask
+    local = -terms.sum(dtype=computed_dtype(inputs.dtype)) / max(len(inputs), 1)
+    return collectives.sum_once(local, None).to(inputs.dtype)
+
+
+def shard_target_and_mask(
+    target: Tensor, output_features: int, rank: int = 0
+) -> tuple[Tensor, Tensor]:
+    """EasyCV's: each target's index within this shard or 0, and whether it lies in this shard.
+
+    Every shard must be `output_features` wide.
+
+    >>> shard_target_and_mask(torch.tensor([1, 5]), 4, rank=1)
+    (tensor([0, 1]), tensor([False,  True]))
+    """
+    index = target - rank * output_features
+    owned = (index >= 0) & (index < output_features)
+    return torch.where(owned, index, 0), owned
+
+
+def shard_correct_mask(target: Tensor, inputs: Tensor, rank: int = 0) -> Tensor:
+    """EasyCV's: a one-hot like `inputs`, with a row of zeros where the target lies elsewhere.
+
+    >>> shard_correct_mask(torch.tensor([0, 3]), torch.empty(2, 2), rank=1)
+    tensor([[0., 0.],
+            [0., 1.]])
+    """
+    index, owned = shard_target_and_mask(
+        target.reshape(len(inputs), 1).long(), inputs.shape[1], rank
+    )
+    return torch.zeros_like(inputs).scatter_(1, index, owned.to(inputs.dtype))
+
+
+def shard_correct_predictions(target: Tensor, logits: Tensor, world_size: int = 1) -> int:
+    """EasyCV's: how many rows have the target as the best class of all ranks.
+
+    >>> shard_correct_predictions(torch.tensor([0, 0]), torch.eye(2))
+    1
+    """
+    return shard_topk_correct_predictions(target, logits, 1, world_size)
+
+
+def shard_topk_correct_predictions(
+    target: Tensor, logits: Tensor, k: int, world_size: int = 1
+) -> int:
+    """EasyCV's: how many rows have the target among the `k` best classes of all ranks.
+
+    >>> shard_topk_correct_predictions(torch.tensor([0, 0]), torch.eye(2), 2)
+    2
+    """
+    return int(_ranking.count_correct(logits, target.reshape(-1), (k,), -100, None, None)[0])
+
+
+@torch.no_grad()
+def instance_norm(
+    input: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, order: str = "NCHW"
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Caffe2's operator, without autograd: the output, and the (N, C) mean and inv_stdev.
+
+    With order="NHWC", the input and the output are shaped (N, H, W, C).
+
+    >>> instance_norm(torch.tensor([[[[1.0, 5.0]]]]), torch.ones(1), torch.zeros(1))[1:]
+    (tensor([[3.]]), tensor([[0.5000]]))
+    """
+    x = _as_nchw(input, order, scale=scale, bias=bias)
+    chosen, dtype = route(x, scale, bias), computed_dtype(x.dtype)
+    statistics = stages.moments(chosen, x, None, x.shape[1], checked_eps(epsilon))
+    y = stages.apply(chosen, x, None, statistics, scale, bias)
+    mean, inv_stdev = (statistics[..., column].to(dtype).contiguous() for column in (MEAN, RSTD))
+    return y.movedim(1, order.index("C")), mean, inv_stdev
+
+
+@torch.no_grad()
+def instance_norm_gradient(
+    input: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    output_grad: Tensor,
+    mean: Tensor | None = None,
+    inv_stdev: Tensor | None = None,
+    *,
+    epsilon: float = 1e-5,
+    order: str = "NCHW",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Caffe2's gradient operator: the gradients of input, scale and bias.
+
+    `mean` and `inv_stdev` are (N, C). Those given are used, and those missing are computed.
+
+    >>> x = torch.randn(2, 1, 3, 3)
+    >>> instance_norm_gradient(x, torch.ones(1), torch.zeros(1), torch.ones_like(x))[2]
+    tensor([18.])
+    """
+    x = _as_nchw(input, order, scale=scale, bias=bias)
+    _check_shapes(input, input.shape, output_grad=output_grad)
+    given = {name: t for name, t in (("mean", mean), ("inv_stdev", inv_stdev)) if t is not None}
+    _check_shapes(input, x.shape[:2], **given)
+    grad, chosen = output_grad.movedim(order.index("C"), 1), route(x, scale, output_grad)
+
+    if mean is None or inv_stdev is None:
+        statistics = stages.moments(chosen, x, None, x.shape[1], checked_eps(epsilon))
+    else:  # only the count is left to fill in
+        statistics = stages.new_statistics(x, x.shape[1]).fill_(x.shape[2] * x.shape[3])
+    if mean is not None:  # as in Caffe2, a missing deviation is measured from the given mean
+        deviation = statistics[..., STD].hypot(statistics[..., MEAN] - mean)
+        statistics[..., MEAN], statistics[..., RSTD] = mean, (deviation.square() + epsilon).rsqrt()
+    if inv_stdev is not None:
+        statistics[..., RSTD] = inv_stdev
+
+    projections, scale_grad, bias_grad = stages.grad_sums(chosen, grad, x, None, statistics, scale)
+    dx = stages.grad_apply(chosen, grad, x, None, statistics, scale, projections)
+    return dx.movedim(1, order.index("C")), scale_grad.to(scale.dtype), bias_grad.to(bias.dtype)
+
+
+def _as_nchw(input: Tensor, order: str, **parameters: Tensor) -> Tensor:
+    check_input(input)
+    if order not in ("NCHW", "NHWC") or input.dim() != 4:
+        raise ArgumentError(
+            f'the input must be 4-D, in the order "NCHW" or "NHWC": got shape {tuple(input.shape)} '
+            f"and order {order!r}."
+        )
+    x = input.movedim(order.index("C"), 1)
+    _check_shapes(input, x.shape[1:2], **parameters)
+    return x
+
+
+def _check_shapes(input: Tensor, shape: torch.Size, **operands: Tensor) -> None:
+    for name, operand in operands.items():
+        check_operand(name, operand, input)
+        if operand.shape != shape:
+            raise ArgumentError(
+                f"{name} must have shape {tuple(shape)} for an input of shape "
+                f"{tuple(input.shape)}: got {tuple(operand.shape)}. Check the order."
+            )
+
+
+def normalize(x: Tensor, eps: float = 1e-5, axis: int | Sequence[int] = 1) -> Tensor:
+    """Chainer's: x / (‖x‖ + eps) over one axis or several.
+
+    >>> normalize(torch.tensor([[3.0, 4.0]]), eps=5.0)
+    tensor([[0.3000, 0.4000]])
+    """
+    return functional.normalize(x, dim=axis, eps=eps, eps_mode="add")

@@ -1,0 +1,25 @@
+"""The same answer on any number of ranks, however the samples, positions or classes are split.
+
+Every function takes a `process_group`. None is the world, or a single rank if torch.distributed is
+not initialized. All ranks of the group must make the same calls, forward and backward.
+"""
+
+from ._joining import all_cat, all_sum
+from ._losses import sharded_cross_entropy, sharded_nll_loss
+from ._norms import sync_batch_norm, sync_group_norm
+from ._ranking import sharded_accuracy, sharded_topk
+from ._shards import class_range
+from ._softmax import sharded_log_softmax
+
+__all__ = [
+    "all_cat",
+    "all_sum",
+    "class_range",
+    "sharded_accuracy",
+    "sharded_cross_entropy",
+    "sharded_log_softmax",
+    "sharded_nll_loss",
+    "sharded_topk",
+    "sync_batch_norm",
+    "sync_group_norm",
+]

@@ -1,0 +1,74 @@
+"""Differentiable concatenation and summation across ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.collectives import Group
+from isonorm._core.errors import ArgumentError
+from isonorm._ops.autograd import needs_grad
+from isonorm._ops.checks import checked_dim
+
+from ._exchange import FAULTS, Exchange
+
+
+def all_sum(input: Tensor, process_group: Group = None) -> Tensor:
+    """Sum a tensor over all ranks, in one collective.
+
+    Each rank has its own loss, so backward sums the gradient over all ranks too. 16-bit floats are
+    summed in float32, and bools are counted. Shapes must agree, which is not checked.
+
+    >>> all_sum(torch.tensor([1, 2]))  # without a process group there is one rank
+    tensor([1, 2])
+    """
+    if not isinstance(input, Tensor):
+        raise TypeError(f"the input must be a tensor: got {type(input).__name__}.")
+    return collectives.sum_shared(input, process_group)
+
+
+def all_cat(input: Tensor, dim: int = 0, process_group: Group = None) -> Tensor:
+    """Join all ranks' tensors along `dim`, in rank order. Their sizes along it may differ.
+
+    Each rank has its own loss, so backward sums the gradient over all ranks, and takes this rank's
+    slice. One collective exchanges and checks the shapes, and a second one the values.
+
+    >>> all_cat(torch.ones(2, 3), dim=1).shape
+    torch.Size([2, 3])
+    """
+    exchange = Exchange(input, process_group)
+    try:
+        if input.dim() == 0 or input.layout != torch.strided:
+            raise ArgumentError(
+                "all_cat needs a dense tensor with a dimension to join: got a "
+                f"{input.layout} one of shape {tuple(input.shape)}. Call .unsqueeze(0) on a scalar."
+            )
+        dim = checked_dim(input, dim)
+    except FAULTS as error:
+        exchange.error, dim = error, 0
+    sizes, any_needs_grad = exchange.sizes(dim, {}, needs_grad(input))
+    if any_needs_grad and torch.is_grad_enabled():
+        input = collectives.tracked(input)
+    return _Cat.apply(input, dim, sizes, process_group)
+
+
+class _Cat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
+        rank = collectives.rank(group)
+        ctx.group, ctx.slice = group, (dim, sum(sizes[:rank]), sizes[rank])
+        padded = x.new_zeros((*x.shape[:dim], max(sizes), *x.shape[dim + 1 :]))
+        padded.narrow(dim, 0, sizes[rank]).copy_(x)
+        if padded.numel() == 0:
+            return x.new_empty((*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :]))
+        # As bytes, because no backend can gather every dtype.
+        gathered = collectives.gather(padded.view(-1).view(torch.uint8), group).view(x.dtype)
+        pieces = gathered.view(len(sizes), *padded.shape)
+        return torch.cat(
+            [p.narrow(dim, 0, size) for p, size in zip(pieces, sizes, strict=True)], dim
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return collectives.sum_gradient(grad, ctx.group).narrow(*ctx.slice), None, None, None

@@ -1,0 +1,235 @@
+"""Losses over classes that are split across ranks. Every rank gets the same loss, counted once."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.collectives import Group
+from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import merged_exponentials
+from isonorm._core.values import require
+from isonorm._ops import stages
+from isonorm._ops.autograd import needs_grad
+from isonorm._ops.checks import check_operand
+from isonorm._ops.routing import overridable, route
+from isonorm._reference.common import nonzero, select
+
+from . import _shards as shards
+from ._exchange import FAULTS, Exchange
+from ._softmax import probabilities
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def sharded_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    class_offset: int | None = None,
+    process_group: Group = None,
+) -> Tensor:
+    """`F.nll_loss` of log-probabilities whose classes are split across ranks.
+
+        loss = −weight[target] · input[target]
+
+    Arguments and collectives are as in `sharded_cross_entropy`.
+
+    >>> sharded_nll_loss(torch.tensor([[-1.0, -2.0]]), torch.tensor([1]))
+    tensor(2.)
+    """
+    return _loss(input, target, weight, ignore_index, reduction, None, class_offset, process_group)
+
+
+def sharded_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    class_offset: int | None = None,
+    process_group: Group = None,
+) -> Tensor:
+    """`F.cross_entropy` of logits whose classes are split across ranks.
+
+        loss = weight[target] · (log Σ exp(input) − input[target])
+
+    Every rank returns the same loss, and gets the gradient of its own shard. Backward sends
+    nothing, and the only logits-sized tensor that is made is the gradient.
+
+    Args:
+        input: This rank's logits: (C,), (N, C) or (N, C, *). C may differ by rank, and may be 0.
+        target: Indices among the classes of all ranks: (), (N,) or (N, *). The same on every rank.
+        weight: (C,), this rank's slice of the class weights.
+        ignore_index: A target that adds nothing to the loss or the gradient.
+        reduction: "none", "sum", or "mean" over the other targets, which is 0 if there are none.
+        label_smoothing: The share of each target that is spread over the classes of all ranks.
+        class_offset: This rank's first class. With it, forward takes one collective and never waits
+            for the device. Without it, one more puts the shards in rank order and checks shapes.
+        process_group: The ranks that hold the classes.
+
+    >>> sharded_cross_entropy(torch.zeros(2, 80_000).half(), torch.tensor([7, -100]))
+    tensor(11.2891, dtype=torch.float16)
+    """
+    options = ignore_index, reduction, float(label_smoothing), class_offset, process_group
+    return _loss(input, target, weight, *options)
+
+
+@overridable
+def _loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float | None,
+    class_offset: int | None,
+    group: Group,
+) -> Tensor:
+    """Cross entropy, or with a `smoothing` of None, the negative log-likelihood."""
+    exchange, dim, chosen = Exchange(x, group), shards.class_dim(x), None
+    try:
+        target = shards.checked_target(x, target)
+        _check_options(x, dim, weight, reduction, smoothing)
+        shards.check_offset(class_offset)
+        chosen = None if smoothing is None else route(x, target, weight)
+    except FAULTS as error:
+        exchange.error = error
+    offset = shards.resolve_offset(exchange, dim, class_offset)
+    if exchange.error is not None:
+        rows = torch.zeros(shards.row_shape(x, dim), device=x.device)
+        exchange.gather([0] * 5, [0], *[rows] * (3 if smoothing is None else 6))  # raises
+
+    valid, width = target != ignore_index, x.shape[dim]
+    picked = shards.pick(x if smoothing is None else x.detach(), dim, target, offset, valid)
+    target_weight = picked.owned.double()
+    if weight is not None and width > 0:
+        target_weight = torch.where(picked.owned, weight.double().take(picked.column), 0.0)
+    local = [target, picked.value, target_weight]
+    if smoothing is not None:
+        local += stages.reduce(chosen, x.detach(), valid, dim, weight, smoothing > 0).unbind()
+
+    facts = [offset, width, ignore_index, _REDUCTIONS.index(reduction), smoothing or 0.0]
+    all_weight = [width] if weight is None else weight.double().sum(0, keepdim=True)
+    found, weights, targets, values, target_weights, *softmax = exchange.gather(
+        facts, all_weight, *local
+    )
+    rule = "ranks must agree on ignore_index, reduction and label_smoothing"
+    require(found[:, 2:] == found[0, 2:], found[:, 2:], rule, "Pass the same options on all.")
+    classes = shards.count_classes(found[:, :2])
+    shards.check_targets(targets, classes, ignore_index)
+
+    value, target_weight = values.sum(0), target_weights.sum(0)
+    if smoothing is None:
+        losses = -target_weight * collectives.sum_once(picked.value.double(), group, value)
+    else:
+        losses, terms = _cross_entropy(value, target_weight, weights, classes, smoothing, *softmax)
+        if needs_grad(x):
+            losses = _CrossEntropy.apply(
+                x, losses, weight, valid, *picked, *terms, (dim, smoothing > 0, chosen, group)
+            )
+    losses = select(valid, losses).squeeze(dim)
+    if reduction != "none":
+        losses = losses.sum() / (nonzero(target_weight.sum()) if reduction == "mean" else 1)
+    narrow = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return losses.to(torch.float32 if narrow else x.dtype)
+
+
+def _check_options(
+    x: Tensor, dim: int, weight: Tensor | None, reduction: str, smoothing: float | None
+) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ArgumentError(f"reduction must be one of {_REDUCTIONS}: got {reduction!r}.")
+    if smoothing is not None and not 0 <= smoothing <= 1:
+        raise ArgumentError(f"label_smoothing must be between 0 and 1: got {smoothing}.")
+    if weight is None:
+        return
+    check_operand("weight", weight, x, any_float=True)
+    if weight.shape != (x.shape[dim],):
+        raise ArgumentError(
+            f"weight must have a value for each of this rank's {x.shape[dim]} classes: got shape "
+            f"{tuple(weight.shape)}. Pass this rank's slice."
+        )
+    if needs_grad(weight):
+        raise ArgumentError("weight is not differentiable: got one that requires grad. Detach it.")
+
+
+class _Terms(NamedTuple):
+    """The gradient of a row is whole · softmax − at_target · one_hot − spread · weight."""
+
+    peak: Tensor
+    mass: Tensor
+    whole: Tensor
+    at_target: Tensor
+    spread: Tensor
+
+
+def _cross_entropy(
+    logit: Tensor,
+    target_weight: Tensor,
+    weights: Tensor,
+    classes: Tensor,
+    smoothing: float,
+    peaks: Tensor,
+    masses: Tensor,
+    gaps: Tensor,
+) -> tuple[Tensor, _Terms]:
+    """The loss of each row, from the tables of all ranks. `weights` is each rank's Σ weight."""
+    peak, mass = merged_exponentials(peaks, masses)
+    log_mass = nonzero(mass).log()
+    at_target, spread = (1 - smoothing) * target_weight, smoothing / classes.clamp_min(1).double()
+    losses = at_target * (peak - logit + log_mass) if smoothing < 1 else torch.zeros_like(peak)
+    if smoothing > 0:
+        # Each rank measured its gaps from its own peak, or from 0 if it has no finite logit.
+        lifts = peak - peaks.nan_to_num(torch.nan, torch.inf, 0.0) + log_mass
+        losses = losses + spread * (gaps + weights.view(-1, *[1] * peak.dim()) * lifts).sum(0)
+    return losses, _Terms(peak, mass, at_target + spread * weights.sum(), at_target, spread)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Attach the losses of the rows, which are known, to the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, losses: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, *rest[:-1])
+        ctx.settings = rest[-1]
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, valid, index, owned, logit, *rest = ctx.saved_tensors
+        peak, mass, whole, at_target, spread = rest
+        dim, smoothed, chosen, group = ctx.settings
+        grad = collectives.share(grad, group)
+        if torch.is_grad_enabled():
+            per_class = (
+                spread if weight is None else spread * weight.view(-1, *[1] * (x.dim() - dim - 1))
+            )
+            dx = probabilities(x, valid, dim, peak, 0.0, group) * whole - per_class
+            if x.shape[dim] > 0:
+                dx = dx.scatter_add(dim, index, torch.where(owned, -at_target, 0.0))
+            return select(valid, dx * grad).to(x.dtype), *[None] * 12
+
+        scale, offset = grad * whole / nonzero(mass), grad * spread
+        dx = stages.distribute(
+            chosen,
+            x,
+            valid,
+            dim,
+            peak,
+            scale,
+            offset if smoothed else None,
+            weight if smoothed else None,
+            None,
+        )
+        if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
+            offset = offset if weight is None else offset * weight.take(index)
+            entry = ((logit - peak).exp() * scale - offset - grad * at_target).to(x.dtype)
+            dx.scatter_(dim, index, torch.where(owned, entry, dx.gather(dim, index)))
+        return dx, *[None] * 12

@@ -1,0 +1,206 @@
+"""Batch and group norm over data that is split across ranks: one collective each way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.collectives import Group
+from isonorm._core.masks import Lengths, channel_mask
+from isonorm._core.statistics import COLUMNS, COUNT, merged_moments
+from isonorm._core.values import values_at_hand
+from isonorm._ops import channel, stages
+from isonorm._ops.autograd import differentiate, kernel_can_run_backward, shaped
+from isonorm._ops.routing import Route, overridable, route
+from isonorm._reference import channel as reference
+
+from ._exchange import FAULTS, Exchange
+
+
+def sync_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    mask: Tensor | None = None,
+    lengths: Lengths | None = None,
+    process_group: Group = None,
+) -> Tensor:
+    """`functional.batch_norm` of the batch that all ranks hold together.
+
+    Ranks may differ in batch size and padded size, and may have no samples or only padding. All end
+    with the same running statistics. Parameter gradients are this rank's, for DDP to average.
+    Without `training` nothing is sent.
+
+    >>> x = torch.tensor([[10.0], [30.0]])
+    >>> sync_batch_norm(x, None, None, training=True).flatten()
+    tensor([-1.0000,  1.0000])
+    """
+    running = running_mean, running_var, None
+    return batch_norm(
+        input, mask, lengths, weight, bias, *running, training, float(momentum), eps, process_group
+    )
+
+
+def sync_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    mask: Tensor | None = None,
+    lengths: Lengths | None = None,
+    process_group: Group = None,
+) -> Tensor:
+    """`functional.group_norm` of samples whose positions are split across ranks.
+
+    All ranks have the same N and C, and any number of positions. `mask` and `lengths` describe this
+    rank's positions. With a group per channel it is instance norm.
+
+    >>> sync_group_norm(torch.tensor([[[10.0, 30.0]]]), 1)
+    tensor([[[-1.0000,  1.0000]]])
+    """
+    return group_norm(input, mask, lengths, weight, bias, num_groups, eps, process_group)
+
+
+@overridable
+def batch_norm(
+    x: Tensor,
+    mask: Tensor | None,
+    lengths: Lengths | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    batches: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    group: Group,
+) -> Tensor:
+    if not training or collectives.world_size(group) == 1:
+        return channel.batch_norm(
+            x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps
+        )
+    exchange, chosen, running = Exchange(x, group), None, None
+    try:
+        x, weight, bias, running = channel.checked_batch_norm(
+            x, weight, bias, mean, var, batches, True, momentum, eps
+        )
+        mask = channel_mask(x, mask, lengths, exchange.require)
+        chosen = route(x, mask, weight, bias)
+        local = _moments(chosen, x, mask, None, eps)
+    except FAULTS as error:
+        # The others expect a row per channel of the layer, whatever this rank's input has.
+        counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)] + list(
+            x.shape[1:2]
+        )
+        exchange.error, local = error, _blank(x, max(counts, key=counts.count, default=0))
+
+    tables, masked = exchange.gather(local, [mask is not None])
+    statistics = merged_moments(tables, eps)
+    unmasked = values_at_hand(masked) and not masked.any()
+    if unmasked and statistics[:1, COUNT].tolist() == [1]:
+        raise channel.too_few("value per channel", "1 over all ranks")
+    y = _Norm.apply(x, weight, bias, mask, statistics, eps, chosen, group)
+    if running is not None:
+        channel.track(statistics, running, unmasked)
+    return y
+
+
+@overridable
+def group_norm(
+    x: Tensor,
+    mask: Tensor | None,
+    lengths: Lengths | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    group: Group,
+) -> Tensor:
+    if collectives.world_size(group) == 1:
+        return channel.group_norm(x, mask, lengths, weight, bias, groups, eps)
+    exchange, chosen = Exchange(x, group), None
+    try:
+        x, weight, bias = channel.checked_group_norm(x, weight, bias, groups, eps)
+        mask = channel_mask(x, mask, lengths, exchange.require)
+        chosen = route(x, mask, weight, bias)
+        local = _moments(chosen, x, mask, groups, eps)
+    except FAULTS as error:
+        exchange.error, local = error, _blank(x, len(x) * max(int(groups), 0))
+    statistics = merged_moments(exchange.gather(local)[0], eps)
+    return _Norm.apply(x, weight, bias, mask, statistics, eps, chosen, group)
+
+
+def _moments(
+    chosen: Route | None, x: Tensor, mask: Tensor | None, groups: int | None, eps: float
+) -> Tensor:
+    return stages.moments(chosen, x.detach(), mask, groups, float(eps))
+
+
+def _blank(x: Tensor, rows: int) -> Tensor:
+    return torch.zeros(rows, COLUMNS, dtype=torch.float64, device=x.device)
+
+
+class _Norm(torch.autograd.Function):
+    """Normalize by the statistics of all ranks, and differentiate through those too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mask: Tensor | None,
+        statistics: Tensor,
+        eps: float,
+        chosen: Route | None,
+        group: Group,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, mask, statistics)
+        ctx.settings = eps, chosen, group, None if bias is None else bias.shape
+        return stages.apply(chosen, x, mask, statistics, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mask, statistics = ctx.saved_tensors
+        eps, chosen, group, bias_shape = ctx.settings
+        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        # Every rank takes part, since another may need its input's gradient if this one does not.
+        if torch.is_grad_enabled():
+
+            def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+                return reference.refine(
+                    x,
+                    mask,
+                    statistics,
+                    weight,
+                    bias,
+                    eps,
+                    lambda t: collectives.sum_shared(t, group),
+                )
+
+            bias = statistics.new_zeros(bias_shape) if for_bias else None
+            dx, dw, db = differentiate(norm, (x, weight, bias), (True, for_weight, for_bias), grad)
+            return dx if for_input else None, dw, db, *[None] * 5
+
+        if chosen is not None and not kernel_can_run_backward(grad, chosen.as_op):
+            chosen = None
+        projections, dw, db = stages.grad_sums(chosen, grad, x, mask, statistics, weight)
+        projections = collectives.gather(projections, group).sum(0)
+        return (
+            stages.grad_apply(chosen, grad, x, mask, statistics, weight, projections)
+            if for_input
+            else None,
+            shaped(dw, weight.shape) if for_weight else None,
+            shaped(db, bias_shape) if for_bias else None,
+            *[None] * 5,
+        )

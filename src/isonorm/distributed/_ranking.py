@@ -1,0 +1,145 @@
+"""The best classes among those of all ranks. Ties go to the lowest class, and NaN ranks first."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.collectives import Group
+from isonorm._core.errors import ArgumentError
+from isonorm._core.values import require
+from isonorm._ops.checks import check_input, checked_dim
+from isonorm._ops.routing import overridable
+
+from . import _shards as shards
+from ._exchange import FAULTS, Exchange
+
+
+def sharded_topk(
+    input: Tensor,
+    k: int,
+    dim: int = 1,
+    *,
+    class_offset: int | None = None,
+    process_group: Group = None,
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest values along `dim` over all ranks, in descending order, and their classes.
+
+    Every rank gets the same result, and the values are differentiable, counted once. `k` may exceed
+    a shard's width. `class_offset` is as in `sharded_cross_entropy`.
+
+    >>> sharded_topk(torch.tensor([[1.0, 5.0, 5.0, 3.0]]), 3)
+    (tensor([[5., 5., 3.]]), tensor([[1, 2, 3]]))
+    """
+    return _topk(input, k, dim, class_offset, process_group)
+
+
+def sharded_accuracy(
+    input: Tensor,
+    target: Tensor,
+    topk: Sequence[int] = (1,),
+    *,
+    ignore_index: int = -100,
+    class_offset: int | None = None,
+    process_group: Group = None,
+) -> Tensor:
+    """For each k in `topk`, the fraction of targets among the k best classes of all ranks.
+
+    Arguments are as in `sharded_cross_entropy`. With no target but `ignore_index` it is 0.
+
+    >>> logits = torch.tensor([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]])
+    >>> sharded_accuracy(logits, torch.tensor([0, 1]), topk=(1, 2))
+    tensor([0.5000, 1.0000])
+    """
+    correct, counted = count_correct(input, target, topk, ignore_index, class_offset, process_group)
+    return (correct.double() / counted.clamp_min(1)).float()
+
+
+@overridable
+def _topk(
+    x: Tensor, k: int, dim: int, class_offset: int | None, group: Group
+) -> tuple[Tensor, Tensor]:
+    exchange = Exchange(x, group)
+    try:
+        check_input(x)
+        if x.dim() == 0 or operator.index(k) < 0:
+            raise ArgumentError(
+                f"top-k needs k ≥ 0 and a dimension of classes: got k={k} for shape "
+                f"{tuple(x.shape)}."
+            )
+        dim = checked_dim(x, dim)
+        shards.check_offset(class_offset)
+    except FAULTS as error:
+        exchange.error = error
+    offset = shards.resolve_offset(exchange, dim, class_offset, k=k)
+    values, classes, total, _ = _best(exchange, dim, k, offset)
+    require(
+        total >= k,
+        torch.full_like(total, k),
+        "k must not exceed the classes of all ranks",
+        "Lower k.",
+    )
+    own = shards.pick(x, dim, classes, offset).value
+    return collectives.sum_once(own, group, values.to(x.dtype)), classes
+
+
+@overridable
+def count_correct(
+    x: Tensor,
+    target: Tensor,
+    topk: Sequence[int],
+    ignore_index: int,
+    class_offset: int | None,
+    group: Group,
+) -> tuple[Tensor, Tensor]:
+    """How many targets are among the best k, for each k, and how many targets count."""
+    exchange, dim = Exchange(x, group), shards.class_dim(x)
+    ks = [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
+    try:
+        if not ks or min(ks) < 1:
+            raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
+        target = shards.checked_target(x, target)
+        shards.check_offset(class_offset)
+    except FAULTS as error:
+        exchange.error, target = error, torch.zeros(shards.row_shape(x, dim), device=x.device)
+    most = max([0, *ks])
+    offset = shards.resolve_offset(exchange, dim, class_offset, topk=most)
+    _, classes, total, (targets,) = _best(exchange, dim, most, offset, target)
+    shards.check_targets(targets, total, ignore_index)
+    valid = target != ignore_index
+    hits = (classes == target) & valid
+    return torch.stack([hits.narrow(dim, 0, k).sum() for k in ks]), valid.sum()
+
+
+_NO_CLASS = 2**52  # fills up a shard of fewer than k classes, and loses every tie
+
+
+def _best(
+    exchange: Exchange, dim: int, k: int, offset: int, *extra: Tensor
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    """The best values, their classes, the number of classes, and every rank's `extra`."""
+    x = exchange.x.detach()
+    shape = (*x.shape[:dim], max(k, 0), *x.shape[dim:][1:])
+    values = torch.full(shape, -torch.inf, dtype=torch.float64, device=x.device)
+    classes, width = torch.full_like(values, _NO_CLASS), 0 if exchange.error else x.shape[dim]
+    if min(k, width) > 0:
+        index = _local_best(x, dim, min(k, width))
+        values.narrow(dim, 0, min(k, width)).copy_(x.gather(dim, index))
+        classes.narrow(dim, 0, min(k, width)).copy_(index + offset)
+    found, values, classes, *rest = exchange.gather([offset, width], values, classes, *extra)
+
+    classes, by_class = torch.cat(classes.long().unbind(), dim).sort(dim=dim)
+    values = torch.cat(values.unbind(), dim).gather(dim, by_class)
+    best = values.argsort(dim=dim, descending=True, stable=True).narrow(dim, 0, k)
+    return values.gather(dim, best), classes.gather(dim, best), shards.count_classes(found), rest
+
+
+def _local_best(x: Tensor, dim: int, k: int) -> Tensor:
+    """The indices of the k largest. `torch.topk` finds the last, but breaks ties at will."""
+    last, width = x.topk(k, dim).values.narrow(dim, k - 1, 1), x.shape[dim]
+    tied = (x == last) | (x.isnan() & last.isnan())
+    ahead = ~(x <= last) & ~last.isnan()
+    earliness = torch.arange(width, 0, -1, device=x.device).view(-1, *[1] * (x.dim() - dim - 1))
+    return torch.where(ahead, width + 1, torch.where(tied, earliness, 0)).topk(k, dim).indices

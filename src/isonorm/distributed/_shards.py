@@ -1,0 +1,127 @@
+"""Which classes each rank holds, and which rank holds each target."""
+
+import numbers
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.collectives import Group
+from isonorm._core.errors import ArgumentError
+from isonorm._core.values import require
+from isonorm._ops.checks import check_input
+
+from ._exchange import Exchange
+
+
+def class_range(num_classes: int, process_group: Group = None) -> range:
+    """The classes of this rank, split as `torch.chunk` splits. The last ranks may get none.
+
+    >>> class_range(10)
+    range(0, 10)
+    """
+    if operator.index(num_classes) < 0:
+        raise ArgumentError(f"num_classes must not be negative: got {num_classes}.")
+    width = -(-num_classes // collectives.world_size(process_group))
+    start = min(collectives.rank(process_group) * width, num_classes)
+    return range(start, min(start + width, num_classes))
+
+
+def check_offset(class_offset: int | None) -> None:
+    if class_offset is not None and (
+        not isinstance(class_offset, numbers.Integral | torch.SymInt) or class_offset < 0
+    ):
+        raise ArgumentError(
+            f"class_offset must be the index of this rank's first class: got {class_offset!r}. "
+            "Pass class_range(num_classes).start."
+        )
+
+
+def class_dim(x: Tensor) -> int:
+    """As in torch's cross entropy: (C,), (N, C) or (N, C, *)."""
+    return 1 if x.dim() > 1 else 0
+
+
+def row_shape(x: Tensor, dim: int) -> tuple[int, ...]:
+    return (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+
+
+def checked_target(x: Tensor, target: Tensor) -> Tensor:
+    """The targets as int64, with a dimension of size 1 where the classes are."""
+    check_input(x)
+    if x.dim() == 0:
+        raise ArgumentError("the input must have shape (C,), (N, C) or (N, C, *): got a scalar.")
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target must be a tensor: got {type(target).__name__}.")
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise ArgumentError(
+            f"target must hold class indices: got {target.dtype}. Probabilities are not supported."
+        )
+    dim = class_dim(x)
+    shape = (*x.shape[:dim], *x.shape[dim + 1 :])
+    if target.shape != shape or target.device != x.device:
+        raise ArgumentError(
+            f"target must have shape {shape} and lie on {x.device}, for an input of shape "
+            f"{tuple(x.shape)}: got {tuple(target.shape)} on {target.device}."
+        )
+    return target.long().unsqueeze(dim)
+
+
+def resolve_offset(exchange: Exchange, dim: int, class_offset: int | None, **settings: int) -> int:
+    """This rank's first class. If it is not given, the ranks exchange and compare their sizes."""
+    if class_offset is not None:
+        return 0 if exchange.error else class_offset
+    if collectives.world_size(exchange.group) == 1:
+        return 0
+    widths, _ = exchange.sizes(dim, settings)
+    return sum(widths[: collectives.rank(exchange.group)])
+
+
+def count_classes(shards: Tensor) -> Tensor:
+    """The number of classes, from each rank's (offset, width). Those must fit together."""
+    offset, width = shards.long().unbind(1)
+    # Whatever starts at or before a shard must fill the classes up to its end.
+    filled = (width * (offset <= offset[:, None])).sum(1)
+    require(
+        (width == 0) | (filled == offset + width),
+        offset,
+        "each class_offset must be the number of classes before that shard",
+        "Pass class_range(num_classes).start, or leave class_offset out.",
+    )
+    return width.sum()
+
+
+def check_targets(targets: Tensor, classes: Tensor, ignore_index: int) -> None:
+    """Check every rank's targets, so that all ranks find the same fault."""
+    targets = targets.long()
+    require(
+        (targets == ignore_index) | ((targets >= 0) & (targets < classes)),
+        targets,
+        "a target must be ignore_index, or a class of one of the shards",
+        "Targets count the classes of all ranks, from 0.",
+    )
+    require(
+        targets == targets[0],
+        targets,
+        "every rank must pass the same targets as rank 0",
+        "Join the ranks' batches with all_cat first.",
+    )
+
+
+class Picked(NamedTuple):
+    """One element of each row of a shard, or 0 if the class belongs to another rank."""
+
+    column: Tensor  # within the shard
+    owned: Tensor
+    value: Tensor
+
+
+def pick(x: Tensor, dim: int, classes: Tensor, offset: int, valid: Tensor | None = None) -> Picked:
+    index = classes - offset
+    owned = (index >= 0) & (index < x.shape[dim])
+    owned = owned if valid is None else owned & valid
+    index = torch.where(owned, index, 0)
+    value = x.gather(dim, index) if x.shape[dim] > 0 else x.sum(dim, keepdim=True)
+    return Picked(index, owned, torch.where(owned, value, 0.0))

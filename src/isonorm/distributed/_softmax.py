@@ -1,0 +1,100 @@
+"""Log-softmax over classes that are split across ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.collectives import Group
+from isonorm._core.errors import ArgumentError
+from isonorm._core.masks import checked_mask
+from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._ops import stages
+from isonorm._ops.autograd import kernel_can_run_backward
+from isonorm._ops.checks import autocast, check_input, checked_dim
+from isonorm._ops.routing import Route, overridable, route
+from isonorm._reference.common import nonzero, select, widened
+
+from ._exchange import FAULTS, Exchange
+from ._shards import row_shape
+
+
+def sharded_log_softmax(
+    input: Tensor, dim: int = 1, *, mask: Tensor | None = None, process_group: Group = None
+) -> Tensor:
+    """This rank's shard of the log-softmax over the classes of all ranks.
+
+        y = x − log Σ exp(x)
+
+    Shards may have any width, including 0. All other sizes must agree, which is not checked. It
+    takes one collective forward and one backward. `mask` is as in `functional.log_softmax`.
+
+    >>> sharded_log_softmax(torch.zeros(1, 2)).exp()
+    tensor([[0.5000, 0.5000]])
+    """
+    return log_softmax(input, mask, dim, 0.0, process_group)
+
+
+@overridable
+def log_softmax(
+    x: Tensor, mask: Tensor | None, dim: int, extra_mass: float, group: Group
+) -> Tensor:
+    """`extra_mass` is added to Σ exp(x − max x)."""
+    exchange, chosen = Exchange(x, group), None
+    if x.dim() == 0:
+        raise ArgumentError("the input must have a dimension of classes: got a scalar.")
+    dim = checked_dim(x, dim)
+    try:
+        check_input(x)
+        (x,) = autocast(x, ("cuda", "xpu", "mps"))
+        mask = None if mask is None else checked_mask(x, mask, (), exchange.require)
+        chosen = route(x, mask)
+        local = stages.reduce(chosen, x.detach(), mask, dim, None, False)[:2]
+    except FAULTS as error:
+        exchange.error, local = error, torch.zeros(2, *row_shape(x, dim), device=x.device)
+    peak, mass = merged_exponentials(*exchange.gather(local)[0].unbind(1))
+    mass = torch.where(mass == 0, 0.0, mass + extra_mass)
+    return _LogSoftmax.apply(x, mask, dim, peak, mass, extra_mass, chosen, group)
+
+
+def probabilities(
+    x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, extra_mass: float, group: Group
+) -> Tensor:
+    """This rank's shard of the softmax, in a form that autograd can follow across ranks."""
+    powers = select(mask, widened(x, mask) - peak, -torch.inf).exp()
+    mass = collectives.sum_shared(powers.sum(dim, keepdim=True), group)
+    return powers / nonzero(mass + extra_mass)
+
+
+class _LogSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        mask: Tensor | None,
+        dim: int,
+        peak: Tensor,
+        mass: Tensor,
+        extra_mass: float,
+        chosen: Route | None,
+        group: Group,
+    ) -> Tensor:
+        ctx.save_for_backward(x, mask, peak, mass)
+        ctx.settings = dim, extra_mass, chosen, group
+        return stages.subtract(chosen, x, mask, dim, peak, nonzero(mass).log())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, mask, peak, mass = ctx.saved_tensors
+        dim, extra_mass, chosen, group = ctx.settings
+        mask = mass != 0 if mask is None else mask & (mass != 0)  # a row of −inf has no gradient
+        local = select(mask, grad).sum(dim, keepdim=True, dtype=computed_dtype(x.dtype)).double()
+        if torch.is_grad_enabled():
+            pull = collectives.sum_gradient(local, group)
+            dx = select(mask, grad - probabilities(x, mask, dim, peak, extra_mass, group) * pull)
+            return dx.to(x.dtype), *[None] * 7
+        if chosen is not None and not kernel_can_run_backward(grad, chosen.as_op):
+            chosen = None
+        scale = -collectives.gather(local, group).sum(0) / nonzero(mass)
+        return stages.distribute(chosen, x, mask, dim, peak, scale, None, None, grad), *[None] * 7

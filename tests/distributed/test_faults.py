@@ -1,0 +1,90 @@
+"""A fault on one rank raises the same error on all, and leaves the group usable."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import isonorm
+from isonorm import distributed as D
+
+from ..support.ranks import from_all, on_ranks
+
+X, LOGITS, TARGET = torch.arange(24.0).view(2, 4, 3), torch.ones(2, 4), torch.tensor([1, 5])
+
+# name: (a call with good arguments, what the last rank passes instead, the message)
+FAULTS = {
+    "length": ("norm", dict(lengths=[1, 9]), "on rank .*got 9"),
+    "mask value": ("norm", dict(mask=torch.full((2, 3), 2)), "got 2"),
+    "mask shape": ("norm", dict(mask=torch.ones(5)), r"got \(5,\)"),
+    "mask type": ("norm", dict(mask=[1]), "must be a tensor"),
+    "channels": ("norm", dict(input=torch.ones(2, 7, 3)), "7 channels"),
+    "dimensions": ("norm", dict(input=torch.ones(4)), "at least 2 dimensions"),
+    "norm dtype": ("norm", dict(input=X.bfloat16()), "dtype.*bfloat16"),
+    "group length": ("group", dict(lengths=[-1, 2]), "got -1"),
+    "softmax mask": ("softmax", dict(mask=LOGITS * 3), "got 3"),
+    "target": ("loss", dict(target=torch.tensor([1, 99])), "got 99"),
+    "negative target": ("offset loss", dict(target=torch.tensor([-1, 5])), "got -1"),
+    "other target": ("offset loss", dict(target=torch.tensor([1, 4])), "same targets"),
+    "target shape": ("offset loss", dict(target=TARGET[:1]), r"got \(1,\)"),
+    "target dtype": ("loss", dict(target=TARGET.float()), "class indices"),
+    "nll target shape": ("nll", dict(target=TARGET[:1]), r"got \(1,\)"),
+    "weight": ("offset loss", dict(weight=torch.ones(8)), "this rank's slice"),
+    "offset": ("offset loss", dict(class_offset=1), "class_offset"),
+    "reduction": ("offset loss", dict(reduction="sum"), "agree on ignore_index, reduction"),
+    "rows": ("loss", dict(input=torch.ones(1, 4), target=TARGET[:1]), r"shape.*\(1, 4\)"),
+    "16-bit": ("offset loss", dict(input=LOGITS.half()), "dtype.*float16"),
+    "k": ("topk", dict(k=3), "agree on k"),
+    "accuracy target": ("accuracy", dict(target=torch.tensor([1, 99])), "got 99"),
+    "accuracy shape": ("accuracy", dict(target=TARGET[:1]), r"got \(1,\)"),
+    "cat shape": ("cat", dict(input=torch.ones(2, 5)), r"shape.*\(2, 5\)"),
+    "cat rank": ("cat", dict(input=torch.ones(2, 4, 1)), r"shape.*\(2, 4, 1\)"),
+    "cat dtype": ("cat", dict(input=LOGITS.int()), "dtype.*int32"),
+    "cat dim": ("cat", dict(dim=2), "Dimension out of range"),
+}
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_rank_raises_the_same_error(rank, size, fault):
+    layer, loss = isonorm.SyncBatchNorm(4), dict(input=LOGITS, target=TARGET)
+    known = loss | dict(class_offset=4 * rank)
+    kind, bad, message = FAULTS[fault]
+    function, good = {
+        "norm": (layer, dict(input=X)),
+        "group": (D.sync_group_norm, dict(input=X, num_groups=2)),
+        "softmax": (D.sharded_log_softmax, dict(input=LOGITS)),
+        "loss": (D.sharded_cross_entropy, loss),
+        "offset loss": (D.sharded_cross_entropy, known),
+        "nll": (D.sharded_nll_loss, known),
+        "topk": (D.sharded_topk, dict(input=LOGITS, k=2)),
+        "accuracy": (D.sharded_accuracy, known),
+        "cat": (D.all_cat, dict(input=LOGITS)),
+    }[kind]
+    with pytest.raises(ValueError, match=message) as caught:
+        function(**good | (bad if rank == size - 1 else {}))
+    assert len(set(from_all(str(caught.value)))) == 1
+    assert_close(layer.state_dict(), nn.BatchNorm1d(4).state_dict(), rtol=0, atol=0)
+    function(**good)
+
+
+@on_ranks(2)
+def test_k_beyond_all_classes(rank, size):
+    with pytest.raises(ValueError, match="got 9"):
+        D.sharded_topk(LOGITS, 9)
+
+
+@on_ranks(3, last_rank_dies=True)
+def test_survivors_raise_and_keep_their_statistics(rank, size):
+    layer = isonorm.SyncBatchNorm(4)
+    layer(X)
+    before = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    torch.distributed.barrier()
+    if rank == size - 1:
+        os._exit(1)
+    with pytest.raises(RuntimeError):
+        layer(X + 1)
+    assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    torch.distributed.destroy_process_group()  # as a process that exits on the error would

@@ -1,0 +1,180 @@
+"""Synced norms give what one process gives on the joined data."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import isonorm
+from isonorm.distributed import sync_batch_norm, sync_group_norm
+
+from ..support.inputs import each_dtype, each_layout, laid_out, make_mask
+from ..support.norms import BY_NAME
+from ..support.oracle import BOUNDS, assert_within
+from ..support.ranks import (
+    assert_near,
+    expect_collectives,
+    from_all,
+    leaf,
+    on_ranks,
+    summed,
+    uneven,
+)
+
+# Each rank's lengths. Each pads to a size of its own.
+SPLITS = {
+    "uneven": [[5], [9, 2, 7, 1, 3, 9, 4], [20, 11]],
+    "no samples": [[], [6, 3, 6, 1], [2]],
+    "only padding": [[4, 2], [0, 0], [3]],
+}
+
+
+def joined_batch_norm(theirs, clips, grads):
+    x = leaf(torch.cat(clips, 1).T, torch.float64)
+    y = theirs(x)
+    y.backward(torch.cat(grads, 1).T.double())
+    return (t.T.split([clip.shape[1] for clip in clips], 1) for t in (y.detach(), x.grad))
+
+
+def padded(clips, frames, dtype):
+    batch = torch.full((len(clips), 4, frames), torch.nan, dtype=dtype)
+    for sample, clip in zip(batch, clips, strict=True):
+        sample[:, : clip.shape[1]] = clip
+    return batch
+
+
+@on_ranks(1, 2, 3)
+@pytest.mark.parametrize("split", SPLITS)
+@each_layout
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_batch_norm_of_the_joined_batch(rank, size, split, layout, dtype):
+    everyone = SPLITS[split][-size:]
+    lengths, first = everyone[rank], sum(map(len, everyone[:rank]))
+    own, frames = slice(first, first + len(lengths)), max([*lengths, 3])
+    ours = isonorm.SyncBatchNorm(4, momentum=None, dtype=torch.promote_types(dtype, torch.float32))
+    theirs = nn.BatchNorm1d(4, momentum=None).double()
+    with torch.no_grad():
+        theirs.weight.copy_(ours.weight.uniform_(0.5, 2))
+    for backend in "cpu", "reference" if rank else "cpu":  # routes may differ by rank
+        clips = [(torch.randn(4, n) + 3 * r).to(dtype) for r, ns in enumerate(everyone) for n in ns]
+        grads = list(map(torch.randn_like, clips))
+        x = laid_out(padded(clips[own], frames, dtype), layout).requires_grad_()
+        with isonorm.use_backend(backend), expect_collectives(1):
+            y = ours(x, lengths=lengths)
+        with expect_collectives(1):
+            y.backward(padded(grads[own], frames, dtype))
+        for got, wanted in zip((y, x.grad), joined_batch_norm(theirs, clips, grads), strict=True):
+            assert_near(got, padded(wanted[own], frames, torch.float64).nan_to_num(), dtype)
+    for name, parameter in ours.named_parameters():
+        assert_near(summed(parameter.grad), theirs.get_parameter(name).grad, parameter.dtype)
+    for name, buffer in ours.named_buffers():
+        assert_near(buffer, theirs.get_buffer(name), ours.weight.dtype)
+        assert all(torch.equal(buffer, other) for other in from_all(buffer))
+    with expect_collectives(0):
+        ours.eval()(x, lengths=lengths)
+
+
+def synced(name, x, weight, bias, mask, group=None):
+    if name == "batch":
+        return sync_batch_norm(x, None, None, weight, bias, True, mask=mask, process_group=group)
+    groups = {"group": 2, "instance": x.shape[1]}[name]
+    return sync_group_norm(x, groups, weight, bias, mask=mask, process_group=group)
+
+
+def own_part(name, tensor, rank, size, empty=False):
+    dim = 0 if name == "batch" else 2
+    return tensor.split(uneven(tensor.shape[dim], size, empty), dim)[rank]
+
+
+each_name = pytest.mark.parametrize("name", ["batch", "group", "instance"])
+
+
+@on_ranks(1, 2, 3)
+@each_name
+@pytest.mark.parametrize("empty", [False, True])
+def test_first_and_second_derivatives(rank, size, name, empty):
+    x, grad, direction = torch.randn(3, 5, 4, 7, dtype=torch.float64)
+    mask, (weight, bias) = make_mask("holes", x.shape), torch.randn(2, 4, dtype=torch.float64)
+
+    def derivatives(call, part, total):
+        inputs = leaf(part(x)), leaf(weight), leaf(bias)
+        loss = (call(*inputs, part(mask)).sin() * part(grad)).sum()
+        plain = torch.autograd.grad(loss, inputs, retain_graph=True)
+        first = torch.autograd.grad(loss, inputs, create_graph=True)
+        second = torch.autograd.grad((first[0] * part(direction)).sum() + first[1].sum(), inputs)
+        return [(dx, total(dw), total(db)) for dx, dw, db in (plain, first, second)]
+
+    def part(tensor):
+        return own_part(name, tensor, rank, size, empty)
+
+    wanted = derivatives(BY_NAME[name].call, lambda t: t, lambda t: t)
+    got = derivatives(lambda *args: synced(name, *args), part, summed)
+    assert_close(got, [(part(dx), dw, db) for dx, dw, db in wanted], rtol=1e-9, atol=1e-9)
+
+
+@on_ranks(3)
+@each_name
+@each_dtype
+def test_large_means_huge_values_and_constants(rank, size, name, dtype):
+    noise, largest = torch.randn(5, 4, 31, dtype=torch.float64), torch.finfo(dtype).max
+    for x in noise + min(1e6, 100 / torch.finfo(dtype).eps ** 0.8), noise / 5 * largest:
+        x = x.to(dtype)
+        wanted = own_part(name, BY_NAME[name].call(x.double(), None, None, None), rank, size)
+        y = synced(name, own_part(name, x, rank, size), None, None, None)
+        assert_within("the output", y, wanted, wanted.abs().clamp_min(1), BOUNDS[dtype][0])
+    constant = own_part(name, torch.full_like(x, 0.1), rank, size, empty=True)
+    assert (synced(name, constant, None, None, None) == 0).all()
+
+
+@on_ranks(2)
+def test_too_few_values_over_all_ranks(rank, size):
+    layer, fresh = isonorm.SyncBatchNorm(4), nn.BatchNorm1d(4).state_dict()
+    assert (layer(torch.randn(2, 4, 3), lengths=[rank, 0]) == 0).all()
+    with pytest.raises(ValueError, match="more than 1 value"):
+        layer(torch.randn(rank, 4))
+    assert_close(layer.state_dict(), fresh, rtol=0, atol=0)
+    layer(torch.randn(0, 4))  # torch counts an empty batch
+    assert_close(layer(torch.full((1, 4), 100.0 * rank)), torch.full((1, 4), 2.0 * rank - 1))
+    assert layer.num_batches_tracked == 2
+
+
+@on_ranks(2)
+def test_a_rank_whose_input_needs_no_gradient_still_serves_the_other(rank, size):
+    x, grad = torch.randn(2, 6, 4)
+    whole, own = leaf(x), x.chunk(2)[rank].requires_grad_(rank == 0)
+    nn.BatchNorm1d(4)(whole).backward(grad)
+    isonorm.SyncBatchNorm(4)(own).backward(grad.chunk(2)[rank])
+    assert_close(own.grad, None if rank else whole.grad[:3])
+
+
+@on_ranks(3)
+def test_convert_on_a_subgroup_then_copy_and_revert(rank, size):
+    group, x = dist.new_group([0, 2]), torch.randn(3, 2, 4, 5, 5)
+    if rank == 1:
+        with pytest.raises(ValueError, match="belongs to"):
+            isonorm.SyncBatchNorm(4, process_group=group)(x[1])
+        return
+    model = nn.Sequential(nn.BatchNorm2d(4), isonorm.BatchNorm2d(4), nn.SyncBatchNorm(4))
+    isonorm.convert(model, sync=True, process_group=group)
+    twin = copy.deepcopy(model)
+    assert all(type(layer) is isonorm.SyncBatchNorm for layer in twin)
+    assert all(layer.process_group is group for layer in twin)
+    assert twin[0].weight is not model[0].weight
+    assert_close(twin[0](x[rank]), nn.BatchNorm2d(4)(x[::2].flatten(0, 1)).chunk(2)[rank // 2])
+    assert list(map(type, isonorm.revert(twin))) == [nn.BatchNorm2d] * 2 + [nn.SyncBatchNorm]
+    assert copy.deepcopy(twin[0]).state_dict().keys() == model[0].state_dict().keys()
+
+
+@on_ranks(2)
+def test_ddp_accepts_it_on_cpu(rank, size):
+    model, x = (
+        nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).double(),
+        torch.randn(8, 3).double(),
+    )
+    ddp = nn.parallel.DistributedDataParallel(isonorm.convert(copy.deepcopy(model), sync=True))
+    (ddp(x.split([1, 7])[rank]).sin().sum() * size).backward()
+    model(x).sin().sum().backward()
+    assert_close([p.grad for p in ddp.parameters()], [p.grad for p in model.parameters()])
