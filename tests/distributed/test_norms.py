@@ -66,8 +66,14 @@ def test_batch_norm_of_the_joined_batch(rank, size, split, layout, dtype):
             y = ours(x, lengths=lengths)
         with expect_collectives(1):
             y.backward(padded(grads[own], frames, dtype))
-        for got, wanted in zip((y, x.grad), joined_batch_norm(theirs, clips, grads), strict=True):
-            assert_near(got, padded(wanted[own], frames, torch.float64).nan_to_num(), dtype)
+        wanted_y, wanted_dx = (
+            padded(t[own], frames, torch.float64).nan_to_num()
+            for t in joined_batch_norm(theirs, clips, grads)
+        )
+        assert_near(y, wanted_y, dtype)
+        rstd = (torch.cat(clips, 1).double().var(1, correction=0) + 1e-5).rsqrt()
+        scale = rstd * torch.cat(grads, 1).abs().amax(1) * theirs.weight.detach()
+        assert_within("the input gradient", x.grad, wanted_dx, scale[:, None], BOUNDS[dtype][1])
     for name, parameter in ours.named_parameters():
         assert_near(summed(parameter.grad), theirs.get_parameter(name).grad, parameter.dtype)
     for name, buffer in ours.named_buffers():
