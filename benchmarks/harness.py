@@ -77,6 +77,7 @@ def report(cases: Iterable[Case], seconds: float, rounds: int = 5) -> Iterator[s
     for group in sorted(ratios, key="all".__eq__):
         values = ratios[group].values()
         yield _row(group, *(f"{statistics.geometric_mean(v):.2f}× ({min(v):.2f}×)" for v in values))
+    yield ""
 
 
 def _header(*titles: str) -> Iterator[str]:

@@ -64,6 +64,7 @@ def batch_norm(shape, layout) -> Case:
 
     contestants = {
         OURS: training_step(lambda: synced(x, lengths=lengths), (x, *synced.parameters()), grad),
+        "local": training_step(lambda: local(x, lengths=lengths), (x, *local.parameters()), grad),
         "local + two collectives": local_and_collectives,
     }
     return Case("synced batch norm", f"{'×'.join(map(str, shape))} {layout}", contestants)
