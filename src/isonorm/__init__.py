@@ -16,6 +16,7 @@ from isonorm._nn.row import L2Norm, LayerNorm, RMSNorm
 from isonorm._nn.softmax import LogSoftmax, Softmax
 from isonorm._nn.synced import SyncBatchNorm
 from isonorm._ops.routing import use_backend
+from isonorm._padded import PaddedTensor, PaddingError, as_padded, check, pad, register_rule
 
 __all__ = [
     "BatchNorm1d",
@@ -28,14 +29,20 @@ __all__ = [
     "L2Norm",
     "LayerNorm",
     "LogSoftmax",
+    "PaddedTensor",
+    "PaddingError",
     "RMSNorm",
     "Softmax",
     "SyncBatchNorm",
+    "as_padded",
+    "check",
     "compat",
     "convert",
     "distributed",
     "functional",
     "lengths_to_mask",
+    "pad",
+    "register_rule",
     "revert",
     "use_backend",
 ]

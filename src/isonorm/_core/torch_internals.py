@@ -1,7 +1,7 @@
 """Every private torch hook that isonorm relies on, so that an upgrade has one file to check."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 _C = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -77,3 +78,69 @@ def assert_async(condition: Tensor, message: str) -> None:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which only prepares for `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def subclasses_ignored() -> Any:
+    """A context in which torch's functions treat tensor subclasses as plain tensors."""
+    return _C.DisableTorchFunctionSubclass()
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor, or any view of its memory, has been written in place."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+# What torch's own layers, checkpointing and compiler ask of a tensor, none of which reads values.
+TENSOR_QUESTIONS = (
+    Tensor._version.__get__,  # type: ignore[attr-defined]
+    Tensor._base.__get__,  # type: ignore[union-attr]
+    Tensor._is_view,
+    Tensor._is_zerotensor,
+    torch._is_functional_tensor,
+    torch._nested_tensor_from_mask_left_aligned,
+)
+ALL_TRUE = torch._is_all_true  # how `torch.distributions` validates its arguments
+# What `torch.compile` makes of `F.pad` and `torch.split`.
+NATIVE_PAD, NATIVE_SPLIT = _C._nn.pad, _C._VariableFunctions.split  # type: ignore[attr-defined]
+
+
+def evaluated_while_compiling(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the cost of importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """The compiler may inline it. After a graph break it runs eagerly, with all that it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@evaluated_while_compiling
+def admit_to_compiled_graphs(subclass: type) -> bool:
+    """Let a graph take this subclass as an input, as it must after a graph break.
+
+    A graph's first run is watched by a lint for custom ops. It leaves any type that it does not
+    list to that type's `__torch_dispatch__`, and fails if there is none.
+    """
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    handled = getattr(runtime_wrappers, "HANDLED_TYPES", (subclass,))
+    if subclass not in handled:
+        runtime_wrappers.HANDLED_TYPES = (*handled, subclass)  # type: ignore[attr-defined,assignment]
+    return True
+
+
+def saving_through_hooks() -> bool:
+    """Whether an `autograd.Function`'s forward is running, and hooks will pack what it saves."""
+    return (
+        not _C._is_fwd_grad_enabled()
+        and not torch.is_inference_mode_enabled()
+        and _C._autograd._top_saved_tensors_default_hooks(False) is not None
+    )

@@ -1,0 +1,187 @@
+"""Compare a batched run with unpadded runs, module by module."""
+
+import contextlib
+import copy
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from isonorm._core.errors import ArgumentError
+
+from .batching import pad
+from .compare import error, tensors_in
+from .errors import PaddingError
+from .report import Report, Row
+from .tensor import PaddedTensor
+
+_RTOL = {torch.float64: 1e-6, torch.float32: 5e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+class _Call(NamedTuple):
+    kind: str
+    caller: tuple[str, int]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def check(
+    model: nn.Module,
+    samples: Iterable[Tensor],
+    dim: int | Sequence[int] = 0,
+    *,
+    run: Callable[[nn.Module, PaddedTensor], Any] | None = None,
+    rtol: float | None = None,
+) -> Report:
+    """Find out whether padding changes a model's answer, and which module lets it in first.
+
+    The model runs in eval mode, without gradients, on the padded batch and then on each sample
+    alone. Its modes, buffers, parameters and attributes, and the random state, are put back.
+
+    Args:
+        model: Any module. Every output of every submodule is compared, and kept until then.
+        samples: At least two tensors, of different sizes.
+        dim: The variable dimension of a sample, or a tuple of them, as in `pad`.
+        run: `run(model, batch)` calls the model, by default as `model(batch)`. To audit your own
+            masking, pass it `batch.filled()` with `batch.mask` or `batch.lengths`.
+        rtol: The largest error that counts as rounding, relative to an output's largest value. By
+            the narrowest dtype: 1e-6 for float64, 5e-4 for float32, 2e-2 and 1e-1 for float16
+            and bfloat16.
+
+    Returns:
+        A report with `ok`, `max_error` and `first_leak`, which prints as a table.
+
+    Raises:
+        PaddingError: If the model uses an operation that cannot be followed. A note names the
+            module.
+
+    >>> model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.GroupNorm(2, 4))
+    >>> clips = [torch.randn(2, 50), torch.randn(2, 30)]
+    >>> check(model, clips, dim=1).ok
+    True
+    >>> check(model, clips, dim=1, run=lambda model, batch: model(batch.filled())).first_leak
+    '1'
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module: got {type(model).__name__}. Wrap it in one.")
+    if rtol is not None and not rtol >= 0:
+        raise ArgumentError(f"rtol must be non-negative: got {rtol}.")
+    samples = list(samples)
+    batch = pad(samples, dim).detach()
+    if all(sample.shape == samples[0].shape for sample in samples):
+        raise ArgumentError(
+            f"check needs samples of different sizes, or nothing is padded: got {len(samples)} of "
+            f"shape {tuple(samples[0].shape)}. Add a shorter one."
+        )
+
+    batched = _calls(model, run, batch)
+    rows: dict[tuple[str, int], Row] = {}
+    input_errors: dict[tuple[str, int], float] = {}
+    for n, sample in enumerate(samples):
+        # By default the sample runs as a plain tensor, so no rule has a part in the reference.
+        single = (
+            sample.detach().unsqueeze(0).clone() if run is None else pad([sample], dim).detach()
+        )
+        for key, alone in _calls(model, run, single).items():
+            if key not in batched:
+                continue
+            call = batched[key]
+            worst = _worst(call.outputs, alone.outputs, n, len(samples))
+            if worst is not None and (key not in rows or worst > rows[key].error):
+                rows[key] = Row(key[0], call.kind, worst, n)
+            before = _worst(call.inputs, alone.inputs, n, len(samples)) or 0.0
+            input_errors[key] = max(input_errors.get(key, 0.0), before)
+    if not rows:
+        raise ArgumentError(
+            "check found no output with a batch dimension to compare. Have run= return a tensor "
+            "with a row per sample."
+        )
+
+    if rtol is None:
+        dtypes = {x.dtype for call in batched.values() for x in call.outputs}
+        rtol = max(_RTOL.get(dtype, 0.0) for dtype in dtypes | {torch.float64})
+    order = [key for key in batched if key in rows]
+    leak = next((key for key in order if rows[key].error > rtol), None)
+    # A module whose input is already wrong is not to blame: the code that called it is.
+    while leak is not None and leak[0] and input_errors.get(leak, 0.0) > rtol:
+        leak = batched[leak].caller
+    return Report(leak and leak[0], rtol, tuple(rows[key] for key in order))
+
+
+def _worst(batched: list[Tensor], alone: list[Tensor], n: int, samples: int) -> float | None:
+    if (
+        len(batched) == samples
+        and len(alone) == 1
+        and error(batched[0], alone[0], n, samples) is None
+    ):
+        batched, n, samples = [batched[n][None]], 0, 1  # a list with an entry per sample
+        alone = [alone[0][None]]
+    errors = [error(a, b, n, samples) for a, b in zip(batched, alone, strict=False)]
+    return max((e for e in errors if e is not None), default=None)
+
+
+def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _Call]:
+    """Run the model once. Calls are keyed by name and repeat, in the order in which they return."""
+    names = {module: name for name, module in model.named_modules()}
+    calls: dict[tuple[str, int], _Call] = {}
+    repeats: Counter[str] = Counter()
+    stack: list[tuple[tuple[str, int], list[Tensor]]] = [(("", -1), [])]
+
+    def copies(value: Any) -> list[Tensor]:
+        return [x.detach().clone() for x in tensors_in(value)]  # a later layer may work in place
+
+    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+        name = names[module]
+        stack.append(((name, repeats[name]), copies(list(tensors_in((args, kwargs)))[:1])))
+        repeats[name] += 1
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        key, inputs = stack.pop()
+        calls[key] = _Call(type(module).__name__, stack[-1][0], inputs, copies(output))
+
+    with _restored(model), torch.no_grad(), contextlib.ExitStack() as hooks:
+        model.eval()
+        for module in names:
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(leave))
+        try:
+            output = model(batch) if run is None else run(model, batch)
+        except PaddingError as refusal:
+            refusal.add_note(f"It was raised in {stack[-1][0][0] or 'the model itself'}.")
+            raise
+        if run is not None or ("", 0) not in calls:
+            calls["", -1] = _Call("", ("", -1), [], copies(output))
+    return calls
+
+
+@contextlib.contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    """Undo what a forward pass may change, even in eval mode: caches, observers, random state."""
+    # A module's dict, and the containers in it: those of its buffers and hooks, and its own.
+    containers = [
+        (container, copy.copy(container))
+        for module in model.modules()
+        for container in (vars(module), *vars(module).values())
+        if type(container) in (dict, OrderedDict, list, set)
+    ]
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
+        raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")
+    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    kind = next(iter(devices)).type if devices else "cuda"
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        for container, saved in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(saved)
+        for tensor, value in zip(tensors, values, strict=True):
+            if tensor.shape != value.shape:  # as observers resize theirs
+                tensor.data = value.to(tensor.device)
+            elif not torch.equal(tensor.detach().cpu(), value):
+                tensor.detach().copy_(value)

@@ -1,0 +1,166 @@
+"""What several kinds of rule share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batching import grown
+from ..errors import Refusal, require, require_lengths
+from ..fill import fill
+from ..padding import Dim, Factor, Padding, is_padded, is_scattered, joined, require_unit
+from ..tensor import PaddedTensor, dims_of, filled, padding_of, samples_of, sealed, wrap
+
+
+def axis(d: int, rank: int) -> int:
+    if not -rank <= d < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
+            f"but got {d})"
+        )
+    return d % rank
+
+
+def axes(dim: Any, rank: int) -> list[int]:
+    """A `dim` argument as a list. None and () mean all, as in a reduction."""
+    if isinstance(dim, list | tuple):
+        return [axis(d, rank) for d in dim] or list(range(rank))
+    return list(range(rank)) if dim is None else [axis(dim, rank)]
+
+
+def listed(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The sizes or dimensions of `view(2, 3)`, `view((2, 3))` or `view(size=(2, 3))`."""
+    values = list(args) or [v for v in kwargs.values() if isinstance(v, list | tuple)]
+    return list(values[0] if values and isinstance(values[0], list | tuple) else values)
+
+
+def repeated(value: Any, count: int) -> list[Any]:
+    """A setting that is given once, or once per spatial dimension."""
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return values * count if len(values) == 1 else values
+
+
+def each(result: Any, mark: Callable[[Tensor], Tensor]) -> Any:
+    """Mark a result, or each tensor of one such as (values, indices)."""
+    if isinstance(result, Tensor):
+        return mark(result)
+    return type(result)([mark(tensor) for tensor in result])
+
+
+def lowest(dtype: torch.dtype) -> Any:
+    if dtype == torch.bool:
+        return False
+    return -torch.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def highest(dtype: torch.dtype) -> Any:
+    if dtype == torch.bool:
+        return True
+    return torch.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def aligned(operands: Sequence[tuple[Tensor, Sequence[Any]]]) -> dict[Any, Dim]:
+    """Line operands up by a label for each dimension. Return what each label then holds."""
+    sizes: dict[Any, int] = {}
+    for tensor, labels in operands:
+        for label, size in zip(labels, tensor.shape, strict=True):
+            if label in sizes and size != 1 and sizes[label] != 1 and size != sizes[label]:
+                raise RuntimeError(
+                    f"The size of tensor a ({sizes[label]}) must match the size of tensor b "
+                    f"({size}): got shapes {[tuple(t.shape) for t, _ in operands]}"
+                )
+            if label not in sizes or size != 1:
+                sizes[label] = size
+    held: dict[Any, Dim] = dict.fromkeys(sizes, ())
+    for tensor, labels in operands:
+        if isinstance(tensor, PaddedTensor):
+            for label, size, dim in zip(labels, tensor.shape, dims_of(tensor), strict=True):
+                if size == sizes[label]:
+                    held[label] = joined(held[label], dim)
+                else:
+                    require_unit(dim)
+    for label, dim in held.items():
+        if len(dim) > 1 and is_scattered(dim):
+            for tensor, labels in operands:
+                if label in labels:
+                    _require_constant(tensor, list(labels).index(label))
+    return held
+
+
+def _require_constant(x: Tensor, d: int) -> None:
+    """Along a flattened image, there is no telling which entries of a plain tensor are whose."""
+    if x.shape[d] == 1 or x.stride(d) == 0 or is_padded(dims_of(x)[d]):
+        return
+    values = filled(x, 0) if isinstance(x, PaddedTensor) else x
+    require(
+        (values == values.narrow(d, 0, 1)).all(),
+        "an unpadded operand must not vary along a dimension into which a padded one was flattened",
+        "Apply it before flattening.",
+    )
+
+
+def broadcast(operands: Sequence[Tensor]) -> list[Dim]:
+    """The dimensions of the operands, broadcast together."""
+    held = aligned([(x, range(-x.dim(), 0)) for x in operands])
+    return [held[d] for d in range(-len(held), 0)]
+
+
+def covers(x: Tensor, padding: Padding) -> bool:
+    """Whether `x`, once broadcast, is padding wherever `padding` is."""
+    if not isinstance(x, PaddedTensor):
+        return False
+    own, offset = x._padding, len(padding.dims) - x.dim()
+    return own is padding or all(d - offset in own.padded for d in padding.padded)
+
+
+def sealed_to(x: Tensor, padding: Padding) -> Tensor:
+    """`x`, broadcast as far as it takes to have zeros in all of `padding`."""
+    if covers(x, padding):
+        return sealed(x)
+    x, mask = torch.broadcast_tensors(x, padding.mask(x.device))
+    return fill(x, mask, 0)
+
+
+def require_longer(lengths: Tensor, ok: Tensor, what: str) -> None:
+    """An unpadded run would raise for a sample that is too short. An empty one stays empty."""
+    fix = "Drop or lengthen that sample. If the size came from x.shape, run this part on .unpad()."
+    require_lengths(
+        ok | (lengths == 0), lengths, f"each sample must be long enough for {what}", fix
+    )
+
+
+def resized(dims: list[Dim], result: Tensor, lengths: dict[int, Tensor]) -> Tensor:
+    """Mark a result in which some padded dimensions have new lengths."""
+    for d, new in lengths.items():
+        dims[d] = (Factor(result.shape[d], new),)
+    return wrap(result, dims)
+
+
+def positions(size: int, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of positions and a column of lengths, from which to compute an (N, size) table."""
+    return torch.arange(size, device=lengths.device).unsqueeze(0), lengths.unsqueeze(1)
+
+
+def take(x: Tensor, d: int, index: Tensor, lengths: Tensor) -> Tensor:
+    """For each sample, the positions in its row of `index`, which is arbitrary past `lengths`."""
+    index = padding_of(x).spread(index.clamp(0, max(x.shape[d] - 1, 0)), d, x.device)
+    shape = [index.shape[d] if i == d else size for i, size in enumerate(x.shape)]
+    return resized(dims_of(x), x.gather(d, index.expand(shape)), {d: lengths})
+
+
+def sample_by_sample(
+    x: Tensor, function: Callable[[Tensor], Tensor], shape: Sequence[int] | None = None
+) -> Tensor:
+    """The last resort, exact and slow. With a `shape`, each result is padded to it."""
+    padding = padding_of(x)
+    d = padding.batch_dim
+    if d is not None and (not padding.dims[d][0].batch or d in padding.padded):
+        raise Refusal("the batch has been merged into another dimension")
+    results = [function(sample) for sample in samples_of(x, keepdim=True)]
+    if shape is not None:
+        results = [
+            grown(r, [r.shape[i] if i == d else size for i, size in enumerate(shape)])
+            for r in results
+        ]
+    return torch.cat(results, d or 0)

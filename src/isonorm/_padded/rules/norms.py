@@ -1,0 +1,191 @@
+"""torch's norms and ours, which all go to the masked kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isonorm._core.masks import Lengths, channel_mask, checked_mask
+from isonorm._ops import channel, row, softmax
+
+from ..errors import Refusal
+from ..padding import Padding, has_batch
+from ..registry import Function, name_of, rule
+from ..tensor import PaddedTensor, filled, like, mask_of, plain, require_plain, wrap
+from .common import axes
+from .metadata import cast
+
+
+def _own(mask: Any) -> Any:
+    return filled(mask, 0) if isinstance(mask, PaddedTensor) else mask
+
+
+def _with(x: Tensor, mask: Tensor | None) -> Tensor:
+    return mask_of(x) if mask is None else mask_of(x) & mask
+
+
+def _require_samples_apart(padding: Padding, over: Sequence[int]) -> None:
+    """A statistic may join the samples only if it takes in all their padded dimensions."""
+    joins = padding.samples != 1 and any(has_batch(padding.dims[d]) for d in over)
+    if joins and any(d not in over for d in padding.padded):
+        raise Refusal("it mixes samples of different lengths, position by position")
+
+
+@rule(channel.batch_norm)
+def channel_norm(
+    function: Function, x: Tensor, mask: Tensor | None, lengths: Lengths | None, *args: Any
+) -> Tensor:
+    """The rule for any entry point that begins (x, mask, lengths) and has (N, C, *S) data."""
+    require_plain(*args)
+    if not isinstance(x, PaddedTensor):
+        return function(x, _own(mask), lengths, *args)
+    if x.dim() > 1:
+        x._padding.require_ordinary(1)
+    mask = _with(x, channel_mask(plain(x), _own(mask), lengths))
+    return wrap(function(plain(x), mask, None, *args), x._padding, sealed=True)
+
+
+@rule(channel.instance_norm, channel.group_norm)
+def per_sample_norm(function: Function, x: Tensor, *args: Any) -> Tensor:
+    """As `channel_norm`, where each index of the first dimension has its own statistics."""
+    if isinstance(x, PaddedTensor):
+        _require_samples_apart(x._padding, range(1, x.dim()))
+    return channel_norm(function, x, *args)
+
+
+def _masked(function: Function, x: Tensor, mask: Any, over: Sequence[int], *args: Any) -> Tensor:
+    require_plain(*args)
+    if not isinstance(x, PaddedTensor):
+        return function(x, _own(mask), *args)
+    _require_samples_apart(x._padding, over)
+    if mask is not None:
+        rows = name_of(function) in ("layer_norm", "rms_norm")
+        mask = checked_mask(x, _own(mask), over if rows else ())
+    return function(plain(x), _with(x, mask), *args)
+
+
+def _marked(x: Tensor, result: Tensor, sealed: bool = True) -> Tensor:
+    return wrap(result, x._padding, sealed) if isinstance(x, PaddedTensor) else result
+
+
+@rule(row.layer_norm, row.rms_norm)
+def row_norm(function: Function, x: Tensor, mask: Any, *args: Any) -> Tensor:
+    shape = args[-2]
+    over = range(max(x.dim() - (len(shape) if isinstance(shape, Sequence) else 1), 0), x.dim())
+    return _marked(x, _masked(function, x, mask, over, *args))
+
+
+@rule(row.normalize)
+def unit_norm(function: Function, x: Tensor, mask: Any, p: Any, dim: Any, *args: Any) -> Tensor:
+    return _marked(x, _masked(function, x, mask, axes(dim, x.dim()), p, dim, *args))
+
+
+@rule(softmax.softmax)
+def masked_softmax(
+    function: Function, x: Tensor, mask: Any, dim: Any, dtype: Any, log: bool
+) -> Tensor:
+    over = axes((0 if x.dim() in (1, 3) else 1) if dim is None else dim, x.dim())
+    return _marked(x, _masked(function, x, mask, over, dim, dtype, log), sealed=not log)
+
+
+def _as_torch_lays_out(x: Tensor, keeps_channels_last: bool = False) -> Tensor:
+    """Our norms keep any layout. torch's do not, and a model's next `view` may rely on that."""
+    if keeps_channels_last and x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous():
+        return x
+    return cast(Tensor.contiguous, x)
+
+
+@rule(F.batch_norm)
+def torch_batch_norm(
+    function: Function,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    args = weight, bias, running_mean, running_var, None, training, momentum, eps
+    x = _as_torch_lays_out(input, keeps_channels_last=True)
+    return channel_norm(channel.batch_norm, x, None, None, *args)
+
+
+@rule(F.instance_norm)
+def torch_instance_norm(
+    function: Function,
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    args = weight, bias, running_mean, running_var, use_input_stats, momentum, eps
+    return per_sample_norm(channel.instance_norm, _as_torch_lays_out(input), None, None, *args)
+
+
+@rule(F.group_norm, torch.group_norm)
+def torch_group_norm(
+    function: Function,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    x = _as_torch_lays_out(input, keeps_channels_last=True)
+    return per_sample_norm(channel.group_norm, x, None, None, weight, bias, num_groups, eps)
+
+
+@rule(F.layer_norm, torch.layer_norm)
+def torch_layer_norm(
+    function: Function,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return row_norm(
+        row.layer_norm, _as_torch_lays_out(input), None, weight, bias, normalized_shape, eps
+    )
+
+
+@rule(F.rms_norm, torch.rms_norm)
+def torch_rms_norm(
+    function: Function,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    return row_norm(row.rms_norm, _as_torch_lays_out(input), None, weight, normalized_shape, eps)
+
+
+@rule(F.normalize)
+def torch_normalize(
+    function: Function, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12
+) -> Tensor:
+    return unit_norm(row.normalize, input, None, p, dim, eps, "clamp")
+
+
+@rule("softmax log_softmax softmin")
+def torch_softmax(
+    function: Function, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    # F.softmax has a stack level before the dtype, and torch.softmax has none.
+    dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
+    if name_of(function) == "softmin":
+        input = like(input, -input, keeps_zero=True)
+    log = "log" in name_of(function)
+    return masked_softmax(
+        softmax.softmax, _as_torch_lays_out(input), None, dim, dtypes[0] if dtypes else None, log
+    )

@@ -1,0 +1,238 @@
+"""The tensor subclass, and the few helpers from which every rule is built.
+
+Padding may hold anything, so a rule that would read it fills it first. Backward needs as much care,
+since 0 · NaN is NaN, and filling before every operation would be slow. So a tensor is either
+
+- *sealed*: its padding is 0, and whatever gradient reaches the padding is discarded upstream; or
+- *open*: its padding is arbitrary, and its consumers send exactly 0 back to it.
+
+A rule seals an operand if it reads the padding, or if it could turn a zero gradient into another.
+Norms return sealed tensors and activations keep them so, which makes most of those seals free.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core import torch_internals
+
+from .errors import Refusal, explained
+from .fill import fill
+from .padding import Dim, Factor, Padding, counts_along, has_batch, is_padded
+from .registry import RULES, TRACKED_RULES, Function, key_of, name_of
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class PaddedTensor(Tensor):
+    """A padded batch whose lengths follow it through torch's operations.
+
+    Each operation gives every sample the result that it would get alone, or raises `PaddingError`.
+    One that leaves no padded dimension, such as a mean over time, returns a plain tensor. Make one
+    with `pad` or `as_padded`.
+
+    >>> import isonorm
+    >>> batch = isonorm.pad([torch.tensor([[1.0, 2.0, 3.0, 4.0]]), torch.tensor([[5.0, 7.0]])], -1)
+    >>> pooled = torch.nn.AvgPool1d(2)(batch)
+    >>> pooled.lengths
+    tensor([2, 1])
+    >>> pooled.unpad()
+    [tensor([[1.5000, 3.5000]]), tensor([[6.]])]
+    >>> batch.mean(dim=(1, 2))
+    tensor([2.5000, 6.0000])
+    """
+
+    __module__ = "isonorm"
+    _padding: Padding
+    _seal: tuple[int, bool] | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":
+        raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
+
+    @property
+    def lengths(self) -> Tensor:
+        """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
+        padding = self._padding
+        columns: list[Any] = [counts_along(padding.dims[d]) for d in padding.padded]
+        return torch.stack(columns, 1).squeeze(1)
+
+    @property
+    def mask(self) -> Tensor:
+        """True at valid positions. It has this tensor's rank, and broadcasts against it."""
+        return self._padding.mask(self.device).clone()
+
+    def filled(self, value: float = 0.0) -> Tensor:
+        """A plain copy with `value` in the padding."""
+        with torch_internals.subclasses_ignored():
+            return fill(self, self._padding.mask(self.device), value)
+
+    def unpad(self) -> list[Tensor]:
+        """The samples as plain tensors, without the padding and the batch dimension."""
+        with torch_internals.subclasses_ignored():
+            return samples_of(self, keepdim=False)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        data = repr(self.filled().detach()).replace("\n", "\n" + " " * len("PaddedTensor("))
+        return f"PaddedTensor({data}, lengths={self.lengths.tolist()})"
+
+    def __format__(self, format_spec: str) -> str:
+        return object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # As a plain tensor, the data goes from a DataLoader's worker through shared memory.
+        with torch_internals.subclasses_ignored():
+            return wrap, (self.detach().requires_grad_(self.requires_grad), self._padding.dims)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        _, (data, dims) = self.__reduce_ex__(None)
+        return wrap(copy.deepcopy(data, memo), dims)
+
+    @classmethod
+    @torch_internals.never_compiled_alone
+    def __torch_function__(
+        cls, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        key, kwargs = key_of(func), kwargs or {}
+        if torch.compiler.is_compiling():
+            torch_internals.admit_to_compiled_graphs(cls)
+        if key in TRACKED_RULES:
+            return TRACKED_RULES[key](func, *args, **kwargs)
+        try:
+            if key not in RULES:
+                raise Refusal("it has no rule")
+            if kwargs:
+                kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+                if kwargs.pop("out", None) is not None:
+                    raise Refusal("it writes to out=", "Use the value that it returns.")
+            with torch_internals.subclasses_ignored():
+                return RULES[key](func, *args, **kwargs)
+        except Refusal as refusal:
+            raise explained(refusal, name_of(func)) from None
+
+
+def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) -> Tensor:
+    """Mark a tensor that the caller has just made. With no padded dimension, it stays plain."""
+    if not isinstance(dims, Padding):
+        if not any(is_padded(dim) for dim in dims):
+            return plain(result)
+        dims = Padding(dims)
+    if dims.samples == 1 and dims.batch_dim is not None and result.shape[dims.batch_dim] != 1:
+        # What was taken for the dimension of a batch of one has turned out to hold features.
+        dims = Padding([() if has_batch(dim) else dim for dim in dims.dims])
+    if isinstance(result, PaddedTensor) or torch.compiler.is_compiling():
+        result = result.as_subclass(PaddedTensor)
+    else:
+        # `as_subclass` makes a view, and autograd copies the gradient of a view that is later
+        # written in place, as by every ReLU of a ResNet.
+        result.__class__ = PaddedTensor
+    return mark(result, dims, sealed)
+
+
+def mark(x: Any, padding: Padding, sealed: bool) -> Tensor:
+    x._padding = padding
+    x._seal = _stamp(x) if sealed else None
+    return x
+
+
+def like(x: Tensor, result: Tensor, keeps_zero: bool = False) -> Tensor:
+    """Mark a result that has the positions of `x`."""
+    if result is x:
+        return x
+    return wrap(result, padding_of(x), keeps_zero and is_sealed(x))
+
+
+def plain(x: Tensor) -> Tensor:
+    return x[...] if isinstance(x, PaddedTensor) else x
+
+
+def padding_of(x: Tensor) -> Padding:
+    if not isinstance(x, PaddedTensor):
+        raise Refusal("a padded tensor is given where its rule expects a plain one")
+    return x._padding
+
+
+def require_plain(*operands: Any) -> None:
+    if any(isinstance(operand, PaddedTensor) for operand in operands):
+        raise Refusal("a padded tensor is given where its rule expects a plain one")
+
+
+def dims_of(x: Tensor) -> list[Dim]:
+    return list(x._padding.dims) if isinstance(x, PaddedTensor) else [()] * x.dim()
+
+
+def mask_of(x: Tensor) -> Tensor:
+    _require_lengths_in_backward()
+    return padding_of(x).mask(x.device)
+
+
+def _require_lengths_in_backward() -> None:
+    """torch hands back as a plain tensor whatever a saved-tensor hook has packed."""
+    if not torch.compiler.is_compiling() and torch_internals.saving_through_hooks():
+        raise Refusal(
+            "it runs in a reentrant checkpoint, or another autograd.Function, whose inputs lose "
+            "their lengths to the saved-tensor hooks of an outer checkpoint or of save_on_cpu",
+            "Checkpoint with use_reentrant=False, pass x.filled() and x.lengths, and call "
+            "as_padded inside.",
+        )
+
+
+def filled(x: Tensor, value: Any) -> Tensor:
+    return fill(x, mask_of(x), value)
+
+
+def _stamp(x: Tensor) -> tuple[int, bool] | None:
+    """A seal lapses when any alias is written, or the tensor gets a new past in autograd.
+
+    Inference tensors count no writes, and a compiler fuses the fills, so neither has seals.
+    """
+    if torch.compiler.is_compiling() or x.is_inference():
+        return None
+    return torch_internals.version(x), x.requires_grad
+
+
+def is_sealed(x: Any) -> bool:
+    return isinstance(x, PaddedTensor) and x._seal is not None and x._seal == _stamp(x)
+
+
+def sealed(x: Tensor) -> Tensor:
+    """`x` with zeros in its padding, where no gradient passes. A plain tensor has none."""
+    _require_lengths_in_backward()
+    if not isinstance(x, PaddedTensor) or is_sealed(x):
+        return x
+    return wrap(filled(x, 0), x._padding, sealed=True)
+
+
+def records_grad(*operands: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
+    )
+
+
+def guarded(x: Tensor, *others: Any) -> Tensor:
+    """`x`, for an operation that keeps positions apart: only its backward needs a seal."""
+    return sealed(x) if records_grad(x, *others) else x
+
+
+def samples_of(x: Tensor, keepdim: bool) -> list[Tensor]:
+    padding = padding_of(x)
+    dims = [dim or (Factor(size),) for dim, size in zip(padding.dims, x.shape, strict=True)]
+    factors = [factor for dim in dims for factor in dim]
+    lengths = [None if f.lengths is None else f.lengths.tolist() for f in factors]
+    data = plain(x).reshape([factor.size for factor in factors])
+    samples = []
+    for n in range(padding.samples):
+        index = [
+            slice(n, n + 1) if factor.batch else slice(None if sizes is None else sizes[n])
+            for factor, sizes in zip(factors, lengths, strict=True)
+        ]
+        sample = data[tuple(index)]
+        sizes = iter(sample.shape)
+        sample = sample.reshape([math.prod([next(sizes) for _ in dim]) for dim in dims])
+        if not keepdim and padding.batch_dim is not None and len(dims[padding.batch_dim]) == 1:
+            sample = sample.squeeze(padding.batch_dim)
+        samples.append(sample)
+    return samples
