@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-SUITES = ("channel", "row", "overhead", "ranks")
+SUITES = ("channel", "row", "overhead", "ranks", "padded")
 ALLOCATORS = {"huge-pages": "1", "default": "0"}
 
 
