@@ -66,16 +66,35 @@ def compare_layers(names, clips):
         print("".join(map(str.ljust, row, widths)).rstrip())
 
 
+def compare_models(clips):
+    """A model that knows nothing of padding, given a plain batch and then a PaddedTensor."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv1d(BANDS, 64, 5, stride=2, padding=2),
+        nn.GroupNorm(8, 64),
+        nn.GELU(),
+        nn.Conv1d(64, 32, 3, padding=1),
+        nn.AdaptiveAvgPool1d(1),
+    )
+    print("\nAn unmodified model on the plain padded batch, as isonorm.check sees it:\n")
+    print(isonorm.check(model, clips, dim=1, run=lambda model, batch: model(batch.filled())))
+    print("\nThe same model on isonorm.pad(clips, dim=1):\n")
+    print(isonorm.check(model, clips, dim=1))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, default=SAMPLE_CLIPS, help="WAV or FLAC")
     files = parser.parse_args().files
     clips = [log_mel(load(path)) for path in files]
     print("The first run compiles the kernels, which takes a few seconds.")
-    if len({clip.shape[1] for clip in clips}) == 1:
+    needs_padding = len({clip.shape[1] for clip in clips}) > 1
+    if not needs_padding:
         print("Nothing needs padding here: give two or more clips of different lengths.")
     with isonorm.use_backend("cpu"):  # on the kernels, or not at all
         compare_layers([path.name for path in files], clips)
+        if needs_padding:
+            compare_models(clips)
 
 
 if __name__ == "__main__":

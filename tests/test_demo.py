@@ -25,7 +25,9 @@ def table(result):
 
 
 def test_padding_moves_torch_and_not_isonorm_on_real_speech():
-    errors = table(demo())
+    result = demo()
+    errors = table(result)
+    assert re.search("Padding leaks first in 1.*No leak", result.stdout, re.DOTALL)
     assert len(errors) == 5
     assert all(max(row[1::2]) < 2e-6 for row in errors.values())
     assert min(errors["0880.flac (3.0 s)"][::2]) > 0.5

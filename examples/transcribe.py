@@ -1,0 +1,75 @@
+"""Transcribe clips with pretrained wav2vec2: one by one, as a stock batch, and as a PaddedTensor.
+
+    python examples/transcribe.py [--pad-to SECONDS] [FILE ...]
+
+The first run downloads the model (380 MB). It needs `pip install 'isonorm[demo]' transformers`.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from audio import RATE, SAMPLE_CLIPS, load
+from transformers import AutoModelForCTC, AutoProcessor
+
+import isonorm
+
+MODEL = "facebook/wav2vec2-base-960h"
+
+
+def standardized(wave, processor):
+    return processor(wave.numpy(), sampling_rate=RATE, return_tensors="pt").input_values[0]
+
+
+def padded(clips, seconds):
+    batch = isonorm.pad(clips)
+    extra = max(round(seconds * RATE) - batch.shape[1], 0)
+    tensor = torch.nn.functional.pad(batch.filled(), (0, extra))
+    return isonorm.as_padded(tensor, batch.lengths, dim=1)
+
+
+@torch.no_grad()
+def logits_by_method(model, batch):
+    """Each clip's logits. Those of the stock batches are cut to the clip's own frames."""
+    ours = model(batch).logits.unpad()
+
+    def cut(logits):
+        return [row[: len(own)] for row, own in zip(logits, ours, strict=True)]
+
+    return {
+        "alone": [model(clip[None]).logits[0] for clip in batch.unpad()],
+        "stock": cut(model(batch.filled()).logits),
+        "stock, masked": cut(model(batch.filled(), attention_mask=batch.mask.long()).logits),
+        "isonorm": ours,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "files", nargs="*", type=Path, default=SAMPLE_CLIPS, help="default: examples/speech"
+    )
+    parser.add_argument("--pad-to", type=float, default=15, metavar="SECONDS", help="default: 15")
+    parser.add_argument(
+        "--model", default=MODEL, help="a CTC model's name on the Hub, or its folder"
+    )
+    options = parser.parse_args()
+
+    waves = [load(path) for path in options.files]
+    processor = AutoProcessor.from_pretrained(options.model)
+    clips = [standardized(wave, processor) for wave in waves]
+    model = AutoModelForCTC.from_pretrained(options.model).eval()
+    results = logits_by_method(model, padded(clips, options.pad_to))
+
+    for n, path in enumerate(options.files):
+        print(f"\n{path.name}, {len(clips[n]) / RATE:.1f} s")
+        print(f"  {'':14}{'logit error':>12}{'relative':>10}  transcript")
+        alone = results["alone"][n]
+        for method, logits in results.items():
+            error = (logits[n] - alone).abs().max()
+            text = processor.decode(logits[n].argmax(-1)) or "(empty)"
+            print(f"  {method:14}{error:12.2g}{error / alone.abs().max():10.1e}  {text}")
+
+
+if __name__ == "__main__":
+    main()
