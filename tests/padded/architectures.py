@@ -1,0 +1,192 @@
+"""Small, randomly initialized configurations of `transformers` models, with all randomness off."""
+
+import torch
+import transformers
+
+_WAVE = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+    "conv_dim": (8, 8, 8),
+    "conv_kernel": (10, 3, 2),
+    "conv_stride": (5, 2, 2),
+    "num_conv_pos_embeddings": 16,
+    "num_conv_pos_embedding_groups": 2,
+    "vocab_size": 9,
+    "mask_time_prob": 0.0,
+}
+_TEXT = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+}
+_STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
+_STABLE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+_CODEC = {"num_filters": 4, "hidden_size": 8, "upsampling_ratios": [4, 2], "codebook_size": 16}
+
+# The shapes of three samples, and their variable dimensions.
+WAVES = [(1203,), (700,), (951,)], (0,)
+CHANNELS = [(1, 400), (1, 203), (1, 331)], (1,)
+FRAMES = [(41, 8), (20, 8), (33, 8)], (0,)
+IMAGES = [(3, 67, 45), (3, 40, 70), (3, 51, 52)], (1, 2)
+TILES = [(3, 64, 96), (3, 96, 32), (3, 32, 64)], (1, 2)
+
+# name: (class, inputs, configuration)
+ARCHITECTURES = {
+    "wav2vec2": ("Wav2Vec2ForCTC", WAVES, _WAVE),
+    "wav2vec2, eager attention": (
+        "Wav2Vec2ForCTC",
+        WAVES,
+        _WAVE | {"attn_implementation": "eager"},
+    ),
+    "wav2vec2, layer norm": ("Wav2Vec2ForSequenceClassification", WAVES, _WAVE | _STABLE),
+    "wav2vec2, x-vector": (
+        "Wav2Vec2ForXVector",
+        WAVES,
+        _WAVE | {"tdnn_dim": (8,) * 5, "xvector_output_dim": 8},
+    ),
+    "HuBERT": ("HubertForCTC", WAVES, _WAVE),
+    "WavLM": ("WavLMForCTC", WAVES, _WAVE),
+    "data2vec audio": ("Data2VecAudioForCTC", WAVES, _WAVE | {"num_conv_pos_embeddings": 2}),
+    "UniSpeech-SAT": ("UniSpeechSatForCTC", WAVES, _WAVE),
+    "SEW": ("SEWForCTC", WAVES, _WAVE),
+    "SEW-D": ("SEWDForCTC", WAVES, _WAVE),
+    "wav2vec2-Conformer, rotary": (
+        "Wav2Vec2ConformerForCTC",
+        WAVES,
+        _WAVE | {"position_embeddings_type": "rotary"},
+    ),
+    "wav2vec2-Conformer, relative": ("Wav2Vec2ConformerForCTC", WAVES, _WAVE),
+    "w2v-BERT": (
+        "Wav2Vec2BertForCTC",
+        FRAMES,
+        _TEXT | {"feature_projection_input_dim": 8, "vocab_size": 9, "mask_time_prob": 0.0},
+    ),
+    "Speech2Text encoder": (
+        "Speech2TextModel.encoder",
+        FRAMES,
+        {
+            "d_model": 16,
+            "encoder_layers": 2,
+            "decoder_layers": 1,
+            "encoder_ffn_dim": 24,
+            "input_feat_per_channel": 8,
+            "conv_channels": 16,
+        },
+    ),
+    "Moonshine encoder": (
+        "MoonshineModel.encoder",
+        ([(4000,), (2500,), (3111,)], (0,)),
+        {
+            "hidden_size": 32,
+            "intermediate_size": 24,
+            "encoder_num_hidden_layers": 2,
+            "decoder_num_hidden_layers": 1,
+            "encoder_num_attention_heads": 2,
+        },
+    ),
+    "Parakeet encoder": (
+        "ParakeetEncoder",
+        FRAMES,
+        _TEXT | {"num_mel_bins": 8, "subsampling_conv_channels": 4},
+    ),
+    "EnCodec encoder": ("EncodecModel.encoder", CHANNELS, _CODEC),
+    "EnCodec decoder": ("EncodecModel.decoder", ([(8, 21), (8, 9), (8, 14)], (1,)), _CODEC),
+    "DAC encoder": (
+        "DacModel.encoder",
+        CHANNELS,
+        {"encoder_hidden_size": 4, "downsampling_ratios": [2, 4], "decoder_hidden_size": 16},
+    ),
+    "HiFi-GAN": ("SpeechT5HifiGan", FRAMES, {"model_in_dim": 8, "upsample_initial_channel": 16}),
+    "ResNet": ("ResNetForImageClassification", IMAGES, _STAGES | {"embedding_size": 8}),
+    "RegNet": (
+        "RegNetForImageClassification",
+        IMAGES,
+        _STAGES | {"embedding_size": 8, "groups_width": 4},
+    ),
+    "ConvNeXt": ("ConvNextForImageClassification", IMAGES, _STAGES | {"num_stages": 2}),
+    "ConvNeXt V2": ("ConvNextV2ForImageClassification", IMAGES, _STAGES | {"num_stages": 2}),
+    "BiT": (
+        "BitForImageClassification",
+        IMAGES,
+        {"hidden_sizes": [32, 64], "depths": [1, 1], "embedding_size": 8, "num_groups": 2},
+    ),
+    "MobileNetV2": (
+        "MobileNetV2ForImageClassification",
+        IMAGES,
+        {"depth_multiplier": 0.25, "tf_padding": False},
+    ),
+    "MobileNetV2, TensorFlow padding": (
+        "MobileNetV2ForImageClassification",
+        IMAGES,
+        {"depth_multiplier": 0.25},
+    ),
+    "EfficientNet": (
+        "EfficientNetForImageClassification",
+        IMAGES,
+        {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
+    ),
+    "PoolFormer": ("PoolFormerForImageClassification", IMAGES, _STAGES | {"num_encoder_blocks": 2}),
+    "SegFormer": (
+        "SegformerForImageClassification",
+        IMAGES,
+        _STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [2, 1]},
+    ),
+    "SegFormer, segmentation head": (
+        "SegformerForSemanticSegmentation",
+        IMAGES,
+        _STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [2, 1]},
+    ),
+    "PVTv2": (
+        "PvtV2ForImageClassification",
+        IMAGES,
+        _STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [2, 1]},
+    ),
+    "GLPN encoder": (
+        "GLPNModel",
+        IMAGES,
+        _STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [2, 1]},
+    ),
+    "FocalNet": ("FocalNetForImageClassification", TILES, _STAGES | {"embed_dim": 8}),
+    "FocalNet, any size": ("FocalNetForImageClassification", IMAGES, _STAGES | {"embed_dim": 8}),
+    "SwiftFormer": (
+        "SwiftFormerForImageClassification",
+        IMAGES,
+        {"depths": [1, 1], "embed_dims": [8, 16], "downsamples": [True, True]},
+    ),
+    "CvT": ("CvtForImageClassification", IMAGES, {"embed_dim": [8, 12, 12], "depth": [1, 2, 3]}),
+    "MobileViT": (
+        "MobileViTForImageClassification",
+        TILES,
+        {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7},
+    ),
+    "Swin": (
+        "SwinForImageClassification",
+        TILES,
+        {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4},
+    ),
+    "DINOv2": ("Dinov2Model", IMAGES, _TEXT | {"patch_size": 8}),
+}
+
+
+def build(name):
+    """The model in float64, three samples for it, and their variable dimensions."""
+    path, (shapes, dims), options = ARCHITECTURES[name]
+    kind, _, part = path.partition(".")
+    kind = getattr(transformers, kind)
+    config = kind.config_class(**options)
+    for key, value in config.to_dict().items():
+        if "drop" in key and isinstance(value, float):
+            setattr(config, key, 0.0)
+    torch.manual_seed(0)
+    model = kind(config).get_submodule(part).double().eval()
+    with torch.no_grad():  # fresh gates and biases are 0, and would hide a leak
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model, [torch.randn(shape, dtype=torch.float64) for shape in shapes], dims
+
+
+def main_output(output):
+    return output if isinstance(output, torch.Tensor) else output[0]
