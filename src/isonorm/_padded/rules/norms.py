@@ -12,7 +12,7 @@ from isonorm._ops import channel, row, softmax
 
 from ..errors import Refusal
 from ..padding import Padding, has_batch
-from ..registry import Function, name_of, rule
+from ..registry import Function, key_of, name_of, rule
 from ..tensor import PaddedTensor, filled, like, mask_of, plain, require_plain, wrap
 from .common import axes
 from .metadata import cast
@@ -61,7 +61,7 @@ def _masked(function: Function, x: Tensor, mask: Any, over: Sequence[int], *args
         return function(x, _own(mask), *args)
     _require_samples_apart(x._padding, over)
     if mask is not None:
-        rows = name_of(function) in ("layer_norm", "rms_norm")
+        rows = key_of(function) in (key_of(row.layer_norm), key_of(row.rms_norm))
         mask = checked_mask(x, _own(mask), over if rows else ())
     return function(plain(x), _with(x, mask), *args)
 
