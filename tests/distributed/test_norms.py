@@ -184,3 +184,26 @@ def test_ddp_accepts_it_on_cpu(rank, size):
     (ddp(x.split([1, 7])[rank]).sin().sum() * size).backward()
     model(x).sin().sum().backward()
     assert_close([p.grad for p in ddp.parameters()], [p.grad for p in model.parameters()])
+
+
+@on_ranks(2)
+def test_a_padded_tensor_goes_through(rank, size):
+    model = nn.Sequential(
+        nn.Conv1d(3, 4, 3, stride=2), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 2)
+    ).double()
+    synced_model = isonorm.convert(copy.deepcopy(model), sync=True)
+    clips = [torch.randn(3, n, dtype=torch.float64) for n in (9, 20, 13)]
+    own = slice(1) if rank == 0 else slice(1, 3)
+    wanted = model(isonorm.pad(clips, dim=1)).unpad()
+    got = synced_model(isonorm.pad(clips[own], dim=1)).unpad()
+    assert_close(got, wanted[own])
+    torch.autograd.backward([y.sin().sum() for y in (*got, *wanted)])
+    assert_close(
+        [summed(p.grad) for p in synced_model.parameters()], [p.grad for p in model.parameters()]
+    )
+    assert_close(synced_model.state_dict(), model.state_dict())
+
+    halves = [clip.tensor_split([4], dim=1)[rank] for clip in clips]
+    got = sync_group_norm(isonorm.pad(halves, dim=1), 1).unpad()
+    alone = [nn.functional.group_norm(clip[None], 1)[0] for clip in clips]
+    assert_close(got, [y.tensor_split([4], dim=1)[rank] for y in alone])

@@ -13,6 +13,8 @@ from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
 from isonorm._ops.autograd import differentiate, kernel_can_run_backward, shaped
 from isonorm._ops.routing import Route, overridable, route
+from isonorm._padded.registry import rule
+from isonorm._padded.rules import norms as padded_norms
 from isonorm._reference import channel as reference
 
 from ._exchange import FAULTS, Exchange
@@ -138,6 +140,10 @@ def group_norm(
         exchange.error, local = error, _blank(x, len(x) * max(int(groups), 0))
     statistics = merged_moments(exchange.gather(local)[0], eps)
     return _Norm.apply(x, weight, bias, mask, statistics, eps, chosen, group)
+
+
+rule(batch_norm)(padded_norms.channel_norm)
+rule(group_norm)(padded_norms.per_sample_norm)
 
 
 def _moments(
