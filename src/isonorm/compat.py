@@ -53,7 +53,7 @@ class MaskedBatchNorm1d(BatchNorm1d):
 
     def _normalize(self, *arguments: Any) -> Tensor:
         if self.distributed_sync and self.training:
-            return _norms.batch_norm(*arguments, group=None)  # type: ignore[misc]
+            return _norms.batch_norm(*arguments, None)  # type: ignore[call-arg]
         return super()._normalize(*arguments)
 
 

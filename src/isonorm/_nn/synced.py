@@ -47,7 +47,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def _normalize(self, *arguments: Any) -> Tensor:
         if self.training:
-            return _norms.batch_norm(*arguments, group=self.process_group)  # type: ignore[misc]
+            return _norms.batch_norm(*arguments, self.process_group)  # type: ignore[call-arg]
         return super()._normalize(*arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
