@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-SUITES = ("channel", "row", "overhead", "ranks", "padded")
+SUITES = ("channel", "row", "overhead", "padded", "ranks", "heads")
 ALLOCATORS = {"huge-pages": "1", "default": "0"}
 
 
@@ -40,7 +40,7 @@ def main() -> None:
         print(
             f"torch {torch.__version__}, {options.threads} threads, {options.allocator} allocator\n"
         )
-        if name == "ranks":  # it starts its own processes
+        if hasattr(suite, "run"):  # it starts its own processes
             suite.run()
             continue
         for line in report(suite.cases(not options.quick), options.seconds):

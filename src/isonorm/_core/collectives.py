@@ -5,6 +5,7 @@ same on all ranks and counted once. `sum_once` goes from local to replicated and
 Each is the other's adjoint, which gives derivatives of any order.
 """
 
+import copy
 from typing import Any, TypeAlias
 
 import torch
@@ -115,3 +116,11 @@ class _SumShared(torch.autograd.Function):
 def tracked(tensor: Tensor) -> Tensor:
     """`tensor`, requiring grad. A rank for which it is a constant must still join the backward."""
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def copy_sharing_group(module: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy of a module that has a `process_group`. A connection cannot be copied."""
+    memo[id(module.process_group)] = module.process_group
+    twin = memo[id(module)] = type(module).__new__(type(module))
+    twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
+    return twin

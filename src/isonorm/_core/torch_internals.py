@@ -70,6 +70,29 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def inside_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    ignored = sorted({*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names})
+    ddp = torch.nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+def checkpoint_name(model: torch.nn.Module, name: str) -> str:
+    """A submodule's name in torch.distributed.checkpoint, which leaves out DDP and other wrappers."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns  # slow to import
+
+    (weight,) = _get_fqns(model, f"{name}.weight".lstrip("."))
+    return weight.removesuffix("weight").rstrip(".")
+
+
 def assert_async(condition: Tensor, message: str) -> None:
     """Fail on the device, without waiting for it."""
     torch._assert_async(condition, message)

@@ -1,12 +1,11 @@
 """Batch norm across ranks."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, copy_sharing_group
 from isonorm.distributed import _norms
 
 from .channel import _BatchNorm
@@ -51,7 +50,4 @@ class SyncBatchNorm(_BatchNorm):
         return super()._normalize(*arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
-        memo[id(self.process_group)] = self.process_group  # a connection cannot be copied
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        return copy_sharing_group(self, memo)

@@ -4,6 +4,8 @@ Every function takes a `process_group`. None is the world, or a single rank if t
 not initialized. All ranks of the group must make the same calls, forward and backward.
 """
 
+from ._heads.modules import ShardedLinearHead, ShardedMarginHead
+from ._heads.training import clip_grad_norm_, exclude_from_ddp, get_state, set_state
 from ._joining import all_cat, all_sum
 from ._losses import sharded_cross_entropy, sharded_nll_loss
 from ._norms import sync_batch_norm, sync_group_norm
@@ -12,9 +14,15 @@ from ._shards import class_range
 from ._softmax import sharded_log_softmax
 
 __all__ = [
+    "ShardedLinearHead",
+    "ShardedMarginHead",
     "all_cat",
     "all_sum",
     "class_range",
+    "clip_grad_norm_",
+    "exclude_from_ddp",
+    "get_state",
+    "set_state",
     "sharded_accuracy",
     "sharded_cross_entropy",
     "sharded_log_softmax",

@@ -57,7 +57,7 @@ class Exchange:
         return [c.view(len(c), *p.shape) for c, p in zip(columns[1:], pieces[1:], strict=True)]
 
     def sizes(
-        self, dim: int, settings: Mapping[str, int], flag: bool = False
+        self, dim: int, settings: Mapping[str, float], flag: bool = False
     ) -> tuple[list[int], bool]:
         """Each rank's size along `dim`, and whether any set `flag`. This waits for the device.
 
@@ -73,7 +73,7 @@ class Exchange:
             list(facts.values()),
             [flag],
         )
-        shapes, found, flags = (table.long().tolist() for table in gathered)
+        shapes, found, flags = gathered[0].long().tolist(), *(t.tolist() for t in gathered[1:])
         for name, column in zip(facts, zip(*found, strict=True), strict=True):
             _require_equal(name, column)
         shapes = [tuple(size for size in shape if size >= 0) for shape in shapes]

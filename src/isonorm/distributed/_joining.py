@@ -50,7 +50,12 @@ def all_cat(input: Tensor, dim: int = 0, process_group: Group = None) -> Tensor:
     sizes, any_needs_grad = exchange.sizes(dim, {}, needs_grad(input))
     if any_needs_grad and torch.is_grad_enabled():
         input = collectives.tracked(input)
-    return _Cat.apply(input, dim, sizes, process_group)
+    return join(input, dim, sizes, process_group)
+
+
+def join(x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
+    """`all_cat`, once the sizes are known."""
+    return _Cat.apply(x, dim, sizes, group)
 
 
 class _Cat(torch.autograd.Function):

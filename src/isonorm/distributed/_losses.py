@@ -96,7 +96,9 @@ def _loss(
     exchange, dim, chosen = Exchange(x, group), shards.class_dim(x), None
     try:
         target = shards.checked_target(x, target)
-        _check_options(x, dim, weight, reduction, smoothing)
+        check_options(reduction, smoothing)
+        if weight is not None:
+            _check_weight(x, dim, weight)
         shards.check_offset(class_offset)
         chosen = None if smoothing is None else route(x, target, weight)
     except FAULTS as error:
@@ -129,7 +131,9 @@ def _loss(
     if smoothing is None:
         losses = -target_weight * collectives.sum_once(picked.value.double(), group, value)
     else:
-        losses, terms = _cross_entropy(value, target_weight, weights, classes, smoothing, *softmax)
+        losses, terms = cross_entropy_of_rows(
+            value, target_weight, weights, classes, smoothing, *softmax
+        )
         if needs_grad(x):
             losses = _CrossEntropy.apply(
                 x, losses, weight, valid, *picked, *terms, (dim, smoothing > 0, chosen, group)
@@ -137,19 +141,23 @@ def _loss(
     losses = select(valid, losses).squeeze(dim)
     if reduction != "none":
         losses = losses.sum() / (nonzero(target_weight.sum()) if reduction == "mean" else 1)
-    narrow = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return losses.to(torch.float32 if narrow else x.dtype)
+    return losses.to(loss_dtype(x))
 
 
-def _check_options(
-    x: Tensor, dim: int, weight: Tensor | None, reduction: str, smoothing: float | None
-) -> None:
+def loss_dtype(x: Tensor) -> torch.dtype:
+    """As for torch's losses: the input's, except that autocast raises it to float32."""
+    raised = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.float32 if raised else x.dtype
+
+
+def check_options(reduction: str, smoothing: float | None) -> None:
     if reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction must be one of {_REDUCTIONS}: got {reduction!r}.")
     if smoothing is not None and not 0 <= smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1: got {smoothing}.")
-    if weight is None:
-        return
+
+
+def _check_weight(x: Tensor, dim: int, weight: Tensor) -> None:
     check_operand("weight", weight, x, any_float=True)
     if weight.shape != (x.shape[dim],):
         raise ArgumentError(
@@ -170,7 +178,7 @@ class _Terms(NamedTuple):
     spread: Tensor
 
 
-def _cross_entropy(
+def cross_entropy_of_rows(
     logit: Tensor,
     target_weight: Tensor,
     weights: Tensor,

@@ -120,20 +120,35 @@ def _best(
     exchange: Exchange, dim: int, k: int, offset: int, *extra: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     """The best values, their classes, the number of classes, and every rank's `extra`."""
-    x = exchange.x.detach()
+    x, width = exchange.x.detach(), 0 if exchange.error else exchange.x.shape[dim]
+    local = candidates(x, dim, k, offset, blank=exchange.error is not None)
+    found, values, classes, *rest = exchange.gather([offset, width], *local, *extra)
+    return *best_of(values, classes, dim, k), shards.count_classes(found), rest
+
+
+def candidates(
+    x: Tensor, dim: int, k: int, offset: int, blank: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The k largest values of a shard or a tile, as float64, and their classes, in no order."""
     shape = (*x.shape[:dim], max(k, 0), *x.shape[dim:][1:])
     values = torch.full(shape, -torch.inf, dtype=torch.float64, device=x.device)
-    classes, width = torch.full_like(values, _NO_CLASS), 0 if exchange.error else x.shape[dim]
-    if min(k, width) > 0:
-        index = _local_best(x, dim, min(k, width))
-        values.narrow(dim, 0, min(k, width)).copy_(x.gather(dim, index))
-        classes.narrow(dim, 0, min(k, width)).copy_(index + offset)
-    found, values, classes, *rest = exchange.gather([offset, width], values, classes, *extra)
+    classes, count = (
+        torch.full_like(values, _NO_CLASS, dtype=torch.int64),
+        0 if blank else min(k, x.shape[dim]),
+    )
+    if count > 0:
+        index = _local_best(x, dim, count)
+        values.narrow(dim, 0, count).copy_(x.gather(dim, index))
+        classes.narrow(dim, 0, count).copy_(index + offset)
+    return values, classes
 
+
+def best_of(values: Tensor, classes: Tensor, dim: int, k: int) -> tuple[Tensor, Tensor]:
+    """The k best of several sets of candidates, which are stacked on a new first dimension."""
     classes, by_class = torch.cat(classes.long().unbind(), dim).sort(dim=dim)
     values = torch.cat(values.unbind(), dim).gather(dim, by_class)
     best = values.argsort(dim=dim, descending=True, stable=True).narrow(dim, 0, k)
-    return values.gather(dim, best), classes.gather(dim, best), shards.count_classes(found), rest
+    return values.gather(dim, best), classes.gather(dim, best)
 
 
 def _local_best(x: Tensor, dim: int, k: int) -> Tensor:

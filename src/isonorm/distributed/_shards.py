@@ -10,7 +10,7 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.values import require
+from isonorm._core.values import Require, require
 from isonorm._ops.checks import check_input
 
 from ._exchange import Exchange
@@ -95,16 +95,25 @@ def count_classes(shards: Tensor) -> Tensor:
 
 def check_targets(targets: Tensor, classes: Tensor, ignore_index: int) -> None:
     """Check every rank's targets, so that all ranks find the same fault."""
-    targets = targets.long()
+    check_target_range(targets.long(), classes, ignore_index)
+    check_same_targets(targets)
+
+
+def check_target_range(
+    targets: Tensor, classes: Tensor | int, ignore_index: int, require: Require = require
+) -> None:
     require(
         (targets == ignore_index) | ((targets >= 0) & (targets < classes)),
         targets,
         "a target must be ignore_index, or a class of one of the shards",
         "Targets count the classes of all ranks, from 0.",
     )
+
+
+def check_same_targets(targets: Tensor) -> None:
     require(
         targets == targets[0],
-        targets,
+        targets.long(),
         "every rank must pass the same targets as rank 0",
         "Join the ranks' batches with all_cat first.",
     )

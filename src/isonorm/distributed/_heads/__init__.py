@@ -1,0 +1,1 @@
+"""Classification heads whose classes are split across ranks, and whose logits are never held."""

@@ -1,0 +1,192 @@
+"""The cross entropy of a head, and its gradients, from logits that exist only tile by tile.
+
+Backward computes each tile again, so a step takes four matmuls where the plain formula takes three.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm import functional
+from isonorm._core import collectives
+from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._kernels.cpu.memory import output_like
+from isonorm._ops import stages
+from isonorm._ops.routing import route
+from isonorm._reference.common import nonzero, select
+
+from .. import _shards as shards
+from .._exchange import Exchange
+from .._losses import cross_entropy_of_rows
+from .tiles import Geometry, tiles
+
+_TABLES_KEPT = 64  # merging after every tile would cost more than the tile's exponentials
+
+
+class Problem(NamedTuple):
+    """What a step needs besides the features and the parameters. Row tensors are (rows,)."""
+
+    geometry: Geometry
+    smoothing: float
+    group: collectives.Group
+    target: Tensor
+    valid: Tensor
+    index: Tensor  # of the target in this shard, or −1
+    sampled: Tensor | None
+
+    @property
+    def columns(self) -> Tensor:
+        if self.sampled is None:
+            return self.index
+        return torch.where(self.index < 0, -1, torch.searchsorted(self.sampled, self.index))
+
+
+def _target_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> tuple[Tensor, Tensor]:
+    """Of each row with its own class's weight and bias: the plain logit, and the final one."""
+    weight = functional.normalize(weight.double()) if geometry.normalized else weight.double()
+    plain = (x.double() * weight).sum(1) + (0.0 if bias is None else bias.double())
+    return plain, geometry.target_logit(plain)
+
+
+def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) -> list[Tensor]:
+    """Per row, over this shard: the target's logit or 0, the peak, the mass and the gaps."""
+    (rows,) = (problem.index >= 0).nonzero(as_tuple=True)
+    own = problem.index[rows]
+    plain, final = _target_logits(
+        x[rows], weight[own], None if bias is None else bias[own], problem.geometry
+    )
+    logit = x.new_zeros(len(x), dtype=torch.float64).index_put((rows,), final)
+    tables = [
+        torch.stack([torch.where(problem.index < 0, -torch.inf, logit), torch.ones_like(logit)])
+    ]
+
+    def merged() -> Tensor:
+        peak, mass = merged_exponentials(*torch.stack(tables).unbind(1))
+        return torch.stack([torch.where(mass == 0, -torch.inf, peak), mass])
+
+    # Smoothing needs the sum of all logits, which is linear in the weights.
+    count, weight_sum, bias_sum = (
+        0,
+        x.new_zeros(x.shape[1], dtype=torch.float64),
+        logit.new_zeros(()),
+    )
+    for tile in tiles(x, weight.detach(), bias, problem.geometry, problem.sampled, problem.columns):
+        tables.append(
+            stages.reduce(route(tile.logits), tile.logits, None, 1, None, False)[:2, :, 0]
+        )
+        tables = [merged()] if len(tables) > _TABLES_KEPT else tables
+        count += len(tile.weight)
+        if problem.smoothing > 0:
+            weight_sum += tile.operand.sum(0, dtype=computed_dtype(weight.dtype))
+            bias_sum += 0.0 if bias is None else bias[tile.classes].sum(dtype=torch.float64)
+    peak, mass = merged()
+    logit_sum = (x.double() @ weight_sum + bias_sum).index_add(0, rows, final - plain)
+    return [logit, peak, mass, count * torch.where(peak == -torch.inf, 0.0, peak) - logit_sum]
+
+
+class TiledLoss(torch.autograd.Function):
+    """The loss of each row, replicated. The gradient of `x` is this shard's part of it.
+
+    `x` is the same on every rank, and 0 in the rows that are ignored.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem
+    ) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            local = _reduce(x, weight, bias, problem)
+        count = len(weight if problem.sampled is None else problem.sampled)
+        counts, targets, logits, *tables = Exchange(x, problem.group).gather(
+            [count], problem.target, *local
+        )
+        shards.check_same_targets(targets)
+        logit = logits.sum(0)
+        losses, terms = cross_entropy_of_rows(
+            logit, problem.valid.double(), counts, counts.sum(), problem.smoothing, *tables
+        )
+        ctx.save_for_backward(x, weight, bias, logit, *terms)
+        ctx.problem = problem
+        return select(problem.valid, losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a sharded head has no second derivative: got create_graph=True. Compute the logits, "
+                "and call sharded_cross_entropy."
+            )
+        x, weight, bias, logit, peak, mass, whole, at_target, spread = ctx.saved_tensors
+        grad = select(ctx.problem.valid, grad)
+        scale, offset = grad * whole / nonzero(mass), grad * spread
+        with torch.autocast(x.device.type, enabled=False):
+            grads = _Gradients(x, weight, bias, ctx.problem, ctx.needs_input_grad)
+            grads.add_other_classes(peak[:, None], scale[:, None], offset[:, None])
+            grads.add_targets((logit - peak).exp() * scale - offset - grad * at_target)
+        return grads.dx, grads.dw, grads.db, None
+
+
+class _Gradients:
+    """The gradients that are needed, summed from those of the logits."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        problem: Problem,
+        needed: tuple[bool, ...],
+    ) -> None:
+        self.x, self.bias, self.problem = x, bias, problem
+        self.weight = weight if needed[1] else weight.detach()
+        self.dx = torch.zeros_like(x) if needed[0] else None
+        self.dw = None
+        if needed[1]:
+            self.dw = output_like(weight) if weight.is_cpu else torch.empty_like(weight)
+            if problem.sampled is not None:
+                self.dw.zero_()
+        self.db = torch.zeros_like(bias) if needed[2] and bias is not None else None
+
+    def add_other_classes(self, peak: Tensor, scale: Tensor, offset: Tensor) -> None:
+        """The gradient of a logit is exp(logit − peak) · scale − offset."""
+        geometry, sampled = self.problem.geometry, self.problem.sampled
+        x, real = self.x.to(geometry.dtype), computed_dtype(geometry.dtype)
+        # The target's float64 logit may be the peak, which no tile's precision could hold.
+        shift = peak.to(real)
+        terms = shift, (scale * (shift - peak).exp()).to(real), offset.to(real), None, None
+        for tile in tiles(x, self.weight, self.bias, geometry, sampled, self.problem.columns):
+            dl = stages.distribute(route(tile.logits), tile.logits, None, 1, *terms)
+            if tile.targets is not None:
+                dl[tile.targets] = 0
+            if self.dx is not None:
+                self.dx += dl @ tile.operand.to(geometry.dtype)
+            if self.db is not None:
+                self.db[tile.classes] = dl.sum(0, dtype=real).to(self.db.dtype)
+            if self.dw is None:
+                continue
+            if sampled is None and not geometry.normalized and self.dw.dtype == geometry.dtype:
+                torch.mm(dl.T, x, out=self.dw[tile.classes])
+                continue
+            dw = (dl.T @ x).to(self.dw.dtype)
+            if geometry.normalized:
+                (dw,) = torch.autograd.grad(tile.operand, tile.weight, dw)
+            self.dw[tile.classes] = dw
+
+    def add_targets(self, grad: Tensor) -> None:
+        (rows,) = (self.problem.index >= 0).nonzero(as_tuple=True)
+        own = self.problem.index[rows]
+        bias = None if self.bias is None else self.bias[own]
+        x, weight = self.x[rows].requires_grad_(), self.weight[own].requires_grad_()
+        with torch.enable_grad():
+            _, logits = _target_logits(x, weight, bias, self.problem.geometry)
+        dx, dw = torch.autograd.grad(logits, (x, weight), grad[rows])
+        for total, index, part in (
+            (self.dx, rows, dx),
+            (self.dw, own, dw),
+            (self.db, own, grad[rows]),
+        ):
+            if total is not None:
+                total.index_add_(0, index, part.to(total.dtype))

@@ -1,0 +1,48 @@
+"""Random numbers for a range of classes that do not depend on how the classes are split.
+
+Classes come in fixed blocks, each with a generator of its own, and a rank draws the blocks that its
+range touches.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+_INITIAL_BLOCK, _SAMPLED_BLOCK = 1024, 65_536
+
+
+def new_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _blocks(
+    classes: range, size: int, *key: object
+) -> Iterator[tuple[torch.Generator, slice, int]]:
+    """Each block's generator, the part of it in `classes`, and where that part starts in them."""
+    for first in range(classes.start - classes.start % size, classes.stop, size):
+        digest = hashlib.sha256(repr((*key, first)).encode()).digest()
+        start, stop = max(first, classes.start), min(first + size, classes.stop)
+        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+        yield generator, slice(start - first, stop - first), start - classes.start
+
+
+@torch.no_grad()
+def initialize(shard: Tensor, classes: range, draw: Callable[..., Tensor], *key: object) -> None:
+    """Fill a shard's rows by `draw(block, generator=...)`, which works in place."""
+    if shard.is_meta:
+        return
+    block = torch.empty(_INITIAL_BLOCK, *shard.shape[1:], dtype=torch.float32, device="cpu")
+    for generator, part, start in _blocks(classes, _INITIAL_BLOCK, *key):
+        rows = draw(block, generator=generator)[part]
+        shard[start : start + len(rows)] = rows
+
+
+def sample(classes: range, rate: float, positives: Tensor, *key: object) -> Tensor:
+    """Ascending indices into `classes`: the `positives`, and each other with probability `rate`."""
+    chosen = [positives.cpu()]
+    for generator, part, start in _blocks(classes, _SAMPLED_BLOCK, *key):
+        draws = torch.rand(_SAMPLED_BLOCK, generator=generator, dtype=torch.float32, device="cpu")
+        chosen.append((draws[part] < rate).nonzero()[:, 0] + start)
+    return torch.cat(chosen).unique().to(positives.device)

@@ -1,0 +1,122 @@
+"""A module whose parameters are split by class: its state dict, and its guard against DDP."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from isonorm._core import collectives, torch_internals
+from isonorm._core.errors import ArgumentError
+
+from .._joining import all_cat
+from .._shards import class_range
+
+
+class ShardedModule(nn.Module):
+    """Every parameter has a row for each class in `classes`."""
+
+    _owner: Tensor
+
+    def __init__(self, num_classes: int, process_group: collectives.Group) -> None:
+        super().__init__()
+        self.num_classes, self.process_group = num_classes, process_group
+        self.classes = class_range(num_classes, process_group)
+        self._place = collectives.rank(process_group), collectives.world_size(process_group)
+        # DDP broadcasts this along with the weights, which shows that it has overwritten them.
+        self.register_buffer("_owner", torch.tensor(self._place[0], device="cpu"), persistent=False)
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """The parameters of all classes as plain tensors, which `nn.Linear` loads.
+
+        Every rank must call it, and gets all of them.
+        """
+        parameters = self.named_parameters(recurse=False)
+        return {name: all_cat(p.detach(), 0, self.process_group) for name, p in parameters}
+
+    def _check_placement(self) -> None:
+        group = self.process_group
+        now = collectives.rank(group), collectives.world_size(group)
+        if now != self._place:
+            raise ArgumentError(
+                f"this head was built for rank {self._place[0]} of {self._place[1]}, and runs on "
+                f"rank {now[0]} of {now[1]}. Build it after init_process_group."
+            )
+        if now[1] > 1 and (int(self._owner) != now[0] or self._is_averaged()):
+            raise ArgumentError(
+                "DistributedDataParallel has overwritten this head's shard with rank 0's, and would "
+                "average different classes. Call exclude_from_ddp(model) before wrapping the model."
+            )
+
+    def _is_averaged(self) -> bool:
+        ddp = torch_internals.active_ddp()
+        if ddp is None:
+            return False
+        groups = ddp.process_group, self.process_group or dist.group.WORLD
+        shared = set.intersection(*(set(dist.get_process_group_ranks(g)) for g in groups))
+        own = set(self.parameters())
+        managed = (p for n, p in ddp.module.named_parameters() if n not in ddp.parameters_to_ignore)
+        return len(shared) > 1 and not own.isdisjoint(managed)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        owner = self._owner  # to_empty() would leave garbage in it
+        super()._apply(fn, recurse)
+        if not (owner.is_meta or self._owner.is_meta):
+            self._owner.copy_(owner)
+        elif not self._owner.is_meta:
+            self._owner.fill_(self._place[0])
+        return self
+
+    def mark(self, shard: Tensor) -> Tensor:
+        """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
+        if self._place[1] == 1:
+            return shard
+        from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
+
+        mesh = DeviceMesh.from_group(self.process_group or dist.group.WORLD, shard.device.type)
+        whole = torch.empty(self.num_classes, *shard.shape[1:], device="meta")
+        return DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+    def own_rows(self, name: str, stored: Any, parameter: Tensor) -> Tensor:
+        """The inverse of `mark`, which also takes a plain tensor of all classes."""
+        shape = (self.num_classes, *parameter.shape[1:])
+        if not isinstance(stored, Tensor) or stored.shape != shape:
+            raise ArgumentError(
+                f"{name} must have the shape of all classes, {shape}: got "
+                f"{tuple(getattr(stored, 'shape', ()))}. A plain tensor of one rank's rows does not "
+                "say whose they are, so save full_state_dict() or get_state()."
+            )
+        sharded: Any = stored
+        if not hasattr(stored, "device_mesh"):
+            return stored[self.classes.start : self.classes.stop]
+        mesh = sharded.device_mesh
+        found = *(mesh.get_coordinate() or ()), *mesh.shape
+        if found != self._place or not sharded.placements[0].is_shard(0):
+            raise ArgumentError(
+                f"{name} must be the shard of rank {self._place[0]} of {self._place[1]}: got "
+                f"{sharded.placements} at (rank, ranks) = {found}. To change the split, load it "
+                "through torch.distributed.checkpoint."
+            )
+        return sharded.to_local()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, parameter in self.named_parameters(prefix=prefix[:-1], recurse=False):
+            destination[name] = parameter if keep_vars else self.mark(destination[name])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        parameters = dict(self.named_parameters(prefix=prefix[:-1], recurse=False))
+        try:
+            own = {
+                n: self.own_rows(n, state_dict[n], p)
+                for n, p in parameters.items()
+                if n in state_dict
+            }
+        except ArgumentError as error:
+            error_messages = rest[-1]
+            error_messages.append(str(error))
+            return
+        super()._load_from_state_dict(state_dict | own, prefix, *rest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return collectives.copy_sharing_group(self, memo)
