@@ -28,7 +28,7 @@ def _serve(connection, store, rank, size):
         module, name, parameters = connection.recv()
         torch.manual_seed(0)
         try:
-            getattr(importlib.import_module(module), name).body(rank, size, **parameters)
+            inspect.unwrap(getattr(importlib.import_module(module), name))(rank, size, **parameters)
             connection.send(None)
         except BaseException:  # pytest's own failures are no Exception
             connection.send(f"rank {rank} of {size}:\n{traceback.format_exc()}")
@@ -70,23 +70,27 @@ class _Pool:
 _pools = {}
 
 
+def run_on_ranks(size, body, last_rank_dies=False, **parameters):
+    """Run the top-level function `body(rank, size, **parameters)`."""
+    pool = _pools.pop(size, None) or _Pool(size)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(pool.close)  # after a failure, some ranks may still be waiting
+        pool.run((body.__module__, body.__name__, parameters), size - last_rank_dies)
+        if not last_rank_dies:
+            _pools[size] = pool
+            cleanup.pop_all()
+
+
 def on_ranks(*sizes, last_rank_dies=False):
     """Decorate `test(rank, size, **parameters)`. Every rank starts from the same seed."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(size, **parameters):
-            pool = _pools.pop(size, None) or _Pool(size)
-            with contextlib.ExitStack() as cleanup:
-                cleanup.callback(pool.close)  # after a failure, some ranks may still be waiting
-                pool.run((body.__module__, body.__name__, parameters), size - last_rank_dies)
-                if not last_rank_dies:
-                    _pools[size] = pool
-                    cleanup.pop_all()
+            run_on_ranks(size, body, last_rank_dies, **parameters)
 
         signature = inspect.signature(body)
         test.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
-        test.body = body
         return pytest.mark.parametrize("size", sizes)(test)
 
     return decorate

@@ -86,7 +86,7 @@ def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
 
 
 def checkpoint_name(model: torch.nn.Module, name: str) -> str:
-    """A submodule's name in torch.distributed.checkpoint, which leaves out DDP and other wrappers."""
+    """A submodule's name in torch.distributed.checkpoint, which leaves out wrappers like DDP."""
     from torch.distributed.checkpoint.state_dict import _get_fqns  # slow to import
 
     (weight,) = _get_fqns(model, f"{name}.weight".lstrip("."))

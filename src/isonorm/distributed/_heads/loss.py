@@ -116,8 +116,8 @@ class TiledLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "a sharded head has no second derivative: got create_graph=True. Compute the logits, "
-                "and call sharded_cross_entropy."
+                "a sharded head has no second derivative: got create_graph=True. Compute the "
+                "logits, and call sharded_cross_entropy."
             )
         x, weight, bias, logit, peak, mass, whole, at_target, spread = ctx.saved_tensors
         grad = select(ctx.problem.valid, grad)

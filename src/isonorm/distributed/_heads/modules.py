@@ -137,10 +137,11 @@ class Head(ShardedModule):
             self._check_call(exchange, x, target, settings)
         except FAULTS as error:
             exchange.error = error
-        settings |= {"num_classes": self.num_classes, "batch": self.batch == "split"}
-        if self.batch == "replicated":
-            settings["the number of rows"] = x.shape[0] if x.dim() else 0
-        sizes, any_needs_grad = exchange.sizes(0, settings | self._loss_settings(), needs_grad(x))
+        sizes, any_needs_grad = exchange.sizes(0, settings | self._settings(), needs_grad(x))
+        if self.batch == "replicated" and len(set(sizes)) > 1:
+            raise ArgumentError(
+                f'a replicated batch has one number of rows: got {sizes}. Use batch="split".'
+            )
         x = x.to(computed_dtype(x.dtype))  # so that its gradient is summed wide, and rounded once
         if any_needs_grad and torch.is_grad_enabled():
             x = collectives.tracked(x)
@@ -149,8 +150,11 @@ class Head(ShardedModule):
         start, scaled = sum(sizes[: self._place[0]]), _ScaleGradient.apply(x, len(sizes))
         return join(scaled, 0, sizes, group), sizes, slice(start, start + len(x))
 
-    def _loss_settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
+        """What the ranks must agree on, as numbers."""
         return {
+            "num_classes": self.num_classes,
+            "batch": self.batch == "split",
             "sample_rate": self.sample_rate,
             "label_smoothing": self.label_smoothing,
             "ignore_index": self.ignore_index,
@@ -177,8 +181,8 @@ class Head(ShardedModule):
         shards.check_target_range(targets, self.num_classes, self.ignore_index, exchange.require)
         if settings["samples"] and torch_internals.inside_backward():
             raise ArgumentError(
-                "a head that samples cannot be checkpointed: it would draw other classes the second "
-                "time. It saves no logits, so leave it outside the checkpoint."
+                "a head that samples cannot be checkpointed: it would draw other classes the "
+                "second time. It saves no logits, so leave it outside the checkpoint."
             )
 
     def _check_options(self) -> None:
@@ -251,7 +255,8 @@ class ShardedLinearHead(Head):
 class ShardedMarginHead(Head):
     """ArcFace and CosFace, with the classes split and no logits held.
 
-    With θ the angle between a feature and a class's weight, a logit is scale · cos θ. The target's is
+    With θ the angle between a feature and a class's weight, a logit is scale · cos θ, and the
+    target's is
 
         scale · (cos(θ + angular_margin) − cosine_margin)
 
@@ -288,9 +293,9 @@ class ShardedMarginHead(Head):
                 f"cosine_margin finite: got {found}."
             )
 
-    def _loss_settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         names = "scale", "angular_margin", "cosine_margin"
-        return super()._loss_settings() | {name: getattr(self, name) for name in names}
+        return super()._settings() | {name: getattr(self, name) for name in names}
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         return block.normal_(0.0, 0.01, generator=generator)

@@ -44,8 +44,8 @@ class ShardedModule(nn.Module):
             )
         if now[1] > 1 and (int(self._owner) != now[0] or self._is_averaged()):
             raise ArgumentError(
-                "DistributedDataParallel has overwritten this head's shard with rank 0's, and would "
-                "average different classes. Call exclude_from_ddp(model) before wrapping the model."
+                "DistributedDataParallel has overwritten this head's shard with rank 0's, and "
+                "would average different classes. Call exclude_from_ddp(model) before wrapping."
             )
 
     def _is_averaged(self) -> bool:
@@ -83,8 +83,8 @@ class ShardedModule(nn.Module):
         if not isinstance(stored, Tensor) or stored.shape != shape:
             raise ArgumentError(
                 f"{name} must have the shape of all classes, {shape}: got "
-                f"{tuple(getattr(stored, 'shape', ()))}. A plain tensor of one rank's rows does not "
-                "say whose they are, so save full_state_dict() or get_state()."
+                f"{tuple(getattr(stored, 'shape', ()))}. A plain tensor of one rank's rows does "
+                "not say whose they are, so save full_state_dict() or get_state()."
             )
         sharded: Any = stored
         if not hasattr(stored, "device_mesh"):

@@ -41,7 +41,7 @@ def exclude_from_ddp(model: _Module, process_group: Group = None) -> _Module:
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ArgumentError(
-            "exclude_from_ddp must come before wrapping: this DDP has overwritten the shards already."
+            "exclude_from_ddp must come before wrapping: DDP has overwritten the shards by now."
         )
     heads = _heads(model, process_group).values()
     own = {id(tensor) for head in heads for tensor in (*head.parameters(), *head.buffers())}
