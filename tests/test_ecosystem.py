@@ -36,7 +36,8 @@ def test_cuda_autocast_chooses_torchs_dtype(spec):
         with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
             x = torch.empty(spec.shape, dtype=torch.float16)
             ours, theirs = (
-                getattr(lib, spec.name)(*spec.args, **spec.options)(x) for lib in (isonorm, nn)
+                getattr(lib, spec.name)(*spec.args, **spec.options).eval()(x)
+                for lib in (isonorm, nn)
             )
     finally:
         torch.set_autocast_enabled("cuda", False)

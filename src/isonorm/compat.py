@@ -51,6 +51,10 @@ class MaskedBatchNorm1d(BatchNorm1d):
     def forward(self, inp: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return super().forward(inp, mask)
 
+    def _check_input_dim(self, input: Tensor) -> None:
+        if not (self.distributed_sync and self.training):  # or one rank might raise alone
+            super()._check_input_dim(input)
+
     def _normalize(self, *arguments: Any) -> Tensor:
         if self.distributed_sync and self.training:
             return _norms.batch_norm(*arguments, None)  # type: ignore[call-arg]
@@ -90,6 +94,11 @@ def all_nll_loss(inputs: Tensor, correct_mask: Tensor) -> Tensor:
     >>> all_nll_loss(torch.tensor([[-2.0, -torch.inf]]), torch.tensor([[1.0, 0.0]]))
     tensor(2.)
     """
+    if correct_mask.shape != inputs.shape:
+        raise ArgumentError(
+            f"correct_mask must have the shape of inputs, {tuple(inputs.shape)}: got "
+            f"{tuple(correct_mask.shape)}. Make it with shard_correct_mask."
+        )
     terms = torch.where(correct_mask != 0, inputs, 0.0) * correct_mask
     local = -terms.sum(dtype=computed_dtype(inputs.dtype)) / max(len(inputs), 1)
     return collectives.sum_once(local, None).to(inputs.dtype)
@@ -184,6 +193,10 @@ def instance_norm_gradient(
     """
     x = _as_nchw(input, order, scale=scale, bias=bias)
     _check_shapes(input, input.shape, output_grad=output_grad)
+    if output_grad.dtype != input.dtype:
+        raise ArgumentError(
+            f"output_grad must be {input.dtype}, as the input is: got {output_grad.dtype}."
+        )
     given = {name: t for name, t in (("mean", mean), ("inv_stdev", inv_stdev)) if t is not None}
     _check_shapes(input, x.shape[:2], **given)
     grad, chosen = output_grad.movedim(order.index("C"), 1), route(x, scale, output_grad)
@@ -194,7 +207,8 @@ def instance_norm_gradient(
         statistics = stages.new_statistics(x, x.shape[1]).fill_(x.shape[2] * x.shape[3])
     if mean is not None:  # as in Caffe2, a missing deviation is measured from the given mean
         deviation = statistics[..., STD].hypot(statistics[..., MEAN] - mean)
-        statistics[..., MEAN], statistics[..., RSTD] = mean, (deviation.square() + epsilon).rsqrt()
+        root = deviation.hypot(deviation.new_tensor(epsilon).sqrt())
+        statistics[..., MEAN], statistics[..., RSTD] = mean, 1 / root
     if inv_stdev is not None:
         statistics[..., RSTD] = inv_stdev
 

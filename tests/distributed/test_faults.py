@@ -33,7 +33,20 @@ FAULTS = {
     "nll target shape": ("nll", dict(target=TARGET[:1]), r"got \(1,\)"),
     "weight": ("offset loss", dict(weight=torch.ones(8)), "this rank's slice"),
     "offset": ("offset loss", dict(class_offset=1), "class_offset"),
-    "reduction": ("offset loss", dict(reduction="sum"), "agree on ignore_index, reduction"),
+    "reduction": ("offset loss", dict(reduction="sum"), "agree on reduction"),
+    "ignore_index": ("offset loss", dict(ignore_index=None), "ignore_index must be an int"),
+    "smoothing": ("offset loss", dict(label_smoothing=None), "label_smoothing must"),
+    "weight on one rank": (
+        "offset loss",
+        dict(weight=torch.ones(4)),
+        "agree on having class weights",
+    ),
+    "accuracy ignore_index": ("accuracy", dict(ignore_index=1), "agree on ignore_index"),
+    "accuracy topk": ("accuracy", dict(topk=(1, 1)), "agree on topk"),
+    "momentum": ("batch", dict(momentum=0.5), "agree on momentum"),
+    "no momentum": ("batch", dict(momentum=None), "momentum must"),
+    "eps": ("group", dict(eps=0.5), "agree on eps"),
+    "groups": ("group", dict(input=X[:1], num_groups=4), "agree on num_groups"),
     "rows": ("loss", dict(input=torch.ones(1, 4), target=TARGET[:1]), r"shape.*\(1, 4\)"),
     "16-bit": ("offset loss", dict(input=LOGITS.half()), "dtype.*float16"),
     "k": ("topk", dict(k=3), "agree on k"),
@@ -54,6 +67,10 @@ def test_every_rank_raises_the_same_error(rank, size, fault):
     kind, bad, message = FAULTS[fault]
     function, good = {
         "norm": (layer, dict(input=X)),
+        "batch": (
+            D.sync_batch_norm,
+            dict(input=X, running_mean=torch.zeros(4), running_var=torch.ones(4), training=True),
+        ),
         "group": (D.sync_group_norm, dict(input=X, num_groups=2)),
         "softmax": (D.sharded_log_softmax, dict(input=LOGITS)),
         "loss": (D.sharded_cross_entropy, loss),

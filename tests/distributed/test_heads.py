@@ -257,7 +257,7 @@ def test_a_replicated_batch_must_be_the_same(rank, size):
     head = ShardedLinearHead(4, 9, batch="replicated")
     with pytest.raises(ValueError, match="same targets"):
         head(torch.ones(1, 4), torch.tensor([rank]))
-    with pytest.raises(ValueError, match="number of rows"):
+    with pytest.raises(ValueError, match="one number of rows"):
         head(torch.ones(rank, 4), torch.arange(rank))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.profiler import profile
 from torch.testing import assert_close
 
@@ -240,3 +241,19 @@ def test_no_process_group_at_all():
     assert_close(sharded_cross_entropy(x, target), F.cross_entropy(x, target))
     with pytest.raises(ValueError, match="got 99"):
         sharded_cross_entropy(x, torch.full_like(target, 99))
+
+
+@pytest.mark.parametrize("function", [sharded_cross_entropy, sharded_nll_loss])
+def test_forward_mode_raises_rather_than_give_zeros(function):
+    x, target = problem(SHAPES[0])
+    with pytest.raises(RuntimeError, match=r"setup_context|jvp"):
+        torch.func.jvp(lambda x: function(x, target), (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
+        function(forward_ad.make_dual(x, x), target)
+
+
+def test_a_mean_over_no_weight_is_zero():
+    x, weight = torch.randn(2, 3, requires_grad=True), torch.tensor([0.0, 1.0, 1.0])
+    loss = sharded_cross_entropy(x, torch.tensor([0, 0]), weight=weight, label_smoothing=0.1)
+    assert loss == 0
+    assert not torch.autograd.grad(loss, x)[0].any()

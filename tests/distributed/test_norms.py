@@ -207,3 +207,12 @@ def test_a_padded_tensor_goes_through(rank, size):
     got = sync_group_norm(isonorm.pad(halves, dim=1), 1).unpad()
     alone = [nn.functional.group_norm(clip[None], 1)[0] for clip in clips]
     assert_close(got, [y.tensor_split([4], dim=1)[rank] for y in alone])
+
+
+@on_ranks(2)
+def test_an_empty_placeholder_joins_backward_without_parameters(rank, size):
+    x, grad = torch.randn(2, 3, 4)
+    own, whole = torch.empty(0, 4) if rank else leaf(x), leaf(x)
+    isonorm.SyncBatchNorm(4, affine=False)(own).backward(grad[: len(own)])
+    nn.BatchNorm1d(4)(whole).backward(grad)
+    assert_close(own.grad, None if rank else whole.grad)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, world_size
 from isonorm._core.errors import ArgumentError
 
 from .channel import (
@@ -58,6 +58,8 @@ def convert(module: _Module, *, sync: bool = False, process_group: Group = None)
     """
     if process_group is not None and not sync:
         raise ArgumentError("process_group is for synced layers: got one without sync=True.")
+    if sync:
+        world_size(process_group)  # refuses anything but a group of this rank
     watched = (*_OURS, nn.modules.batchnorm._NormBase)
     for layer in _plain_layers(module, "convert", watched):
         theirs = _THEIRS.get(type(layer), type(layer))

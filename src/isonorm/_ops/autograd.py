@@ -8,6 +8,8 @@ from torch import Tensor
 from isonorm._core import torch_internals
 from isonorm._core.statistics import computed_dtype
 
+from .routing import Route
+
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
@@ -24,6 +26,11 @@ def kernel_can_run_backward(grad: Tensor, as_op: bool) -> bool:
     if as_op or torch.compiler.is_dynamo_compiling():
         return True
     return torch_internals.is_plain_type(grad) and torch_internals.has_own_memory(grad)
+
+
+def backward_route(forward: Route | None, grad: Tensor) -> Route | None:
+    """For a backward in stages: where its forward ran, if a kernel can take this gradient."""
+    return forward if forward is not None and kernel_can_run_backward(grad, forward.as_op) else None
 
 
 def backward_as_op(as_op: bool) -> bool:

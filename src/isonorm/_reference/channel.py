@@ -121,7 +121,7 @@ def _grouped(tensor: Any, groups: int | None) -> Any:
     if groups is None or tensor is None:
         return tensor
     channels = tensor.shape[1]
-    return tensor.unflatten(1, (1, 1) if channels == 1 else (groups, channels // groups))
+    return tensor.unflatten(1, (1, 1) if channels == 1 else (groups, channels // max(groups, 1)))
 
 
 def _spanned(x: Tensor, groups: int | None) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ A rank that raised by itself would leave the others waiting. So it keeps its err
 the collective with a blank table, and sends the message along.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,20 +16,26 @@ from isonorm._core.errors import ArgumentError
 # What checking a call's arguments can raise.
 FAULTS = (TypeError, ValueError, IndexError, RuntimeError)
 
-_MESSAGE_WORDS = 48  # of 8 bytes
+# A header is a fault flag, the input's dtype, the settings, and the bytes of an error message.
+_SETTINGS, _MESSAGE = slice(2, 16), slice(16, 64)
 _MAX_DIMS = 16
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
 class Exchange:
-    """One call's traffic. Set `error` to what checking this rank's arguments raised."""
+    """One call's traffic.
+
+    Set `error` to what checking this rank's arguments raised, or else `settings` to the numbers
+    that all ranks must agree on.
+    """
 
     def __init__(self, x: Tensor, group: collectives.Group) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
         self.x, self.group = x, group
         self.error: Exception | None = None
+        self.settings: dict[str, float] = {}
         self._unread: list[Tensor] = []
 
     def require(self, ok: Tensor, culprits: Tensor, rule: str, fix: str) -> None:
@@ -39,10 +45,11 @@ class Exchange:
         else:
             self._unread.append(~ok.all())
 
-    def gather(self, *tables: Tensor | Sequence[float]) -> list[Tensor]:
+    def gather(self, *tables: Tensor | Sequence[float], wait: bool = False) -> list[Tensor]:
         """All ranks' tables in one collective, each as float64 with the rank as a new first dim.
 
-        Raises if any rank has an error, or an input of another dtype.
+        Raises if any rank has an error, or another dtype or settings. Off the CPU that is an
+        asynchronous assertion, unless the caller is going to `wait` for the device anyway.
         """
         device, parts = self.x.device, [self._header(), *tables]
         pieces = [
@@ -52,30 +59,18 @@ class Exchange:
             for part in parts
         ]
         gathered = collectives.gather(torch.cat([piece.flatten() for piece in pieces]), self.group)
-        gathered = self._checked(gathered)
+        gathered = self._checked(gathered, wait)
         columns = gathered.split([piece.numel() for piece in pieces], dim=1)
         return [c.view(len(c), *p.shape) for c, p in zip(columns[1:], pieces[1:], strict=True)]
 
-    def sizes(
-        self, dim: int, settings: Mapping[str, float], flag: bool = False
-    ) -> tuple[list[int], bool]:
-        """Each rank's size along `dim`, and whether any set `flag`. This waits for the device.
-
-        Raises unless the ranks agree on all other sizes, on the dtype and on the `settings`.
-        """
+    def sizes(self, dim: int, flag: bool = False) -> tuple[list[int], bool]:
+        """Each rank's size along `dim`, and whether any set `flag`. Other sizes must agree."""
         x = self.x
         if self.error is None and x.dim() > _MAX_DIMS:
             self.error = ArgumentError(f"the input may have {_MAX_DIMS} dimensions: got {x.dim()}.")
         shape = [*x.shape, *[-1] * _MAX_DIMS][:_MAX_DIMS]
-        facts = {"dim": dim, **settings}
-        gathered = self.gather(
-            shape,
-            list(facts.values()),
-            [flag],
-        )
-        shapes, found, flags = gathered[0].long().tolist(), *(t.tolist() for t in gathered[1:])
-        for name, column in zip(facts, zip(*found, strict=True), strict=True):
-            _require_equal(name, column)
+        self.settings["dim"] = dim
+        shapes, flags = (table.long().tolist() for table in self.gather(shape, [flag], wait=True))
         shapes = [tuple(size for size in shape if size >= 0) for shape in shapes]
         if len({(len(shape), *shape[:dim], *shape[dim + 1 :]) for shape in shapes}) > 1:
             raise ArgumentError(
@@ -84,33 +79,37 @@ class Exchange:
         return [shape[dim] for shape in shapes], any(flag for (flag,) in flags)
 
     def _header(self) -> Tensor:
-        """Whether this rank has a fault, its dtype, and its error message."""
-        numbers = [self.error is not None, _DTYPE_CODES[self.x.dtype], *[0] * _MESSAGE_WORDS]
+        numbers = [self.error is not None, _DTYPE_CODES[self.x.dtype], *self.settings.values()]
+        numbers += [0] * (_MESSAGE.stop - len(numbers))
         header = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         if self.error is not None:
-            text = str(self.error).encode()[: 8 * _MESSAGE_WORDS]
-            header[2:].view(torch.uint8)[: len(text)] = torch.tensor(list(text), device="cpu")
+            room = header[_MESSAGE].view(torch.uint8)
+            text = list(str(self.error).encode()[: len(room)])
+            room[: len(text)] = torch.tensor(text, device="cpu")
         header = header.to(self.x.device, non_blocking=True)
-        for failed in self._unread:
-            header = torch.cat([header[:1] + failed, header[1:]])
+        if self._unread:
+            header = torch.cat([header[:1] + torch.stack(self._unread).any(), header[1:]])
         return header
 
-    def _checked(self, gathered: Tensor) -> Tensor:
+    def _checked(self, gathered: Tensor, wait: bool) -> Tensor:
         if self.error is not None and len(gathered) == 1:
             raise self.error
-        if not values.values_at_hand(gathered) and self.error is None:
-            ok = ((gathered[:, 0] == 0) & (gathered[:, 1] == gathered[0, 1])).all()
+        facts = gathered[:, : _SETTINGS.stop]
+        if not (wait or self.error is not None or values.values_at_hand(gathered)):
+            ok = (facts == facts[0]).all() & (facts[0, 0] == 0)
             torch_internals.assert_async(
-                ok, "a rank has a bad mask, length or argument, or an input of another dtype."
+                ok, "a rank has a bad mask, length or argument, or another dtype or settings."
             )
             return torch.where(ok, gathered, 0.0)  # so that no state changes meanwhile
-        faults, dtypes = zip(*gathered[:, :2].tolist(), strict=True)
+        faults, dtypes, *settings = zip(*facts.tolist(), strict=True)
         for rank, fault in enumerate(faults):
             if fault:
-                text = bytes(gathered[rank, 2 : 2 + _MESSAGE_WORDS].view(torch.uint8).tolist())
-                message = text.rstrip(b"\0").decode(errors="ignore") or "a bad mask or length."
+                text = bytes(gathered[rank, _MESSAGE].view(torch.uint8).tolist()).rstrip(b"\0")
+                message = text.decode(errors="ignore") or "a bad mask, length or target."
                 raise ArgumentError(f"on rank {rank}: {message}") from self.error
         _require_equal("the input's dtype", [_DTYPES[int(code)] for code in dtypes])
+        for name, column in zip(self.settings, settings, strict=False):
+            _require_equal(name, column)
         return gathered
 
 

@@ -47,7 +47,9 @@ def all_cat(input: Tensor, dim: int = 0, process_group: Group = None) -> Tensor:
         dim = checked_dim(input, dim)
     except FAULTS as error:
         exchange.error, dim = error, 0
-    sizes, any_needs_grad = exchange.sizes(dim, {}, needs_grad(input))
+    if exchange.error is None and collectives.world_size(process_group) == 1:
+        return input.clone()
+    sizes, any_needs_grad = exchange.sizes(dim, needs_grad(input))
     if any_needs_grad and torch.is_grad_enabled():
         input = collectives.tracked(input)
     return join(input, dim, sizes, process_group)

@@ -8,10 +8,10 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import merged_exponentials
-from isonorm._core.values import require
+from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._core.torch_internals import transform_active
 from isonorm._ops import stages
-from isonorm._ops.autograd import needs_grad
+from isonorm._ops.autograd import backward_route, needs_grad
 from isonorm._ops.checks import check_operand
 from isonorm._ops.routing import overridable, route
 from isonorm._reference.common import nonzero, select
@@ -42,7 +42,8 @@ def sharded_nll_loss(
     >>> sharded_nll_loss(torch.tensor([[-1.0, -2.0]]), torch.tensor([1]))
     tensor(2.)
     """
-    return _loss(input, target, weight, ignore_index, reduction, None, class_offset, process_group)
+    options = ignore_index, reduction, 0.0, class_offset, process_group
+    return _loss(input, target, weight, False, *options)
 
 
 def sharded_cross_entropy(
@@ -77,8 +78,8 @@ def sharded_cross_entropy(
     >>> sharded_cross_entropy(torch.zeros(2, 80_000).half(), torch.tensor([7, -100]))
     tensor(11.2891, dtype=torch.float16)
     """
-    options = ignore_index, reduction, float(label_smoothing), class_offset, process_group
-    return _loss(input, target, weight, *options)
+    options = ignore_index, reduction, label_smoothing, class_offset, process_group
+    return _loss(input, target, weight, True, *options)
 
 
 @overridable
@@ -86,75 +87,89 @@ def _loss(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
+    of_logits: bool,
     ignore_index: int,
     reduction: str,
-    smoothing: float | None,
+    smoothing: float,
     class_offset: int | None,
     group: Group,
 ) -> Tensor:
-    """Cross entropy, or with a `smoothing` of None, the negative log-likelihood."""
+    """The cross entropy `of_logits`, or else the negative log-likelihood."""
     exchange, dim, chosen = Exchange(x, group), shards.class_dim(x), None
     try:
         target = shards.checked_target(x, target)
-        check_options(reduction, smoothing)
+        exchange.settings = checked_options(ignore_index, reduction, smoothing)
+        exchange.settings["having class weights"] = weight is not None
         if weight is not None:
             _check_weight(x, dim, weight)
         shards.check_offset(class_offset)
-        chosen = None if smoothing is None else route(x, target, weight)
+        chosen = route(x, target, weight) if of_logits else None
     except FAULTS as error:
         exchange.error = error
     offset = shards.resolve_offset(exchange, dim, class_offset)
-    if exchange.error is not None:
-        rows = torch.zeros(shards.row_shape(x, dim), device=x.device)
-        exchange.gather([0] * 5, [0], *[rows] * (3 if smoothing is None else 6))  # raises
+    if exchange.error is not None:  # go on with no classes, to send tables of the usual sizes
+        rows = shards.row_shape(x, dim)
+        x = torch.zeros(*rows[:dim], 0, *rows[dim + 1 :], device=x.device)
+        target, weight, chosen = x.new_zeros(rows, dtype=torch.int64), None, None
+        ignore_index, smoothing = 0, 0.0
 
     valid, width = target != ignore_index, x.shape[dim]
-    picked = shards.pick(x if smoothing is None else x.detach(), dim, target, offset, valid)
+    picked = shards.pick(x.detach() if of_logits else x, dim, target, offset, valid)
     target_weight = picked.owned.double()
     if weight is not None and width > 0:
         target_weight = torch.where(picked.owned, weight.double().take(picked.column), 0.0)
     local = [target, picked.value, target_weight]
-    if smoothing is not None:
+    if of_logits:
         local += stages.reduce(chosen, x.detach(), valid, dim, weight, smoothing > 0).unbind()
 
-    facts = [offset, width, ignore_index, _REDUCTIONS.index(reduction), smoothing or 0.0]
     all_weight = [width] if weight is None else weight.double().sum(0, keepdim=True)
     found, weights, targets, values, target_weights, *softmax = exchange.gather(
-        facts, all_weight, *local
+        [offset, width], all_weight, *local
     )
-    rule = "ranks must agree on ignore_index, reduction and label_smoothing"
-    require(found[:, 2:] == found[0, 2:], found[:, 2:], rule, "Pass the same options on all.")
-    classes = shards.count_classes(found[:, :2])
+    classes = shards.count_classes(found)
     shards.check_targets(targets, classes, ignore_index)
 
     value, target_weight = values.sum(0), target_weights.sum(0)
-    if smoothing is None:
+    if not of_logits:
         losses = -target_weight * collectives.sum_once(picked.value.double(), group, value)
     else:
         losses, terms = cross_entropy_of_rows(
             value, target_weight, weights, classes, smoothing, *softmax
         )
-        if needs_grad(x):
+        if needs_grad(x) or transform_active():  # which raises, where a constant would give zeros
             losses = _CrossEntropy.apply(
                 x, losses, weight, valid, *picked, *terms, (dim, smoothing > 0, chosen, group)
             )
     losses = select(valid, losses).squeeze(dim)
     if reduction != "none":
-        losses = losses.sum() / (nonzero(target_weight.sum()) if reduction == "mean" else 1)
+        losses = reduced(losses, target_weight.sum(), reduction)
     return losses.to(loss_dtype(x))
+
+
+def reduced(losses: Tensor, total_weight: Tensor, reduction: str) -> Tensor:
+    """The sum, or the mean, which is 0 if nothing has any weight."""
+    if reduction == "sum":
+        return losses.sum()
+    return torch.where(total_weight == 0, 0.0, losses.sum() / nonzero(total_weight))
 
 
 def loss_dtype(x: Tensor) -> torch.dtype:
     """As for torch's losses: the input's, except that autocast raises it to float32."""
-    raised = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return torch.float32 if raised else x.dtype
+    raised = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return computed_dtype(x.dtype) if raised else x.dtype
 
 
-def check_options(reduction: str, smoothing: float | None) -> None:
+def checked_options(ignore_index: int, reduction: str, smoothing: float) -> dict[str, float]:
+    """The options as numbers, for the ranks to compare."""
     if reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction must be one of {_REDUCTIONS}: got {reduction!r}.")
-    if smoothing is not None and not 0 <= smoothing <= 1:
+    if smoothing is None or not 0 <= smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1: got {smoothing}.")
+    return {
+        "ignore_index": shards.checked_ignore_index(ignore_index),
+        "reduction (0 is none, 1 mean, 2 sum)": _REDUCTIONS.index(reduction),
+        "label_smoothing": float(smoothing),
+    }
 
 
 def _check_weight(x: Tensor, dim: int, weight: Tensor) -> None:
@@ -224,6 +239,7 @@ class _CrossEntropy(torch.autograd.Function):
                 dx = dx.scatter_add(dim, index, torch.where(owned, -at_target, 0.0))
             return select(valid, dx * grad).to(x.dtype), *[None] * 12
 
+        chosen = backward_route(chosen, grad)
         scale, offset = grad * whole / nonzero(mass), grad * spread
         dx = stages.distribute(
             chosen,

@@ -1,5 +1,6 @@
 """Batch and group norm over data that is split across ranks: one collective each way."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from isonorm._core.masks import Lengths, channel_mask
 from isonorm._core.statistics import COLUMNS, COUNT, merged_moments
 from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
-from isonorm._ops.autograd import differentiate, kernel_can_run_backward, shaped
+from isonorm._ops.autograd import backward_route, differentiate, needs_grad, shaped
 from isonorm._ops.routing import Route, overridable, route
 from isonorm._padded.registry import rule
 from isonorm._padded.rules import norms as padded_norms
@@ -46,7 +47,16 @@ def sync_batch_norm(
     """
     running = running_mean, running_var, None
     return batch_norm(
-        input, mask, lengths, weight, bias, *running, training, float(momentum), eps, process_group
+        input,
+        mask,
+        lengths,
+        weight,
+        bias,
+        *running,
+        training,
+        math.nan if momentum is None else momentum,
+        eps,
+        process_group,
     )
 
 
@@ -99,6 +109,8 @@ def batch_norm(
         mask = channel_mask(x, mask, lengths, exchange.require)
         chosen = route(x, mask, weight, bias)
         local = _moments(chosen, x, mask, None, eps)
+        rate = 0.0 if running is None else -1.0 if running.momentum is None else running.momentum
+        exchange.settings = {"eps": float(eps), "momentum": rate}
     except FAULTS as error:
         # The others expect a row per channel of the layer, whatever this rank's input has.
         counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)] + list(
@@ -106,12 +118,14 @@ def batch_norm(
         )
         exchange.error, local = error, _blank(x, max(counts, key=counts.count, default=0))
 
-    tables, masked = exchange.gather(local, [mask is not None])
+    tables, masked, wanted = exchange.gather(local, [mask is not None], [needs_grad(x)])
     statistics = merged_moments(tables, eps)
     unmasked = values_at_hand(masked) and not masked.any()
     if unmasked and statistics[:1, COUNT].tolist() == [1]:
         raise channel.too_few("value per channel", "1 over all ranks")
-    y = _Norm.apply(x, weight, bias, mask, statistics, eps, chosen, group)
+    y = _Norm.apply(
+        _joining_backward(x, wanted), weight, bias, mask, statistics, eps, chosen, group
+    )
     if running is not None:
         channel.track(statistics, running, unmasked)
     return y
@@ -136,10 +150,15 @@ def group_norm(
         mask = channel_mask(x, mask, lengths, exchange.require)
         chosen = route(x, mask, weight, bias)
         local = _moments(chosen, x, mask, groups, eps)
+        exchange.settings = {"eps": float(eps), "num_groups": groups, "the channels": x.shape[1]}
     except FAULTS as error:
-        exchange.error, local = error, _blank(x, len(x) * max(int(groups), 0))
-    statistics = merged_moments(exchange.gather(local)[0], eps)
-    return _Norm.apply(x, weight, bias, mask, statistics, eps, chosen, group)
+        rows = len(x) * max(groups, 0) if x.dim() > 0 and isinstance(groups, int) else 0
+        exchange.error, local = error, _blank(x, rows)
+    tables, wanted = exchange.gather(local, [needs_grad(x)])
+    statistics = merged_moments(tables, eps)
+    return _Norm.apply(
+        _joining_backward(x, wanted), weight, bias, mask, statistics, eps, chosen, group
+    )
 
 
 rule(batch_norm)(padded_norms.channel_norm)
@@ -150,6 +169,13 @@ def _moments(
     chosen: Route | None, x: Tensor, mask: Tensor | None, groups: int | None, eps: float
 ) -> Tensor:
     return stages.moments(chosen, x.detach(), mask, groups, float(eps))
+
+
+def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
+    """If any rank wants its input's gradient, a placeholder here must be in the graph too."""
+    if torch.is_grad_enabled() and not x.requires_grad and values_at_hand(wanted) and wanted.any():
+        return collectives.tracked(x)
+    return x
 
 
 def _blank(x: Tensor, rows: int) -> Tensor:
@@ -198,8 +224,7 @@ class _Norm(torch.autograd.Function):
             dx, dw, db = differentiate(norm, (x, weight, bias), (True, for_weight, for_bias), grad)
             return dx if for_input else None, dw, db, *[None] * 5
 
-        if chosen is not None and not kernel_can_run_backward(grad, chosen.as_op):
-            chosen = None
+        chosen = backward_route(chosen, grad)
         projections, dw, db = stages.grad_sums(chosen, grad, x, mask, statistics, weight)
         projections = collectives.gather(projections, group).sum(0)
         return (

@@ -71,9 +71,10 @@ def _topk(
             )
         dim = checked_dim(x, dim)
         shards.check_offset(class_offset)
+        exchange.settings = {"k": k}
     except FAULTS as error:
-        exchange.error = error
-    offset = shards.resolve_offset(exchange, dim, class_offset, k=k)
+        exchange.error, k = error, k if isinstance(k, int) else 0
+    offset = shards.resolve_offset(exchange, dim, class_offset)
     values, classes, total, _ = _best(exchange, dim, k, offset)
     require(
         total >= k,
@@ -96,16 +97,22 @@ def count_correct(
 ) -> tuple[Tensor, Tensor]:
     """How many targets are among the best k, for each k, and how many targets count."""
     exchange, dim = Exchange(x, group), shards.class_dim(x)
-    ks = [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
+    ks: list[int] = []
     try:
+        ks = [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
         if not ks or min(ks) < 1:
             raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
         target = shards.checked_target(x, target)
         shards.check_offset(class_offset)
+        exchange.settings = {
+            "ignore_index": shards.checked_ignore_index(ignore_index),
+            "the largest of topk": max(ks),
+            "topk (a checksum)": sum(k * 1009**i for i, k in enumerate(ks)) % 2**53,
+        }
     except FAULTS as error:
         exchange.error, target = error, torch.zeros(shards.row_shape(x, dim), device=x.device)
     most = max([0, *ks])
-    offset = shards.resolve_offset(exchange, dim, class_offset, topk=most)
+    offset = shards.resolve_offset(exchange, dim, class_offset)
     _, classes, total, (targets,) = _best(exchange, dim, most, offset, target)
     shards.check_targets(targets, total, ignore_index)
     valid = target != ignore_index

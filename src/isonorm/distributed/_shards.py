@@ -34,9 +34,18 @@ def check_offset(class_offset: int | None) -> None:
         not isinstance(class_offset, numbers.Integral | torch.SymInt) or class_offset < 0
     ):
         raise ArgumentError(
-            f"class_offset must be the index of this rank's first class: got {class_offset!r}. "
+            f"class_offset must be an int, this rank's first class: got {class_offset!r}. "
             "Pass class_range(num_classes).start."
         )
+
+
+def checked_ignore_index(ignore_index: int) -> int:
+    if (
+        not isinstance(ignore_index, (int, torch.SymInt, numbers.Integral))
+        or abs(ignore_index) > 2**53
+    ):
+        raise ArgumentError(f"ignore_index must be an int within ±2**53: got {ignore_index!r}.")
+    return ignore_index
 
 
 def class_dim(x: Tensor) -> int:
@@ -69,13 +78,13 @@ def checked_target(x: Tensor, target: Tensor) -> Tensor:
     return target.long().unsqueeze(dim)
 
 
-def resolve_offset(exchange: Exchange, dim: int, class_offset: int | None, **settings: int) -> int:
+def resolve_offset(exchange: Exchange, dim: int, class_offset: int | None) -> int:
     """This rank's first class. If it is not given, the ranks exchange and compare their sizes."""
     if class_offset is not None:
         return 0 if exchange.error else class_offset
     if collectives.world_size(exchange.group) == 1:
         return 0
-    widths, _ = exchange.sizes(dim, settings)
+    widths, _ = exchange.sizes(dim)
     return sum(widths[: collectives.rank(exchange.group)])
 
 

@@ -11,7 +11,7 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
 from isonorm._core.statistics import computed_dtype, merged_exponentials
 from isonorm._ops import stages
-from isonorm._ops.autograd import kernel_can_run_backward
+from isonorm._ops.autograd import backward_route
 from isonorm._ops.checks import autocast, check_input, checked_dim
 from isonorm._ops.routing import Route, overridable, route
 from isonorm._reference.common import nonzero, select, widened
@@ -94,7 +94,6 @@ class _LogSoftmax(torch.autograd.Function):
             pull = collectives.sum_gradient(local, group)
             dx = select(mask, grad - probabilities(x, mask, dim, peak, extra_mass, group) * pull)
             return dx.to(x.dtype), *[None] * 7
-        if chosen is not None and not kernel_can_run_backward(grad, chosen.as_op):
-            chosen = None
+        chosen = backward_route(chosen, grad)
         scale = -collectives.gather(local, group).sum(0) / nonzero(mass)
         return stages.distribute(chosen, x, mask, dim, peak, scale, None, None, grad), *[None] * 7

@@ -186,7 +186,12 @@ def _checked_running(
         raise ArgumentError(
             f"num_batches_tracked must be one number: got shape {tuple(batches.shape)}."
         )
-    return Running(mean, var, None if momentum is None else float(momentum), batches)
+    momentum = None if momentum is None else float(momentum)
+    if momentum is not None and not -math.inf < momentum < math.inf:
+        raise ArgumentError(
+            f"momentum must be a finite number: got {momentum}. Only the modules take None."
+        )
+    return Running(mean, var, momentum, batches)
 
 
 def too_few(what: str, size: object) -> ArgumentError:

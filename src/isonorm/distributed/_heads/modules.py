@@ -14,13 +14,13 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import computed_dtype
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_input, check_operand
-from isonorm._reference.common import nonzero, select
+from isonorm._reference.common import select
 
 from .. import _ranking as ranking
 from .. import _shards as shards
 from .._exchange import FAULTS, Exchange
 from .._joining import join
-from .._losses import check_options, loss_dtype
+from .._losses import checked_options, loss_dtype, reduced
 from . import randomness
 from .loss import Problem, TiledLoss
 from .storage import ShardedModule
@@ -56,7 +56,7 @@ class Head(ShardedModule):
             ignore_index,
             reduction,
         )
-        self._check_options()
+        self._checked_settings()
         empty = functools.partial(torch.empty, len(self.classes), device=device, dtype=dtype)
         self.weight = nn.Parameter(empty(in_features))
         self.register_parameter("bias", nn.Parameter(empty()) if bias else None)
@@ -88,7 +88,7 @@ class Head(ShardedModule):
 
     def _loss(self, input: Tensor, target: Tensor) -> Tensor:
         group, samples = self.process_group, self.training and self.sample_rate < 1
-        x, sizes, own = self._gather(input, target, samples=samples)
+        x, sizes, own = self._gather(input, target, sampling=samples)
         target = join(target.long(), 0, sizes, group) if self.batch == "split" else target.long()
         valid, index = target != self.ignore_index, target - self.classes.start
         index = torch.where(valid & (index >= 0) & (index < len(self.classes)), index, -1)
@@ -102,9 +102,7 @@ class Head(ShardedModule):
         losses = TiledLoss.apply(x, self.weight, self.bias, problem)
         self._steps += samples
         if self.reduction != "none":
-            losses = losses.sum() / (
-                nonzero(valid.sum().double()) if self.reduction == "mean" else 1
-            )
+            losses = reduced(losses, valid.sum().double(), self.reduction)
         elif self.batch == "split":
             losses = collectives.share(losses, group)[own]
         return losses.to(loss_dtype(input), copy=True)
@@ -135,9 +133,10 @@ class Head(ShardedModule):
         exchange = Exchange(x, group)
         try:
             self._check_call(exchange, x, target, settings)
+            exchange.settings = self._checked_settings() | settings
         except FAULTS as error:
             exchange.error = error
-        sizes, any_needs_grad = exchange.sizes(0, settings | self._settings(), needs_grad(x))
+        sizes, any_needs_grad = exchange.sizes(0, needs_grad(x))
         if self.batch == "replicated" and len(set(sizes)) > 1:
             raise ArgumentError(
                 f'a replicated batch has one number of rows: got {sizes}. Use batch="split".'
@@ -150,22 +149,10 @@ class Head(ShardedModule):
         start, scaled = sum(sizes[: self._place[0]]), _ScaleGradient.apply(x, len(sizes))
         return join(scaled, 0, sizes, group), sizes, slice(start, start + len(x))
 
-    def _settings(self) -> dict[str, Any]:
-        """What the ranks must agree on, as numbers."""
-        return {
-            "num_classes": self.num_classes,
-            "batch": self.batch == "split",
-            "sample_rate": self.sample_rate,
-            "label_smoothing": self.label_smoothing,
-            "ignore_index": self.ignore_index,
-            "reduction": sum(self.reduction.encode()),
-        }
-
     def _check_call(
         self, exchange: Exchange, x: Tensor, target: Tensor | None, settings: dict[str, int]
     ) -> None:
         self._check_placement()
-        self._check_options()
         check_input(x)
         if x.dim() != 2 or x.shape[1] != self.in_features:
             raise ArgumentError(
@@ -179,20 +166,25 @@ class Head(ShardedModule):
             return
         targets = shards.checked_target(x, target)  # type: ignore[arg-type]
         shards.check_target_range(targets, self.num_classes, self.ignore_index, exchange.require)
-        if settings["samples"] and torch_internals.inside_backward():
+        if settings["sampling"] and torch_internals.inside_backward():
             raise ArgumentError(
                 "a head that samples cannot be checkpointed: it would draw other classes the "
                 "second time. It saves no logits, so leave it outside the checkpoint."
             )
 
-    def _check_options(self) -> None:
+    def _checked_settings(self) -> dict[str, float]:
+        """What the ranks must agree on, as numbers."""
         if self.batch not in ("split", "replicated"):
             raise ArgumentError(f'batch must be "split" or "replicated": got {self.batch!r}.')
         if not 0 < self.sample_rate <= 1:
             raise ArgumentError(
                 f"sample_rate must be above 0 and at most 1: got {self.sample_rate}."
             )
-        check_options(self.reduction, self.label_smoothing)
+        return checked_options(self.ignore_index, self.reduction, self.label_smoothing) | {
+            "num_classes": self.num_classes,
+            "batch": self.batch == "split",
+            "sample_rate": self.sample_rate,
+        }
 
     def _matmul_dtype(self, x: Tensor) -> torch.dtype:
         if torch.is_autocast_enabled(x.device.type) and self.weight.dtype != torch.float64:
@@ -282,8 +274,7 @@ class ShardedMarginHead(Head):
         self.scale, self.angular_margin, self.cosine_margin = scale, angular_margin, cosine_margin
         super().__init__(in_features, num_classes, False, **common)
 
-    def _check_options(self) -> None:
-        super()._check_options()
+    def _checked_settings(self) -> dict[str, float]:
         found = self.scale, self.angular_margin, self.cosine_margin
         if not (
             all(map(math.isfinite, found)) and self.scale > 0 and 0 <= self.angular_margin < math.pi
@@ -292,10 +283,8 @@ class ShardedMarginHead(Head):
                 "scale must be positive, angular_margin in radians from 0 to below π, and "
                 f"cosine_margin finite: got {found}."
             )
-
-    def _settings(self) -> dict[str, Any]:
         names = "scale", "angular_margin", "cosine_margin"
-        return super()._settings() | {name: getattr(self, name) for name in names}
+        return super()._checked_settings() | dict(zip(names, found, strict=True))
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         return block.normal_(0.0, 0.01, generator=generator)

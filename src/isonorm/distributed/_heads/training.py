@@ -140,8 +140,8 @@ def set_state(
     heads = _named_heads(model, process_group)
     if state.get("format") != _FORMAT or state["samplers"].keys() != heads.keys():
         raise ArgumentError(
-            f"state must come from get_state, in format {_FORMAT}, for the heads {list(heads)}: got "
-            f"format {state.get('format')} for {list(state.get('samplers', ()))}."
+            f"state must come from get_state, in format {_FORMAT}, for the heads {list(heads)}: "
+            f"got format {state.get('format')} for {list(state.get('samplers', ()))}."
         )
     for prefix, head in heads.items():
         for name, parameter in head.named_parameters(prefix):
