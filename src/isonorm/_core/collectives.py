@@ -121,6 +121,6 @@ def tracked(tensor: Tensor) -> Tensor:
 def copy_sharing_group(module: Any, memo: dict[int, Any]) -> Any:
     """A deep copy of a module that has a `process_group`. A connection cannot be copied."""
     memo[id(module.process_group)] = module.process_group
-    twin = memo[id(module)] = type(module).__new__(type(module))
+    twin = memo[id(module)] = object.__new__(type(module))
     twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
     return twin

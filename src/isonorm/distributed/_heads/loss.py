@@ -32,14 +32,14 @@ class Problem(NamedTuple):
     group: collectives.Group
     target: Tensor
     valid: Tensor
-    index: Tensor  # of the target in this shard, or −1
+    local: Tensor  # the target's index in this shard, or −1
     sampled: Tensor | None
 
     @property
     def columns(self) -> Tensor:
         if self.sampled is None:
-            return self.index
-        return torch.where(self.index < 0, -1, torch.searchsorted(self.sampled, self.index))
+            return self.local
+        return torch.where(self.local < 0, -1, torch.searchsorted(self.sampled, self.local))
 
 
 def _target_logits(
@@ -53,14 +53,14 @@ def _target_logits(
 
 def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) -> list[Tensor]:
     """Per row, over this shard: the target's logit or 0, the peak, the mass and the gaps."""
-    (rows,) = (problem.index >= 0).nonzero(as_tuple=True)
-    own = problem.index[rows]
+    (rows,) = (problem.local >= 0).nonzero(as_tuple=True)
+    own = problem.local[rows]
     plain, final = _target_logits(
         x[rows], weight[own], None if bias is None else bias[own], problem.geometry
     )
     logit = x.new_zeros(len(x), dtype=torch.float64).index_put((rows,), final)
     tables = [
-        torch.stack([torch.where(problem.index < 0, -torch.inf, logit), torch.ones_like(logit)])
+        torch.stack([torch.where(problem.local < 0, -torch.inf, logit), torch.ones_like(logit)])
     ]
 
     def merged() -> Tensor:
@@ -176,8 +176,8 @@ class _Gradients:
             self.dw[tile.classes] = dw
 
     def add_targets(self, grad: Tensor) -> None:
-        (rows,) = (self.problem.index >= 0).nonzero(as_tuple=True)
-        own = self.problem.index[rows]
+        (rows,) = (self.problem.local >= 0).nonzero(as_tuple=True)
+        own = self.problem.local[rows]
         bias = None if self.bias is None else self.bias[own]
         x, weight = self.x[rows].requires_grad_(), self.weight[own].requires_grad_()
         with torch.enable_grad():

@@ -119,10 +119,11 @@ class Head(ShardedModule):
         with torch.autocast(x.device.type, enabled=False):
             for tile in tiles(x, self.weight.detach(), self.bias, geometry):
                 found = ranking.candidates(tile.logits, 1, k, start)
-                best = ranking.best_of(*map(torch.stack, zip(best, found, strict=True)), 1, k)
+                values, classes = map(torch.stack, zip(best, found, strict=True))
+                best = ranking.best_of(values, classes, 1, k)
                 start += len(tile.weight)
-        gathered = Exchange(x, self.process_group).gather(*best)
-        values, classes = ranking.best_of(gathered[0], gathered[1], 1, k)
+        values, classes = Exchange(x, self.process_group).gather(*best)
+        values, classes = ranking.best_of(values, classes, 1, k)
         return values[own].to(geometry.dtype), classes[own]
 
     def _gather(

@@ -34,6 +34,10 @@ class ShardedModule(nn.Module):
         parameters = self.named_parameters(recurse=False)
         return {name: all_cat(p.detach(), 0, self.process_group) for name, p in parameters}
 
+    @property
+    def _group(self) -> Any:
+        return self.process_group or dist.group.WORLD
+
     def _check_placement(self) -> None:
         group = self.process_group
         now = collectives.rank(group), collectives.world_size(group)
@@ -52,7 +56,7 @@ class ShardedModule(nn.Module):
         ddp = torch_internals.active_ddp()
         if ddp is None:
             return False
-        groups = ddp.process_group, self.process_group or dist.group.WORLD
+        groups = ddp.process_group, self._group
         shared = set.intersection(*(set(dist.get_process_group_ranks(g)) for g in groups))
         own = set(self.parameters())
         managed = (p for n, p in ddp.module.named_parameters() if n not in ddp.parameters_to_ignore)
@@ -71,9 +75,10 @@ class ShardedModule(nn.Module):
         """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
         if self._place[1] == 1:
             return shard
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor, Shard  # slow to import
 
-        mesh = DeviceMesh.from_group(self.process_group or dist.group.WORLD, shard.device.type)
+        mesh = DeviceMesh.from_group(self._group, shard.device.type)
         whole = torch.empty(self.num_classes, *shard.shape[1:], device="meta")
         return DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
@@ -104,7 +109,7 @@ class ShardedModule(nn.Module):
         for name, parameter in self.named_parameters(prefix=prefix[:-1], recurse=False):
             destination[name] = parameter if keep_vars else self.mark(destination[name])
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         parameters = dict(self.named_parameters(prefix=prefix[:-1], recurse=False))
         try:
             own = {

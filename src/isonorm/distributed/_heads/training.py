@@ -23,7 +23,7 @@ def _heads(model: nn.Module, group: Group) -> dict[str, Head]:
         raise TypeError(f"pass the model, not its parameters: got {type(model).__name__}.")
     heads = {name: module for name, module in model.named_modules() if isinstance(module, Head)}
     for name, head in heads.items():
-        if group is not None and group is not (head.process_group or torch.distributed.group.WORLD):
+        if group is not None and group is not head._group:
             raise ArgumentError(f"process_group must be the group of head {name!r}. Leave it out.")
     return heads
 
