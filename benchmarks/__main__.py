@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-SUITES = ("channel", "row", "overhead", "padded", "ranks", "heads")
+SUITES = ("channel", "row", "overhead", "startup", "padded", "ranks", "heads")
 ALLOCATORS = {"huge-pages": "1", "default": "0"}
 
 

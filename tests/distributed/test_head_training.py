@@ -1,5 +1,6 @@
 """Heads in a training loop: DDP, clipping, and checkpoints on any number of ranks."""
 
+import copy
 import io
 
 import pytest
@@ -108,6 +109,7 @@ def save(rank, size, kind, options, folder):
 def resume(rank, size, kind, options, folder, wanted):
     torch.manual_seed(99)  # everything must come from the checkpoint
     run = Run(kind, **options)
+    run.wrapped(*batch(0)).backward()  # a warm-up, which leaves gradients behind
     state = get_state(run.wrapped, run.optimizer)
     dcp.load(state, checkpoint_id=folder)
     set_state(run.wrapped, run.optimizer, state)
@@ -184,7 +186,7 @@ def test_other_classes_and_other_shards_are_refused(rank, size):
 def test_a_head_that_ddp_manages_raises(rank, size, broadcast_buffers):
     model = Model("linear", classes=12)
     wrapped = DistributedDataParallel(model, broadcast_buffers=broadcast_buffers)
-    for call in [wrapped, model][: 1 + broadcast_buffers]:
+    for call in wrapped, model:
         with pytest.raises(ValueError, match="exclude_from_ddp"):
             call(*batch(0))
     with pytest.raises(ValueError, match="before wrapping"):
@@ -207,3 +209,37 @@ def test_clipping_spans_the_shards(rank, size, norm_type, classes):
     )
     assert_close(clip_grad_norm_(model, 0.1, norm_type), wanted)
     assert_close(model.head.weight.grad, unclipped * 0.1 / (wanted + 1e-6))
+
+
+def test_a_state_from_before_the_first_step():
+    saved, resumed = Run("linear"), Run("linear")
+    set_state(
+        resumed.model, resumed.optimizer, copy.deepcopy(get_state(saved.model, saved.optimizer))
+    )
+    assert_close(resumed.train(range(2)), saved.train(range(2)), rtol=0, atol=0)
+
+
+def test_a_tied_weight_is_not_saved_as_if_it_were_replicated():
+    model = nn.ModuleDict({"embed": nn.Embedding(8, 4), "head": ShardedLinearHead(4, 8)})
+    model.embed.weight = model.head.weight
+    with pytest.raises(ValueError, match=r"embed\.weight is tied"):
+        get_state(model, optimizer_for(model.parameters()))
+
+
+@on_ranks(2)
+def test_ddp_over_replicas_of_a_whole_head(rank, size):
+    groups = [dist.new_group([r]) for r in range(size)]
+    wrapped = DistributedDataParallel(Model("linear", process_group=groups[rank]))
+    wrapped(*batch(rank)).backward()
+    assert torch.equal(*from_all(wrapped.module.head.weight.grad))
+
+
+@on_ranks(2)
+def test_float16_overflow_in_one_shard_shows_on_all(rank, size):
+    head, x = ShardedLinearHead(2, 200, bias=False), torch.full((1, 2), 100.0)
+    nn.init.zeros_(head.weight)
+    head.weight.data[1] = 0.0 if rank else 0.02  # class 1 takes a fifth of the probability
+    for scale, overflows in (1.0, False), (18_000.0, True):
+        with torch.autocast("cpu", torch.float16):
+            loss = head(x, torch.tensor([0]))
+        assert torch.autograd.grad(loss * scale, head.weight)[0].isfinite().all() != overflows

@@ -302,3 +302,19 @@ def test_inside_a_compiled_model():
         for f in (torch.compile(step, backend="aot_eager"), step)
     )
     assert_close(*grads)
+
+
+def test_many_rows_of_one_class_in_bfloat16():
+    head, x = ShardedLinearHead(16, 50, dtype=torch.bfloat16), torch.randn(4096, 16).bfloat16()
+    target = torch.randint(50, (4096,)) * (torch.arange(4096) % 2)
+    parameters = {name: leaf(p, torch.float64) for name, p in head.named_parameters()}
+    torch.autograd.backward([head(x, target), plain_loss(head, parameters, x.double(), target)])
+    for name, parameter in head.named_parameters():
+        assert_near(parameter.grad, parameters[name].grad, torch.bfloat16)
+
+
+def test_huge_logits_give_finite_gradients():
+    head, x = ShardedLinearHead(8, 20), leaf(torch.randn(16, 8) * 1e10)
+    head(x, head.topk(x, 1)[1][:, 0]).backward()
+    assert not x.grad.any()
+    assert not head.weight.grad.any()

@@ -74,12 +74,8 @@ def inside_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
-def active_ddp() -> Any:
-    """The DistributedDataParallel whose forward is running, or None."""
-    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-
-
 def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    names = [*names, *(f".{name}" for name in names if "." not in name)]  # the reducer's spelling
     ignored = sorted({*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names})
     ddp = torch.nn.parallel.DistributedDataParallel
     ddp._set_params_and_buffers_to_ignore_for_model(model, ignored)

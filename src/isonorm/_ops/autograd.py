@@ -1,6 +1,7 @@
 """What the families' backward passes share."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,33 @@ def backward_route(forward: Route | None, grad: Tensor) -> Route | None:
 def backward_as_op(as_op: bool) -> bool:
     """Compiled autograd, or a dispatch mode, may watch a backward whose forward ran unwatched."""
     return as_op or torch.compiler.is_dynamo_compiling() or torch_internals.dispatch_mode_active()
+
+
+def differentiable(
+    name: str,
+    forward: Callable[..., Tensor],
+    save: Callable[..., None],
+    gradients: Callable[..., Any],
+) -> tuple[Callable[..., Tensor], Any]:
+    """A kernel call with an output like its first input, as an eager function and as an op.
+
+    Both use `save(ctx, inputs, output)` and `gradients(ctx, grad, as_op)`.
+    """
+
+    def run(ctx: Any, *inputs: Any) -> Tensor:
+        output = forward(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return gradients(ctx, grad, False)
+
+    methods = {"forward": staticmethod(run), "backward": staticmethod(backward)}
+    function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    op = torch.library.custom_op(f"isonorm::{name}", forward, mutates_args=())
+    op.register_fake(lambda x, *_: torch.empty_like(x))
+    op.register_autograd(lambda ctx, grad: gradients(ctx, grad, True), setup_context=save)
+    return torch_internals.direct_apply(function), op
 
 
 def differentiate(

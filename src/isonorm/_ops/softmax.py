@@ -9,10 +9,9 @@ from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.masks import checked_mask
-from isonorm._core.torch_internals import direct_apply
 from isonorm._reference import softmax as reference
 
-from .autograd import backward_as_op, kernel_can_run_backward, needs_grad
+from .autograd import backward_as_op, differentiable, kernel_can_run_backward, needs_grad
 from .checks import autocast, check_input, checked_dim, only_torch_takes
 from .routing import KERNELS, overridable, route
 
@@ -79,23 +78,6 @@ def _gradients(ctx: Any, grad: Tensor, as_op: bool) -> tuple[Tensor | None, ...]
     return dx, None, None, None, None
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad, as_op=False)
-
-
-_apply = direct_apply(_Softmax)
-_forward_op = torch.library.custom_op("isonorm::softmax", _forward, mutates_args=())
+_apply, _forward_op = differentiable("softmax", _forward, _save, _gradients)
 _backward_op = torch.library.custom_op("isonorm::softmax_backward", _backward, mutates_args=())
-_forward_op.register_autograd(
-    lambda ctx, grad: _gradients(ctx, grad, as_op=True), setup_context=_save
-)
-_forward_op.register_fake(lambda x, *_: torch.empty_like(x))
 _backward_op.register_fake(lambda grad, y, *_: torch.empty_like(y))

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like, viewed_as_rows
 from isonorm._core.statistics import computed_dtype
-from isonorm._core.torch_internals import direct_apply
 from isonorm._reference import row as reference
 
 from ..autograd import (
     backward_as_op,
+    differentiable,
     differentiate,
     kernel_can_run_backward,
     needs_grad,
@@ -127,25 +127,8 @@ def _gradients(ctx: Any, grad: Tensor, as_op: bool) -> tuple[Tensor | None, ...]
     return (*grads, None, None, None, None, None)
 
 
-class _RowNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad, as_op=False)
-
-
-_apply = direct_apply(_RowNorm)
-_forward_op = torch.library.custom_op("isonorm::row_norm", _forward, mutates_args=())
+_apply, _forward_op = differentiable("row_norm", _forward, _save, _gradients)
 _backward_op = torch.library.custom_op("isonorm::row_norm_backward", _backward, mutates_args=())
-_forward_op.register_autograd(
-    lambda ctx, grad: _gradients(ctx, grad, as_op=True), setup_context=_save
-)
-_forward_op.register_fake(lambda x, *_: torch.empty_like(x))
 
 
 @_backward_op.register_fake

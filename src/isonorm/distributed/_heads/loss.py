@@ -126,6 +126,8 @@ class TiledLoss(torch.autograd.Function):
             grads = _Gradients(x, weight, bias, ctx.problem, ctx.needs_input_grad)
             grads.add_other_classes(peak[:, None], scale[:, None], offset[:, None])
             grads.add_targets((logit - peak).exp() * scale - offset - grad * at_target)
+        if ctx.problem.geometry.dtype == torch.float16:
+            grads.spread_overflow()
         return grads.dx, grads.dw, grads.db, None
 
 
@@ -154,9 +156,16 @@ class _Gradients:
         """The gradient of a logit is exp(logit − peak) · scale − offset."""
         geometry, sampled = self.problem.geometry, self.problem.sampled
         x, real = self.x.to(geometry.dtype), computed_dtype(geometry.dtype)
-        # The target's float64 logit may be the peak, which no tile's precision could hold.
+        # The target's float64 logit may be the peak, which no tile's precision could hold. If it
+        # is rounded up by as much as 40, every other logit is too far below to matter.
         shift = peak.to(real)
-        terms = shift, (scale * (shift - peak).exp()).to(real), offset.to(real), None, None
+        terms = (
+            shift,
+            (scale * (shift - peak).clamp_max(40).exp()).to(real),
+            offset.to(real),
+            None,
+            None,
+        )
         for tile in tiles(x, self.weight, self.bias, geometry, sampled, self.problem.columns):
             dl = stages.distribute(route(tile.logits), tile.logits, None, 1, *terms)
             if tile.targets is not None:
@@ -177,16 +186,27 @@ class _Gradients:
 
     def add_targets(self, grad: Tensor) -> None:
         (rows,) = (self.problem.local >= 0).nonzero(as_tuple=True)
-        own = self.problem.local[rows]
-        bias = None if self.bias is None else self.bias[own]
-        x, weight = self.x[rows].requires_grad_(), self.weight[own].requires_grad_()
+        # Rows that share a class are summed in float64, and added to its gradient once.
+        classes, which = self.problem.local[rows].unique(return_inverse=True)
+        bias = self.x.new_zeros(len(classes)) if self.bias is None else self.bias[classes]
+        leaves = [t.double().requires_grad_() for t in (self.x[rows], self.weight[classes], bias)]
         with torch.enable_grad():
+            x, weight, bias = leaves[0], leaves[1][which], leaves[2][which]
             _, logits = _target_logits(x, weight, bias, self.problem.geometry)
-        dx, dw = torch.autograd.grad(logits, (x, weight), grad[rows])
-        for total, index, part in (
-            (self.dx, rows, dx),
-            (self.dw, own, dw),
-            (self.db, own, grad[rows]),
+        parts = torch.autograd.grad(logits, leaves, grad[rows])
+        for total, index, part in zip(
+            (self.dx, self.dw, self.db), (rows, classes, classes), parts, strict=True
         ):
             if total is not None:
-                total.index_add_(0, index, part.to(total.dtype))
+                total[index] = (total[index] + part).to(total.dtype)
+
+    def spread_overflow(self) -> None:
+        """Make an overflow in one shard show on every rank: each has a `GradScaler` of its own."""
+        grads = [t for t in (self.dx, self.dw, self.db) if t is not None and t.numel() > 0]
+        extremes = [e.float() for t in grads for e in t.aminmax()]
+        finite = torch.stack([self.x.new_zeros(()).float(), *extremes]).isfinite().all()
+        poison = torch.where(
+            collectives.gather(finite.float(), self.problem.group).all(), 0.0, torch.nan
+        )
+        for grad in grads:
+            grad[0] += poison

@@ -21,10 +21,11 @@ def _blocks(
     classes: range, size: int, *key: object
 ) -> Iterator[tuple[torch.Generator, slice, int]]:
     """Each block's generator, the part of it in `classes`, and where that part starts in them."""
+    # A CPU generator uses 32 bits of its seed. Counting up from a hash, no two blocks share one.
+    base = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
     for first in range(classes.start - classes.start % size, classes.stop, size):
-        digest = hashlib.sha256(repr((*key, first)).encode()).digest()
         start, stop = max(first, classes.start), min(first + size, classes.stop)
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+        generator = torch.Generator().manual_seed((base + first // size) % 2**32)
         yield generator, slice(start - first, stop - first), start - classes.start
 
 

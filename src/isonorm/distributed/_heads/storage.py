@@ -1,12 +1,13 @@
 """A module whose parameters are split by class: its state dict, and its guard against DDP."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isonorm._core import collectives, torch_internals
+from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
 
 from .._joining import all_cat
@@ -16,15 +17,15 @@ from .._shards import class_range
 class ShardedModule(nn.Module):
     """Every parameter has a row for each class in `classes`."""
 
-    _owner: Tensor
+    _wrapped_by_ddp = False
 
     def __init__(self, num_classes: int, process_group: collectives.Group) -> None:
         super().__init__()
         self.num_classes, self.process_group = num_classes, process_group
         self.classes = class_range(num_classes, process_group)
         self._place = collectives.rank(process_group), collectives.world_size(process_group)
-        # DDP broadcasts this along with the weights, which shows that it has overwritten them.
-        self.register_buffer("_owner", torch.tensor(self._place[0], device="cpu"), persistent=False)
+        if self._place[1] > 1:
+            _watch_for_ddp()
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The parameters of all classes as plain tensors, which `nn.Linear` loads.
@@ -46,30 +47,12 @@ class ShardedModule(nn.Module):
                 f"this head was built for rank {self._place[0]} of {self._place[1]}, and runs on "
                 f"rank {now[0]} of {now[1]}. Build it after init_process_group."
             )
-        if now[1] > 1 and (int(self._owner) != now[0] or self._is_averaged()):
+        if self._wrapped_by_ddp:
             raise ArgumentError(
                 "DistributedDataParallel has overwritten this head's shard with rank 0's, and "
-                "would average different classes. Call exclude_from_ddp(model) before wrapping."
+                "would average different classes. Build the model again, and call exclude_from_ddp "
+                "on the very module that DDP is given, before wrapping it."
             )
-
-    def _is_averaged(self) -> bool:
-        ddp = torch_internals.active_ddp()
-        if ddp is None:
-            return False
-        groups = ddp.process_group, self._group
-        shared = set.intersection(*(set(dist.get_process_group_ranks(g)) for g in groups))
-        own = set(self.parameters())
-        managed = (p for n, p in ddp.module.named_parameters() if n not in ddp.parameters_to_ignore)
-        return len(shared) > 1 and not own.isdisjoint(managed)
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        owner = self._owner  # to_empty() would leave garbage in it
-        super()._apply(fn, recurse)
-        if not (owner.is_meta or self._owner.is_meta):
-            self._owner.copy_(owner)
-        elif not self._owner.is_meta:
-            self._owner.fill_(self._place[0])
-        return self
 
     def mark(self, shard: Tensor) -> Tensor:
         """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
@@ -125,3 +108,25 @@ class ShardedModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return collectives.copy_sharing_group(self, memo)
+
+
+@functools.cache
+def _watch_for_ddp() -> None:
+    """A module is not told when it is wrapped, and may be called outside the wrapper's forward."""
+    nn.modules.module.register_module_module_registration_hook(_note_wrapping)
+
+
+def _note_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if (
+        not isinstance(parent, nn.parallel.DistributedDataParallel)
+        or name != "module"
+        or child is None
+    ):
+        return
+    managed = {p for n, p in child.named_parameters() if n not in parent.parameters_to_ignore}
+    ranks = set(dist.get_process_group_ranks(parent.process_group))
+    for module in child.modules():
+        if isinstance(module, ShardedModule) and not managed.isdisjoint(module.parameters()):
+            # DDP across replicas of one shard is as it should be.
+            shared = ranks.intersection(dist.get_process_group_ranks(module._group))
+            module._wrapped_by_ddp |= len(shared) > 1

@@ -12,7 +12,7 @@ from isonorm._core import collectives, torch_internals
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 
-from .modules import Head
+from .base import Head
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _FORMAT = 1
@@ -44,12 +44,9 @@ def exclude_from_ddp(model: _Module, process_group: Group = None) -> _Module:
             "exclude_from_ddp must come before wrapping: DDP has overwritten the shards by now."
         )
     heads = _heads(model, process_group).values()
-    own = {id(tensor) for head in heads for tensor in (*head.parameters(), *head.buffers())}
-    named = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
-    torch_internals.ignore_in_ddp(model, [name for name, tensor in named if id(tensor) in own])
+    own = {parameter for head in heads for parameter in head.parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    torch_internals.ignore_in_ddp(model, [name for name, parameter in named if parameter in own])
     return model
 
 
@@ -112,14 +109,24 @@ def get_state(
     """
     from torch.distributed.checkpoint.state_dict import get_state_dict  # slow to import
 
-    heads, is_fresh = _named_heads(model, process_group), not optimizer.state
-    model_state, optimizer_state = get_state_dict(model, optimizer)
-    if is_fresh:  # torch took an empty step, to have tensors to load into
-        optimizer.state.clear()
+    heads, stepped = _named_heads(model, optimizer, process_group), bool(optimizer.state)
+    # To have tensors to load into, torch lets a fresh optimizer take an empty step, but only if
+    # there are no gradients.
+    grads = {p: p.grad for group in optimizer.param_groups for p in group["params"]}
+    try:
+        for parameter in grads:
+            parameter.grad = None
+        model_state, optimizer_state = get_state_dict(model, optimizer)
+    finally:
+        for parameter, grad in grads.items():
+            parameter.grad = grad
+        if not stepped:
+            optimizer.state.clear()
     return {
         "format": _FORMAT,
         "model": model_state,
         "optimizer": _map_shards(heads, optimizer_state, marking=True),
+        "stepped": stepped,
         "samplers": {name: torch.tensor([h._seed, h._steps]) for name, h in heads.items()},
     }
 
@@ -137,7 +144,7 @@ def set_state(
     """
     from torch.distributed.checkpoint.state_dict import set_state_dict
 
-    heads = _named_heads(model, process_group)
+    heads = _named_heads(model, optimizer, process_group)
     if state.get("format") != _FORMAT or state["samplers"].keys() != heads.keys():
         raise ArgumentError(
             f"state must come from get_state, in format {_FORMAT}, for the heads {list(heads)}: "
@@ -150,12 +157,28 @@ def set_state(
     set_state_dict(
         model, optimizer, model_state_dict=dict(state["model"]), optim_state_dict=optimizer_state
     )
+    if not state["stepped"]:
+        optimizer.state.clear()
     for name, head in heads.items():
         head._seed, head._steps = state["samplers"][name].tolist()
 
 
-def _named_heads(model: nn.Module, group: Group) -> dict[str, Head]:
-    return {torch_internals.checkpoint_name(model, n): h for n, h in _heads(model, group).items()}
+def _named_heads(
+    model: nn.Module, optimizer: torch.optim.Optimizer, group: Group
+) -> dict[str, Head]:
+    """The heads by their names in a checkpoint, where their shards must have no other name."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"pass one optimizer at a time: got {type(optimizer).__name__}.")
+    heads = _heads(model, group)
+    owners = {parameter: head for head in heads.values() for parameter in head.parameters()}
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if owners.get(parameter, module) is not module:
+                raise ArgumentError(
+                    f"a head's parameters must be its own to be saved as shards: {name} is tied to "
+                    "one, or parametrizes it. Read head.weight where it is needed instead."
+                )
+    return {torch_internals.checkpoint_name(model, name): head for name, head in heads.items()}
 
 
 def _map_shards(heads: dict[str, Head], optimizer_state: Any, marking: bool) -> dict[str, Any]:
