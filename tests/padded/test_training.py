@@ -115,6 +115,56 @@ class Swish(torch.autograd.Function):
         return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
 
 
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class Centre(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x - x.mean(-1, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad - grad.mean(-1, keepdim=True)
+
+
+class Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.shape = x.shape
+        return x.sum(-1, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.expand(ctx.shape)
+
+
+@pytest.mark.parametrize("first", [Swish, Exp, Centre, Total])
+@pytest.mark.parametrize("then", [torch.clone, torch.relu_, Centre.apply, lambda x: x])
+def test_the_backward_of_a_custom_function_ignores_the_padding(first, then):
+    bias = Parameters()(4, 1)
+
+    def forward(x):
+        y = first.apply(x + bias)
+        return then(y.clone() if first is Exp and then is torch.relu_ else y)
+
+    assert_matches_unpadded(forward, draw(1, 3, 0), (1,), [bias])
+
+
+def test_a_view_can_be_written_and_read_without_grad():
+    x = poisoned(draw(1, 3, 0), (1,))[1] * 2
+    with torch.no_grad():
+        assert not x[:, :2].zero_().sum().any()
+
+
 def test_custom_autograd_functions_and_backward_hooks():
     first, norm, last = nn.Conv1d(2, 2, 3), nn.GroupNorm(1, 2), nn.Conv1d(2, 2, 3, padding=1)
     layers = nn.ModuleList([first, norm, last]).double()

@@ -10,13 +10,16 @@ A rule seals an operand if it reads the padding, or if it could turn a zero grad
 Norms return sealed tensors and activations keep them so, which makes most of those seals free.
 """
 
+import contextlib
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from isonorm._core import torch_internals
 
@@ -49,6 +52,8 @@ class PaddedTensor(Tensor):
     __module__ = "isonorm"
     _padding: Padding
     _seal: tuple[int, bool] | None
+    _made_without_grad = False
+    _guarded_version = -1
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
@@ -67,11 +72,13 @@ class PaddedTensor(Tensor):
 
     def filled(self, value: float = 0.0) -> Tensor:
         """A plain copy with `value` in the padding."""
+        _follow_custom_functions([self])
         with torch_internals.subclasses_ignored():
             return fill(self, self._padding.mask(self.device), value)
 
     def unpad(self) -> list[Tensor]:
         """The samples as plain tensors, without the padding and the batch dimension."""
+        _follow_custom_functions([self])
         with torch_internals.subclasses_ignored():
             return samples_of(self, keepdim=False)
 
@@ -99,6 +106,7 @@ class PaddedTensor(Tensor):
         key, kwargs = key_of(func), kwargs or {}
         if torch.compiler.is_compiling():
             torch_internals.admit_to_compiled_graphs(cls)
+        _follow_custom_functions([*args, *kwargs.values()])
         if key in TRACKED_RULES:
             return TRACKED_RULES[key](func, *args, **kwargs)
         try:
@@ -112,6 +120,54 @@ class PaddedTensor(Tensor):
                 return RULES[key](func, *args, **kwargs)
         except Refusal as refusal:
             raise explained(refusal, name_of(func)) from None
+
+
+def _follow_custom_functions(values: Sequence[Any]) -> None:
+    """Track the backward of a user's `autograd.Function`, which knows nothing of padding.
+
+    torch does not dispatch `apply`. What shows is its forward: inputs that require a gradient are
+    used with grad mode off, and results that were made so turn up later with a past.
+    """
+    if torch.compiler.is_compiling():
+        return
+    for x in values:
+        if isinstance(x, PaddedTensor):
+            if x._made_without_grad or not torch.is_grad_enabled():
+                with torch_internals.subclasses_ignored():
+                    if x.requires_grad:
+                        # A view that was made and written without grad has no past to ask for.
+                        with contextlib.suppress(RuntimeError):
+                            _hook_gradients(x)
+        elif type(x) in (list, tuple) and x and isinstance(x[0], Tensor):
+            _follow_custom_functions(x)
+
+
+def _hook_gradients(x: PaddedTensor) -> None:
+    padding, node = x._padding, x.grad_fn
+    if x._made_without_grad and isinstance(node, BackwardCFunction):
+        node.register_prehook(functools.partial(_marked_gradients, x.output_nr, padding))
+        node.register_hook(_plain_gradients)
+    x._made_without_grad = False
+    if not torch.is_grad_enabled() and x._guarded_version != torch_internals.version(x):
+        x._guarded_version = torch_internals.version(x)
+        x.register_hook(functools.partial(_without_padding, padding))
+
+
+def _marked_gradients(at: int, padding: Padding, grads: Sequence[Any]) -> tuple[Any, ...]:
+    with torch_internals.subclasses_ignored():
+        return tuple(
+            wrap(grad.view_as(grad), padding) if i == at and grad is not None else grad
+            for i, grad in enumerate(grads)
+        )
+
+
+def _plain_gradients(grads: Sequence[Any], _: Any) -> tuple[Any, ...]:
+    return tuple(grad.filled() if isinstance(grad, PaddedTensor) else grad for grad in grads)
+
+
+def _without_padding(padding: Padding, grad: Tensor | None) -> Tensor | None:
+    with torch_internals.subclasses_ignored():
+        return None if grad is None else fill(grad, padding.mask(grad.device), 0)
 
 
 def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) -> Tensor:
@@ -135,6 +191,8 @@ def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) ->
 def mark(x: Any, padding: Padding, sealed: bool) -> Tensor:
     x._padding = padding
     x._seal = _stamp(x) if sealed else None
+    if not torch.compiler.is_compiling():
+        x._made_without_grad = not torch.is_grad_enabled()
     return x
 
 
