@@ -1,7 +1,11 @@
 """`check` finds the first leak, raises no false alarm, and leaves no trace."""
 
+import collections
 import copy
+import random
+import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -151,6 +155,53 @@ def test_the_model_is_left_as_it_was(fails, clips):
     assert [module.training for module in model.modules()] == [True, True, False, True]
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert (model.seen, hasattr(model, "size")) == ([], False)
+
+
+def test_state_outside_the_buffers_is_put_back_too(clips):
+    def forward(x):
+        model.steps += 1
+        model.recent.append(random.random())
+        model.cache["keys"].append(np.random.rand())
+        model.options.calls += 1
+        return x
+
+    model = Call(forward)
+    model.steps, model.recent = torch.zeros(()), collections.deque()
+    model.cache, model.options = {"keys": []}, types.SimpleNamespace(calls=0)
+    model.register_buffer("unset", torch.full((1,), torch.nan).expand(2))
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    assert isonorm.check(model, clips, 1).ok
+    assert not any([model.steps, model.recent, model.cache["keys"], model.options.calls])
+    assert random.getstate() == python_state
+    np.testing.assert_equal(np.random.get_state(), numpy_state)
+
+
+OUTPUT_FORMS = {
+    "squeezed": lambda y: y.squeeze(),
+    "squeezed to a number": lambda y: y[:, :1].squeeze(),
+    "flattened": lambda y: y.reshape(-1, 1),
+    "interleaved": lambda y: torch.cat(list(y.T)),
+    "array": lambda y: y.numpy(),
+    "lists": lambda y: y.tolist(),
+    "distribution": lambda y: torch.distributions.Normal(y, 1.0),
+    "a dict per sample": lambda y: [{"boxes": row * 0, "scores": row} for row in y],
+    "a list among others": lambda y: (y * 0, list(y)),
+    "large integers": lambda y: (y * 10).long() + 100_000,
+}
+
+
+@pytest.mark.parametrize("form", OUTPUT_FORMS)
+@pytest.mark.parametrize("leaks", [True, False])
+def test_a_leak_after_the_last_module_is_found_in_any_form_of_output(form, leaks, clips):
+    def forward(x, layer):
+        return OUTPUT_FORMS[form](layer(x).sum(-1) / x.shape[-1] if leaks else layer(x).mean(-1))
+
+    assert isonorm.check(Call(forward, nn.Sigmoid()), clips, 1).ok != leaks
+
+
+def test_an_output_that_cannot_be_compared_is_not_passed_in_silence(clips):
+    with pytest.warns(UserWarning, match="only the submodules"):
+        isonorm.check(Call(lambda x, layer: layer(x).sum(), nn.Tanh()), clips, 1)
 
 
 def test_bad_input(clips):

@@ -1,9 +1,9 @@
 """Compare a batched run with unpadded runs, module by module."""
 
 import contextlib
-import copy
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from isonorm._core.errors import ArgumentError
 
 from .batching import pad
-from .compare import error, tensors_in
+from .compare import Tree, copied, error, leaves, tree_of
 from .errors import PaddingError
 from .report import Report, Row
+from .state import restored
 from .tensor import PaddedTensor
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 5e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -23,8 +24,8 @@ _RTOL = {torch.float64: 1e-6, torch.float32: 5e-4, torch.float16: 2e-2, torch.bf
 class _Call(NamedTuple):
     kind: str
     caller: tuple[str, int]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: Tree
+    outputs: Tree
 
 
 def check(
@@ -79,6 +80,7 @@ def check(
     batched = _calls(model, run, batch)
     rows: dict[tuple[str, int], Row] = {}
     input_errors: dict[tuple[str, int], float] = {}
+    checked_to_the_end = set()
     for n, sample in enumerate(samples):
         # By default the sample runs as a plain tensor, so no rule has a part in the reference.
         single = (
@@ -88,19 +90,27 @@ def check(
             if key not in batched:
                 continue
             call = batched[key]
-            worst = _worst(call.outputs, alone.outputs, n, len(samples))
+            worst = error(call.outputs, alone.outputs, n, len(samples), merged=not key[0])
+            if worst is not None and not key[0]:
+                checked_to_the_end.add(n)
             if worst is not None and (key not in rows or worst > rows[key].error):
                 rows[key] = Row(key[0], call.kind, worst, n)
-            before = _worst(call.inputs, alone.inputs, n, len(samples)) or 0.0
+            before = error(call.inputs, alone.inputs, n, len(samples)) or 0.0
             input_errors[key] = max(input_errors.get(key, 0.0), before)
     if not rows:
         raise ArgumentError(
             "check found no output with a batch dimension to compare. Have run= return a tensor "
             "with a row per sample."
         )
+    if len(checked_to_the_end) < len(samples):
+        warnings.warn(
+            "check could not find each sample in the model's output, so it compared only the "
+            "submodules. Have run= return a tensor with a row per sample.",
+            stacklevel=2,
+        )
 
     if rtol is None:
-        dtypes = {x.dtype for call in batched.values() for x in call.outputs}
+        dtypes = {x.dtype for call in batched.values() for x in leaves(call.outputs)}
         rtol = max(_RTOL.get(dtype, 0.0) for dtype in dtypes | {torch.float64})
     order = [key for key in batched if key in rows]
     leak = next((key for key in order if rows[key].error > rtol), None)
@@ -110,38 +120,26 @@ def check(
     return Report(leak and leak[0], rtol, tuple(rows[key] for key in order))
 
 
-def _worst(batched: list[Tensor], alone: list[Tensor], n: int, samples: int) -> float | None:
-    if (
-        len(batched) == samples
-        and len(alone) == 1
-        and error(batched[0], alone[0], n, samples) is None
-    ):
-        batched, n, samples = [batched[n][None]], 0, 1  # a list with an entry per sample
-        alone = [alone[0][None]]
-    errors = [error(a, b, n, samples) for a, b in zip(batched, alone, strict=False)]
-    return max((e for e in errors if e is not None), default=None)
-
-
 def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _Call]:
     """Run the model once. Calls are keyed by name and repeat, in the order in which they return."""
     names = {module: name for name, module in model.named_modules()}
     calls: dict[tuple[str, int], _Call] = {}
     repeats: Counter[str] = Counter()
-    stack: list[tuple[tuple[str, int], list[Tensor]]] = [(("", -1), [])]
+    stack: list[tuple[tuple[str, int], Tree]] = [(("", -1), [])]
 
-    def copies(value: Any) -> list[Tensor]:
-        return [x.detach().clone() for x in tensors_in(value)]  # a later layer may work in place
+    def copies(value: Any) -> Tree:
+        return copied(tree_of(value))  # a later layer may work in place
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         name = names[module]
-        stack.append(((name, repeats[name]), copies(list(tensors_in((args, kwargs)))[:1])))
+        stack.append(((name, repeats[name]), copies(list(leaves(tree_of((args, kwargs))))[:1])))
         repeats[name] += 1
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         key, inputs = stack.pop()
         calls[key] = _Call(type(module).__name__, stack[-1][0], inputs, copies(output))
 
-    with _restored(model), torch.no_grad(), contextlib.ExitStack() as hooks:
+    with restored(model), torch.no_grad(), contextlib.ExitStack() as hooks:
         model.eval()
         for module in names:
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
@@ -155,33 +153,3 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
         if run is not None or ("", 0) not in calls:
             calls["", -1] = _Call("", ("", -1), [], copies(output))
     return calls
-
-
-@contextlib.contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
-    """Undo what a forward pass may change, even in eval mode: caches, observers, random state."""
-    # A module's dict, and the containers in it: those of its buffers and hooks, and its own.
-    containers = [
-        (container, copy.copy(container))
-        for module in model.modules()
-        for container in (vars(module), *vars(module).values())
-        if type(container) in (dict, OrderedDict, list, set)
-    ]
-    tensors = [*model.parameters(), *model.buffers()]
-    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")
-    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-    kind = next(iter(devices)).type if devices else "cuda"
-    try:
-        with torch.random.fork_rng(devices, device_type=kind):
-            yield
-    finally:
-        for container, saved in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(saved)
-        for tensor, value in zip(tensors, values, strict=True):
-            if tensor.shape != value.shape:  # as observers resize theirs
-                tensor.data = value.to(tensor.device)
-            elif not torch.equal(tensor.detach().cpu(), value):
-                tensor.detach().copy_(value)

@@ -1,0 +1,75 @@
+"""Undo what a forward pass may change, even in eval mode: caches, observers, random state."""
+
+import contextlib
+import copy
+import dataclasses
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isonorm._core import torch_internals
+from isonorm._core.errors import ArgumentError
+
+# By exact type, because a subclass may forbid writes.
+_CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, deque, set)
+
+
+def _state_of(model: nn.Module) -> list[Any]:
+    """The containers and tensors that hang on the modules, however deeply nested."""
+    found: dict[int, Any] = {}
+    pending: list[Any] = list(model.modules())
+    while pending:
+        value = pending.pop()
+        if id(value) in found:
+            continue
+        found[id(value)] = value
+        if type(value) in _CONTAINERS or isinstance(value, tuple):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, nn.Module | SimpleNamespace) or (
+            dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
+        ):
+            pending.append(vars(value))
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def restored(model: nn.Module) -> Iterator[None]:
+    state = _state_of(model)
+    containers = [(value, copy.copy(value)) for value in state if type(value) in _CONTAINERS]
+    tensors = [value for value in state if isinstance(value, Tensor)]
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
+        raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")
+    tensors = [x for x in tensors if x.layout == torch.strided and not (x.is_meta or x.is_nested)]
+    with torch_internals.subclasses_ignored():
+        values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    kind = next(iter(devices)).type if devices else "cuda"
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for container, saved in containers:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(saved)
+        with torch_internals.subclasses_ignored():
+            for tensor, value in zip(tensors, values, strict=True):
+                _put_back(tensor, value)
+
+
+def _put_back(tensor: Tensor, value: Tensor) -> None:
+    """Write only what has changed: a write invalidates any graph that has saved the tensor."""
+    if tensor.shape != value.shape or tensor.dtype != value.dtype:  # as observers resize theirs
+        tensor.data = value.to(tensor.device)
+        return
+    now = tensor.detach().cpu()
+    if not torch.equal(now, value) and ((now != value) & ~(now.isnan() & value.isnan())).any():
+        tensor.detach().copy_(value)
