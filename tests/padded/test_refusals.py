@@ -26,7 +26,9 @@ def assign(target, index, value):
 REFUSED = [
     ("flipud", lambda x: x.flipud(), "no rule"),
     ("as_strided", lambda x: x.as_strided((2,), (1,)), "no rule"),
-    ("transpose_", lambda x: x.transpose_(1, 2), "no rule"),
+    ("squeeze_", lambda x: x[..., :1].squeeze_(2), "last padded dimension"),
+    ("scatter", lambda x: x.scatter(2, x.argmax(2, True), 0.0), "along the batch or a padded"),
+    ("istft", lambda x: torch.istft(x.cfloat(), 6, length=7), "length="),
     ("nonzero", lambda x: x.nonzero(), "no rule"),
     ("data", lambda x: setattr(x, "data", torch.ones(3)), "no rule"),
     (
@@ -47,7 +49,7 @@ REFUSED = [
     ("add", lambda x: x[..., 7:] + torch.ones(5), "length 1, but sample 1 has length 0"),
     ("add_", lambda x: torch.zeros(3, 8, 8)[:, :4].add_(x), "plain tensor"),
     ("__setitem__", lambda x: assign(torch.zeros(3, 4, 8), ..., x), "plain tensor"),
-    ("__setitem__", lambda x: assign(x, (..., -1), 0.0), "from the end"),
+    ("__setitem__", lambda x: assign(x, (..., -5), 0.0), "sample 1 has length 4"),
     ("cat", lambda x: torch.cat([x, clips((8, 5, 6))], 1), "same lengths"),
     ("cat", lambda x: torch.cat([x, torch.ones(1, 4, 8)]), "not padded along the same"),
     ("stack", lambda x: torch.stack([x, clips((8, 5, 6))]), "same lengths"),
@@ -68,14 +70,14 @@ REFUSED = [
     ("view", lambda x: x.view(2, -1), "cuts across"),
     ("reshape", lambda x: x[..., :2].mT.reshape(3, 4, 2), "without a transpose"),
     ("reshape", lambda x: x.repeat(1, 3, 1).mT.reshape(3, -1, 8), "either part"),
-    ("__setitem__", lambda x: assign(images().flatten(2), 0, 1.0), "flattened batch"),
     ("linear", lambda x: nn.Linear(8, 2)(x), "holds padded positions"),
     ("linear", lambda x: nn.Linear(32, 2)(x.flatten(1)), "features × padded positions"),
     ("conv1d", lambda x: nn.Conv1d(8, 2, 1)(x.mT), "holds padded positions"),
     ("conv1d", lambda x: nn.Conv1d(4, 2, 5)(x), "long enough for one window, but sample 1"),
     ("conv1d", lambda x: nn.Conv1d(4, 2, 3)(images().flatten(2)), "padded positions × padded"),
     ("conv1d", lambda x: F.conv1d(torch.ones(1, 4, 9), x), "expects a plain one"),
-    ("avg_pool1d", lambda x: F.avg_pool1d(x, x.shape[-1]), "x.shape"),
+    ("avg_pool1d", lambda x: F.avg_pool1d(x, x.shape[-1] - 1), "x.shape"),
+    ("avg_pool2d", lambda x: F.avg_pool2d(images()[..., :6], 6), "x.shape"),
     (
         "max_pool2d_with_indices",
         lambda x: F.max_pool2d(images(), 2, return_indices=True),
@@ -110,6 +112,22 @@ def test_refusal(operation, call, reason):
     with pytest.raises(PaddingError, match=f"through {operation}: .*{reason}") as caught:
         call(clips())
     assert ". " in str(caught.value), "a second sentence gives the way out"
+
+
+def test_a_write_to_some_samples_leaves_the_others():
+    x = images().flatten(2)
+    kept = x.unpad()[1].clone()
+    x[0] = 1.0
+    assert torch.equal(x.unpad()[0], torch.ones(4, 24))
+    assert torch.equal(x.unpad()[1], kept)
+
+
+def test_a_plain_mask_over_flattened_frames_never_selects_padding():
+    x = clips().mT
+    frames, everywhere = x.reshape(-1, 4).clone(), torch.ones(24, dtype=torch.bool)
+    assert torch.equal(frames[everywhere], torch.cat(x.unpad()))
+    frames[everywhere] = 1.0
+    assert frames.sum() == 18 * 4
 
 
 def test_a_refused_write_changes_nothing():

@@ -76,6 +76,12 @@ def along_rows(x, p):
 
 
 IMAGES = {
+    "pooling by the shape": lambda x, p: (
+        F.avg_pool2d(x, x.shape[2:]).flatten(1) @ p(4, 2),
+        F.max_pool2d(x, (x.size(2), x.size(3)), stride=1),
+        F.max_pool1d(x.sum(2), x.size(3)).squeeze(2),
+        F.avg_pool1d(x.sum(3), x.size(2), stride=1),
+    ),
     "attention over pixels": pixels,
     "lstm along rows": along_rows,
     "one dimension at a time": lambda x, p: (

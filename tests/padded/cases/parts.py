@@ -58,6 +58,10 @@ def after(x, write):
     return x
 
 
+def assigned(x, index, value):
+    return after(x, lambda y: y.__setitem__(index, value))
+
+
 def accumulate(x, p):
     total = torch.zeros(x.shape, dtype=x.dtype)
     total.add_(x * p(4, 1))

@@ -7,6 +7,7 @@ from torch import nn
 from .parts import (
     accumulate,
     after,
+    assigned,
     frames,
     heads,
     layer,
@@ -144,6 +145,40 @@ VIEWS = {
         *x.topk(2, 1),
     ),
     "fft of features": lambda x, p: torch.fft.irfft(torch.fft.rfft(x, dim=1) * 2, dim=1),
+    "assignment from the end": lambda x, p: (
+        assigned(x, (..., -1), p(4)),
+        assigned(x, (..., slice(-2, None)), x[..., :2].cos()),
+        assigned(x, (slice(None), 1, slice(-3, -1)), 0.0),
+    ),
+    "assignment by tensors": lambda x, p: (
+        assigned(x, (slice(None), [0, 2]), x[:, 2:] * p(2, 1)),
+        assigned(x, (slice(None), torch.tensor([True, False, True, False])), 0.0),
+        assigned(x, (torch.arange(len(x)), slice(None), x[:, 0].argmax(1)), p(4)),
+        assigned(x, torch.ones(len(x), dtype=torch.bool), p(4, 1)),
+    ),
+    "scatter": lambda x, p: (
+        torch.zeros(x.shape).scatter_(1, x.argmax(1, True), 1.0),
+        torch.scatter(x, 1, x.topk(2, 1).indices, x.topk(2, 1).values.softmax(1)),
+        x.clone().scatter_add_(1, x.argsort(1) // 2, x * p(4, 1)),
+    ),
+    "gather from the start": lambda x, p: (
+        x.gather(2, x.argmax(2, True)[:, :2]),
+        x.gather(1, torch.ones(len(x), 2, 1).long()),
+    ),
+    "views in place": lambda x, p: (x * p(4, 1)).unsqueeze_(1).transpose_(2, 3).squeeze_(1),
+    "hstack": lambda x, p: torch.hstack([x, x.cos()]),
+    "look-ups": lambda x, p: (
+        torch.bucketize(x, torch.tensor([0.0, 1.0])),
+        torch.isin(tokens(x), torch.tensor([0, 2])),
+    ),
+    "pairwise distance": lambda x, p: (
+        F.pairwise_distance(frames(x), p(4)),
+        F.pairwise_distance(x, x.cos(), 1),
+    ),
+    "istft": lambda x, p: tuple(
+        torch.istft(torch.complex(x, x.cos()), n, 2, window=p(n).exp(), center=center)
+        for n, center in ((6, True), (7, True), (6, False))
+    ),
     "glu": layer(nn.GLU, 1),
     "local response": layer(nn.LocalResponseNorm, 2),
 }

@@ -20,6 +20,7 @@ from . import (
     reshape,
     views,
     windows,
+    writing,
 )
 
 __all__ = [
@@ -39,4 +40,5 @@ __all__ = [
     "reshape",
     "views",
     "windows",
+    "writing",
 ]

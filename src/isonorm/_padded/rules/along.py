@@ -29,7 +29,9 @@ from .common import (
     sample_by_sample,
     take,
 )
+from .elementwise import elementwise
 from .indexing import by_tensors
+from .reductions import vector_norm
 
 
 def on_features(function: Function, x: Tensor, dims: list[int], *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +39,11 @@ def on_features(function: Function, x: Tensor, dims: list[int], *args: Any, **kw
     require_plain(*args, *kwargs.values())
     padding_of(x).require_ordinary(*dims)
     return each(function(guarded(x), *args, **kwargs), lambda result: like(x, result))
+
+
+@rule(torch.bucketize, torch.isin)
+def look_up(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return on_features(function, input, [], *args, **kwargs)
 
 
 @rule(F.glu)
@@ -186,3 +193,16 @@ def cosine_similarity(
     a, b = (sealed(wrap(x.view_as(x), dims)) for x in torch.broadcast_tensors(x1, x2))
     del dims[dim]
     return wrap(function(a, b, dim, eps), dims)
+
+
+@rule(F.pairwise_distance)
+def pairwise_distance(
+    function: Function,
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    keepdim: bool = False,
+) -> Tensor:
+    differences = elementwise(torch.add, elementwise(torch.sub, x1, x2), eps)
+    return vector_norm(torch.linalg.vector_norm, differences, p, -1, keepdim)

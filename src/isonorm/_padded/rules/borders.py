@@ -130,3 +130,34 @@ def stft(
         padding_of(x).lengths_along(x.dim() - 1)
     )
     return resized(dims, result, {x.dim(): frames})
+
+
+@rule(torch.istft, Tensor.istft)
+def istft(
+    function: Function,
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    require_plain(window)
+    if length is not None:
+        raise Refusal("length= may be the padded size of another tensor", "Leave it out.")
+    padding, hop = padding_of(input), hop_length or n_fft // 4
+    padding.require_ordinary(-2)
+    frames = padding.lengths_along(input.dim() - 1)
+    edges = n_fft % 2 if center else n_fft
+    settings = hop, win_length, window, center, normalized, onesided, None, return_complex
+    # Each sample is divided by the overlap of its own windows.
+    result = sample_by_sample(
+        input,
+        lambda x: function(x, n_fft, *settings),
+        [*input.shape[:-2], (input.shape[-1] - 1) * hop + edges],
+    )
+    return resized(dims_of(input)[:-1], result, {-1: (frames - 1) * hop + edges})

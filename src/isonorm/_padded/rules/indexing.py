@@ -22,16 +22,15 @@ from ..tensor import (
     wrap,
 )
 from .common import axis, broadcast, positions, resized, take
-from .elementwise import elementwise
 
 _HAS_POSITION = "each sample must have the positions that are indexed"
 
 
 @rule(Tensor.__getitem__)
 def getitem(function: Function, input: Tensor, index: Any) -> Tensor:
-    items = _items(input, index)
-    if any(_is_mask(item) and (item.dim() > 1 or isinstance(item, PaddedTensor)) for item in items):
-        return input[_valid_only(input, items)]
+    items = items_of(input, index)
+    if selects_positions(input, items):
+        return input[valid_only(input, items)]
     _check_bounds(input, items)
     if isinstance(input, PaddedTensor) and input._padding.batch_dim is not None:
         batch = input._padding.batch_dim
@@ -62,20 +61,27 @@ def _check_bounds(x: Tensor, items: list[Any]) -> None:
     x[tuple(slice(None) if isinstance(item, Tensor) else item for item in items)]
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == torch.bool
 
 
-def _items(x: Tensor, index: Any) -> list[Any]:
+def selects_positions(x: Tensor, items: list[Any]) -> bool:
+    """Whether it has a mask that does more than pick features or whole samples."""
+    if items and is_mask(items[0]) and is_padded(dims_of(x)[0]):
+        return True
+    return any(is_mask(i) and (i.dim() > 1 or isinstance(i, PaddedTensor)) for i in items)
+
+
+def items_of(x: Tensor, index: Any) -> list[Any]:
     """An index as ints, slices, tensors and None, with the ellipsis written out."""
     items: list[Any] = []
     for item in index if isinstance(index, tuple) else (index,):
         if not (item is None or item is ... or isinstance(item, int | slice | Tensor)):
             item = torch.as_tensor(item)
-        if isinstance(item, bool) or (_is_mask(item) and item.dim() == 0):
+        if isinstance(item, bool) or (is_mask(item) and item.dim() == 0):
             raise Refusal("its index is a single bool")
         items.append(operator.index(item) if isinstance(item, Tensor) and not item.dim() else item)
-    used = sum([i.dim() if _is_mask(i) else 1 for i in items if i is not None and i is not ...])
+    used = sum([i.dim() if is_mask(i) else 1 for i in items if i is not None and i is not ...])
     at = [n for n, item in enumerate(items) if item is ...] or [len(items)]
     return items[: at[0]] + [slice(None)] * (x.dim() - used) + items[at[0] + 1 :]
 
@@ -85,7 +91,7 @@ def sliced(x: Tensor, d: int, item: slice) -> Tensor:
         return x
     result, dims = x[(slice(None),) * d + (item,)], dims_of(x)
     if is_ordinary(dims[d]):
-        return wrap(result, dims if result.shape == x.shape else _without(dims, d), is_sealed(x))
+        return wrap(result, dims if result.shape == x.shape else without(dims, d), is_sealed(x))
     if len(dims[d]) == 1 and dims[d][0].batch:
         return wrap(result, _of_samples(dims, item, result.shape[d]), is_sealed(x))
     lengths = padding_of(x).lengths_along(d)
@@ -105,7 +111,7 @@ def _bound(bound: Any, lengths: Tensor) -> Tensor:
     return lengths.clamp(max=bound) if bound >= 0 else (lengths + bound).clamp(min=0)
 
 
-def _without(dims: list[Dim], d: int) -> list[Dim]:
+def without(dims: list[Dim], d: int) -> list[Dim]:
     return [*dims[:d], (), *dims[d + 1 :]]
 
 
@@ -140,7 +146,7 @@ def selected(x: Tensor, d: int, index: int) -> Tensor:
 def by_tensors(x: Tensor, tensors: dict[int, Tensor]) -> Tensor:
     """Look up features, samples, or a position in each of some samples."""
     dims, at = dims_of(x), sorted(tensors)
-    tensors = {d: t.nonzero()[:, 0] if _is_mask(t) else t for d, t in tensors.items()}
+    tensors = {d: t.nonzero()[:, 0] if is_mask(t) else t for d, t in tensors.items()}
     indices = [filled(t, 0) if isinstance(t, PaddedTensor) else t for t in tensors.values()]
     looked_up = broadcast(list(tensors.values()))
     if not all(is_ordinary(dims[d]) for d in at):
@@ -164,11 +170,11 @@ def by_tensors(x: Tensor, tensors: dict[int, Tensor]) -> Tensor:
     return wrap(result, rest[:where] + looked_up + rest[where:])
 
 
-def _valid_only(x: Tensor, items: list[Any]) -> Tensor:
+def valid_only(x: Tensor, items: list[Any]) -> Tensor:
     """A mask over the leading dimensions, less the padding: it selects from all samples joined."""
     mask = items[0]
     whole = all(isinstance(item, slice) and item == slice(None) for item in items[1:])
-    if not (_is_mask(mask) and whole and all(is_ordinary(dim) for dim in dims_of(x)[mask.dim() :])):
+    if not (is_mask(mask) and whole and all(is_ordinary(dim) for dim in dims_of(x)[mask.dim() :])):
         raise Refusal("its mask must be the only index, and cover every padded dimension")
     if mask.shape != x.shape[: mask.dim()]:
         raise IndexError(
@@ -178,33 +184,6 @@ def _valid_only(x: Tensor, items: list[Any]) -> Tensor:
     leading = wrap(mask.view_as(mask), dims_of(x)[: mask.dim()])
     both = wrap(mask.view_as(mask), broadcast([leading, mask]))
     return mask & mask_of(both)
-
-
-@rule(Tensor.__setitem__)
-def setitem(function: Function, input: Tensor, index: Any, value: Any) -> None:
-    items = _items(input, index)
-    if not isinstance(input, PaddedTensor):
-        raise Refusal(
-            "it writes by padded positions into a plain tensor, which cannot carry their lengths",
-            "Create the target with torch.zeros_like(x).",
-        )
-    if any(_is_mask(item) for item in items) and not isinstance(value, PaddedTensor):
-        plain(input)[_valid_only(input, items)] = value
-        return
-    # A view is written as any tensor is. Anything else would be a copy, and the write lost.
-    for item, dim in zip([i for i in items if i is not None], dims_of(input), strict=False):
-        start = item.start if isinstance(item, slice) else item
-        if isinstance(item, Tensor) or (is_padded(dim) and start is not None and start < 0):
-            raise Refusal("it writes by a tensor of indices, or from the end of each sample")
-    view = getitem(Tensor.__getitem__, input, tuple(items))
-    if isinstance(view, PaddedTensor):
-        elementwise(Tensor.copy_ if isinstance(value, Tensor) else Tensor.fill_, view, value)
-    elif isinstance(value, PaddedTensor):
-        raise Refusal("it writes a padded value to positions that have no padding")
-    elif any(len(dim) > 1 for dim in dims_of(input)):
-        raise Refusal("it writes to one sample of a flattened batch", "Write before flattening.")
-    else:
-        view[...] = value
 
 
 @rule(torch.select, Tensor.select)
@@ -244,8 +223,12 @@ def gather(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tens
     if not given:
         raise Refusal("it flattens the batch", "Give it a dim.")
     d = axis(given[0], input.dim())
-    # Along the other dimensions, the index lines up with the input.
-    row = wrap(input.narrow(d, 0, 1), _without(dims_of(input), d))
+    # Along the other dimensions, the index lines up with the input, or with its start.
+    if name_of(function) == "gather" and index.dim() == input.dim():
+        for other, size in enumerate(index.shape):
+            if other != d and size < input.shape[other] and not is_padded(dims_of(index)[other]):
+                input = narrow(torch.narrow, input, other, 0, size)
+    row = wrap(input.narrow(d, 0, 1), without(dims_of(input), d))
     dims = broadcast([row, index])
     inside = filled(wrap(index.view_as(index), dims), 0) if any(map(is_padded, dims)) else index
     if not is_ordinary(dims_of(input)[d]):

@@ -71,6 +71,11 @@ def _joined_batches(tensors: list[Tensor], d: int) -> list[Dim]:
     ]
 
 
+@rule(torch.hstack)
+def hstack(function: Function, tensors: Sequence[Tensor]) -> Tensor:
+    return cat(torch.cat, tensors, 0 if tensors[0].dim() == 1 else 1)
+
+
 @rule(torch.stack)
 def stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     result = function(tensors, dim)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..errors import Refusal
 from ..padding import Dim, Factor, is_ordinary, require_unit
-from ..registry import Function, rule
-from ..tensor import dims_of, is_sealed, like, padding_of, require_plain, wrap
+from ..registry import Function, name_of, rule
+from ..tensor import PaddedTensor, dims_of, is_sealed, like, mark, padding_of, require_plain, wrap
 from .common import axes, axis, broadcast, listed
 from .metadata import getters
 
@@ -72,6 +72,21 @@ def squeeze(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Ten
         else:
             dims.append(dim)
     return wrap(function(input, *args, **kwargs), dims, is_sealed(input))
+
+
+@rule(Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_)
+def in_place(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    name = name_of(function)[:-1]
+    rules: dict[str, Function] = {
+        "unsqueeze": unsqueeze,
+        "squeeze": squeeze,
+        "transpose": transpose,
+    }
+    view = rules[name](getattr(Tensor, name), input, *args, **kwargs)
+    if not isinstance(view, PaddedTensor):
+        raise Refusal("it drops the last padded dimension in place", "Use squeeze.")
+    function(input, *args, **kwargs)
+    return mark(input, view._padding, sealed=False)
 
 
 @rule("expand broadcast_to")

@@ -64,6 +64,22 @@ def _windows(k: int, *settings: Any) -> list[Window]:
     return [Window(*values) for values in zip(*[repeated(s, k) for s in settings], strict=True)]
 
 
+def _pooling_windows(x: Tensor, k: int, size: Any, *settings: Any) -> list[Window]:
+    """A window of exactly the padded size, as in `max_pool1d(x, x.size(2))`, is each sample's own.
+
+    Read as a constant it would fit no shorter sample. One number for two padded dimensions does
+    not tell whose size it is.
+    """
+    windows, padded = _windows(k, size, *settings), list(spatial_lengths(x, k))
+    if len(padded) <= len(repeated(size, 1)) and all(
+        windows[d].size == x.shape[d] and windows[d].padding == 0 and windows[d].dilation == 1
+        for d in padded
+    ):
+        for d in padded:
+            windows[d] = Window(x.shape[d], x.shape[d], ceil_mode=True)
+    return windows
+
+
 def _convolved_lengths(x: Tensor, k: int, weight: Tensor, bias: Tensor | None) -> dict[int, Tensor]:
     require_plain(weight, bias)
     padding_of(x).require_ordinary(-k - 1)
@@ -128,7 +144,7 @@ def max_pool(
     return_indices: bool = False,
 ) -> Any:
     k, stride = _rank(function), stride or kernel_size
-    windows = _windows(k, kernel_size, stride, padding, dilation, ceil_mode)
+    windows = _pooling_windows(input, k, kernel_size, stride, padding, dilation, ceil_mode)
     lengths = {d: windows[d].number(n) for d, n in spatial_lengths(input, k).items()}
     settings = kernel_size, stride, padding, dilation, ceil_mode, *[True] * return_indices
     result = function(filled(input, lowest(input.dtype)), *settings)
@@ -149,12 +165,12 @@ def average_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     k, stride = _rank(function), stride or kernel_size
-    windows = _windows(k, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _pooling_windows(input, k, kernel_size, stride, padding, 1, ceil_mode)
     lengths = spatial_lengths(input, k)
     override = [] if divisor_override is None else [divisor_override]
     settings = kernel_size, stride, padding, ceil_mode, count_include_pad, *override
     result = function(sealed(input), *settings)
-    if not override and (ceil_mode or not count_include_pad):
+    if not override and (any(window.ceil_mode for window in windows) or not count_include_pad):
         # A window that a sample's end cuts short has a smaller divisor than it had here.
         for d, length in lengths.items():
             index, ends = positions(result.shape[d], length)
