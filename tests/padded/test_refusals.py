@@ -50,6 +50,12 @@ REFUSED = [
     ("add_", lambda x: torch.zeros(3, 8, 8)[:, :4].add_(x), "plain tensor"),
     ("__setitem__", lambda x: assign(torch.zeros(3, 4, 8), ..., x), "plain tensor"),
     ("__setitem__", lambda x: assign(x, (..., -5), 0.0), "sample 1 has length 4"),
+    ("add_", lambda x: x.new_ones(3, 8, 4).matmul(x)[:, :, :-1].add_(x.mT[..., :1]), "part of"),
+    (
+        "__setitem__",
+        lambda x: assign(x.new_ones(3, 8, 4) @ x, (..., slice(-2, None)), x.mT[..., :1]),
+        "have no padding",
+    ),
     ("cat", lambda x: torch.cat([x, clips((8, 5, 6))], 1), "same lengths"),
     ("cat", lambda x: torch.cat([x, torch.ones(1, 4, 8)]), "not padded along the same"),
     ("stack", lambda x: torch.stack([x, clips((8, 5, 6))]), "same lengths"),
@@ -90,7 +96,7 @@ REFUSED = [
     ("cumsum", lambda x: x.cumsum(0), "holds the batch"),
     ("amax", lambda x: clips((3, 0)).amax(-1), "sample 1 has length 0"),
     ("argmax", lambda x: x.argmax(), "padded size"),
-    ("argmax", lambda x: x.flatten(1).argmax(1), "features × padded positions"),
+    ("argmax", lambda x: x.mT.flatten(0, 1).argmax(0), "flattened batch"),
     ("batch_norm", lambda x: nn.BatchNorm1d(8)(x.mT), "holds padded positions"),
     (
         "multi_head_attention_forward",

@@ -76,6 +76,15 @@ def along_rows(x, p):
 
 
 IMAGES = {
+    "extremes of a flattened image": lambda x, p: (
+        *x.flatten(2).max(2),
+        *x.flatten(1).min(-1, keepdim=True),
+        x.transpose(1, 2).flatten(2).argmax(2),
+    ),
+    "pointwise convolution of a flattened image": lambda x, p: (
+        F.conv1d(x.flatten(2), p(3, 4, 1), p(3)).unflatten(2, x.shape[2:]),
+        F.conv2d(x.flatten(2)[:, None], p(2, 1, 3, 1)),
+    ),
     "pooling by the shape": lambda x, p: (
         F.avg_pool2d(x, x.shape[2:]).flatten(1) @ p(4, 2),
         F.max_pool2d(x, (x.size(2), x.size(3)), stride=1),

@@ -133,6 +133,11 @@ def _is_in_place(function: Function, args: tuple[Any, ...], kwargs: dict[str, An
 def _prepare_target(target: Tensor, padding: Padding) -> None:
     """A plain accumulator, as in `total = torch.zeros(x.shape); total += x`, becomes padded."""
     if isinstance(target, PaddedTensor):
+        if not covers(target, padding) and _may_overlap(target):
+            raise Refusal(
+                "it writes into part of a tensor that is not padded wherever the values are",
+                "Create the target with torch.zeros_like(x), or use the out-of-place form.",
+            )
         return
     if type(target) is not Tensor or _may_overlap(target) or torch_internals.is_view(target):
         raise Refusal(

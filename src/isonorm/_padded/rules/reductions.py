@@ -9,7 +9,7 @@ from isonorm._core import torch_internals
 
 from ..errors import Refusal, require_lengths
 from ..fill import fill
-from ..padding import Dim, counts_along, has_batch, is_padded
+from ..padding import Dim, counts_along, has_batch, is_padded, is_scattered
 from ..registry import Function, name_of, rule
 from ..tensor import dims_of, filled, guarded, mask_of, padding_of, sealed, wrap
 from .common import axes, each, highest, lowest, sample_by_sample
@@ -124,10 +124,16 @@ def located_extreme(
             raise Refusal("an index into the flattened batch depends on the padded size")
         return extreme(torch.amax if largest else torch.amin, input)
     reduction = Reduction(input, dim, keepdim)
-    for d in reduction.padded:
-        padding_of(input).lengths_along(d)  # or the indices would count padding
+    if reduction.padded and reduction.joins:
+        raise Refusal("an index into the flattened batch depends on the padded size", "Use amax.")
     reduction.require_values()
-    return reduction.marked(function(reduction.source(_neutral(function, input)), dim, keepdim))
+    result = function(reduction.source(_neutral(function, input)), dim, keepdim)
+    if is_scattered(dims_of(input)[dim]):  # alone, an index would count no padding
+        indices = result if isinstance(result, Tensor) else result.indices
+        ranks = (mask_of(input).cumsum(dim) - 1).expand(input.shape)
+        indices = ranks.gather(dim, indices if keepdim else indices.unsqueeze(dim)).view_as(indices)
+        result = indices if isinstance(result, Tensor) else type(result)((result.values, indices))
+    return reduction.marked(result)
 
 
 @rule("logsumexp")

@@ -1,5 +1,6 @@
 """Convolutions, pooling and other sliding windows, in one to three dimensions."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,13 +51,13 @@ def _rank(function: Function) -> int:
     return 1 if "1d" in name_of(function) else 2 if "2d" in name_of(function) else 3
 
 
-def spatial_lengths(x: Tensor, k: int) -> dict[int, Tensor]:
+def spatial_lengths(x: Tensor, k: int, skipped: Sequence[int] = ()) -> dict[int, Tensor]:
     """The lengths of the padded ones among the last k dimensions, by their negative numbers."""
     padding = padding_of(x)
     return {
         d: padding.lengths_along(d + x.dim())
         for d in range(-k, 0)
-        if not is_ordinary(padding.dims[d])
+        if d not in skipped and not is_ordinary(padding.dims[d])
     }
 
 
@@ -80,10 +81,12 @@ def _pooling_windows(x: Tensor, k: int, size: Any, *settings: Any) -> list[Windo
     return windows
 
 
-def _convolved_lengths(x: Tensor, k: int, weight: Tensor, bias: Tensor | None) -> dict[int, Tensor]:
+def _convolved_lengths(
+    x: Tensor, k: int, weight: Tensor, bias: Tensor | None, skipped: Sequence[int] = ()
+) -> dict[int, Tensor]:
     require_plain(weight, bias)
     padding_of(x).require_ordinary(-k - 1)
-    return spatial_lengths(x, k)
+    return spatial_lengths(x, k, skipped)
 
 
 @rule(_in_1_to_3d("conv{}d"))
@@ -98,11 +101,17 @@ def convolution(
     groups: int = 1,
 ) -> Tensor:
     k = _rank(function)
-    lengths = _convolved_lengths(input, k, weight, bias)
-    result = function(sealed(input), weight, bias, stride, padding, dilation, groups)
     windows = _windows(
-        k, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation
+        k, weight.shape[-k:], stride, 0 if isinstance(padding, str) else padding, dilation
     )
+    # These keep positions apart, so they may hold anything, such as a flattened image.
+    pointwise = [
+        d
+        for d in range(-k, 0)
+        if windows[d].size == 1 and windows[d].stride == 1 and windows[d].padding == 0
+    ]
+    lengths = _convolved_lengths(input, k, weight, bias, pointwise)
+    result = function(sealed(input), weight, bias, stride, padding, dilation, groups)
     if all(windows[d].stride == 1 and result.shape[d] == input.shape[d] for d in lengths):
         return wrap(result, padding_of(input))
     return resized(dims_of(input), result, {d: windows[d].number(n) for d, n in lengths.items()})

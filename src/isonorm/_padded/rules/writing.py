@@ -9,7 +9,7 @@ from ..errors import Refusal
 from ..padding import is_ordinary, is_padded
 from ..registry import Function, name_of, rule
 from ..tensor import PaddedTensor, dims_of, filled, like, mask_of, plain, wrap
-from .common import aligned, axis
+from .common import aligned, axis, covers
 from .elementwise import elementwise
 from .indexing import getitem, items_of, selects_positions, valid_only
 
@@ -32,6 +32,8 @@ def setitem(function: Function, input: Tensor, index: Any, value: Any) -> None:
         places = getitem(Tensor.__getitem__, like(input, numbers), tuple(items))
         values = wrap(input.new_empty(places.shape), dims_of(places))
         _assign(values, value)
+        if isinstance(values, PaddedTensor) and not covers(places, values._padding):
+            raise Refusal("it writes a padded value to positions that have no padding")
         valid = mask_of(places).expand(places.shape) if isinstance(places, PaddedTensor) else ...
         plain(input)[torch.unravel_index(places[valid], input.shape)] = values[valid]
 
