@@ -84,6 +84,7 @@ def work(rank: int, store: str) -> None:
         for line in report(cases, seconds=0, rounds=rounds):  # a clock would let the ranks disagree
             if rank == 0:
                 print(line, flush=True)
+    dist.barrier()  # or gloo may abort a process that exits right after a collective
     dist.destroy_process_group()
 
 

@@ -103,6 +103,7 @@ def main():
     top1, top5 = evaluate(model, images[test[rank::ranks]], labels[test[rank::ranks]])
     say(f"held out: top-1 {top1:.1%}, top-5 {top5:.1%}")
     if dist.is_initialized():
+        dist.barrier()  # or gloo may abort a process that exits right after a collective
         dist.destroy_process_group()
 
 

@@ -90,6 +90,7 @@ def main():
             print(f"step {step:2}  clips {sizes}  synced {loss:.9f}  one process {wanted:.9f}")
     if rank == 0:
         print(f"largest difference in {STEPS} steps: {worst:.1e}")
+    dist.barrier()  # or gloo may abort a process that exits right after a collective
     dist.destroy_process_group()
 
 
