@@ -103,7 +103,9 @@ def main():
     top1, top5 = evaluate(model, images[test[rank::ranks]], labels[test[rank::ranks]])
     say(f"held out: top-1 {top1:.1%}, top-5 {top5:.1%}")
     if dist.is_initialized():
-        dist.barrier()  # or gloo may abort a process that exits right after a collective
+        # If DDP outlives the group, or a collective has only just ended, gloo can hang at exit.
+        del wrapped
+        dist.barrier()
         dist.destroy_process_group()
 
 

@@ -90,7 +90,9 @@ def main():
             print(f"step {step:2}  clips {sizes}  synced {loss:.9f}  one process {wanted:.9f}")
     if rank == 0:
         print(f"largest difference in {STEPS} steps: {worst:.1e}")
-    dist.barrier()  # or gloo may abort a process that exits right after a collective
+    # If DDP outlives the group, or a collective has only just ended, gloo can hang at exit.
+    del synced
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -20,7 +20,11 @@ TORCHRUN = [
 
 def python(*arguments):
     result = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | LOOPBACK, capture_output=True, text=True
+        [sys.executable, *arguments],
+        env=os.environ | LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
