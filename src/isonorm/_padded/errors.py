@@ -19,7 +19,7 @@ FROM_SHAPE = (
 class PaddingError(RuntimeError):
     """An operation on a `PaddedTensor` is not known to give each sample its unpadded result.
 
-    >>> import isonorm
+    >>> import isonorm, torch
     >>> batch = isonorm.pad([torch.ones(3), torch.ones(2)])
     >>> torch.fft.rfft(batch)  # doctest: +ELLIPSIS
     Traceback (most recent call last):

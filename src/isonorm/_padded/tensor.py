@@ -38,7 +38,7 @@ class PaddedTensor(Tensor):
     One that leaves no padded dimension, such as a mean over time, returns a plain tensor. Make one
     with `pad` or `as_padded`.
 
-    >>> import isonorm
+    >>> import isonorm, torch
     >>> batch = isonorm.pad([torch.tensor([[1.0, 2.0, 3.0, 4.0]]), torch.tensor([[5.0, 7.0]])], -1)
     >>> pooled = torch.nn.AvgPool1d(2)(batch)
     >>> pooled.lengths
