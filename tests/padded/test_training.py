@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import CheckpointError, checkpoint
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 import isonorm
 from isonorm import PaddedTensor, PaddingError
 
+from ..support.ranks import on_ranks
 from . import models
 from .cases import CASES
 from .cases.parts import Parameters, draw
@@ -217,8 +217,8 @@ def test_dropout_keeps_the_lengths_and_the_rate():
     )
 
 
-def _ddp_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+@on_ranks(2)
+def test_ddp(rank, size):
     model, samples, dims = models.build("transformer")
     shards = [samples[:2], samples[1:]]
     alone = [step(model, isonorm.pad(shard, dims)) for shard in shards]
@@ -226,11 +226,6 @@ def _ddp_rank(rank, folder):
     for options in {}, {"find_unused_parameters": True}, {"static_graph": True}:
         wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model), **options)
         assert_gradients_close(step(wrapped, poisoned(shards[rank], dims)[1]), expected, 1e-9)
-    dist.destroy_process_group()
-
-
-def test_ddp(tmp_path):
-    torch.multiprocessing.spawn(_ddp_rank, (tmp_path,), nprocs=2)
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
