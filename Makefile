@@ -1,9 +1,9 @@
-# Every target builds .venv first. PYTHON must be 3.11 or later.
+# Most targets build .venv first. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-gpu bench-gpu
 
 # make demo FILES="a.wav b.flac" runs it on your own recordings.
 demo: .venv/demo
@@ -20,6 +20,13 @@ lint: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two install nothing: they run in the environment of $(PYTHON), which has a CUDA build of torch.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest --cuda $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 .venv/demo .venv/dev: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[$*]"

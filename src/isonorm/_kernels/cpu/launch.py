@@ -18,12 +18,18 @@ _ELEMENTS_PER_WORKER = 1 << 14
 REDUCE, FINALIZE, APPLY = 1, 2, 4
 ALL_STAGES = REDUCE | FINALIZE | APPLY
 
+_BLANK = array("d", [0.0])
 _LOW = 1 << 40  # a view of freed storage points just past null
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once, and not in every call
 
 
 def count_workers(elements: int, threads: int) -> int:
     return max(1, min(threads, elements // _ELEMENTS_PER_WORKER))
+
+
+def scratch(size: int) -> "array[float]":
+    """Zeroed room for `size` values of up to 8 bytes. A tensor takes ten times as long to make."""
+    return _BLANK * size
 
 
 @helper

@@ -14,9 +14,9 @@ from torch import Tensor
 from isonorm._core.layouts import RowView, row_view, viewed_as_rows
 from isonorm._core.statistics import computed_dtype
 
+from ..memory import stored_as
 from .compiler import inline
 from .launch import count_workers
-from .memory import stored_as
 from .simd import LANES, Pointer, only_if
 
 Rows: TypeAlias = tuple[int, int, int, Pointer, Pointer]

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from isonorm._core.statistics import computed_dtype
 
-from .launch import launch
-from .memory import scratch
+from .launch import launch, scratch
 from .simd import Doubles, Real, spans, wide
 
 GRAD_SUM, GRAD_DOT = range(2)  # Σg for the bias, and Σg·x̂ for the weight

@@ -11,7 +11,7 @@ from torch import Tensor
 from isonorm import functional
 from isonorm._core import collectives
 from isonorm._core.statistics import computed_dtype, merged_exponentials
-from isonorm._kernels.cpu.memory import output_like
+from isonorm._kernels.memory import output_like
 from isonorm._ops import stages
 from isonorm._ops.routing import route
 from isonorm._reference.common import nonzero, select
@@ -147,7 +147,7 @@ class _Gradients:
         self.dx = torch.zeros_like(x) if needed[0] else None
         self.dw = None
         if needed[1]:
-            self.dw = output_like(weight) if weight.is_cpu else torch.empty_like(weight)
+            self.dw = output_like(weight)
             if problem.sampled is not None:
                 self.dw.zero_()
         self.db = torch.zeros_like(bias) if needed[2] and bias is not None else None

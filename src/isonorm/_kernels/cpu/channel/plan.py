@@ -10,8 +10,8 @@ from torch import Tensor
 from isonorm._core.layouts import ChannelView, channel_view, viewed_as_channels
 from isonorm._core.statistics import COLUMNS, computed_dtype
 
-from ..launch import APPLY, FINALIZE, REDUCE, count_workers, launch
-from ..memory import dense, scratch, stored_as
+from ...memory import dense, stored_as
+from ..launch import APPLY, FINALIZE, REDUCE, count_workers, launch, scratch
 from ..simd import Pointer
 from . import first, last
 from .tables import SLOT_ROWS, Arguments

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from isonorm._core.statistics import COLUMNS, groups_of
 
-from ..launch import ALL_STAGES, APPLY, FINALIZE, REDUCE
-from ..memory import dense, gradient_like, output_like, scratch
+from ...memory import dense, gradient_like, output_like
+from ..launch import ALL_STAGES, APPLY, FINALIZE, REDUCE, scratch
 from ..totals import new_totals, parameter_gradients
 from .plan import Backward, plan_for, run
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from isonorm._core.statistics import COLUMNS, COUNT, MEAN, STD, Running, computed_dtype
 
+from ...memory import dense
 from ..launch import launch
-from ..memory import dense
 from ..simd import Doubles, Integers, Real
 
 

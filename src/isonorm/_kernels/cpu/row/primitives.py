@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..launch import launch
-from ..memory import dense, gradient_like, output_like, scratch
+from ...memory import dense, gradient_like, output_like
+from ..launch import launch, scratch
 from ..rows import plan_for
 from ..totals import new_totals, parameter_gradients
 from . import contiguous, strided

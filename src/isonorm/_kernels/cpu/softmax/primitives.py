@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..launch import launch
-from ..memory import dense, gradient_like, output_like, scratch, stored_as
+from ...memory import dense, gradient_like, output_like, stored_as
+from ..launch import launch, scratch
 from ..rows import plan_for
 from . import contiguous, staged, strided
 from .arguments import Arguments

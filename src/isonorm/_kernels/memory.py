@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import sys
-from array import array
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torch import Tensor
 from isonorm._core.layouts import same_layout
 
 _LARGE = 4 << 20  # two huge pages
-_ZERO = array("d", [0.0])
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -21,15 +19,10 @@ if sys.platform == "linux":
 def output_like(x: Tensor) -> Tensor:
     """`torch.empty_like`, on huge pages if it is large: page faults cost more than the kernel."""
     out = torch.empty_like(x)
-    if out.nbytes >= _LARGE and sys.platform == "linux":
+    if out.nbytes >= _LARGE and out.is_cpu and sys.platform == "linux":
         skipped = -out.data_ptr() % mmap.PAGESIZE
         _madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return out
-
-
-def scratch(size: int) -> "array[float]":
-    """Zeroed room for `size` values of up to 8 bytes. A tensor takes ten times as long to make."""
-    return _ZERO * size
 
 
 def dense(tensor: Tensor | None, dtype: torch.dtype, size: int) -> Tensor | None:
