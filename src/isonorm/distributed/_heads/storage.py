@@ -54,7 +54,7 @@ class ShardedModule(nn.Module):
                 "on the very module that DDP is given, before wrapping it."
             )
 
-    def mark(self, shard: Tensor) -> Tensor:
+    def _as_dtensor(self, shard: Tensor) -> Tensor:
         """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
         if self._place[1] == 1:
             return shard
@@ -65,8 +65,8 @@ class ShardedModule(nn.Module):
         whole = torch.empty(self.num_classes, *shard.shape[1:], device="meta")
         return DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
-    def own_rows(self, name: str, stored: Any, parameter: Tensor) -> Tensor:
-        """The inverse of `mark`, which also takes a plain tensor of all classes."""
+    def _own_rows(self, name: str, stored: Any, parameter: Tensor) -> Tensor:
+        """The inverse of `_as_dtensor`, which also takes a plain tensor of all classes."""
         shape = (self.num_classes, *parameter.shape[1:])
         if not isinstance(stored, Tensor) or stored.shape != shape:
             raise ArgumentError(
@@ -90,13 +90,13 @@ class ShardedModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in self.named_parameters(prefix=prefix[:-1], recurse=False):
-            destination[name] = parameter if keep_vars else self.mark(destination[name])
+            destination[name] = parameter if keep_vars else self._as_dtensor(destination[name])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         parameters = dict(self.named_parameters(prefix=prefix[:-1], recurse=False))
         try:
             own = {
-                n: self.own_rows(n, state_dict[n], p)
+                n: self._own_rows(n, state_dict[n], p)
                 for n, p in parameters.items()
                 if n in state_dict
             }

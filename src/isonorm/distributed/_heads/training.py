@@ -152,7 +152,7 @@ def set_state(
         )
     for prefix, head in heads.items():
         for name, parameter in head.named_parameters(prefix):
-            head.own_rows(name, state["model"].get(name), parameter)
+            head._own_rows(name, state["model"].get(name), parameter)
     optimizer_state = _map_shards(heads, state["optimizer"], marking=False)
     set_state_dict(
         model, optimizer, model_state_dict=dict(state["model"]), optim_state_dict=optimizer_state
@@ -193,9 +193,9 @@ def _map_shards(heads: dict[str, Head], optimizer_state: Any, marking: bool) -> 
                 if not isinstance(value, Tensor) or value.dim() == 0:
                     continue
                 if not marking:
-                    entry[key] = head.own_rows(f"{key} of {name}", value, parameter)
+                    entry[key] = head._own_rows(f"{key} of {name}", value, parameter)
                 elif value.shape == parameter.shape:
-                    entry[key] = head.mark(value)
+                    entry[key] = head._as_dtensor(value)
                 else:
                     raise ArgumentError(
                         f"the optimizer's state must be elementwise to be split anew: got {key} of "
