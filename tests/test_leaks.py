@@ -1,0 +1,73 @@
+"""10,000 training steps, on lengths that keep changing, leave nothing behind."""
+
+import ctypes
+import gc
+import mmap
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+import isonorm
+from isonorm.distributed import ShardedMarginHead, sharded_cross_entropy
+
+from .support.layers import KINDS, finite
+
+STEPS, WARM_UP = 10_000, 4000  # enough to fill every cache of plans
+MOST_BYTES, MOST_OBJECTS = 1 << 20, 600  # what the full caches hold varies by some 300 objects
+
+
+def footprint():
+    """Resident bytes and live Python objects."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or a leak could hide in what earlier tests have freed
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * mmap.PAGESIZE, sys.getallocatedblocks()
+
+
+def growth(step, steps, warm_up):
+    for number in range(warm_up):
+        step(number)
+    before = footprint()
+    for number in range(steps):
+        step(number)
+    return [after - start for after, start in zip(footprint(), before, strict=True)]
+
+
+def test_training_leaks_nothing(kernels):
+    layers, head = [spec.build() for spec in KINDS], ShardedMarginHead(7, 5)
+    parameters = [p for module in (*layers, head) for p in module.parameters()]
+    optimizer, draw = torch.optim.SGD(parameters, 1e-4), random.Random(0).randint
+    data = torch.randn(3, 4, 700, 7)
+
+    def step(number):
+        """The layers take turns. Every 5th step is on a PaddedTensor, and some end in a head."""
+        samples, size, layer = draw(2, 3), draw(2, 700), layers[number % len(layers)]
+        x = data[:samples, :, :size].clone().requires_grad_()
+        lengths = [size, *(draw(1, size) for _ in range(samples - 1))]
+        if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.InstanceNorm1d):
+            x = x[..., 0].contiguous()
+        if number % 5 == 0:
+            y = layer(isonorm.as_padded(x, lengths, dim=2)).filled()
+        else:
+            mask = isonorm.lengths_to_mask(lengths, size)
+            y = layer(x, mask.view(samples, 1, size, *[1] * (x.dim() - 3)))
+        loss = y.flatten()[0]
+        if number % 40 in (3, 4):
+            criterion = head if number % 2 else sharded_cross_entropy
+            loss = criterion(finite(y)[:, 0, 0], torch.arange(samples))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    resident, objects = growth(step, STEPS, WARM_UP)
+    assert resident < MOST_BYTES
+    assert objects < MOST_OBJECTS
+
+
+def test_one_small_tensor_kept_every_10_steps_would_show():
+    kept = []
+    resident, objects = growth(lambda _: kept.append(torch.ones(500)), STEPS // 10, 0)
+    assert resident > MOST_BYTES
+    assert objects > MOST_OBJECTS
