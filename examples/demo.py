@@ -20,10 +20,8 @@ TIMED_BATCH = 64
 
 
 def padded(clips):
-    lengths = [clip.shape[1] for clip in clips]
-    return torch.stack(
-        [nn.functional.pad(c, (0, max(lengths) - c.shape[1])) for c in clips]
-    ), lengths
+    batch = isonorm.pad(clips, dim=1)
+    return batch.filled(), batch.lengths.tolist()
 
 
 def unpadded_answers(name, clips):

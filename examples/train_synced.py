@@ -48,9 +48,8 @@ def summed_loss(model, batch):
     for index, pair in enumerate(batch):
         pairs[:, index, :, : lengths[index]] = torch.stack(pair)
     errors = (model(pairs[0], lengths) - pairs[1]).square().mean(1)
-    return errors[isonorm.lengths_to_mask(lengths, errors.shape[1])].sum(), torch.tensor(
-        sum(lengths)
-    )
+    valid = isonorm.lengths_to_mask(lengths, errors.shape[1])
+    return errors[valid].sum(), valid.sum()
 
 
 def descend(optimizer, loss):

@@ -2,7 +2,7 @@
 
     python examples/transcribe.py [--pad-to SECONDS] [FILE ...]
 
-The first run downloads the model (380 MB). It needs `pip install 'isonorm[demo]' transformers`.
+The first run downloads the model (380 MB). It needs `pip install '.[demo]' transformers`.
 """
 
 import argparse

@@ -29,6 +29,7 @@ from .padding import Dim, Factor, Padding, counts_along, has_batch, is_padded
 from .registry import RULES, TRACKED_RULES, Function, key_of, name_of
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_MISPLACED = "a padded tensor is given where its rule expects a plain one"
 
 
 class PaddedTensor(Tensor):
@@ -156,7 +157,7 @@ def _hook_gradients(x: PaddedTensor) -> None:
 def _marked_gradients(at: int, padding: Padding, grads: Sequence[Any]) -> tuple[Any, ...]:
     with torch_internals.subclasses_ignored():
         return tuple(
-            wrap(grad.view_as(grad), padding) if i == at and grad is not None else grad
+            wrap_view(grad, padding) if i == at and grad is not None else grad
             for i, grad in enumerate(grads)
         )
 
@@ -188,6 +189,11 @@ def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) ->
     return mark(result, dims, sealed)
 
 
+def wrap_view(x: Tensor, dims: Sequence[Dim] | Padding) -> Tensor:
+    """`wrap`, for a tensor that others hold too, and that must stay as it is."""
+    return wrap(x.view_as(x), dims)
+
+
 def mark(x: Any, padding: Padding, sealed: bool) -> Tensor:
     x._padding = padding
     x._seal = _stamp(x) if sealed else None
@@ -209,13 +215,13 @@ def plain(x: Tensor) -> Tensor:
 
 def padding_of(x: Tensor) -> Padding:
     if not isinstance(x, PaddedTensor):
-        raise Refusal("a padded tensor is given where its rule expects a plain one")
+        raise Refusal(_MISPLACED)
     return x._padding
 
 
 def require_plain(*operands: Any) -> None:
     if any(isinstance(operand, PaddedTensor) for operand in operands):
-        raise Refusal("a padded tensor is given where its rule expects a plain one")
+        raise Refusal(_MISPLACED)
 
 
 def dims_of(x: Tensor) -> list[Dim]:

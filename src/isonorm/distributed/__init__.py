@@ -4,8 +4,9 @@ Every function takes a `process_group`. None is the world, or a single rank if t
 not initialized. All ranks of the group must make the same calls, forward and backward.
 """
 
+from ._heads.checkpoints import get_state, set_state
 from ._heads.modules import ShardedLinearHead, ShardedMarginHead
-from ._heads.training import clip_grad_norm_, exclude_from_ddp, get_state, set_state
+from ._heads.training import clip_grad_norm_, exclude_from_ddp
 from ._joining import all_cat, all_sum
 from ._losses import sharded_cross_entropy, sharded_nll_loss
 from ._norms import sync_batch_norm, sync_group_norm

@@ -1,24 +1,22 @@
 """Losses over classes that are split across ranks. Every rank gets the same loss, counted once."""
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._core.statistics import computed_dtype
 from isonorm._core.torch_internals import transform_active
 from isonorm._ops import stages
-from isonorm._ops.autograd import backward_route, needs_grad
+from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_operand
 from isonorm._ops.routing import overridable, route
 from isonorm._reference.common import nonzero, select
 
 from . import _shards as shards
+from ._cross_entropy import CrossEntropy, cross_entropy_of_rows
 from ._exchange import FAULTS, Exchange
-from ._softmax import probabilities
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -137,7 +135,7 @@ def _loss(
             value, target_weight, weights, classes, smoothing, *softmax
         )
         if needs_grad(x) or transform_active():  # which raises, where a constant would give zeros
-            losses = _CrossEntropy.apply(
+            losses = CrossEntropy.apply(
                 x, losses, weight, valid, *picked, *terms, (dim, smoothing > 0, chosen, group)
             )
     losses = select(valid, losses).squeeze(dim)
@@ -181,79 +179,3 @@ def _check_weight(x: Tensor, dim: int, weight: Tensor) -> None:
         )
     if needs_grad(weight):
         raise ArgumentError("weight is not differentiable: got one that requires grad. Detach it.")
-
-
-class _Terms(NamedTuple):
-    """The gradient of a row is whole · softmax − at_target · one_hot − spread · weight."""
-
-    peak: Tensor
-    mass: Tensor
-    whole: Tensor
-    at_target: Tensor
-    spread: Tensor
-
-
-def cross_entropy_of_rows(
-    logit: Tensor,
-    target_weight: Tensor,
-    weights: Tensor,
-    classes: Tensor,
-    smoothing: float,
-    peaks: Tensor,
-    masses: Tensor,
-    gaps: Tensor,
-) -> tuple[Tensor, _Terms]:
-    """The loss of each row, from the tables of all ranks. `weights` is each rank's Σ weight."""
-    peak, mass = merged_exponentials(peaks, masses)
-    log_mass = nonzero(mass).log()
-    at_target, spread = (1 - smoothing) * target_weight, smoothing / classes.clamp_min(1).double()
-    losses = at_target * (peak - logit + log_mass) if smoothing < 1 else torch.zeros_like(peak)
-    if smoothing > 0:
-        # Each rank measured its gaps from its own peak, or from 0 if it has no finite logit.
-        lifts = peak - peaks.nan_to_num(torch.nan, torch.inf, 0.0) + log_mass
-        losses = losses + spread * (gaps + weights.view(-1, *[1] * peak.dim()) * lifts).sum(0)
-    return losses, _Terms(peak, mass, at_target + spread * weights.sum(), at_target, spread)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """Attach the losses of the rows, which are known, to the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, losses: Tensor, *rest: Any) -> Tensor:
-        ctx.save_for_backward(x, *rest[:-1])
-        ctx.settings = rest[-1]
-        return losses.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, valid, index, owned, logit, *rest = ctx.saved_tensors
-        peak, mass, whole, at_target, spread = rest
-        dim, smoothed, chosen, group = ctx.settings
-        grad = collectives.share(grad, group)
-        if torch.is_grad_enabled():
-            per_class = (
-                spread if weight is None else spread * weight.view(-1, *[1] * (x.dim() - dim - 1))
-            )
-            dx = probabilities(x, valid, dim, peak, 0.0, group) * whole - per_class
-            if x.shape[dim] > 0:
-                dx = dx.scatter_add(dim, index, torch.where(owned, -at_target, 0.0))
-            return select(valid, dx * grad).to(x.dtype), *[None] * 12
-
-        chosen = backward_route(chosen, grad)
-        scale, offset = grad * whole / nonzero(mass), grad * spread
-        dx = stages.distribute(
-            chosen,
-            x,
-            valid,
-            dim,
-            peak,
-            scale,
-            offset if smoothed else None,
-            weight if smoothed else None,
-            None,
-        )
-        if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
-            offset = offset if weight is None else offset * weight.take(index)
-            entry = ((logit - peak).exp() * scale - offset - grad * at_target).to(x.dtype)
-            dx.scatter_(dim, index, torch.where(owned, entry, dx.gather(dim, index)))
-        return dx, *[None] * 12

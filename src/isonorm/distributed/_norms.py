@@ -45,18 +45,9 @@ def sync_batch_norm(
     >>> sync_batch_norm(x, None, None, training=True).flatten()
     tensor([-1.0000,  1.0000])
     """
-    running = running_mean, running_var, None
+    running, rate = (running_mean, running_var, None), math.nan if momentum is None else momentum
     return batch_norm(
-        input,
-        mask,
-        lengths,
-        weight,
-        bias,
-        *running,
-        training,
-        math.nan if momentum is None else momentum,
-        eps,
-        process_group,
+        input, mask, lengths, weight, bias, *running, training, rate, eps, process_group
     )
 
 
@@ -113,9 +104,8 @@ def batch_norm(
         exchange.settings = {"eps": float(eps), "momentum": rate}
     except FAULTS as error:
         # The others expect a row per channel of the layer, whatever this rank's input has.
-        counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)] + list(
-            x.shape[1:2]
-        )
+        counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
+        counts += x.shape[1:2]
         exchange.error, local = error, _blank(x, max(counts, key=counts.count, default=0))
 
     tables, masked, wanted = exchange.gather(local, [mask is not None], [needs_grad(x)])

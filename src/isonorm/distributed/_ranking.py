@@ -139,10 +139,8 @@ def candidates(
     """The k largest values of a shard or a tile, as float64, and their classes, in no order."""
     shape = (*x.shape[:dim], max(k, 0), *x.shape[dim:][1:])
     values = torch.full(shape, -torch.inf, dtype=torch.float64, device=x.device)
-    classes, count = (
-        torch.full_like(values, _NO_CLASS, dtype=torch.int64),
-        0 if blank else min(k, x.shape[dim]),
-    )
+    classes = torch.full_like(values, _NO_CLASS, dtype=torch.int64)
+    count = 0 if blank else min(k, x.shape[dim])
     if count > 0:
         index = _local_best(x, dim, count)
         values.narrow(dim, 0, count).copy_(x.gather(dim, index))

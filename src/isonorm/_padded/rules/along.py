@@ -17,6 +17,7 @@ from ..tensor import (
     require_plain,
     sealed,
     wrap,
+    wrap_view,
 )
 from .common import (
     axes,
@@ -28,6 +29,7 @@ from .common import (
     resized,
     sample_by_sample,
     take,
+    with_size,
 )
 from .elementwise import elementwise
 from .indexing import by_tensors
@@ -177,7 +179,7 @@ def topk(
         return on_features(function, input, [d], k, dim, largest, sorted)
     lengths = padding_of(input).lengths_along(d)
     require_lengths(lengths >= k, lengths, "each sample must have k values")
-    shape = [k if i == d else size for i, size in enumerate(input.shape)]
+    shape = with_size(input.shape, d, k)
     indices = sample_by_sample(
         input, lambda x: x.detach().topk(k, d, largest, sorted).indices, shape
     )
@@ -190,7 +192,7 @@ def cosine_similarity(
     function: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
 ) -> Tensor:
     dims = broadcast([x1, x2])
-    a, b = (sealed(wrap(x.view_as(x), dims)) for x in torch.broadcast_tensors(x1, x2))
+    a, b = (sealed(wrap_view(x, dims)) for x in torch.broadcast_tensors(x1, x2))
     del dims[dim]
     return wrap(function(a, b, dim, eps), dims)
 

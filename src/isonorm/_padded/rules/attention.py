@@ -19,8 +19,8 @@ from ..padding import (
 )
 from ..registry import Function, parameters_of, rule
 from ..tensor import PaddedTensor, filled, require_plain, wrap
-from .common import aligned
-from .products import prepared
+from .common import aligned, zero_filled
+from .products import sealed_operands
 
 
 def _valid(dims: list[Dim], keep: int, device: torch.device) -> Tensor | None:
@@ -90,7 +90,7 @@ def attention(
             attn_mask, is_causal = _hide_padding(attn_mask, scores, query.device), False
     else:
         attn_mask = _hide_padding(attn_mask, scores, query.device)
-    inputs = prepared(operands, held)
+    inputs = sealed_operands(operands, held)
     return wrap(function(*inputs, attn_mask, dropout_p, is_causal, **kwargs), [*scores[:-1], ()])
 
 
@@ -137,9 +137,9 @@ def multi_head_attention(
         settings["is_causal"] = False  # a hint that would have torch ignore the mask
 
     # torch projects in one product those of the three that are the same object.
-    (q,) = prepared(operands[:1], held)
-    (k,) = [q] if key is query else prepared(operands[1:2], held)
-    (v,) = [k] if value is key else prepared(operands[2:], held)
+    (q,) = sealed_operands(operands[:1], held)
+    (k,) = [q] if key is query else sealed_operands(operands[1:2], held)
+    (v,) = [k] if value is key else sealed_operands(operands[2:], held)
     output, weights = function(q, k, v, **settings)
     output = wrap(output, [held["queries"], held["batch"], ()])
     if weights is None:
@@ -151,7 +151,7 @@ def multi_head_attention(
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
     """Here, unlike in `scaled_dot_product_attention`, True hides a key."""
-    mask = filled(mask, 0) if isinstance(mask, PaddedTensor) else mask
+    mask = zero_filled(mask)
     if mask.is_floating_point():
         return mask
     return like.new_zeros(mask.shape).masked_fill(mask, -torch.inf)

@@ -14,7 +14,7 @@ from isonorm._core import torch_internals
 
 from ..fill import fill
 from ..registry import Function, rule
-from ..tensor import PaddedTensor, mask_of, padding_of, plain, wrap
+from ..tensor import PaddedTensor, mask_of, padding_of, plain, wrap_view
 from .metadata import getters
 
 
@@ -88,7 +88,7 @@ def _marked_as(x: Any, grad: Tensor | None) -> Tensor | None:
     if grad is None or not isinstance(x, PaddedTensor):
         return grad
     # The gradient of a sealed tensor may hold anything in its padding.
-    return wrap(grad.view_as(grad), [()] * (grad.dim() - x.dim()) + list(padding_of(x).dims))
+    return wrap_view(grad, [()] * (grad.dim() - x.dim()) + list(padding_of(x).dims))
 
 
 def _sequence(value: Any) -> list[Any]:

@@ -41,6 +41,15 @@ def repeated(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
+def with_size(shape: Sequence[int], d: int, size: int) -> list[int]:
+    return [size if i == d else other for i, other in enumerate(shape)]
+
+
+def zero_filled(operand: Any) -> Any:
+    """A mask or an index, which may be plain or absent, with zeros in any padding."""
+    return filled(operand, 0) if isinstance(operand, PaddedTensor) else operand
+
+
 def each(result: Any, mark: Callable[[Tensor], Tensor]) -> Any:
     """Mark a result, or each tensor of one such as (values, indices)."""
     if isinstance(result, Tensor):
@@ -92,7 +101,7 @@ def _require_constant(x: Tensor, d: int) -> None:
     """Along a flattened image, there is no telling which entries of a plain tensor are whose."""
     if x.shape[d] == 1 or x.stride(d) == 0 or is_padded(dims_of(x)[d]):
         return
-    values = filled(x, 0) if isinstance(x, PaddedTensor) else x
+    values = zero_filled(x)
     require(
         (values == values.narrow(d, 0, 1)).all(),
         "an unpadded operand must not vary along a dimension into which a padded one was flattened",
@@ -104,6 +113,13 @@ def broadcast(operands: Sequence[Tensor]) -> list[Dim]:
     """The dimensions of the operands, broadcast together."""
     held = aligned([(x, range(-x.dim(), 0)) for x in operands])
     return [held[d] for d in range(-len(held), 0)]
+
+
+def aligned_except(tensors: Sequence[Tensor], d: int) -> list[Dim]:
+    """The dimensions that tensors of one rank share. They may differ along `d`, left ordinary."""
+    labels = range(tensors[0].dim())
+    held = aligned([(x, [(d, n) if i == d else i for i in labels]) for n, x in enumerate(tensors)])
+    return [() if i == d else held[i] for i in labels]
 
 
 def covers(x: Tensor, padding: Padding) -> bool:
@@ -145,7 +161,7 @@ def positions(size: int, lengths: Tensor) -> tuple[Tensor, Tensor]:
 def take(x: Tensor, d: int, index: Tensor, lengths: Tensor) -> Tensor:
     """For each sample, the positions in its row of `index`, which is arbitrary past `lengths`."""
     index = padding_of(x).spread(index.clamp(0, max(x.shape[d] - 1, 0)), d, x.device)
-    shape = [index.shape[d] if i == d else size for i, size in enumerate(x.shape)]
+    shape = with_size(x.shape, d, index.shape[d])
     return resized(dims_of(x), x.gather(d, index.expand(shape)), {d: lengths})
 
 

@@ -21,6 +21,7 @@ from ..tensor import (
     records_grad,
     sealed,
     wrap,
+    wrap_view,
 )
 from .common import broadcast, covers, sealed_to
 
@@ -215,7 +216,7 @@ def bernoulli(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> T
 @rule(torch.broadcast_tensors)
 def broadcast_tensors(function: Function, *tensors: Tensor) -> tuple[Tensor, ...]:
     dims = broadcast(tensors)
-    return tuple(wrap(result.view_as(result), dims) for result in function(*tensors))
+    return tuple(wrap_view(result, dims) for result in function(*tensors))
 
 
 @rule("allclose equal")

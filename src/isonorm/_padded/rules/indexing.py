@@ -20,8 +20,9 @@ from ..tensor import (
     require_plain,
     samples_of,
     wrap,
+    wrap_view,
 )
-from .common import axis, broadcast, positions, resized, take
+from .common import axis, broadcast, positions, resized, take, zero_filled
 
 _HAS_POSITION = "each sample must have the positions that are indexed"
 
@@ -91,7 +92,9 @@ def sliced(x: Tensor, d: int, item: slice) -> Tensor:
         return x
     result, dims = x[(slice(None),) * d + (item,)], dims_of(x)
     if is_ordinary(dims[d]):
-        return wrap(result, dims if result.shape == x.shape else without(dims, d), is_sealed(x))
+        return wrap(
+            result, dims if result.shape == x.shape else made_ordinary(dims, d), is_sealed(x)
+        )
     if len(dims[d]) == 1 and dims[d][0].batch:
         return wrap(result, _of_samples(dims, item, result.shape[d]), is_sealed(x))
     lengths = padding_of(x).lengths_along(d)
@@ -111,7 +114,7 @@ def _bound(bound: Any, lengths: Tensor) -> Tensor:
     return lengths.clamp(max=bound) if bound >= 0 else (lengths + bound).clamp(min=0)
 
 
-def without(dims: list[Dim], d: int) -> list[Dim]:
+def made_ordinary(dims: list[Dim], d: int) -> list[Dim]:
     return [*dims[:d], (), *dims[d + 1 :]]
 
 
@@ -147,7 +150,7 @@ def by_tensors(x: Tensor, tensors: dict[int, Tensor]) -> Tensor:
     """Look up features, samples, or a position in each of some samples."""
     dims, at = dims_of(x), sorted(tensors)
     tensors = {d: t.nonzero()[:, 0] if is_mask(t) else t for d, t in tensors.items()}
-    indices = [filled(t, 0) if isinstance(t, PaddedTensor) else t for t in tensors.values()]
+    indices = [zero_filled(t) for t in tensors.values()]
     looked_up = broadcast(list(tensors.values()))
     if not all(is_ordinary(dims[d]) for d in at):
         padding = padding_of(x)
@@ -181,8 +184,8 @@ def valid_only(x: Tensor, items: list[Any]) -> Tensor:
             f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
             f"tensor {list(x.shape)}"
         )
-    leading = wrap(mask.view_as(mask), dims_of(x)[: mask.dim()])
-    both = wrap(mask.view_as(mask), broadcast([leading, mask]))
+    leading = wrap_view(mask, dims_of(x)[: mask.dim()])
+    both = wrap_view(mask, broadcast([leading, mask]))
     return mask & mask_of(both)
 
 
@@ -228,9 +231,9 @@ def gather(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tens
         for other, size in enumerate(index.shape):
             if other != d and size < input.shape[other] and not is_padded(dims_of(index)[other]):
                 input = narrow(torch.narrow, input, other, 0, size)
-    row = wrap(input.narrow(d, 0, 1), without(dims_of(input), d))
+    row = wrap(input.narrow(d, 0, 1), made_ordinary(dims_of(input), d))
     dims = broadcast([row, index])
-    inside = filled(wrap(index.view_as(index), dims), 0) if any(map(is_padded, dims)) else index
+    inside = filled(wrap_view(index, dims), 0) if any(map(is_padded, dims)) else index
     if not is_ordinary(dims_of(input)[d]):
         padding = padding_of(input)
         lengths = padding.spread(padding.lengths_along(d).unsqueeze(1), d, index.device)

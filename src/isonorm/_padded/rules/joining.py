@@ -12,7 +12,7 @@ from ..errors import Refusal
 from ..padding import Dim, Factor, Padding, has_batch, is_ordinary, is_padded
 from ..registry import Function, rule
 from ..tensor import PaddedTensor, dims_of, is_sealed, padding_of, plain, wrap
-from .common import aligned, axis, covers, positions, take
+from .common import aligned, aligned_except, axis, covers, positions, take
 from .indexing import selected, sliced
 
 
@@ -24,9 +24,7 @@ def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     along = [dims_of(x)[d] for x in tensors]
     if any(has_batch(dim) for dim in along) and not any(is_padded(dim) for dim in along):
         return wrap(result, _joined_batches(tensors, d))
-    labels = range(result.dim())
-    held = aligned([(x, [(d, n) if i == d else i for i in labels]) for n, x in enumerate(tensors)])
-    dims = [() if i == d else held[i] for i in labels]
+    dims = aligned_except(tensors, d)
     if not any(is_padded(dim) for dim in along):
         padding = Padding(dims)
         return wrap(result, padding, all(is_sealed(x) and covers(x, padding) for x in tensors))

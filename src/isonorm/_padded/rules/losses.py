@@ -9,7 +9,17 @@ from torch import Tensor
 from ..errors import Refusal, require_lengths
 from ..padding import Padding, is_ordinary, joined
 from ..registry import Function, name_of, parameters_of, rule
-from ..tensor import PaddedTensor, dims_of, filled, mask_of, padding_of, require_plain, sealed, wrap
+from ..tensor import (
+    PaddedTensor,
+    dims_of,
+    filled,
+    mask_of,
+    padding_of,
+    require_plain,
+    sealed,
+    wrap,
+    wrap_view,
+)
 from .common import broadcast, sealed_to
 from .reductions import mean, total
 
@@ -88,7 +98,7 @@ def classifying(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     if soft:
         losses = function(input, sealed_to(target, padding), reduction="none", **options)
         return _reduced(wrap(losses, rows), reduction)
-    target = filled(wrap(target.long().view_as(target), rows), options.get("ignore_index", -100))
+    target = filled(wrap_view(target.long(), rows), options.get("ignore_index", -100))
     result = function(input, target, reduction=reduction, **options)
     return wrap(result, rows) if reduction == "none" else result
 

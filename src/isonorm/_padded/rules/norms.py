@@ -13,16 +13,12 @@ from isonorm._ops import channel, row, softmax
 from ..errors import Refusal
 from ..padding import Padding, has_batch
 from ..registry import Function, key_of, name_of, rule
-from ..tensor import PaddedTensor, filled, like, mask_of, plain, require_plain, wrap
-from .common import axes
+from ..tensor import PaddedTensor, like, mask_of, plain, require_plain, wrap
+from .common import axes, zero_filled
 from .metadata import cast
 
 
-def _own(mask: Any) -> Any:
-    return filled(mask, 0) if isinstance(mask, PaddedTensor) else mask
-
-
-def _with(x: Tensor, mask: Tensor | None) -> Tensor:
+def _joint_mask(x: Tensor, mask: Tensor | None) -> Tensor:
     return mask_of(x) if mask is None else mask_of(x) & mask
 
 
@@ -40,10 +36,10 @@ def channel_norm(
     """The rule for any entry point that begins (x, mask, lengths) and has (N, C, *S) data."""
     require_plain(*args)
     if not isinstance(x, PaddedTensor):
-        return function(x, _own(mask), lengths, *args)
+        return function(x, zero_filled(mask), lengths, *args)
     if x.dim() > 1:
         x._padding.require_ordinary(1)
-    mask = _with(x, channel_mask(plain(x), _own(mask), lengths))
+    mask = _joint_mask(x, channel_mask(plain(x), zero_filled(mask), lengths))
     return wrap(function(plain(x), mask, None, *args), x._padding, sealed=True)
 
 
@@ -58,12 +54,12 @@ def per_sample_norm(function: Function, x: Tensor, *args: Any) -> Tensor:
 def _masked(function: Function, x: Tensor, mask: Any, over: Sequence[int], *args: Any) -> Tensor:
     require_plain(*args)
     if not isinstance(x, PaddedTensor):
-        return function(x, _own(mask), *args)
+        return function(x, zero_filled(mask), *args)
     _require_samples_apart(x._padding, over)
     if mask is not None:
         rows = key_of(function) in (key_of(row.layer_norm), key_of(row.rms_norm))
-        mask = checked_mask(x, _own(mask), over if rows else ())
-    return function(plain(x), _with(x, mask), *args)
+        mask = checked_mask(x, zero_filled(mask), over if rows else ())
+    return function(plain(x), _joint_mask(x, mask), *args)
 
 
 def _marked(x: Tensor, result: Tensor, sealed: bool = True) -> Tensor:

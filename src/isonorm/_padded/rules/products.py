@@ -20,6 +20,7 @@ from ..tensor import (
     require_plain,
     sealed,
     wrap,
+    wrap_view,
 )
 from .common import aligned, broadcast
 from .elementwise import elementwise
@@ -156,11 +157,13 @@ def _contracted(
     summed = any(is_padded(dim) for label, dim in held.items() if label not in output)
     tensors = [x for x, _ in operands]
     if summed or records_grad(*tensors, *weights):
-        tensors = prepared(operands, held)
+        tensors = sealed_operands(operands, held)
     return tensors, [held[label] for label in output]
 
 
-def prepared(operands: Sequence[tuple[Tensor, list[Any]]], held: dict[Any, Dim]) -> list[Tensor]:
+def sealed_operands(
+    operands: Sequence[tuple[Tensor, list[Any]]], held: dict[Any, Dim]
+) -> list[Tensor]:
     return [sealed(_lined_up(x, labels, held)) for x, labels in operands]
 
 
@@ -172,4 +175,4 @@ def _lined_up(x: Tensor, labels: list[Any], held: dict[Any, Dim]) -> Tensor:
     ]
     if sum([is_padded(dim) for dim in dims]) == sum([is_padded(dim) for dim in dims_of(x)]):
         return x
-    return wrap(x.view_as(x), dims) if any(has_batch(dim) for dim in dims) else x
+    return wrap_view(x, dims) if any(has_batch(dim) for dim in dims) else x

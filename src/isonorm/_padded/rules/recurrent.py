@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from ..padding import is_ordinary, is_padded
 from ..registry import Function, rule
-from ..tensor import dims_of, like, mask_of, padding_of, require_plain, sealed, wrap
+from ..tensor import dims_of, like, mask_of, padding_of, require_plain, sealed, wrap, wrap_view
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -23,7 +23,7 @@ def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *setting
     initial = [hx] if single else list(hx)
     state_dims = [(), dims[rows], ()]
     if is_padded(dims[rows]):
-        initial = [sealed(wrap(h.view_as(h), state_dims)) for h in initial]
+        initial = [sealed(wrap_view(h, state_dims)) for h in initial]
 
     if table is None:  # as across the frequency bands of each frame
         output, *states = function(

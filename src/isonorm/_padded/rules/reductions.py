@@ -12,7 +12,7 @@ from ..fill import fill
 from ..padding import Dim, counts_along, has_batch, is_padded, is_scattered
 from ..registry import Function, name_of, rule
 from ..tensor import dims_of, filled, guarded, mask_of, padding_of, sealed, wrap
-from .common import axes, each, highest, lowest, sample_by_sample
+from .common import axes, each, highest, lowest, sample_by_sample, with_size
 from .elementwise import elementwise
 
 
@@ -153,7 +153,7 @@ def median(function: Function, input: Tensor, dim: int | None = None, keepdim: b
         return reduction.marked(function(reduction.source(0), dim, keepdim))
     padding_of(input).lengths_along(reduction.over[0])
     reduction.require_values()
-    shape = [1 if d in reduction.over else size for d, size in enumerate(input.shape)]
+    shape = with_size(input.shape, reduction.over[0], 1)
     indices = sample_by_sample(input, lambda x: function(x.detach(), dim, True).indices, shape)
     result = [t if keepdim else t.squeeze(dim) for t in (input.gather(dim, indices), indices)]
     return reduction.marked(getattr(torch.return_types, name_of(function))(result))

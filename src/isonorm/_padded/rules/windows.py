@@ -1,27 +1,16 @@
-"""Convolutions, pooling and other sliding windows, in one to three dimensions."""
+"""Convolutions and other sliding windows, in one to three dimensions."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import Refusal, require_lengths
-from ..padding import Factor, has_batch, is_ordinary
+from ..errors import require_lengths
+from ..padding import Factor, is_ordinary
 from ..registry import Function, name_of, rule
-from ..tensor import dims_of, filled, padding_of, require_plain, sealed, wrap
-from .common import (
-    axis,
-    each,
-    lowest,
-    positions,
-    repeated,
-    require_longer,
-    resized,
-    sample_by_sample,
-)
-from .reductions import extreme, mean
+from ..tensor import dims_of, padding_of, require_plain, sealed, wrap
+from .common import axis, repeated, require_longer, resized
 
 
 class Window(NamedTuple):
@@ -43,11 +32,11 @@ class Window(NamedTuple):
         return count * (lengths > 0)
 
 
-def _in_1_to_3d(*names: str) -> str:
+def in_1_to_3d(*names: str) -> str:
     return " ".join(name.format(k) for name in names for k in (1, 2, 3))
 
 
-def _rank(function: Function) -> int:
+def spatial_rank(function: Function) -> int:
     return 1 if "1d" in name_of(function) else 2 if "2d" in name_of(function) else 3
 
 
@@ -61,24 +50,8 @@ def spatial_lengths(x: Tensor, k: int, skipped: Sequence[int] = ()) -> dict[int,
     }
 
 
-def _windows(k: int, *settings: Any) -> list[Window]:
+def windows_of(k: int, *settings: Any) -> list[Window]:
     return [Window(*values) for values in zip(*[repeated(s, k) for s in settings], strict=True)]
-
-
-def _pooling_windows(x: Tensor, k: int, size: Any, *settings: Any) -> list[Window]:
-    """A window of exactly the padded size, as in `max_pool1d(x, x.size(2))`, is each sample's own.
-
-    Read as a constant it would fit no shorter sample. One number for two padded dimensions does
-    not tell whose size it is.
-    """
-    windows, padded = _windows(k, size, *settings), list(spatial_lengths(x, k))
-    if len(padded) <= len(repeated(size, 1)) and all(
-        windows[d].size == x.shape[d] and windows[d].padding == 0 and windows[d].dilation == 1
-        for d in padded
-    ):
-        for d in padded:
-            windows[d] = Window(x.shape[d], x.shape[d], ceil_mode=True)
-    return windows
 
 
 def _convolved_lengths(
@@ -89,7 +62,7 @@ def _convolved_lengths(
     return spatial_lengths(x, k, skipped)
 
 
-@rule(_in_1_to_3d("conv{}d"))
+@rule(in_1_to_3d("conv{}d"))
 def convolution(
     function: Function,
     input: Tensor,
@@ -100,8 +73,8 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    k = _rank(function)
-    windows = _windows(
+    k = spatial_rank(function)
+    windows = windows_of(
         k, weight.shape[-k:], stride, 0 if isinstance(padding, str) else padding, dilation
     )
     # These keep positions apart, so they may hold anything, such as a flattened image.
@@ -117,7 +90,7 @@ def convolution(
     return resized(dims_of(input), result, {d: windows[d].number(n) for d, n in lengths.items()})
 
 
-@rule(_in_1_to_3d("conv_transpose{}d"))
+@rule(in_1_to_3d("conv_transpose{}d"))
 def transposed_convolution(
     function: Function,
     input: Tensor,
@@ -129,7 +102,7 @@ def transposed_convolution(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Tensor:
-    k = _rank(function)
+    k = spatial_rank(function)
     lengths = _convolved_lengths(input, k, weight, bias)
     result = function(
         sealed(input), weight, bias, stride, padding, output_padding, groups, dilation
@@ -138,105 +111,6 @@ def transposed_convolution(
         new = result.shape[d] - (input.shape[d] - old) * repeated(stride, k)[d]
         require_longer(old, new > 0, "one output")
         lengths[d] = new * (old > 0)
-    return resized(dims_of(input), result, lengths)
-
-
-@rule(_in_1_to_3d("max_pool{}d", "max_pool{}d_with_indices"))
-def max_pool(
-    function: Function,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    k, stride = _rank(function), stride or kernel_size
-    windows = _pooling_windows(input, k, kernel_size, stride, padding, dilation, ceil_mode)
-    lengths = {d: windows[d].number(n) for d, n in spatial_lengths(input, k).items()}
-    settings = kernel_size, stride, padding, dilation, ceil_mode, *[True] * return_indices
-    result = function(filled(input, lowest(input.dtype)), *settings)
-    if not isinstance(result, Tensor) and any(d > -k for d in lengths):
-        raise Refusal("the indices that it returns depend on the padded width")
-    return each(result, lambda tensor: resized(dims_of(input), tensor, lengths))
-
-
-@rule(_in_1_to_3d("avg_pool{}d"))
-def average_pool(
-    function: Function,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    k, stride = _rank(function), stride or kernel_size
-    windows = _pooling_windows(input, k, kernel_size, stride, padding, 1, ceil_mode)
-    lengths = spatial_lengths(input, k)
-    override = [] if divisor_override is None else [divisor_override]
-    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, *override
-    result = function(sealed(input), *settings)
-    if not override and (any(window.ceil_mode for window in windows) or not count_include_pad):
-        # A window that a sample's end cuts short has a smaller divisor than it had here.
-        for d, length in lengths.items():
-            index, ends = positions(result.shape[d], length)
-            full = torch.full_like(ends, input.shape[d])
-            used, due = (_divisor(windows[d], index, n, count_include_pad) for n in (full, ends))
-            wide = torch.promote_types(result.dtype, torch.float32)
-            scale = padding_of(input).spread(used.to(wide) / due, d + input.dim(), result.device)
-            result = (result * scale).to(result.dtype)
-    return resized(dims_of(input), result, {d: windows[d].number(n) for d, n in lengths.items()})
-
-
-def _divisor(window: Window, index: Tensor, lengths: Tensor, include_border: bool) -> Tensor:
-    border = window.padding if include_border else 0
-    start = index * window.stride - window.padding
-    return (torch.minimum(start + window.size, lengths + border) - start.clamp(min=-border)).clamp(
-        min=1
-    )
-
-
-@rule(_in_1_to_3d("adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
-def adaptive_pool(
-    function: Function, input: Tensor, output_size: Any, return_indices: bool = False
-) -> Tensor:
-    if return_indices or function is torch.adaptive_max_pool1d:
-        raise Refusal("the indices that it returns depend on the padded size")
-    k, dims = _rank(function), dims_of(input)
-    sizes = repeated(output_size, k)
-    pooled = [d for d in range(-k, 0) if sizes[d] is not None and not is_ordinary(dims[d])]
-    if any(has_batch(dims[d]) for d in pooled):
-        raise Refusal("it pools across the batch")
-    kept = [() if d in pooled else dims[d] for d in range(-input.dim(), 0)]
-    if pooled and all(sizes[d] == 1 for d in pooled):
-        if "avg" in name_of(function):
-            input = mean(torch.mean, input, pooled, True)
-        else:
-            input = extreme(torch.amax, input, pooled, True)
-    elif pooled:
-        shape = [*input.shape[:-k], *[n or m for n, m in zip(sizes, input.shape[-k:], strict=True)]]
-        return wrap(sample_by_sample(input, lambda x: function(x, output_size), shape), kept)
-    return wrap(function(sealed(input), output_size), kept)
-
-
-@rule(_in_1_to_3d("lp_pool{}d"))
-def power_pool(
-    function: Function,
-    input: Tensor,
-    norm_type: float,
-    kernel_size: Any,
-    stride: Any = None,
-    ceil_mode: bool = False,
-) -> Tensor:
-    if ceil_mode or norm_type <= 0:
-        raise Refusal("with ceil_mode or a negative power, the padding's zeros would count")
-    k = _rank(function)
-    windows = _windows(k, kernel_size, stride or kernel_size)
-    lengths = {d: windows[d].number(n) for d, n in spatial_lengths(input, k).items()}
-    result = function(sealed(input), norm_type, kernel_size, stride)
     return resized(dims_of(input), result, lengths)
 
 
@@ -261,7 +135,7 @@ def patches(
     padding_of(input).require_ordinary(-3)
     lengths, grid = spatial_lengths(input, 2), []
     for d, window in zip(
-        (-2, -1), _windows(2, kernel_size, stride, padding, dilation), strict=True
+        (-2, -1), windows_of(2, kernel_size, stride, padding, dilation), strict=True
     ):
         span = window.dilation * (window.size - 1) + 1
         size = (input.shape[d] + 2 * window.padding - span) // window.stride + 1

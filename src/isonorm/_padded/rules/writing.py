@@ -8,8 +8,8 @@ from torch import Tensor
 from ..errors import Refusal
 from ..padding import is_ordinary, is_padded
 from ..registry import Function, name_of, rule
-from ..tensor import PaddedTensor, dims_of, filled, like, mask_of, plain, wrap
-from .common import aligned, axis, covers
+from ..tensor import PaddedTensor, dims_of, filled, like, mask_of, plain, wrap, wrap_view
+from .common import aligned_except, axis, covers
 from .elementwise import elementwise
 from .indexing import getitem, items_of, selects_positions, valid_only
 
@@ -66,10 +66,8 @@ def scatter(
         raise Refusal("it scatters along the batch or a padded dimension")
     if any(x.shape[i] != input.shape[i] for x in tensors for i in range(input.dim()) if i != d):
         raise Refusal("its operands differ in size along another dimension than dim")
-    labels = range(input.dim())
-    held = aligned([(x, [(d, n) if i == d else i for i in labels]) for n, x in enumerate(tensors)])
-    dims = [() if i == d else held[i] for i in labels]
-    inside = filled(wrap(index.view_as(index), dims), 0)
+    dims = aligned_except(tensors, d)
+    inside = filled(wrap_view(index, dims), 0)
     operation: Function = torch.scatter_add if "add" in name_of(function) else torch.scatter
     result = wrap(operation(input, d, inside, source), dims)
     return elementwise(Tensor.copy_, input, result) if name_of(function).endswith("_") else result

@@ -49,11 +49,8 @@ class Head(ShardedModule):
             )
         super().__init__(num_classes, process_group)
         self.in_features, self.batch, self.sample_rate = in_features, batch, sample_rate
-        self.label_smoothing, self.ignore_index, self.reduction = (
-            label_smoothing,
-            ignore_index,
-            reduction,
-        )
+        self.label_smoothing, self.reduction = label_smoothing, reduction
+        self.ignore_index = ignore_index
         self._checked_settings()
         empty = functools.partial(torch.empty, len(self.classes), device=device, dtype=dtype)
         self.weight = nn.Parameter(empty(in_features))

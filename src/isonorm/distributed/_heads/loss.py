@@ -14,11 +14,11 @@ from isonorm._core.statistics import computed_dtype, merged_exponentials
 from isonorm._kernels.memory import output_like
 from isonorm._ops import stages
 from isonorm._ops.routing import route
-from isonorm._reference.common import nonzero, select
+from isonorm._reference.common import select
 
 from .. import _shards as shards
+from .._cross_entropy import Terms, cross_entropy_of_rows
 from .._exchange import Exchange
-from .._losses import cross_entropy_of_rows
 from .tiles import Geometry, tiles
 
 _TABLES_KEPT = 64  # merging after every tile would cost more than the tile's exponentials
@@ -68,11 +68,7 @@ def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) ->
         return torch.stack([torch.where(mass == 0, -torch.inf, peak), mass])
 
     # Smoothing needs the sum of all logits, which is linear in the weights.
-    count, weight_sum, bias_sum = (
-        0,
-        x.new_zeros(x.shape[1], dtype=torch.float64),
-        logit.new_zeros(()),
-    )
+    count, weight_sum, bias_sum = 0, logit.new_zeros(x.shape[1]), logit.new_zeros(())
     for tile in tiles(x, weight.detach(), bias, problem.geometry, problem.sampled, problem.columns):
         tables.append(
             stages.reduce(route(tile.logits), tile.logits, None, 1, None, False)[:2, :, 0]
@@ -119,13 +115,13 @@ class TiledLoss(torch.autograd.Function):
                 "a sharded head has no second derivative: got create_graph=True. Compute the "
                 "logits, and call sharded_cross_entropy."
             )
-        x, weight, bias, logit, peak, mass, whole, at_target, spread = ctx.saved_tensors
-        grad = select(ctx.problem.valid, grad)
-        scale, offset = grad * whole / nonzero(mass), grad * spread
+        x, weight, bias, logit, *rest = ctx.saved_tensors
+        terms, grad = Terms(*rest), select(ctx.problem.valid, grad)
+        scale, offset = terms.factors(grad)
         with torch.autocast(x.device.type, enabled=False):
             grads = _Gradients(x, weight, bias, ctx.problem, ctx.needs_input_grad)
-            grads.add_other_classes(peak[:, None], scale[:, None], offset[:, None])
-            grads.add_targets((logit - peak).exp() * scale - offset - grad * at_target)
+            grads.add_other_classes(terms.peak[:, None], scale[:, None], offset[:, None])
+            grads.add_targets(terms.target_gradient(grad, logit))
         if ctx.problem.geometry.dtype == torch.float16:
             grads.spread_overflow()
         return grads.dx, grads.dw, grads.db, None
@@ -159,13 +155,8 @@ class _Gradients:
         # The target's float64 logit may be the peak, which no tile's precision could hold. If it
         # is rounded up by as much as 40, every other logit is too far below to matter.
         shift = peak.to(real)
-        terms = (
-            shift,
-            (scale * (shift - peak).clamp_max(40).exp()).to(real),
-            offset.to(real),
-            None,
-            None,
-        )
+        scale = (scale * (shift - peak).clamp_max(40).exp()).to(real)
+        terms = shift, scale, offset.to(real), None, None
         for tile in tiles(x, self.weight, self.bias, geometry, sampled, self.problem.columns):
             dl = stages.distribute(route(tile.logits), tile.logits, None, 1, *terms)
             if tile.targets is not None:

@@ -40,9 +40,8 @@ class ShardedLinearHead(Head):
         super().__init__(in_features, num_classes, bias, **common)
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
-        return block.uniform_(
-            -(self.in_features**-0.5), self.in_features**-0.5, generator=generator
-        )
+        bound = self.in_features**-0.5
+        return block.uniform_(-bound, bound, generator=generator)
 
     def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Geometry]:
         return x, Geometry(dtype, normalized=False, target_logit=lambda logit: logit)
@@ -104,9 +103,8 @@ class ShardedMarginHead(Head):
 def _with_margin(scale: float, angle: float, offset: float, logit: Tensor) -> Tensor:
     cosine = logit / scale
     square = (1 - cosine) * (1 + cosine)
-    sine = torch.where(
-        square > 0, torch.where(square > 0, square, 1.0).sqrt(), 0.0
-    )  # no slope at 0
+    inside = square > 0  # at 0 a root has no finite slope
+    sine = torch.where(inside, torch.where(inside, square, 1.0).sqrt(), 0.0)
     turned = cosine * math.cos(angle) - sine * math.sin(angle)
     beyond = cosine - angle * math.sin(angle)
     return scale * (torch.where(cosine > -math.cos(angle), turned, beyond) - offset)

@@ -1,0 +1,99 @@
+"""The cross entropy of each row from the tables of all ranks, and its gradient in one shard."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.statistics import merged_exponentials
+from isonorm._ops import stages
+from isonorm._ops.autograd import backward_route
+from isonorm._reference.common import nonzero, select
+
+from ._softmax import probabilities
+
+
+class Terms(NamedTuple):
+    """The gradient of a row is whole · softmax − at_target · one_hot − spread · weight."""
+
+    peak: Tensor
+    mass: Tensor
+    whole: Tensor
+    at_target: Tensor
+    spread: Tensor
+
+    def factors(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the offset in a logit's gradient, exp(logit − peak) · scale − offset."""
+        return grad * self.whole / nonzero(self.mass), grad * self.spread
+
+    def target_gradient(self, grad: Tensor, logit: Tensor, weight: Tensor | float = 1.0) -> Tensor:
+        """That of the target's own logit, given the weight of its class."""
+        scale, offset = self.factors(grad)
+        return (logit - self.peak).exp() * scale - offset * weight - grad * self.at_target
+
+
+def cross_entropy_of_rows(
+    logit: Tensor,
+    target_weight: Tensor,
+    weights: Tensor,
+    classes: Tensor,
+    smoothing: float,
+    peaks: Tensor,
+    masses: Tensor,
+    gaps: Tensor,
+) -> tuple[Tensor, Terms]:
+    """The loss of each row, from the tables of all ranks. `weights` is each rank's Σ weight."""
+    peak, mass = merged_exponentials(peaks, masses)
+    log_mass = nonzero(mass).log()
+    at_target, spread = (1 - smoothing) * target_weight, smoothing / classes.clamp_min(1).double()
+    losses = at_target * (peak - logit + log_mass) if smoothing < 1 else torch.zeros_like(peak)
+    if smoothing > 0:
+        # Each rank measured its gaps from its own peak, or from 0 if it has no finite logit.
+        lifts = peak - peaks.nan_to_num(torch.nan, torch.inf, 0.0) + log_mass
+        losses = losses + spread * (gaps + weights.view(-1, *[1] * peak.dim()) * lifts).sum(0)
+    return losses, Terms(peak, mass, at_target + spread * weights.sum(), at_target, spread)
+
+
+class CrossEntropy(torch.autograd.Function):
+    """Attach the losses of the rows, which are known, to the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, losses: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, *rest[:-1])
+        ctx.settings = rest[-1]
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, valid, index, owned, logit, *rest = ctx.saved_tensors
+        peak, _, whole, at_target, spread = terms = Terms(*rest)
+        dim, smoothed, chosen, group = ctx.settings
+        grad = collectives.share(grad, group)
+        if torch.is_grad_enabled():
+            per_class = (
+                spread if weight is None else spread * weight.view(-1, *[1] * (x.dim() - dim - 1))
+            )
+            dx = probabilities(x, valid, dim, peak, 0.0, group) * whole - per_class
+            if x.shape[dim] > 0:
+                dx = dx.scatter_add(dim, index, torch.where(owned, -at_target, 0.0))
+            return select(valid, dx * grad).to(x.dtype), *[None] * 12
+
+        chosen = backward_route(chosen, grad)
+        scale, offset = terms.factors(grad)
+        dx = stages.distribute(
+            chosen,
+            x,
+            valid,
+            dim,
+            peak,
+            scale,
+            offset if smoothed else None,
+            weight if smoothed else None,
+            None,
+        )
+        if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
+            own_weight = 1.0 if weight is None else weight.take(index)
+            entry = terms.target_gradient(grad, logit, own_weight).to(x.dtype)
+            dx.scatter_(dim, index, torch.where(owned, entry, dx.gather(dim, index)))
+        return dx, *[None] * 12
