@@ -52,6 +52,19 @@ def test_one_graph_gives_the_eager_result(rank, size, backend, explicit):
 
 
 @on_ranks(2)
+def test_gradients_pass_where_no_cast_ends_a_stage(rank, size):
+    """In float64 on the reference, the result of each stage is also one of its intermediates."""
+
+    def forward(x):
+        return D.sharded_log_softmax(D.all_sum(D.sync_group_norm(x, 2)))
+
+    x = torch.randn(2, 3, 4, 5, dtype=torch.float64)[rank]
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    with isonorm.use_backend("reference"):
+        assert_close(*(step(nn.Identity(), x, call=call) for call in (compiled, forward)))
+
+
+@on_ranks(2)
 def test_a_bad_length_on_one_rank_stops_all(rank, size):
     torch.compiler.reset()
     layer = isonorm.SyncBatchNorm(4)

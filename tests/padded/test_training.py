@@ -248,6 +248,11 @@ def test_copies_keep_the_lengths(duplicate):
     torch.testing.assert_close(twin.unpad(), batch.unpad())
 
 
+TORCH_2_11 = torch.__version__ < "2.12"
+traces_pad = pytest.mark.skipif(TORCH_2_11, reason="torch cannot trace F.pad of a subclass")
+takes_subclasses = pytest.mark.skipif(TORCH_2_11, reason="torch dispatches a compiled graph again")
+
+
 @pytest.fixture
 def compiler():
     torch.compiler.reset()
@@ -256,7 +261,11 @@ def compiler():
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [("conformer", "aot_eager"), ("ecapa", "aot_eager"), ("small", "inductor")],
+    [
+        ("conformer", "aot_eager"),
+        pytest.param("ecapa", "aot_eager", marks=traces_pad),
+        ("small", "inductor"),
+    ],
 )
 def test_compile_as_one_graph_for_any_lengths(name, backend):
     model, samples, dims = models.build(name)
@@ -291,7 +300,7 @@ def test_compile_as_one_graph_for_any_lengths(name, backend):
         "view: set a slice",
         "product: attention by hand",
         "product: sdpa, causal",
-        "1d: pad",
+        pytest.param("1d: pad", marks=traces_pad),
     ],
 )
 def test_rules_that_the_compiler_traces_differently(name):
@@ -324,7 +333,7 @@ def test_compile_with_dynamic_sizes():
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize("name", ["lstm", "small"])
+@pytest.mark.parametrize("name", ["lstm", pytest.param("small", marks=takes_subclasses)])
 def test_compile_with_graph_breaks_and_a_batch_wrapped_outside(name):
     model, samples, dims = models.build(name)
     compiled = torch.compile(model.eval(), backend="aot_eager")

@@ -70,7 +70,9 @@ def test_with_an_attention_mask(name, tracked_mask):
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
-def test_fine_tuning_with_ctc(reentrant):
+def test_fine_tuning_with_ctc(reentrant, monkeypatch):
+    # The model asks for float32 here, whose rounding would be all that is compared.
+    monkeypatch.setattr(torch.nn.functional, "log_softmax", lambda x, dim, **_: x.log_softmax(dim))
     model, samples, dims = build("wav2vec2")
     model.train().freeze_feature_encoder()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -83,8 +85,8 @@ def test_fine_tuning_with_ctc(reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     loss = model(poisoned(samples, dims)[1], labels=labels).loss
     loss.backward()
-    assert_close(loss, expected, 1e-6)
-    assert_gradients_close([parameter.grad for parameter in parameters], grads, 1e-6)
+    assert_close(loss, expected, 1e-9)
+    assert_gradients_close([parameter.grad for parameter in parameters], grads, 1e-9)
 
 
 def test_pretrained_wav2vec2_on_a_clip_padded_to_15_seconds(monkeypatch):

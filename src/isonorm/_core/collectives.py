@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import ArgumentError
+from .torch_internals import function_output
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -82,7 +83,7 @@ class _SumOnce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Group, known: Tensor | None) -> Tensor:
         ctx.group = group
-        return add_up(local, group) if known is None else known.clone()
+        return function_output(add_up(local, group)) if known is None else known.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -106,7 +107,7 @@ class _SumShared(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return add_up(local, group)
+        return function_output(add_up(local, group))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -1,5 +1,6 @@
 """Every private torch hook that isonorm relies on, so that an upgrade has one file to check."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -89,6 +90,12 @@ def checkpoint_name(model: torch.nn.Module, name: str) -> str:
     return weight.removesuffix("weight").rstrip(".")
 
 
+def autocast_devices(operator: str) -> tuple[str, ...]:
+    """The devices on which this version of torch has an autocast rule for one of its operators."""
+    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, f"aten::{operator}")
+    return tuple(device for device in ("cuda", "xpu") if has_rule(f"Autocast{device.upper()}"))
+
+
 def assert_async(condition: Tensor, message: str) -> None:
     """Fail on the device, without waiting for it."""
     torch._assert_async(condition, message)
@@ -97,6 +104,15 @@ def assert_async(condition: Tensor, message: str) -> None:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which only prepares for `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def function_output(result: Tensor) -> Tensor:
+    """What the forward of an `autograd.Function` returns, if the compiler may trace it.
+
+    torch 2.11 silently gives a zero gradient to a result that is also an intermediate, as it is
+    after a `.to()` that had nothing to do. Inductor drops the copy.
+    """
+    return result.clone() if torch.compiler.is_compiling() else result
 
 
 def subclasses_ignored() -> Any:
@@ -131,6 +147,12 @@ def evaluated_while_compiling(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the cost of importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@evaluated_while_compiling
+def exporting() -> bool:
+    """Called, and not traced: in torch 2.11 the compiler takes it for True in all compiled code."""
+    return torch.compiler.is_exporting()
 
 
 def never_compiled_alone(function: _Function) -> _Function:

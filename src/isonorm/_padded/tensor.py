@@ -120,7 +120,8 @@ class PaddedTensor(Tensor):
             with torch_internals.subclasses_ignored():
                 return RULES[key](func, *args, **kwargs)
         except Refusal as refusal:
-            raise explained(refusal, name_of(func)) from None
+            error = explained(refusal, name_of(func))
+        raise error  # torch 2.11 cannot compile `raise ... from`
 
 
 def _follow_custom_functions(values: Sequence[Any]) -> None:

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.statistics import computed_dtype
+from isonorm._core.torch_internals import exporting
 from isonorm._core.values import surely
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
     """Float64, except where the device lacks it, or the runtime of an exported graph might."""
-    portable = torch.compiler.is_exporting() or x.device.type not in ("cpu", "cuda")
+    portable = exporting() or x.device.type not in ("cpu", "cuda")
     return computed_dtype(x.dtype) if portable else torch.float64
 
 

@@ -10,6 +10,7 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.masks import Lengths, channel_mask
 from isonorm._core.statistics import COLUMNS, COUNT, merged_moments
+from isonorm._core.torch_internals import function_output
 from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
 from isonorm._ops.autograd import backward_route, differentiate, needs_grad, shaped
@@ -189,7 +190,7 @@ class _Norm(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mask, statistics)
         ctx.settings = eps, chosen, group, None if bias is None else bias.shape
-        return stages.apply(chosen, x, mask, statistics, weight, bias)
+        return function_output(stages.apply(chosen, x, mask, statistics, weight, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

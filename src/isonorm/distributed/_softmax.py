@@ -10,6 +10,7 @@ from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
 from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._core.torch_internals import function_output
 from isonorm._ops import stages
 from isonorm._ops.autograd import backward_route
 from isonorm._ops.checks import autocast, check_input, checked_dim
@@ -82,7 +83,7 @@ class _LogSoftmax(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, mask, peak, mass)
         ctx.settings = dim, extra_mass, chosen, group
-        return stages.subtract(chosen, x, mask, dim, peak, nonzero(mass).log())
+        return function_output(stages.subtract(chosen, x, mask, dim, peak, nonzero(mass).log()))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
