@@ -1,24 +1,43 @@
 # Most targets build .venv first. PYTHON must be 3.11 or later.
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# TORCH=2.11 or NUMBA=0.62 selects another version, in an environment of its own.
+VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))$(if $(NUMBA),-numba-$(NUMBA))
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy guarded layouts modules padding) \
+	$(patsubst %,tests/distributed/test_%.py,heads losses norms)
 
 .PHONY: demo test lint bench test-gpu bench-gpu
+.PHONY: test-long test-generic test-install docs
 
 # make demo FILES="a.wav b.flac" runs it on your own recordings.
-demo: .venv/demo
+demo: $(VENV)/demo
 	$(BIN)/python examples/demo.py $(FILES)
 
-test: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+test: $(VENV)/dev
+	$(PYTEST) --dist loadfile $(ARGS)
 
-lint: .venv/dev
+test-long: SEEDS ?= 400
+test-long: $(VENV)/dev
+	SEEDS=$(SEEDS) $(PYTEST) tests/test_guarded.py $(ARGS)
+
+# The kernels, compiled for a CPU without vector extensions.
+test-generic: $(VENV)/dev
+	NUMBA_CPU_NAME=generic $(PYTEST) --dist loadfile $(KERNEL_TESTS) $(ARGS)
+
+test-install: $(VENV)/dev
+	PYTHON=$(PYTHON) $(BIN)/python -m pytest tests/installation.py $(ARGS)
+
+docs: $(VENV)/dev
+	$(BIN)/python docs/build_api.py
+
+lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev
+bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These two install nothing: they run in the environment of $(PYTHON), which has a CUDA build of torch.
@@ -28,9 +47,15 @@ test-gpu:
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
-.venv/demo .venv/dev: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[$*]"
+$(VENV)/demo $(VENV)/dev: $(VENV)/%: pyproject.toml $(VENV)/constraints.txt
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt --editable ".[$*]"
 	touch $@
 
+# A selected version brings its own Triton, or its own llvmlite and NumPy.
+$(VENV)/constraints.txt: constraints.txt | $(BIN)/python
+	sed -E -e '/^#/d' \
+		$(if $(TORCH),-e '/^triton==/d; s/^torch==.*/torch==$(TORCH).*/') \
+		$(if $(NUMBA),-e '/^(llvmlite|numpy)==/d; s/^numba==.*/numba==$(NUMBA).*/') $< > $@
+
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
