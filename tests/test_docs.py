@@ -1,29 +1,77 @@
-"""Every snippet in the docs runs, and every link leads somewhere."""
+"""Every snippet in the docs runs, every link leads somewhere, and the API reference is current."""
 
+import doctest
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-each_page = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/*.md")]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
 
-@each_page
+def blocks(page, *languages):
+    found = FENCE.findall(page.read_text(encoding="utf-8"))
+    return [re.sub(f"(?m)^{indent}", "", code) for indent, kind, code in found if kind in languages]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def each_page(has=lambda page: True):
+    return pytest.mark.parametrize(
+        "page", list(filter(has, PAGES)), ids=lambda page: str(page.relative_to(ROOT))
+    )
+
+
+@each_page(lambda page: blocks(page, "python"))
 def test_snippets_run(page):
     namespace = {}
-    for snippet in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+    for snippet in blocks(page, "python"):
         exec(compile(snippet, page.name, "exec"), namespace)
 
 
-@each_page
+@each_page(lambda page: blocks(page, "pycon"))
+def test_sessions_print_what_they_show(page):
+    text = "\n".join(blocks(page, "pycon"))
+    session = doctest.DocTestParser().get_doctest(text, {}, page.name, None, 0)
+    assert doctest.DocTestRunner().run(session).failed == 0
+
+
+@each_page()
+def test_every_block_names_its_language(page):
+    """Or a snippet could escape the tests above."""
+    languages = {kind for _, kind, _ in FENCE.findall(page.read_text(encoding="utf-8"))}
+    assert languages <= {"python", "pycon", "sh", "text"}
+    assert "```" not in prose(page)
+
+
+@each_page(links)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_make_targets_that_the_docs_name_exist():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert set(re.findall(r"(?:`|^)make ([a-z-]+)(?=`| +[#A-Z]|$)", text, re.M)) <= set(targets)
+
+
+def test_the_api_reference_is_current():
+    built = runpy.run_path(ROOT / "docs" / "build_api.py")["page"]()
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == built, "Run `make docs`."
