@@ -1,22 +1,81 @@
+import importlib.util
+import os
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import isonorm
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+# In these modules, `kernels` and `backend` take the Triton kernels too. `--cuda` runs no others.
+SHARED = {
+    f"test_{name}.py"
+    for name in ["accuracy", "derivatives", "huge", "layouts", "modules", "padding", "properties"]
+}
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if importlib.util.find_spec("hypothesis"):  # `--cuda` runs in whatever environment it finds
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests past 2**31 elements")
+    parser.addoption("--cuda", action="store_true", help="test only the Triton kernels, on a GPU")
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="also interpret Triton on large inputs, and compile more variants for more GPUs",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--cuda"):
+        if not (HAS_TRITON and torch.cuda.is_available()):
+            raise pytest.UsageError("--cuda needs Triton, a CUDA build of torch, and a GPU.")
+    elif HAS_TRITON:
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, as it is imported
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--cuda") and collection_path.suffix == ".py":
+        return (collection_path.name not in SHARED and collection_path.parent.name != "gpu") or None
+    return (collection_path.name in ("gpu", "triton") and not HAS_TRITON) or None
+
+
+def pytest_generate_tests(metafunc):
+    path = metafunc.definition.path
+    names = ["cpu", "triton"] if path.name in SHARED and HAS_TRITON else ["cpu"]
+    if "kernels" in metafunc.fixturenames:
+        names = ["triton"] if path.parent.name == "gpu" else names
+        metafunc.parametrize("kernels", names, indirect=True)
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", [*names, "reference"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    cuda = config.getoption("--cuda")
+
+    def is_wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "triton" not in (parameters.get("kernels"), parameters.get("backend")):
+            return not cuda or item.path.parent.name == "gpu"
+        if item.get_closest_marker("float64") or parameters.get("dtype") is torch.float64:
+            return False
+        if item.get_closest_marker("huge"):
+            return cuda
+        return cuda or config.getoption("--thorough") or not item.get_closest_marker("large")
+
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):
@@ -29,14 +88,24 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def kernels():
-    """Every call in the test runs on the CPU kernels, or raises."""
-    with isonorm.use_backend("cpu"):
-        yield
-
-
-@pytest.fixture(params=["cpu", "reference"])
-def backend(request):
+def _on_backend(request):
     with isonorm.use_backend(request.param):
-        yield request.param
+        if request.param != "triton":
+            yield request.param
+            return
+        from .support.interpreter import strict_interpreter
+
+        with torch.device("cuda") if request.config.getoption("--cuda") else strict_interpreter():
+            yield request.param
+
+
+@pytest.fixture
+def kernels(request):
+    """Every call in the test runs on kernels, or raises."""
+    yield from _on_backend(request)
+
+
+@pytest.fixture
+def backend(request):
+    """As `kernels`, and once more on the reference."""
+    yield from _on_backend(request)

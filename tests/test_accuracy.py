@@ -40,9 +40,9 @@ def test_largest_finite_values(norm, layout, dtype, backend):
     y, *grads = run(norm, x, *norm.parameters(x), None, torch.randn_like(x))
     assert not any(t.isnan().any() for t in (y, *grads))
     if norm.denominator is not None:  # at either size eps is nothing, so the results are equal
-        y, smaller = (
-            norm.call(t, None, None, None) for t in (x, x.double() / x.max().item() * 1e12)
-        )
+        y = norm.call(x, None, None, None)
+        with isonorm.use_backend("reference" if backend == "triton" else backend):
+            smaller = norm.call(x.double() / x.max().item() * 1e12, None, None, None)
         assert_within(
             "the output", y, smaller, smaller.abs().clamp_min(1), max(1e-6, torch.finfo(dtype).eps)
         )
@@ -108,6 +108,7 @@ LONG = {
     + [("batch", "last", torch.float32), ("batch", "last", torch.float64)],
     ids=str,
 )
+@pytest.mark.large
 def test_ten_million_elements(name, layout, dtype, kernels):
     x = laid_out(torch.randn(LONG[name], dtype=dtype) + 1e6, layout)
     check(BY_NAME[name], x, grad=torch.full_like(x, 0.1))  # equal terms round with a bias
@@ -115,6 +116,7 @@ def test_ten_million_elements(name, layout, dtype, kernels):
 
 @each(CHANNEL_NORMS)
 @each_layout
+@pytest.mark.large
 def test_drifting_mean(norm, layout, backend):
     check(norm, laid_out(torch.randn(2, 2, 50_000) + torch.linspace(0, 1e4, 50_000), layout))
 
@@ -128,6 +130,7 @@ def test_drifting_mean(norm, layout, backend):
     ],
     ids=["group-offset", "batch-relu", "batch-tall"],
 )
+@pytest.mark.large
 def test_layouts_that_torch_gets_wrong(name, make, kernels):
     check(BY_NAME[name], make())
 
@@ -143,6 +146,7 @@ def test_float16_mask_is_counted_exactly(backend):
 
 @each(CENTRED)
 @each_layout
+@pytest.mark.float64
 def test_float64_at_every_magnitude(norm, layout, kernels):
     x = laid_out(torch.randn(1, 18, 200, dtype=torch.float64) + 1e6, layout)
     wanted = norm.call(x * 2.0**100, None, None, None)

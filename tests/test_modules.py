@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -44,10 +45,11 @@ OPTIONS = [
 
 
 @each_layer(REPLACEMENTS + OPTIONS)
-def test_training_and_eval_match_torch(spec):
-    ours, theirs = spec.build(dtype=torch.float64), spec.build(nn, torch.float64)
+def test_training_and_eval_match_torch(spec, backend):
+    dtype = torch.float32 if backend == "triton" else torch.float64
+    ours, theirs = spec.build(dtype=dtype), spec.build(nn, dtype)
     for training in True, True, False:
-        x = torch.randn(spec.shape, dtype=torch.float64) * 2 + 1
+        x = torch.randn(spec.shape, dtype=dtype) * 2 + 1
         assert_close(step(ours.train(training), x), step(theirs.train(training), x))
 
 
@@ -140,7 +142,7 @@ def test_every_form_of_a_mask_agrees():
     for form in (
         lengths,
         torch.tensor(lengths, dtype=torch.int32),
-        list(torch.tensor(lengths).numpy()),
+        list(numpy.array(lengths)),
     ):
         assert torch.equal(layer(x, lengths=form), wanted)
     many = layer(x.repeat(30, 1, 1, 1), lengths=lengths * 30)
@@ -182,6 +184,7 @@ def test_no_samples_or_no_positions_with_lengths():
     assert isonorm.GroupNorm(2, 4)(torch.randn(2, 4, 0), lengths=[0, 0]).shape == (2, 4, 0)
 
 
+@pytest.mark.float64
 def test_instance_norm_tracks_in_another_dtype():
     ours, theirs = (lib.InstanceNorm1d(4, track_running_stats=True) for lib in (isonorm, nn))
     x = torch.randn(2, 4, 6, dtype=torch.float64)

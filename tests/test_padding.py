@@ -1,25 +1,22 @@
 """Padding changes nothing, for every norm, dtype, layout and kind of mask."""
 
+import copy
+
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import isonorm
 from isonorm import functional as F
 
 from .support.inputs import (
-    DTYPES,
     MASKS,
     each_dtype,
     each_layout,
     laid_out,
     make_mask,
-    permuted,
     threads,
-    with_gaps,
 )
-from .support.norms import NORMS, each
+from .support.norms import each
 from .support.oracle import check, run
 
 
@@ -39,6 +36,7 @@ def test_every_kind_of_mask(norm, layout, dtype, backend):
 @each()
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.large
 def test_every_tail_length(norm, layout, dtype, kernels):
     for size in range(1, 35):
         # Vectors run along the positions in one layout, and across the channels in the other.
@@ -88,6 +86,7 @@ def test_nan_among_valid_values_shows(norm, layout, backend):
 @each_layout
 @pytest.mark.parametrize("count", [2, 3, 5])
 @pytest.mark.parametrize("kind", ["none", "right", "elements"])
+@pytest.mark.large
 def test_work_split_among_threads(norm, layout, count, kind, kernels):
     by_position = norm.name in ("layer-of-channels", "l2")
     shape = (1, 1402, 61) if by_position else (3, 2, 14_001)
@@ -99,37 +98,12 @@ def test_work_split_among_threads(norm, layout, count, kind, kernels):
     assert all(map(torch.equal, first, second))
 
 
-@st.composite
-def strided(draw, values):
-    order = draw(st.permutations(range(values.dim())))
-    return draw(st.sampled_from([lambda x: x, with_gaps]))(permuted(values, order))
-
-
-@given(st.data())
-@settings(max_examples=400)
-def test_any_shape_strides_mask_and_dtype(data):
-    draw = data.draw
-    torch.manual_seed(draw(st.integers(0, 999)))
-    norm, dtype = draw(st.sampled_from(NORMS)), draw(st.sampled_from(DTYPES))
-    sizes = [*draw(st.lists(st.integers(1, 3), max_size=2)), draw(st.integers(2, 40))]
-    shape = (draw(st.integers(1, 3)), 2 * draw(st.integers(1, 10)), *sizes)
-    x, grad = (draw(strided(torch.randn(shape).to(dtype))) for _ in range(2))
-    mask = None
-    if draw(st.booleans()):
-        mask_shape = [draw(st.sampled_from([size, 1])) for size in shape]
-        mask = torch.rand(mask_shape) < draw(st.sampled_from([0.1, 0.6, 0.98]))
-        mask = permuted(mask, draw(st.permutations(range(len(shape)))))
-    parameter_dtype = draw(st.sampled_from([dtype, torch.promote_types(dtype, torch.float32)]))
-    parameters = [p if draw(st.booleans()) else None for p in norm.parameters(x, parameter_dtype)]
-    with isonorm.use_backend(draw(st.sampled_from(["cpu", "cpu", "reference"]))):
-        check(norm, x, mask, grad=grad, parameters=parameters)
-
-
 @pytest.mark.parametrize(
     "layer", [isonorm.BatchNorm1d(4), isonorm.InstanceNorm1d(4), isonorm.GroupNorm(2, 4)], ids=repr
 )
 def test_appending_zeros_leaves_the_frames_unchanged(layer, backend):
     clip = torch.randn(1, 4, 50) + 2
+    layer = copy.deepcopy(layer).to(clip.device)
     y = layer(torch.nn.functional.pad(clip, (0, 50)), lengths=[50])
     torch.testing.assert_close(y[..., :50], layer(clip), rtol=0, atol=1e-6)
 

@@ -23,7 +23,7 @@ class Layer(NamedTuple):
         generator = torch.Generator().manual_seed(1)
         for tensor in layer.state_dict().values():
             if tensor.is_floating_point():
-                tensor.copy_(torch.rand(tensor.shape, generator=generator) + 0.5)
+                tensor.copy_(torch.rand(tensor.shape, generator=generator, device="cpu") + 0.5)
         return layer
 
     def inputs(self, dtype=torch.float32, shape=None):
@@ -70,7 +70,7 @@ def step(layer, *inputs, call=None):
     """All that a training step produces: the output, the gradients and the buffers."""
     x = inputs[0].detach().requires_grad_()
     y = (layer if call is None else call)(x, *inputs[1:])
-    weights = torch.linspace(-1, 2, y.numel()).view(y.shape).sin().to(y.dtype)
+    weights = torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).sin().to(y.dtype)
     leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
     return y.detach(), torch.autograd.grad(y, leaves, weights), dict(layer.named_buffers())
 

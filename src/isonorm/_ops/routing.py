@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -14,10 +13,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 from isonorm._core.values import surely
-from isonorm._kernels import cpu
+from isonorm._kernels.backends import KERNELS as KERNELS
+from isonorm._kernels.backends import triton_obstacle
 
 _BACKENDS = ("reference", "cpu", "triton")
-KERNELS: dict[str, ModuleType] = {"cpu": cpu}
 
 
 class _Choice(threading.local):
@@ -34,10 +33,12 @@ def use_backend(name: str) -> Iterator[None]:
 
     A call that the named kernels cannot serve raises, where it would otherwise fall back to the
     reference. Backward runs where its forward ran. Higher derivatives always use the reference.
-    Activation checkpointing runs forward again, so it needs its backward inside the block too.
+    Activation checkpointing and the heads run forward again, so call their backward inside the
+    block too.
 
     Args:
-        name: "reference" (plain torch), "cpu" or "triton".
+        name: "reference" (plain torch), "cpu" or "triton". The Triton kernels take CUDA tensors,
+            or CPU tensors in their interpreter if `TRITON_INTERPRET=1` is set.
 
     >>> import isonorm
     >>> with isonorm.use_backend("reference"):
@@ -48,7 +49,11 @@ def use_backend(name: str) -> Iterator[None]:
         raise ArgumentError(f"the backend must be one of {_BACKENDS}: got {name!r}.")
     previous, _chosen.backend = _chosen.backend, name
     try:
-        yield
+        if torch.compiler.is_dynamo_compiling():
+            yield
+        else:  # a GPU's backward would otherwise run on another thread, which has made no choice
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
     finally:
         _chosen.backend = previous
 
@@ -73,7 +78,8 @@ def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Rou
         return _DIRECT
     if chosen == "reference":
         return None
-    obstacle = obstacle or _obstacle(chosen or "cpu", compiling, x, others)
+    backend = chosen or ("triton" if x.is_cuda else "cpu")
+    obstacle = obstacle or _obstacle(compiling, x, others) or _device_obstacle(backend, x)
     if obstacle is not None:
         if chosen is None:
             return None
@@ -83,16 +89,18 @@ def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Rou
         )
     if surely(x.numel() == 0):
         return None
-    return Route("cpu", compiling or torch_internals.dispatch_mode_active())
+    return Route(backend, compiling or torch_internals.dispatch_mode_active())
 
 
-def _obstacle(
-    backend: str, compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]
-) -> str | None:
-    if backend not in KERNELS:
-        return "this version of isonorm has none"
-    if not x.is_cpu:
-        return f"the input is on {x.device}"
+def _device_obstacle(backend: str, x: Tensor) -> str | None:
+    if backend == "cpu":
+        return None if x.is_cpu else f"the input is on {x.device}"
+    if x.dtype == torch.float64:
+        return "they take float32, bfloat16 and float16, and the input is float64"
+    return triton_obstacle(x.device)
+
+
+def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
     if torch_internals.transform_active():
         return "it runs under torch.func or forward-mode AD"
     if torch.compiler.is_exporting() if compiling else torch_internals.graph_being_recorded():

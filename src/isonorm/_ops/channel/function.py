@@ -66,7 +66,7 @@ def channel_norm(
 
 def track(statistics: Tensor, running: Running, always_count: bool) -> None:
     """Update running statistics by a route that does not depend on the input: ranks must agree."""
-    chosen = route(statistics, running.mean, running.var, running.batches)
+    chosen = route(running.mean, running.var, statistics, running.batches)
     if chosen is None or chosen.as_op or (always_count and not statistics[0, COUNT]):
         reference.track(statistics, running, always_count)
     else:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isonorm import functional
 from isonorm._core import collectives
 from isonorm._core.statistics import computed_dtype, merged_exponentials
 from isonorm._kernels.memory import output_like
@@ -19,7 +18,7 @@ from isonorm._reference.common import select
 from .. import _shards as shards
 from .._cross_entropy import Terms, cross_entropy_of_rows
 from .._exchange import Exchange
-from .tiles import Geometry, tiles
+from .tiles import Geometry, tiles, unit_rows
 
 _TABLES_KEPT = 64  # merging after every tile would cost more than the tile's exponentials
 
@@ -46,7 +45,7 @@ def _target_logits(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> tuple[Tensor, Tensor]:
     """Of each row with its own class's weight and bias: the plain logit, and the final one."""
-    weight = functional.normalize(weight.double()) if geometry.normalized else weight.double()
+    weight = unit_rows(weight) if geometry.normalized else weight.double()
     plain = (x.double() * weight).sum(1) + (0.0 if bias is None else bias.double())
     return plain, geometry.target_logit(plain)
 

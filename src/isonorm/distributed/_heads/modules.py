@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm import functional
 from isonorm._core.errors import ArgumentError
 
 from .base import Head
-from .tiles import Geometry
+from .tiles import Geometry, unit_rows
 
 
 class ShardedLinearHead(Head):
@@ -97,7 +96,7 @@ class ShardedMarginHead(Head):
             _with_margin, self.scale, self.angular_margin, self.cosine_margin
         )
         # In float64, or a cosine near ±1 would have no sine left.
-        return functional.normalize(x.double()) * self.scale, Geometry(dtype, True, margin)
+        return unit_rows(x) * self.scale, Geometry(dtype, True, margin)
 
 
 def _with_margin(scale: float, angle: float, offset: float, logit: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from isonorm import functional
+from isonorm._core.statistics import L2_CLAMP
+from isonorm._reference import row as reference
 
 # On a CPU a tile should stay in cache. Elsewhere it must be large enough to fill the device.
 _CPU_TILE, _DEVICE_TILE = 480 * 1024, 16 * 1024 * 1024
@@ -28,6 +30,11 @@ class Tile(NamedTuple):
     operand: Tensor  # as it is multiplied; if that differs, autograd links the two
     logits: Tensor  # overwritten by the next tile
     targets: tuple[Tensor, Tensor] | None  # the rows and columns of those that lie here
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    """A row for each sample, normalized in float64, which not every backend's kernels take."""
+    return reference.normalize(rows.double(), None, None, None, (1,), L2_CLAMP, 1e-12)
 
 
 def tiles(

@@ -1,0 +1,56 @@
+"""The backends by name, and whether Triton can serve a device. Triton is imported only then."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from types import ModuleType
+
+import torch
+from torch.torch_version import TorchVersion
+
+from isonorm._core.torch_internals import evaluated_while_compiling
+
+from . import cpu
+
+_OLDEST_TRITON, _OLDEST_GPU = "3.6", (8, 0)
+
+
+class _Backends(dict[str, ModuleType]):
+    def __missing__(self, name: str) -> ModuleType:
+        self[name] = importlib.import_module(f"{__package__}.{name}")
+        return self[name]
+
+
+KERNELS = _Backends(cpu=cpu)
+
+
+@evaluated_while_compiling
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on a device, if they cannot."""
+    return _triton_obstacle(device)
+
+
+@functools.cache
+def _triton_obstacle(device: torch.device) -> str | None:
+    if device.type not in ("cuda", "cpu"):
+        return f"the input is on {device}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    try:
+        import triton
+
+        if TorchVersion(triton.__version__) < _OLDEST_TRITON:
+            return f"they need Triton {_OLDEST_TRITON} or later, and this is {triton.__version__}"
+        if KERNELS["triton"].launch.INTERPRETED:
+            return None
+        if device.type == "cpu":
+            return "the input is on cpu, and Triton was imported without TRITON_INTERPRET=1"
+        if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+            return f"they need compute capability {_OLDEST_GPU} or later"
+        triton.runtime.driver.active.get_current_target()  # builds its driver, with a C compiler
+    except Exception as error:
+        obstacle = f"Triton failed to start: {error!r}"
+        warnings.warn(f"isonorm runs {device} on its slower reference. {obstacle}", stacklevel=1)
+        return obstacle
+    return None

@@ -1,0 +1,5 @@
+"""GPU kernels: Triton. Importing this package imports Triton."""
+
+from . import channel, row, softmax
+
+__all__ = ["channel", "row", "softmax"]

@@ -1,0 +1,40 @@
+"""Launch a kernel on its tensors' device, and on the current stream of that."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+import torch
+import triton
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+# CUDA takes 2³¹ programs in a launch, but HIP only 2³² threads, and a program has up to 2¹⁰.
+MOST_PROGRAMS = 1 << 21
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for a launchable function. Its first argument is the `first` program's number.
+
+    Triton would compile again whenever an `int` becomes 1 or a multiple of 16.
+    """
+    sizes = [name for name, kind in function.__annotations__.items() if kind is int]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def launch(function: Any, device: torch.device, programs: int, warps: int, *arguments: Any) -> None:
+    """The caller vouches for each size, dtype and device."""
+    with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
+        for first in range(0, programs, MOST_PROGRAMS):
+            grid = (min(programs - first, MOST_PROGRAMS),)
+            function[grid](first, *arguments, num_warps=warps, enable_fp_fusion=True)
+
+
+@contextlib.contextmanager
+def _like_a_gpu() -> Iterator[None]:
+    """The interpreter computes with NumPy, which warns of each inf that is then selected away."""
+    with numpy.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield

@@ -1,0 +1,62 @@
+"""Every kernel compiles for real GPUs, and what comes out is fit to run on them."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from isonorm._kernels import triton as backend
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.skipif("config.getoption('--cuda')", reason="the GPU compiles for itself")
+
+
+@functools.cache
+def compiled_for(target, thorough):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", target] + ["--thorough"] * thorough
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.fixture(params=["80", "90", "100", "gfx942"])
+def variants(request):
+    thorough, is_usual = request.config.getoption("--thorough"), request.param in ("80", "90")
+    if not (thorough or is_usual):
+        pytest.skip("runs only with --thorough")
+    return compiled_for(request.param, thorough and is_usual)
+
+
+def test_no_kernel_is_left_out(variants):
+    sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
+    names = {source.partition("(")[0] for source in sources.split("\n@kernel\ndef ")[1:]}
+    assert {variant["kernel"] for variant in variants} == names
+
+
+def test_no_register_spills(variants):
+    assert [variant for variant in variants if variant["spills"]] == []
+
+
+def test_shared_memory_fits_any_gpu(variants):
+    assert max(variant["shared"] for variant in variants) <= 48 * 1024
+
+
+def test_aligned_data_is_loaded_16_bytes_at_a_time(variants):
+    aligned = [variant for variant in variants if "view" in variant and variant.get("aligned")]
+    assert aligned
+    for variant in aligned:
+        assert variant["loads"], variant
+        assert all(load.endswith((".v4.b32", "dwordx4")) for load in variant["loads"]), variant
+
+
+def test_no_atomics_and_no_float64_near_the_data(variants):
+    assert [variant for variant in variants if variant["atomics"] or variant.get("float64")] == []
+
+
+def test_other_sizes_of_one_tile_do_not_recompile(variants):
+    assert [variant for variant in variants if variant.get("recompiled")] == []
