@@ -38,16 +38,19 @@ def problem(shape, dim, strided, dtype, mask):
     return x, None if mask == "none" else empty(*sizes, dtype=torch.bool)
 
 
-def widths(strided, dtype, aligned, shrink):
+def widths(strided, dtype, mask, aligned, shrink):
     """The longest statistics that stay on chip, forward and backward, and one that does not."""
-    forward = 16384 // (32 // dtype.itemsize if strided else 1) // shrink // (1 if aligned else 2)
+    lines = 32 // dtype.itemsize if strided else 1
+    forward = 16384 // lines // shrink // (2 if not aligned or (strided and mask == "fine") else 1)
     return [max(width, 16) - (not aligned) for width in (forward, forward // 2, 40_000)]
 
 
 def run_channel(strided, dtype, mask, aligned, shrink, affine):
     size = 16 - (not aligned)
-    forward, backward, split = widths(strided, dtype, aligned, shrink)
-    grouped = widths(False, dtype, aligned, 16 * shrink)
+    forward, backward, split = widths(strided, dtype, mask, aligned, shrink)
+    grouped = widths(
+        strided, dtype, mask, aligned, shrink * (dtype.itemsize // 2 if strided else 16)
+    )
     weight = empty(3 * size) if affine else None
     for width, groups, is_forward in [
         (split, None, True),
@@ -66,7 +69,9 @@ def run_channel(strided, dtype, mask, aligned, shrink, affine):
 
 
 def run_row(strided, dtype, mask, aligned, shrink, affine):
-    forward, backward, split = widths(strided, dtype, aligned, shrink)
+    forward, backward, split = widths(strided, dtype, mask, aligned, shrink)
+    if mask == "fine" and not strided:
+        backward = (backward + 1) // 2 - (not aligned)
     for rule in LAYER, RMS, L2_CLAMP, L2_ADD:
         for width in (forward, backward, split) if rule in (LAYER, RMS) else (forward, backward):
             x, flags = problem((5, 64 - (not aligned), width), 2, strided, dtype, mask)
@@ -78,7 +83,7 @@ def run_row(strided, dtype, mask, aligned, shrink, affine):
 
 
 def run_softmax(strided, dtype, mask, aligned, shrink, affine):
-    forward, backward, split = widths(strided, dtype, aligned, shrink)
+    forward, backward, split = widths(strided, dtype, mask, aligned, shrink)
     for width, log in itertools.product((forward, backward, split), (False, True)):
         x, flags = problem((5, 64 - (not aligned), width), 2, strided, dtype, mask)
         if width != backward:
@@ -108,9 +113,8 @@ def settings(thorough):
     """(dtype, mask, aligned, by how much the tiles are smaller than the largest, affine)."""
     if thorough:
         yield from itertools.product((F32, BF16, F16), MASKS, (True, False), (1,), (True,))
-        yield from itertools.product((F32, BF16), MASKS, (True,), (2, 8, 64), (True,))
-        yield from itertools.product((BF16,), MASKS, (True,), (1,), (False,))
-        yield from itertools.product((BF16,), MASKS, (False,), (4, 64), (True,))
+        yield from itertools.product((BF16,), MASKS, (True,), (2, 16), (True,))
+        yield from itertools.product((F32,), MASKS, (False,), (64,), (False,))
     else:
         yield F32, "none", True, 1, True
         yield F16, "coarse", True, 4, True

@@ -62,7 +62,7 @@ def apply(
 
 @kernel
 def channel_backward(
-    first: int,
+    first: tl.int64,
     view: View,
     grad: tl.tensor,
     x: tl.tensor,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 import torch
 import triton
+import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -18,9 +19,9 @@ MOST_PROGRAMS = 1 << 21
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit` for a launchable function. Its first argument is the `first` program's number.
 
-    Triton would compile again whenever an `int` becomes 1 or a multiple of 16.
+    Triton would compile again whenever an integer becomes 1 or a multiple of 16.
     """
-    sizes = [name for name, kind in function.__annotations__.items() if kind is int]
+    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int64]
     return triton.jit(function, do_not_specialize=sizes)
 
 

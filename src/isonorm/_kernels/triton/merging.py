@@ -90,7 +90,7 @@ def _sums(merge: Merge, result: tl.tensor, PAIR: tl.constexpr) -> tuple[tl.tenso
 
 
 @kernel
-def add_up(first: int, merge: Merge, sums: tl.tensor, other_sums: "tl.tensor | None") -> None:
+def add_up(first: tl.int64, merge: Merge, sums: tl.tensor, other_sums: "tl.tensor | None") -> None:
     result, inside = own_results(first, merge)
     ones, others = _sums(merge, result, other_sums is not None)
     tl.store(sums + result, ones.to(tl.float32), inside)
@@ -99,7 +99,7 @@ def add_up(first: int, merge: Merge, sums: tl.tensor, other_sums: "tl.tensor | N
 
 
 @kernel
-def average(first: int, merge: Merge, terms: tl.tensor, projections: tl.tensor) -> None:
+def average(first: tl.int64, merge: Merge, terms: tl.tensor, projections: tl.tensor) -> None:
     result, inside = own_results(first, merge)
     along_ones, along_output = _sums(merge, result, True)
     divisor = tl.load(term(terms, result, DIVISOR), inside).to(tl.float64)

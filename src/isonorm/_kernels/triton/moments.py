@@ -116,7 +116,7 @@ def write_moments(view: View, tile: Tile, partials: tl.tensor, moments: Moments)
 
 @kernel
 def partial_moments(
-    first: int, view: View, x: tl.tensor, partials: tl.tensor, RULE: tl.constexpr
+    first: tl.int64, view: View, x: tl.tensor, partials: tl.tensor, RULE: tl.constexpr
 ) -> None:
     tile = own_tile(first, view)
     _, moments = moments_of(view, tile, read(view, tile, x), 0.0, RULE)
@@ -125,7 +125,7 @@ def partial_moments(
 
 @kernel
 def merge_moments(
-    first: int,
+    first: tl.int64,
     merge: Merge,
     table: "tl.tensor | None",
     terms: "tl.tensor | None",

@@ -18,7 +18,7 @@ def flat(parameter: Tensor | None, size: int) -> Tensor | None:
 
 @kernel
 def forward(
-    first: int,
+    first: tl.int64,
     view: View,
     x: tl.tensor,
     y: tl.tensor,
@@ -38,7 +38,7 @@ def forward(
 
 @kernel
 def write_output(
-    first: int,
+    first: tl.int64,
     view: View,
     x: tl.tensor,
     y: tl.tensor,
@@ -67,7 +67,7 @@ def input_gradient(
 
 @kernel
 def write_gradient(
-    first: int,
+    first: tl.int64,
     view: View,
     grad: tl.tensor,
     x: tl.tensor,

@@ -88,7 +88,7 @@ def plan_for(
     plan, stored = _plan(geometry, x.device, x.itemsize, mask_shape, per_thread, whole)
     if mask is None:
         return plan
-    view = View(stored_as(mask, stored, geometry.order), *plan.view[1:])
+    view = plan.view._replace(mask=stored_as(mask, stored, geometry.order))
     return plan._replace(view=view)
 
 
@@ -103,16 +103,17 @@ def _plan(
 ) -> tuple[Plan, tuple[int, ...]]:
     """The plan without its mask, and the shape to store that in."""
     _, _, outer, width, inner, channels, size, pooled = geometry
+    stored, mask_sizes, fine = _mask_layout(geometry, mask_shape)
     vector = _VECTOR // itemsize
-    if math.gcd(vector, width if inner == 1 else math.gcd(inner, size if size > 1 else 0)) == 1:
-        per_thread //= 2  # each element has its own address and bounds, and those take registers
+    is_odd = math.gcd(vector, width if inner == 1 else size if size > 1 else inner) == 1
+    if is_odd or (fine and inner > 1):
+        per_thread //= 2  # an address and a flag for each element take registers too
     fitted = _whole_tile(geometry, itemsize, per_thread) if whole else None
     lines, block = fitted or _tile(geometry, _THREADS_IF_SPLIT * per_thread, _STRIP)
     grouped = fitted is not None and size > 1
     span = size if grouped else lines
     blocks = -(-outer // span) if inner == 1 else outer * -(-inner // span)
     align = math.gcd(vector, width) if inner == 1 else math.gcd(vector, inner, span)
-    stored, mask_sizes, fine = _mask_layout(geometry, mask_shape)
     view = View(
         None,
         *map(disguised, (geometry.lines, width, inner, blocks, blocks)),

@@ -48,7 +48,7 @@ def normalize(
 
 @kernel
 def row_backward(
-    first: int,
+    first: tl.int64,
     view: View,
     grad: tl.tensor,
     x: tl.tensor,
@@ -111,7 +111,10 @@ def gradients(
     for_parameters: bool,
 ) -> tuple[Tensor, ...]:
     x, geometry = as_rows(x, dims, weight is not None or for_parameters)
-    plan, dx = plan_for(x, geometry, mask, BACKWARD), torch.empty_like(x) if for_input else None
+    # The parameters' sums leave no registers for a flag per element.
+    crowded = geometry.inner == 1 and mask is not None and any(mask.shape[d] > 1 for d in dims)
+    plan = plan_for(x, geometry, mask, BACKWARD // 2 if crowded else BACKWARD)
+    dx = torch.empty_like(x) if for_input else None
     grad, weight = gradient_like(x, grad, None), flat(weight, geometry.width)
     chunks, sums = plan.blocks, None
     if for_parameters:

@@ -30,10 +30,10 @@ def _move(buffer: tl.tensor, moves: tl.tensor, target: tl.tensor, momentum: tl.t
 
 @kernel
 def update_running(
-    first: int,
+    first: tl.int64,
     table: tl.tensor,
-    samples: int,
-    channels: int,
+    samples: tl.int64,
+    channels: tl.int64,
     running_mean: tl.tensor,
     running_var: tl.tensor,
     batches: "tl.tensor | None",
@@ -51,7 +51,7 @@ def update_running(
         seen = tl.zeros([_BLOCK], tl.float64)
         mean, var = seen, seen
         while sample < samples:
-            row = table + (sample.to(tl.int64) * channels + channel) * COLUMNS
+            row = table + (sample * channels + channel) * COLUMNS
             count = tl.load(row + COUNT, channel < channels, 0.0)
             enough = count > 1.0
             std = tl.load(row + STD, enough, 0.0)

@@ -47,7 +47,12 @@ def _shift(peak: tl.tensor) -> tl.tensor:
 
 @kernel
 def softmax_forward(
-    first: int, view: View, x: tl.tensor, y: tl.tensor, table: "tl.tensor | None", LOG: tl.constexpr
+    first: tl.int64,
+    view: View,
+    x: tl.tensor,
+    y: tl.tensor,
+    table: "tl.tensor | None",
+    LOG: tl.constexpr,
 ) -> None:
     """Whole rows, or else parts, with the `table` of `reduce` in float32."""
     tile = own_tile(first, view)
@@ -79,7 +84,7 @@ def normalize(x: Tensor, mask: Tensor | None, dim: int, log: bool) -> Tensor:
 
 @kernel
 def softmax_backward(
-    first: int,
+    first: tl.int64,
     view: View,
     grad: tl.tensor,
     y: tl.tensor,
@@ -134,7 +139,7 @@ def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, dim: int, log: bool) 
 
 @kernel
 def partial_masses(
-    first: int,
+    first: tl.int64,
     view: View,
     x: tl.tensor,
     weight: "tl.tensor | None",
@@ -157,7 +162,7 @@ def partial_masses(
 
 
 @kernel
-def merge_masses(first: int, merge: Merge, table: tl.tensor, GAPS: tl.constexpr) -> None:
+def merge_masses(first: tl.int64, merge: Merge, table: tl.tensor, GAPS: tl.constexpr) -> None:
     row, inside = own_results(first, merge)
     peaks, start = blank(merge) + _NOTHING, merge.entries * 0
     while start < size(merge.entries):
@@ -204,7 +209,7 @@ def _per_line(view: View, tile: Tile, values: tl.tensor) -> tl.tensor:
 
 @kernel
 def write_shares(
-    first: int,
+    first: tl.int64,
     view: View,
     x: tl.tensor,
     out: tl.tensor,

@@ -56,7 +56,7 @@ def write_terms(
 
 
 @kernel
-def restate(first: int, table: tl.tensor, terms: tl.tensor, count: int) -> None:
+def restate(first: tl.int64, table: tl.tensor, terms: tl.tensor, count: tl.int64) -> None:
     statistic = program(first) * _BLOCK + tl.arange(0, _BLOCK)
     row, inside = table + statistic * COLUMNS, statistic < count
     mean, rstd = tl.load(row + MEAN, inside), tl.load(row + RSTD, inside)
