@@ -17,10 +17,8 @@ def count_copies(norm, x, grad, mask=None):
     parameters = norm.parameters(x)
     with profile(record_shapes=True) as profiler:
         run(norm, x, *parameters, mask, grad)
-    copies = [event for event in profiler.events() if event.name == "aten::copy_"]
-    sizes = [
-        torch.Size(event.input_shapes[0]) for event in copies if event.input_dtypes[0] == "float"
-    ]
+    copies = [e for e in profiler.profiler.kineto_results.events() if e.name() == "aten::copy_"]
+    sizes = [torch.Size(event.shapes()[0]) for event in copies if event.dtypes()[0] == "float"]
     return sum(size.numel() == x.numel() for size in sizes)
 
 

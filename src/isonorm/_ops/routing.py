@@ -103,7 +103,7 @@ def _device_obstacle(backend: str, x: Tensor) -> str | None:
 def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
     if torch_internals.transform_active():
         return "it runs under torch.func or forward-mode AD"
-    if torch.compiler.is_exporting() if compiling else torch_internals.graph_being_recorded():
+    if torch_internals.exporting() if compiling else torch_internals.graph_being_recorded():
         return "it is being traced or exported"
     for tensor in (x, *others):
         if tensor is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
 from isonorm._core.statistics import L2_ADD, L2_CLAMP, LAYER, RMS, computed_dtype
+from isonorm._core.torch_internals import autocast_devices
 from isonorm._reference import row as reference
 
 from ..checks import (
@@ -21,6 +22,8 @@ from ..checks import (
 )
 from ..routing import overridable, route
 from .function import row_norm
+
+_RMS_AUTOCAST = autocast_devices("rms_norm")  # none in torch 2.11
 
 
 @overridable
@@ -56,7 +59,7 @@ def rms_norm(
         return F.rms_norm(x, list(normalized_shape), weight, eps)
     check_input(x)
     if not x.is_cpu:
-        x, weight = autocast(x, ("cuda", "xpu"), weight)
+        x, weight = autocast(x, _RMS_AUTOCAST, weight)
     dims, shape = _trailing_dims(x, normalized_shape)
     _check_parameter("weight", weight, x, shape, any_float=True)
     mask = None if mask is None else checked_mask(x, mask, dims)
