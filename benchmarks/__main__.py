@@ -6,7 +6,20 @@ import os
 import subprocess
 import sys
 
-SUITES = ("channel", "row", "overhead", "startup", "padded", "ranks", "heads")
+SUITES = (
+    "unmasked",
+    "channel",
+    "limit",
+    "awkward",
+    "scaling",
+    "inference",
+    "converted",
+    "overhead",
+    "startup",
+    "padded",
+    "ranks",
+    "heads",
+)
 ALLOCATORS = {"huge-pages": "1", "default": "0"}
 
 
@@ -40,10 +53,11 @@ def main() -> None:
         print(
             f"torch {torch.__version__}, {options.threads} threads, {options.allocator} allocator\n"
         )
-        if hasattr(suite, "run"):  # it starts its own processes
+        if hasattr(suite, "run"):  # it prints a table of its own
             suite.run()
             continue
-        for line in report(suite.cases(not options.quick), options.seconds):
+        cases, pause = suite.cases(not options.quick), getattr(suite, "PAUSE", 0.0)
+        for line in report(cases, options.seconds, pause=pause):
             print(line, flush=True)
 
 

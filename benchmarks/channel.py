@@ -1,33 +1,13 @@
 """Masked batch, instance and group norm, forward + backward."""
 
-import itertools
 from collections.abc import Iterator
 
 import torch
-from torch import nn
 
 import isonorm
 
-from .harness import OURS, Case, compiled, training_step
-
-# (shape, groups): speech and images, from 1M to 30M elements.
-SHAPES = [
-    ((17, 78, 801), 6),
-    ((33, 250, 999), 10),
-    ((6, 510, 9601), 30),
-    ((30, 200, 14, 15), 8),
-    ((18, 72, 57, 75), 8),
-    ((7, 60, 225, 301), 6),
-]
-
-
-def layers(kind, shape, groups):
-    channels, dims = shape[1], len(shape) - 2
-    for library in isonorm, nn:
-        if kind == "group":
-            yield library.GroupNorm(groups, channels)
-        else:
-            yield getattr(library, f"{kind.title()}Norm{dims}d")(channels, affine=True)
+from .harness import OURS, Case, compiled
+from .problems import CHANNEL_FAMILIES, IMAGES, SPEECH, Norm, Problem, crossed
 
 
 def masked_formula(x, mask, weight, bias, groups):
@@ -46,38 +26,25 @@ def masked_formula(x, mask, weight, bias, groups):
     return ((y * weight.view(shape) + bias.view(shape)) * mask).to(x.dtype)
 
 
-def build(kind, shape, groups, dtype, layout, all_rivals) -> Case:
-    def noise():
-        x = torch.randn(shape).to(dtype)
-        return x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "last" else x
-
-    x, grad = noise().requires_grad_(), noise()
-    # Every padded dimension has lengths from 50% to 100% of its size.
-    lengths = torch.stack([torch.randint((s + 1) // 2, s + 1, shape[:1]) for s in shape[2:]], 1)
-    lengths[0] = torch.tensor(shape[2:])
-    mask = isonorm.lengths_to_mask(lengths, shape[2:]).unsqueeze(1).float()
-    ours, theirs = layers(kind, shape, groups)
-    groups = {"batch": None, "instance": shape[1], "group": groups}[kind]
-
-    def step(forward, layer=theirs):
-        return training_step(forward, (x, layer.weight, layer.bias), grad)
+def build(problem: Problem, all_rivals: bool) -> Case:
+    inputs, padding, theirs = problem.inputs(), problem.padding(), problem.theirs()
+    mask = isonorm.lengths_to_mask(padding["lengths"], problem.shape[2:]).unsqueeze(1).float()
+    groups = {"batch": None, "instance": problem.shape[1], "group": problem.groups}[problem.family]
 
     def formula(function):
-        return step(lambda: function(x, mask, theirs.weight, theirs.bias, groups))
+        norm = Norm(lambda x: function(x, mask, *theirs.parameters, groups), theirs.parameters)
+        return norm.step(*inputs)
 
     contestants = {
-        OURS: step(lambda: ours(x, lengths=lengths), ours),
-        "torch, unmasked": step(lambda: theirs(x)),
+        OURS: problem.ours().step(*inputs, **padding),
+        "torch, unmasked": theirs.step(*inputs),
     }
     if all_rivals:
         contestants["masked formula, compiled"] = formula(compiled(masked_formula))
         contestants["masked formula, eager"] = formula(masked_formula)
-    name = str(dtype).removeprefix("torch.")
-    return Case(kind, f"{'×'.join(map(str, shape))} {name} {layout}", contestants)
+    return Case(problem.family, problem.label, contestants)
 
 
 def cases(all_rivals: bool) -> Iterator[Case]:
-    for kind, (shape, groups), dtype, layout in itertools.product(
-        ("batch", "instance", "group"), SHAPES, (torch.float32, torch.bfloat16), ("first", "last")
-    ):
-        yield build(kind, shape, groups, dtype, layout, all_rivals)
+    for problem in crossed(CHANNEL_FAMILIES, SPEECH + IMAGES):
+        yield build(problem, all_rivals)

@@ -31,13 +31,17 @@ def compiled(function: Callable) -> Callable:
 
 
 def medians(
-    contestants: dict[str, Callable[[], object]], seconds: float, rounds: int = 5
+    contestants: dict[str, Callable[[], object]],
+    seconds: float,
+    rounds: int = 5,
+    pause: float = 0.0,
 ) -> dict[str, float]:
     """Each contestant's median time, over at least `rounds` rounds and `seconds`.
 
     A short call is made twice and timed the second time: the first pays for the caches and the
     heap that the previous contestant left behind. Ranks must make the same calls, so with no
-    `seconds` every call is made twice.
+    `seconds` every call is made twice. A `pause` before each turn lets the previous contestant's
+    threads stop spinning, and is followed by two more untimed calls.
     """
     times = {name: [] for name in contestants}
     for run in contestants.values():
@@ -45,6 +49,9 @@ def medians(
     deadline = time.perf_counter() + seconds
     while len(times[OURS]) < rounds or time.perf_counter() < deadline:
         for name, run in contestants.items():
+            if pause:
+                time.sleep(pause)
+                run(), run()
             first = _timed(run)
             times[name].append(first if first > 0.05 and seconds else _timed(run))
     return {name: statistics.median(values) for name, values in times.items()}
@@ -56,34 +63,36 @@ def _timed(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def report(cases: Iterable[Case], seconds: float, rounds: int = 5) -> Iterator[str]:
+def report(
+    cases: Iterable[Case], seconds: float, rounds: int = 5, pause: float = 0.0
+) -> Iterator[str]:
     """Markdown lines: each rival's time over ours per case, then their geometric means."""
     ratios: dict[str, dict[str, list[float]]] = {}
     rivals: list[str] = []
     for group, label, contestants in cases:
-        times = medians(contestants, seconds, rounds)
+        times = medians(contestants, seconds, rounds, pause)
         ours = times.pop(OURS)
         if not rivals:
             rivals = list(times)
-            yield from _header("Case", f"{OURS}, ms", *rivals)
+            yield from header("Case", f"{OURS}, ms", *rivals)
         for rival in rivals:
             for key in group, "all":
                 ratios.setdefault(key, {}).setdefault(rival, []).append(times[rival] / ours)
-        yield _row(
+        yield row(
             f"{group} {label}", f"{ours * 1e3:.3f}", *(f"{times[r] / ours:.2f}×" for r in rivals)
         )
     yield ""
-    yield from _header("Geometric mean (worst case)", *rivals)
+    yield from header("Geometric mean (worst case)", *rivals)
     for group in sorted(ratios, key="all".__eq__):
         values = ratios[group].values()
-        yield _row(group, *(f"{statistics.geometric_mean(v):.2f}× ({min(v):.2f}×)" for v in values))
+        yield row(group, *(f"{statistics.geometric_mean(v):.2f}× ({min(v):.2f}×)" for v in values))
     yield ""
 
 
-def _header(*titles: str) -> Iterator[str]:
-    yield _row(*titles)
-    yield _row("---", *["---:"] * (len(titles) - 1))
+def header(*titles: str) -> Iterator[str]:
+    yield row(*titles)
+    yield row("---", *["---:"] * (len(titles) - 1))
 
 
-def _row(*cells: str) -> str:
+def row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"

@@ -1,5 +1,6 @@
-"""A Conformer and a ResNet, with the layers of torchaudio's and torchvision's and no masks."""
+"""Models of stock layers, with no masks. Two follow torchaudio's and torchvision's."""
 
+import torch
 from torch import nn
 
 
@@ -79,3 +80,74 @@ class ResNet(nn.Sequential):
                 layers.append(Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
                 inputs = 4 * width << stage
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+
+
+class Residual(nn.Module):
+    """The block of a diffusion model's U-Net."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.GroupNorm(32, inputs),
+            nn.SiLU(),
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.GroupNorm(32, outputs),
+            nn.SiLU(),
+            nn.Conv2d(outputs, outputs, 3, padding=1),
+        )
+        self.shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+
+    def forward(self, x):
+        return self.body(x) + self.shortcut(x)
+
+
+class Level(nn.Module):
+    """A block, the coarser levels at half the size, and a block on the results of both."""
+
+    def __init__(self, inputs, width, *coarser):
+        super().__init__()
+        self.down, self.inner = Residual(inputs, width), Level(width, *coarser) if coarser else None
+        self.up = Residual(width + sum(coarser[:1]), width)
+
+    def forward(self, x):
+        x = self.down(x)
+        if self.inner is not None:
+            coarse = self.inner(nn.functional.avg_pool2d(x, 2))
+            x = torch.cat([x, nn.functional.interpolate(coarse, scale_factor=2)], 1)
+        return self.up(x)
+
+
+class UNet(nn.Sequential):
+    def __init__(self, widths=(64, 128, 256)):
+        first = widths[0]
+        head = nn.GroupNorm(32, first), nn.SiLU(), nn.Conv2d(first, 3, 3, padding=1)
+        super().__init__(nn.Conv2d(3, first, 3, padding=1), Level(first, *widths), *head)
+
+
+class TransformerLayer(nn.Module):
+    """Llama's: causal attention and a gated feed-forward, each after an RMS norm."""
+
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.feed_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.qkv, self.out, self.up, self.down = (
+            nn.Linear(inputs * width, outputs * width, bias=False)
+            for inputs, outputs in ((1, 3), (1, 1), (1, 6), (3, 1))
+        )
+
+    def forward(self, x):
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        y = nn.functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        x = x + self.out(y.transpose(1, 2).flatten(2))
+        gate, value = self.up(self.feed_norm(x)).chunk(2, -1)
+        return x + self.down(nn.functional.silu(gate) * value)
+
+
+class Transformer(nn.Sequential):
+    """(N, T, width) to (N, T, width)."""
+
+    def __init__(self, width=512, heads=8, layers=4):
+        super().__init__(
+            *(TransformerLayer(width, heads) for _ in range(layers)), nn.RMSNorm(width)
+        )
