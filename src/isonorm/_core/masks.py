@@ -12,7 +12,7 @@ from .values import Require, require, values_at_hand
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
-_FEW_SAMPLES = 64  # up to here, a Python loop over the batch beats a few torch calls
+_FEW_SAMPLES = 128  # up to here, a Python loop over the batch beats a few torch calls
 
 
 def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor:
@@ -105,17 +105,22 @@ def _quick_mask(x: Tensor, lengths: Lengths) -> Tensor | None:
     samples, _, *sizes = x.shape
     if type(rows) is not list or len(rows) != samples or samples > _FEW_SAMPLES:
         return None
-    flags, inside_out = bytearray(), sizes[::-1]
-    for row in rows:
-        block, row = b"\1", row[::-1] if type(row) in (list, tuple) else (row,)
-        if len(row) != len(sizes):
+    kinds = set(map(type, rows))
+    if kinds == {int}:
+        columns = [rows]
+    elif kinds <= {list, tuple} and set(map(len, rows)) == {len(sizes)}:
+        columns = list(zip(*rows, strict=True))
+    else:
+        return None
+    if len(columns) != len(sizes) or 0 in sizes:
+        return None
+    blocks, span = [b"\1"] * samples, 1
+    for column, size in zip(reversed(columns), reversed(sizes), strict=True):
+        if set(map(type, column)) != {int} or min(column) < 0 or max(column) > size:
             return None
-        for length, size in zip(row, inside_out):  # noqa: B905
-            if type(length) is not int or not 0 <= length <= size:
-                return None
-            block = (block * length).ljust(len(block) * size, b"\0")
-        flags += block
-    return torch.frombuffer(flags, dtype=torch.bool).view(samples, 1, *sizes) if flags else None
+        span *= size
+        blocks = [(block * n).ljust(span, b"\0") for block, n in zip(blocks, column, strict=True)]
+    return torch.frombuffer(bytearray().join(blocks), dtype=torch.bool).view(samples, 1, *sizes)
 
 
 def channel_mask(

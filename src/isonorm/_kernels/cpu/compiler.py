@@ -15,7 +15,7 @@ import numba
 import torch
 from numba.core import compiler_lock, registry, types
 
-from .linking import LinkOnly
+from .linking import LinkOnly, ignore_literals
 from .simd.arguments import ArgumentsType, field_types
 from .simd.pointers import PointerType
 from .simd.splitting import split_loops
@@ -41,7 +41,7 @@ def helper(function: _Function, *, forceinline: bool = False) -> _Function:
     """Make a function callable from kernels. It is compiled for the types that it is given."""
     options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     jit = numba.njit(forceinline=forceinline, pipeline_class=LinkOnly, **options)
-    return jit(split_loops(function))
+    return ignore_literals(jit(split_loops(function)))
 
 
 def inline(function: _Function) -> _Function:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .compiler import compile_kernel, helper
+from .simd import CACHE_LINE, LANES
 
 # Waking a thread costs about as much as normalizing this many elements.
 _ELEMENTS_PER_WORKER = 1 << 14
@@ -17,6 +18,7 @@ _ELEMENTS_PER_WORKER = 1 << 14
 # The stages of a kernel. A task that owns whole statistics runs them back to back, in cache.
 REDUCE, FINALIZE, APPLY = 1, 2, 4
 ALL_STAGES = REDUCE | FINALIZE | APPLY
+COLLECT = 8  # after all workers have finished, one of them adds up what they found
 
 _BLANK = array("d", [0.0])
 _LOW = 1 << 40  # a view of freed storage points just past null
@@ -29,7 +31,12 @@ def count_workers(elements: int, threads: int) -> int:
 
 def scratch(size: int) -> "array[float]":
     """Zeroed room for `size` values of up to 8 bytes. A tensor takes ten times as long to make."""
-    return _BLANK * size
+    return _BLANK * (size + CACHE_LINE // 8)  # `launch` starts it on a cache line
+
+
+def in_vectors(size: int) -> int:
+    """A size, rounded up to whole vectors."""
+    return size + -size % LANES
 
 
 @helper
@@ -44,9 +51,12 @@ def launch(
     arguments: tuple[Any, ...],
     tasks: int,
     workers: int,
-    stages: int = ALL_STAGES,
+    rounds: tuple[int, ...] = (ALL_STAGES,),
 ) -> None:
-    """Run `tasks` tasks, shared among `workers`. The caller vouches for each size and dtype."""
+    """Run `tasks` tasks, shared among `workers`. The caller vouches for each size and dtype.
+
+    Each of the `rounds` is a set of stages, which all workers finish before the next round starts.
+    """
     _, callback, pack, pointers = compile_kernel(kernel, type(arguments), dtype)
     values = list(arguments)
     for position in pointers:
@@ -54,7 +64,7 @@ def launch(
         if memory is None:
             values[position] = 0
         elif type(memory) is array:
-            values[position] = memory.buffer_info()[0]
+            values[position] = memory.buffer_info()[0] + CACHE_LINE - 1 & -CACHE_LINE
         else:
             values[position] = address = memory.data_ptr()
             if not memory.is_cpu or (address < _LOW and _is_freed(memory)):
@@ -62,9 +72,9 @@ def launch(
                     f"a CPU kernel needs data on the CPU: got a tensor on {memory.device} at "
                     f"address {address}. Was its storage freed or replaced?"
                 )
-    _parallel_for()(
-        _ZERO, ctypes.c_int64(workers), _ONE, callback, pack(*values, tasks, workers, stages)
-    )
+    for stages in rounds:
+        stop = _ONE if workers == 1 or stages == COLLECT else ctypes.c_int64(workers)
+        _parallel_for()(_ZERO, stop, _ONE, callback, pack(*values, tasks, workers, stages))
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:

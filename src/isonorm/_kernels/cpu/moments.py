@@ -5,10 +5,10 @@ makes a constant input exact, and then follows the mean, which keeps the varianc
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .compiler import helper, inline
-from .simd import LANES, Pointer, count_valid, filled, rounded, spans, total, where
+from .simd import LANES, Pointer, both_totals, rounded
 
 # Vectors summed in float32 before their sum is added to a float64 one, and the elements in them.
 NARROW_STEPS = 16
@@ -34,12 +34,6 @@ def shifted(count: float, sum1: float, sum2: float, step: float) -> tuple[float,
 
 
 @inline
-def strayed(count: float, sum1: float, sum2: float) -> bool:
-    """Whether the shift is more than a third of a standard deviation from the mean."""
-    return sum1 * sum1 > 0.1 * count * sum2
-
-
-@inline
 def first_valid(mask: Pointer, start: int, stop: int, stride: int) -> int:
     while mask and start < stop and not mask[start * stride]:
         start += 1
@@ -47,32 +41,20 @@ def first_valid(mask: Pointer, start: int, stop: int, stride: int) -> int:
 
 
 @inline
-def add_run(moments: Moments, x: Pointer, start: int, stop: int, mask: Pointer) -> Moments:
-    """Add the valid elements of `x[start:stop]`. A shift of NaN has yet to be chosen."""
-    zoom, count, shift, sum1, sum2, summed = moments
-    if math.isnan(shift):
-        start = first_valid(mask, start, stop, 1)
-        shift = x[start] * zoom if start < stop else shift
-    for block in range(start, stop, NARROW_BLOCK):
-        if strayed(count, sum1, sum2):
-            mean = rounded(x, shift + sum1 / count)
-            sum1, sum2 = shifted(count, sum1, sum2, mean - shift)
-            shift = mean
-        valid = 0
-        deviations = squares = filled(x, 0.0)
-        for at in spans(block, min(block + NARROW_BLOCK, stop), mask):
-            deviation = where(at, x[at] * zoom - shift, 0.0)
-            valid += count_valid(at)
-            deviations += deviation
-            squares += deviation * deviation
-        count, sum1, block_sum2 = count + valid, sum1 + total(deviations), total(squares)
-        sum2, summed = sum2 + block_sum2, summed + block_sum2
-    return Moments(zoom, count, shift, sum1, sum2, summed)
+def add_block(moments: Moments, shift: float, valid: int, deviations: Any, squares: Any) -> Moments:
+    zoom, count, _, sum1, sum2, summed = moments
+    more1, more2 = both_totals(deviations, squares)
+    return Moments(zoom, count + valid, shift, sum1 + more1, sum2 + more2, summed + more2)
 
 
 @inline
-def no_moments() -> Moments:
-    return Moments(1.0, 0.0, math.nan, 0.0, 0.0, 0.0)
+def following_the_mean(x: Pointer, moments: Moments) -> Moments:
+    """Move the shift if it is more than a third of a standard deviation from the mean."""
+    zoom, count, shift, sum1, sum2, summed = moments
+    if sum1 * sum1 > 0.1 * count * sum2:
+        mean = rounded(x, shift + sum1 / count)
+        (sum1, sum2), shift = shifted(count, sum1, sum2, mean - shift), mean
+    return Moments(zoom, count, shift, sum1, sum2, summed)
 
 
 # A new zoom, then a new shift, then one more if the first was an outlier that swamped the sums.

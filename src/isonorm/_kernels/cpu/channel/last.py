@@ -1,39 +1,58 @@
 """Kernels for (samples, positions, channels). Vectors run across a row of channels.
 
-A task is one part of one sample's rows. Pooled statistics see the batch as a single sample. Rows
-are taken a few at a time, a column of vectors after another, so that a column's sums or
-coefficients stay in registers while the rows stay in the nearest cache. The hardware cannot
-predict that order, so the next rows are fetched meanwhile, from `ahead` on.
+A task is one part of one sample's rows. Pooled statistics see the batch as a single sample. Where
+few channels would leave lanes empty, several consecutive rows make one line of `columns` elements.
+
+Lines are summed a few at a time, a column of vectors after another, so that a column's sums stay in
+registers. The hardware cannot predict that order, so the next lines are fetched meanwhile, from
+`ahead` on.
 """
 
 from typing import Any, NamedTuple
 
 from ..compiler import helper, inline
-from ..launch import APPLY, FINALIZE, REDUCE, share
-from ..moments import NARROW_STEPS, first_valid, shifted, strayed
-from ..simd import LANES, Pointer, clear, filled, masked, only_if, prefetch, spans, where, wide
-from ..totals import GRAD_DOT, GRAD_SUM
+from ..launch import APPLY, COLLECT, FINALIZE, REDUCE, share
+from ..moments import NARROW_STEPS, centring, first_valid, shifted
+from ..simd import (
+    AHEAD,
+    LANES,
+    Pointer,
+    at_least,
+    choose,
+    clear,
+    every,
+    filled,
+    in_full,
+    masked,
+    only_if,
+    prefetch,
+    spans,
+    where,
+    wide,
+)
+from ..totals import collect, totals_of
 from .tables import (
+    GRAD_DOT,
+    GRAD_SUM,
     SEEN,
     SHIFT,
     SLOT_ROWS,
     SUM1,
     SUM2,
     centring_of,
-    finalize_gradient,
     finalize_moments,
     gradient_terms,
+    merged_moments,
+    merged_sums,
     output_terms,
+    recorded,
     slot_of,
+    weight_of,
 )
 
 # The rows of a worker's coefficients.
 ZOOM, CENTRE, SCALE, OFFSET, GAIN = range(5)
 COEFFICIENT_ROWS = 5
-
-# Moments are summed in float64, since a lane cannot start again alone. This many rows share a
-# shift, so cancellation amplifies float64's rounding by no more.
-BLOCK = 4096
 
 
 class Tile(NamedTuple):
@@ -43,182 +62,200 @@ class Tile(NamedTuple):
     part: int
     begin: int
     end: int
-    row_mask: Pointer  # the mask, if it has a flag per row
-    element_mask: Pointer  # the mask, if it has a flag per element
 
 
-@helper
-def tile_of(a: Any, task: int) -> Tile:
-    sample, part = task // a.parts, task % a.parts
-    begin = sample * a.positions + part * a.positions // a.parts
-    end = sample * a.positions + (part + 1) * a.positions // a.parts
-    by_row = a.mask_channels == 1
-    return Tile(sample, part, begin, end, only_if(by_row, a.mask), only_if(not by_row, a.mask))
+class Lines(NamedTuple):
+    """Consecutive valid elements, `start:stop`, in lines of `width`. The next row is `row`."""
+
+    start: int
+    stop: int
+    width: int
+    row: int
+    ahead: int
+    mask: Pointer  # if there is a flag per element
 
 
 @inline
-def next_rows(tile: Tile, row: int, end: int) -> tuple[int, int]:
-    """The next few consecutive valid rows from `row` on. Both are `end` when there are none."""
-    start = first_valid(tile.row_mask, row, end, 1)
-    limit = min(start + NARROW_STEPS, end)
-    stop = start if tile.row_mask else limit
-    while stop < limit and tile.row_mask[stop]:
+def tile_of(a: Any, task: int) -> Tile:
+    sample, part = task // a.parts, task % a.parts
+    begin = sample * a.positions + part * a.positions // a.parts
+    return Tile(sample, part, begin, sample * a.positions + (part + 1) * a.positions // a.parts)
+
+
+@helper
+def next_lines(a: Any, row: int, end: int) -> Lines:
+    """The next few full lines from `row` on, or else a shorter one, which at the end is empty."""
+    row_mask, fold = only_if(a.mask_channels == 1, a.mask), a.columns // a.channels
+    start = first_valid(row_mask, row, end, 1)
+    # Many wide lines would evict each other, above all if their width is a power of two.
+    most = NARROW_STEPS if a.columns <= 8 * LANES else NARROW_STEPS // 2
+    limit = min(start + most * fold, end)
+    stop = start if row_mask else limit
+    while stop < limit and row_mask[stop]:
         stop += 1
-    return start, stop
+    if stop - start > fold > 1:
+        stop -= (stop - start) % fold
+    width, mask = min(stop - start, fold) * a.channels, only_if(not row_mask, a.mask)
+    first, last = start * a.channels, stop * a.channels
+    return Lines(first, last, width, stop, max(last, first + AHEAD), mask)
 
 
 @helper
-def choose_shifts(a: Any, tile: Tile, slot: Pointer, begin: int, end: int) -> None:
-    width = a.channels
-    begin = first_valid(tile.row_mask, begin, end, 1)
-    for channel in range(width):
-        entry = slot + channel
-        count, shift = entry[SEEN * width], entry[SHIFT * width]
-        sum1, sum2 = entry[SUM1 * width], entry[SUM2 * width]
-        if count == 0.0:
-            row = first_valid(tile.element_mask + channel, begin, end, width)
-            entry[SHIFT * width] = a.x[row * width + channel] if row < end else 0.0
-        elif strayed(count, sum1, sum2):
-            entry[SHIFT * width] = mean = shift + sum1 / count
-            entry[SUM1 * width], entry[SUM2 * width] = shifted(count, sum1, sum2, mean - shift)
-
-
-@helper
-def add_moments(a: Any, tile: Tile, slot: Pointer, start: int, stop: int) -> None:
-    width, ahead = a.channels, stop * a.channels
-    for column in spans(0, width, tile.element_mask):
-        shift = (slot + SHIFT * width)[column]
-        sum1, sum2 = (slot + SUM1 * width)[column], (slot + SUM2 * width)[column]
-        for row in range(start, stop):
-            at = masked(column, row * width)
+def add_moments(a: Any, lines: Lines, slot: Pointer) -> None:
+    """In float64, since a lane cannot start again alone. A shift starts as a valid element."""
+    counts, shifts = slot + SEEN * a.pitch, slot + SHIFT * a.pitch
+    sums, squares, ahead = slot + SUM1 * a.pitch, slot + SUM2 * a.pitch, lines.ahead
+    for column in spans(0, lines.width, lines.mask):
+        entry, line = in_full(column), lines.start
+        count, shift, sum1, sum2 = counts[entry], shifts[entry], sums[entry], squares[entry]
+        if not every((count > 0.0) & (sum1 * sum1 <= 0.9 * count * sum2)):
+            mean = shift + sum1 / at_least(count, 1.0)
+            sum1, sum2 = shifted(count, sum1, sum2, mean - shift)
+            for line in range(lines.start, lines.stop, lines.width):
+                mean = choose(
+                    count == 0.0,
+                    where(masked(column, line), wide((a.x + line)[column]), mean),
+                    mean,
+                )
+            shifts[entry] = shift = mean
+        seen, line = filled(a.x, 0.0), lines.start
+        while line < lines.stop:
+            at = masked(column, line)
             prefetch(a.x, ahead)
-            ahead += LANES
-            deviation = where(at, (a.x + row * width)[at] - shift, 0.0)
+            deviation = where(at, (a.x + line)[at] - shift, 0.0)
+            seen = where(at, seen + 1.0, seen)
             sum1 += deviation
             sum2 += deviation * deviation
-        (slot + SUM1 * width)[column], (slot + SUM2 * width)[column] = sum1, sum2
-        count = wide(stop - start)
-        if tile.element_mask:
-            for row in range(start, stop):
-                count = where(masked(column, row * width), count, count - 1.0)
-        (slot + SEEN * width)[column] += count
+            line, ahead = line + lines.width, ahead + LANES
+        counts[entry], sums[entry], squares[entry] = count + seen, sum1, sum2
+
+
+@inline
+def write_rows(a: Any, tile: Tile, terms: Pointer, with_grad: bool) -> None:
+    """(x · zoom − centre) · scale + offset, which in backward also has a term g · gain."""
+    repeat_channels(a, terms)
+    zoom, centre, gain = terms + ZOOM * a.pitch, terms + CENTRE * a.pitch, terms + GAIN * a.pitch
+    scale, offset, row = terms + SCALE * a.pitch, terms + OFFSET * a.pitch, tile.begin
+    while row < tile.end:
+        lines = next_lines(a, row, tile.end)
+        clear(a.out, row * a.channels, lines.start)
+        row, line = lines.row, lines.start
+        while line < lines.stop:
+            x, grad, out = a.x + line, a.grad + line, a.out + line
+            for at in spans(0, lines.width, lines.mask + line):
+                entry = in_full(at)
+                prefetch(x + AHEAD, at)
+                prefetch(out + AHEAD, at)
+                value = (x[at] * zoom[entry] - centre[entry]) * scale[entry] + offset[entry]
+                if with_grad:
+                    prefetch(grad + AHEAD, at)
+                    value += grad[at] * gain[entry]
+                out[at] = where(at, value, 0.0)
+            line += lines.width
+
+
+@helper
+def repeat_channels(a: Any, terms: Pointer) -> None:
+    for column in range(a.channels, a.columns):
+        for row in range(COEFFICIENT_ROWS):
+            terms[row * a.pitch + column] = terms[row * a.pitch + column - a.channels]
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
-    width, size = a.channels, a.channels // a.groups
+    size = a.group_size
     for worker in range(first_worker, last_worker):
-        terms = a.coefficients + worker * COEFFICIENT_ROWS * width
+        terms = a.coefficients + worker * COEFFICIENT_ROWS * a.pitch
         for task in share(a, worker):
             tile = tile_of(a, task)
-            slot = slot_of(a, worker, tile.sample, tile.part)
             if a.stages & REDUCE:
-                clear(slot, 0, SLOT_ROWS * width)
-                for stop in range(tile.begin, tile.end, BLOCK):
-                    end = min(stop + BLOCK, tile.end)
-                    choose_shifts(a, tile, slot, stop, end)
-                    while stop < end:
-                        start, stop = next_rows(tile, stop, end)
-                        add_moments(a, tile, slot, start, stop)
-            if a.stages & FINALIZE and tile.part == 0:
-                for group in range(a.groups):
-                    finalize_moments(a, slot + group * size, size, tile.sample * a.groups + group)
+                slot, row = slot_of(a, worker, tile.sample, tile.part), tile.begin
+                clear(slot, 0, SLOT_ROWS * a.pitch)
+                for spare in range(a.columns, a.pitch):  # or these would keep looking for a shift
+                    slot[SEEN * a.pitch + spare] = 1.0
+                while row < tile.end:
+                    lines = next_lines(a, row, tile.end)
+                    add_moments(a, lines, slot)
+                    row = lines.row
+            for group in range(a.groups if a.stages != REDUCE else 0):
+                statistic = tile.sample * a.groups + group
+                if a.stages & FINALIZE:
+                    entries = slot_of(a, worker, tile.sample, 0) + group * size
+                    moments = merged_moments(a, entries, size)
+                    mean, rstd = finalize_moments(a, statistic, tile.part, moments)
+                else:
+                    mean, rstd = recorded(a, statistic)
+                zoom, centre, slope, rest = centring(a.x, mean, rstd)
+                for channel in range(group * size, (group + 1) * size):
+                    term, (scale, offset) = terms + channel, output_terms(a, channel, slope, rest)
+                    term[ZOOM * a.pitch], term[CENTRE * a.pitch] = zoom, centre
+                    term[SCALE * a.pitch], term[OFFSET * a.pitch] = scale, offset
             if a.stages & APPLY:
-                for group in range(a.groups):
-                    zoom, centre, slope, rest = centring_of(a, tile.sample * a.groups + group)
-                    for channel in range(group * size, (group + 1) * size):
-                        term = terms + channel
-                        term[ZOOM * width], term[CENTRE * width] = zoom, centre
-                        term[SCALE * width], term[OFFSET * width] = output_terms(
-                            a, channel, slope, rest
-                        )
-                write_rows(a, tile, terms, None)
+                write_rows(a, tile, terms, False)
 
 
 @helper
-def write_rows(a: Any, tile: Tile, terms: Pointer, grad: Pointer | None) -> None:
-    """(x · zoom − centre) · scale + offset, which in backward also has a term g · gain."""
-    width, done = a.channels, tile.begin
-    while done < tile.end:
-        start, stop = next_rows(tile, done, tile.end)
-        clear(a.out, done * width, start * width)
-        ahead = stop * width
-        for column in spans(0, width, tile.element_mask):
-            zoom, centre = (terms + ZOOM * width)[column], (terms + CENTRE * width)[column]
-            scale, offset = (terms + SCALE * width)[column], (terms + OFFSET * width)[column]
-            gain = (terms + GAIN * width)[column]
-            for row in range(start, stop):
-                at = masked(column, row * width)
-                prefetch(a.out, ahead)
-                if grad is not None:
-                    prefetch(grad, ahead)
-                prefetch(a.x, ahead)
-                ahead += LANES
-                value = ((a.x + row * width)[at] * zoom - centre) * scale + offset
-                if grad is not None:
-                    value += (grad + row * width)[at] * gain
-                (a.out + row * width)[at] = where(at, value, 0.0)
-        done = stop
-
-
-@helper
-def add_gradient_sums(a: Any, tile: Tile, slot: Pointer, terms: Pointer) -> None:
-    """Σg and Σg · (x · zoom − centre)."""
-    width, stop = a.channels, tile.begin
-    while stop < tile.end:
-        start, stop = next_rows(tile, stop, tile.end)
-        ahead = stop * width
-        for column in spans(0, width, tile.element_mask):
-            zoom, centre = (terms + ZOOM * width)[column], (terms + CENTRE * width)[column]
+def reduce_gradient(a: Any, tile: Tile, slot: Pointer, terms: Pointer, worker: int) -> None:
+    sums, dots, row = slot + GRAD_SUM * a.pitch, slot + GRAD_DOT * a.pitch, tile.begin
+    clear(slot, 0, 2 * a.pitch)
+    repeat_channels(a, terms)
+    while row < tile.end:
+        lines = next_lines(a, row, tile.end)
+        row, ahead = lines.row, lines.ahead
+        for column in spans(0, lines.width, lines.mask):
+            entry, line = in_full(column), lines.start
+            zoom, centre = (terms + ZOOM * a.pitch)[entry], (terms + CENTRE * a.pitch)[entry]
             grad_sum = grad_dot = filled(a.x, 0.0)
-            for row in range(start, stop):
-                at = masked(column, row * width)
+            while line < lines.stop:
+                at = masked(column, line)
                 prefetch(a.grad, ahead)
                 prefetch(a.x, ahead)
-                ahead += LANES
-                g, centred = (a.grad + row * width)[at], (a.x + row * width)[at] * zoom - centre
+                g, centred = (a.grad + line)[at], (a.x + line)[at] * zoom - centre
                 g, centred = where(at, g, 0.0), where(at, centred, 0.0)
                 grad_sum += g
                 grad_dot += g * centred
-            (slot + GRAD_SUM * width)[column] += grad_sum
-            (slot + GRAD_DOT * width)[column] += grad_dot
+                line, ahead = line + lines.width, ahead + LANES
+            sums[entry] += grad_sum
+            dots[entry] += grad_dot
+    for index in range(a.columns - 1, a.channels - 1, -1):
+        sums[index - a.channels] += sums[index]
+        dots[index - a.channels] += dots[index]
+    grad_sums, grad_dots = totals_of(a.totals, worker, a.channels)
+    for at in spans(0, a.channels, None):
+        entry = in_full(at)
+        slope, rest = (terms + SCALE * a.pitch)[entry], (terms + OFFSET * a.pitch)[entry]
+        dot, weight = (
+            dots[entry] * slope + sums[entry] * rest,
+            a.weight[at] if a.weight else filled(a.x, 1.0),
+        )
+        grad_sums[entry] += sums[entry]
+        grad_dots[entry] += dot
+        sums[entry], dots[entry] = sums[entry] * weight, dot * weight
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
-    width, size = a.channels, a.channels // a.groups
-    for worker in range(first_worker, last_worker):
-        terms = a.coefficients + worker * COEFFICIENT_ROWS * width
-        totals = a.totals + worker * 2 * width
+    size = a.group_size
+    for worker in range(first_worker, last_worker if a.stages != COLLECT else 0):
+        terms = a.coefficients + worker * COEFFICIENT_ROWS * a.pitch
         for task in share(a, worker):
             tile = tile_of(a, task)
-            slot = slot_of(a, worker, tile.sample, tile.part)
             for group in range(a.groups):
                 zoom, centre, slope, rest = centring_of(a, tile.sample * a.groups + group)
                 for channel in range(group * size, (group + 1) * size):
                     term = terms + channel
-                    term[ZOOM * width], term[CENTRE * width] = zoom, centre
-                    term[SCALE * width], term[OFFSET * width] = slope, rest
+                    term[ZOOM * a.pitch], term[CENTRE * a.pitch] = zoom, centre
+                    term[SCALE * a.pitch], term[OFFSET * a.pitch] = slope, rest
             if a.stages & REDUCE:
-                clear(slot, 0, 2 * width)
-                add_gradient_sums(a, tile, slot, terms)
-                for at in spans(0, width, None):
-                    grad_sum = (slot + GRAD_SUM * width)[at]
-                    grad_dot = (slot + GRAD_DOT * width)[at] * (terms + SCALE * width)[at]
-                    grad_dot += grad_sum * (terms + OFFSET * width)[at]
-                    weight = a.weight[at] if a.weight else filled(a.x, 1.0)
-                    (slot + GRAD_SUM * width)[at] = grad_sum * weight
-                    (slot + GRAD_DOT * width)[at] = grad_dot * weight
-                    (totals + GRAD_SUM * width)[at] += grad_sum
-                    (totals + GRAD_DOT * width)[at] += grad_dot
-            if a.stages & FINALIZE and tile.part == 0:
-                for group in range(a.groups):
-                    finalize_gradient(a, slot + group * size, size, tile.sample * a.groups + group)
+                reduce_gradient(a, tile, slot_of(a, worker, tile.sample, tile.part), terms, worker)
+            for group in range(a.groups if a.stages != REDUCE else 0):
+                first, statistic = group * size, tile.sample * a.groups + group
+                sums = merged_sums(a, slot_of(a, worker, tile.sample, 0) + first, size)
+                slope, rest = terms[SCALE * a.pitch + first], terms[OFFSET * a.pitch + first]
+                rstd, scale, offset = gradient_terms(a, statistic, tile.part, sums, slope, rest)
+                for channel in range(first, first + size):
+                    term = terms + channel
+                    term[SCALE * a.pitch], term[OFFSET * a.pitch] = scale, offset
+                    term[GAIN * a.pitch] = rstd * weight_of(a, channel)
             if a.stages & APPLY:
-                for group in range(a.groups):
-                    statistic = tile.sample * a.groups + group
-                    for channel in range(group * size, (group + 1) * size):
-                        term = terms + channel
-                        slope, rest = term[SCALE * width], term[OFFSET * width]
-                        gain, scale, offset = gradient_terms(a, statistic, channel, slope, rest)
-                        term[GAIN * width], term[SCALE * width] = gain, scale
-                        term[OFFSET * width] = offset
-                write_rows(a, tile, terms, a.grad)
+                write_rows(a, tile, terms, True)
+    if a.stages & COLLECT:
+        collect(a, a.channels)

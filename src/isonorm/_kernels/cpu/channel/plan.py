@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -11,38 +12,33 @@ from isonorm._core.layouts import ChannelView, channel_view, viewed_as_channels
 from isonorm._core.statistics import COLUMNS, computed_dtype
 
 from ...memory import dense, stored_as
-from ..launch import APPLY, FINALIZE, REDUCE, count_workers, launch, scratch
-from ..simd import Pointer
-from . import first, last
+from ..launch import REDUCE, count_workers, in_vectors, launch, scratch
+from ..simd import LANES, Pointer
+from ..totals import new_gradients, new_totals, then_collect
+from . import few, first, last
 from .tables import SLOT_ROWS, Arguments
 
-_GAP = 16  # between slots, so that two threads never write to one cache line
+FEW_VALUES = 32  # up to here, a statistic is quicker without vectors
+_MOST_COLUMNS = 20 * LANES  # of a line of several rows
+_LEAST_LINES = 64  # in a task, to pay for the further columns
 
 
 class Plan(NamedTuple):
     view: ChannelView
+    kernels: ModuleType
+    real: torch.dtype  # the precision of parameters
     table_shape: tuple[int, ...]  # of a table of statistics, less its columns
     workers: int
     tasks: int
     parts: int
-    table_size: int
-    sizes: tuple[int, int, int, int, bool, int, int]  # the leading fields of `Arguments`
-
-
-class Backward(NamedTuple):
-    """The buffers that only backward has."""
-
-    grad: Tensor | None = None
-    projections: Pointer = None
-    totals: Pointer = None
-
-
-_FORWARD = Backward()
+    pitch: int
+    slots: int
+    sizes: tuple[int, ...]  # the leading fields of `Arguments`
 
 
 def plan_for(x: Tensor, groups: int | None) -> tuple[Tensor, Plan]:
     """`x`, copied if no kernel can address it as it is, and its plan."""
-    plan = _plan(x.shape, x.stride(), groups, torch.get_num_threads())
+    plan = _plan(x.shape, x.stride(), x.dtype, groups, torch.get_num_threads())
     if plan is None or x.is_neg():
         return plan_for(viewed_as_channels(x, groups is None)[0], groups)
     return x, plan
@@ -50,69 +46,118 @@ def plan_for(x: Tensor, groups: int | None) -> tuple[Tensor, Plan]:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    shape: torch.Size, strides: tuple[int, ...], groups: int | None, threads: int
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    groups: int | None,
+    threads: int,
 ) -> Plan | None:
-    view, workers = (
-        channel_view(shape, strides, groups is None),
-        count_workers(shape.numel(), threads),
-    )
+    pooled, workers = groups is None, count_workers(shape.numel(), threads)
+    view = channel_view(shape, strides, pooled)
     if view is None:
         return None
     samples, channels, positions, channels_last, _ = view
     if groups is not None and (groups < 1 or channels % groups):
         raise RuntimeError(f"a kernel cannot split {channels} channels in {groups} groups.")
     table_shape = (channels,) if groups is None else (samples, groups)
+    groups = groups or channels
+    size = channels // groups
+    kernels = last if channels_last else first
+    # Without positions, `last` too would merge a group's channels one at a time.
+    if not pooled and size * positions <= (FEW_VALUES**2 if positions == 1 else FEW_VALUES):
+        kernels = few
     # A unit is the least data that holds whole statistics. If there are too few to keep every
     # worker equally busy, each is cut in parts.
-    units = samples if channels_last else math.prod(table_shape)
-    parts = workers // math.gcd(units, workers) if units < 4 * workers else 1
-    slots = workers if parts == 1 else parts * (1 if groups is None else samples)
-    slot_size = SLOT_ROWS * channels + _GAP
-    sizes = samples, channels, positions, groups or channels, groups is None, parts, slot_size
-    return Plan(view, table_shape, workers, units * parts, parts, slots * slot_size, sizes)
+    units = samples if kernels is last else math.prod(table_shape)
+    is_cut = units < 4 * workers and kernels is not few
+    parts = workers // math.gcd(units, workers) if is_cut else 1
+    slots = workers if parts == 1 else parts * (1 if pooled else samples)
+    columns = channels * (_rows_per_line(channels, positions // parts) if kernels is last else 1)
+    pitch = in_vectors(columns)
+    sizes = *view[:4], groups, size, pooled, parts, columns, pitch
+    real, tasks = computed_dtype(dtype), units * parts
+    return Plan(view, kernels, real, table_shape, workers, tasks, parts, pitch, slots, sizes)
 
 
-def run(
+def _rows_per_line(channels: int, rows: int) -> int:
+    """The most rows that together leave the smallest share of their vectors empty."""
+    most = max(min(LANES, _MOST_COLUMNS // channels, rows // _LEAST_LINES), 1)
+    return min(range(most, 0, -1), key=lambda count: in_vectors(count * channels) / count)
+
+
+def forward(
     plan: Plan,
     stages: int,
     x: Tensor,
+    y: Tensor | None,
     mask: Tensor | None,
     statistics: Tensor,
-    backward: Backward = _FORWARD,
-    *,
-    out: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 0.0,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
 ) -> None:
-    """Run stages of forward, or of `backward`."""
-    (samples, channels, _, channels_last, order), table_shape, workers = plan[:3]
-    dtype, real = x.dtype, computed_dtype(x.dtype)
-    mask_channels = 1 if mask is None or mask.shape[1] == 1 else channels
-    if mask is not None:
-        shape = x.shape
-        mask = stored_as(mask, (shape[0], mask_channels, *shape[2:]), order)
-    has_extents = mask is not None and mask_channels == 1 and not channels_last
-    arguments = Arguments(
-        *plan.sizes,
-        mask_channels=mask_channels,
-        eps=eps,
-        x=x,
-        grad=backward.grad,
-        out=out,
-        mask=mask,
-        extents=scratch(workers * samples * first.EXTENT_SIZE) if has_extents else None,
-        weight=dense(weight, real, channels),
-        bias=dense(bias, real, channels),
-        statistics=dense(statistics, torch.float64, math.prod(table_shape) * COLUMNS),
-        projections=backward.projections,
-        table=scratch(plan.table_size),
-        totals=backward.totals,
-        coefficients=scratch(workers * last.COEFFICIENT_ROWS * channels) if channels_last else None,
+    arguments = Arguments(*_fields(plan, x, y, mask, statistics, weight, bias, eps))
+    launch(
+        plan.kernels.forward, x.dtype, arguments, plan.tasks, plan.workers, _rounds(plan, stages)
     )
-    layout = last if channels_last else first
-    kernel = layout.forward if backward is _FORWARD else layout.backward
-    # Tasks that share a statistic must all finish a stage before any starts the next.
-    for stage in (stages,) if plan.parts == 1 else (REDUCE, FINALIZE, APPLY):
-        if stage & stages:
-            launch(kernel, dtype, arguments, plan.tasks, workers, stage)
+
+
+def backward(
+    plan: Plan,
+    stages: int,
+    x: Tensor,
+    dx: Tensor | None,
+    mask: Tensor | None,
+    statistics: Tensor,
+    weight: Tensor | None,
+    grad: Tensor,
+    projections: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """If the stages reduce, the gradients of weight and bias."""
+    fields = *_fields(plan, x, dx, mask, statistics, weight, None, 0.0), grad, projections
+    channels, workers, rounds = plan.view.channels, plan.workers, _rounds(plan, stages)
+    grads: tuple[Tensor, ...] = ()
+    if stages & REDUCE:
+        grads, rounds = new_gradients(x, plan.real, channels), then_collect(rounds, workers)
+        fields += new_totals(workers, channels), *grads
+    launch(plan.kernels.backward, x.dtype, Arguments(*fields), plan.tasks, workers, rounds)
+    return grads
+
+
+def _rounds(plan: Plan, stages: int) -> tuple[int, ...]:
+    """Tasks that share a statistic must all have their sums before any goes on."""
+    return (REDUCE, stages - REDUCE) if plan.parts > 1 and stages & REDUCE else (stages,)
+
+
+def _fields(
+    plan: Plan,
+    x: Tensor,
+    out: Tensor | None,
+    mask: Tensor | None,
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Pointer, ...]:
+    """The fields of `Arguments` that both directions have."""
+    (samples, channels, _, _, order), kernels, real, table_shape, workers, *_ = plan
+    mask_channels, extents = 1, None
+    if mask is not None:
+        shape, mask_channels = x.shape, 1 if mask.shape[1] == 1 else channels
+        mask = stored_as(mask, (shape[0], mask_channels, *shape[2:]), order)
+        if mask_channels == 1 and kernels is first:
+            extents = scratch(workers * samples * first.EXTENT_SIZE)
+    return (
+        *plan.sizes,
+        mask_channels,
+        eps,
+        x,
+        out,
+        mask,
+        dense(weight, real, channels),
+        dense(bias, real, channels),
+        dense(statistics, torch.float64, math.prod(table_shape) * COLUMNS),
+        scratch(plan.slots * SLOT_ROWS * plan.pitch),
+        extents,
+        scratch(workers * last.COEFFICIENT_ROWS * plan.pitch) if kernels is last else None,
+    )

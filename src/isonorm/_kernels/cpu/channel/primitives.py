@@ -12,9 +12,8 @@ from torch import Tensor
 from isonorm._core.statistics import COLUMNS, groups_of
 
 from ...memory import dense, gradient_like, output_like
-from ..launch import ALL_STAGES, APPLY, FINALIZE, REDUCE, scratch
-from ..totals import new_totals, parameter_gradients
-from .plan import Backward, plan_for, run
+from ..launch import ALL_STAGES, APPLY, FINALIZE, REDUCE
+from .plan import backward, forward, plan_for
 
 
 def normalize(
@@ -28,7 +27,7 @@ def normalize(
     """`moments` and `apply` in one, while the data is in cache: the output and the statistics."""
     x, plan = plan_for(x, groups)
     y, statistics = output_like(x), x.new_empty((*plan.table_shape, COLUMNS), dtype=torch.float64)
-    run(plan, ALL_STAGES, x, mask, statistics, out=y, weight=weight, bias=bias, eps=eps)
+    forward(plan, ALL_STAGES, x, y, mask, statistics, weight, bias, eps)
     return y, statistics
 
 
@@ -36,7 +35,7 @@ def moments(x: Tensor, mask: Tensor | None, groups: int | None, eps: float) -> T
     """The table of statistics."""
     x, plan = plan_for(x, groups)
     statistics = x.new_empty((*plan.table_shape, COLUMNS), dtype=torch.float64)
-    run(plan, REDUCE | FINALIZE, x, mask, statistics, eps=eps)
+    forward(plan, REDUCE | FINALIZE, x, None, mask, statistics, None, None, eps)
     return statistics
 
 
@@ -46,7 +45,7 @@ def apply(
     """Normalize by given statistics."""
     x, plan = plan_for(x, groups_of(statistics))
     y = output_like(x)
-    run(plan, APPLY, x, mask, statistics, out=y, weight=weight, bias=bias)
+    forward(plan, APPLY, x, y, mask, statistics, weight, bias, 0.0)
     return y
 
 
@@ -55,12 +54,10 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`grad_sums` and `grad_apply` in one: the gradients of input, weight and bias."""
     x, plan = plan_for(x, groups_of(statistics))
-    dx, totals = output_like(x), new_totals(plan.workers, plan.view.channels)
-    backward = Backward(
-        gradient_like(x, grad, spare=dx), scratch(2 * math.prod(plan.table_shape)), totals
-    )
-    run(plan, ALL_STAGES, x, mask, statistics, backward, out=dx, weight=weight)
-    return dx, *parameter_gradients(x, totals, plan.view.channels)
+    dx = output_like(x)
+    grad = gradient_like(x, grad, spare=dx)
+    dw, db = backward(plan, ALL_STAGES, x, dx, mask, statistics, weight, grad, None)
+    return dx, dw, db
 
 
 def grad_sums(
@@ -69,10 +66,9 @@ def grad_sums(
     """The means of g·w and g·w·x̂ for each statistic, and the gradients of weight and bias."""
     x, plan = plan_for(x, groups_of(statistics))
     projections = x.new_empty((*plan.table_shape, 2), dtype=torch.float64)
-    totals = new_totals(plan.workers, plan.view.channels)
-    backward = Backward(gradient_like(x, grad, spare=None), projections, totals)
-    run(plan, REDUCE | FINALIZE, x, mask, statistics, backward, weight=weight)
-    return projections, *parameter_gradients(x, totals, plan.view.channels)
+    grad = gradient_like(x, grad, spare=None)
+    dw, db = backward(plan, REDUCE | FINALIZE, x, None, mask, statistics, weight, grad, projections)
+    return projections, dw, db
 
 
 def grad_apply(
@@ -86,6 +82,5 @@ def grad_apply(
     """The input gradient, given the means from `grad_sums`."""
     x, plan = plan_for(x, groups_of(statistics))
     dx, means = output_like(x), dense(projections, torch.float64, 2 * math.prod(plan.table_shape))
-    backward = Backward(gradient_like(x, grad, spare=dx), means)
-    run(plan, APPLY, x, mask, statistics, backward, out=dx, weight=weight)
+    backward(plan, APPLY, x, dx, mask, statistics, weight, gradient_like(x, grad, spare=dx), means)
     return dx

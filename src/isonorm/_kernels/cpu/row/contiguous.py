@@ -1,139 +1,161 @@
-"""Kernels for contiguous rows. Each row is read from memory once, and then from the cache.
+"""Kernels for contiguous rows. A batch of rows is read from memory once, and then from the cache.
 
-Backward computes a row's statistics again, which costs less than saving them.
+Backward sums a row's statistics again beside its gradient, which costs less than saving them.
 """
 
 from typing import Any
 
-from isonorm._core.statistics import LAYER, RMS
+from isonorm._core.statistics import LAYER
 
 from ..compiler import inline
-from ..launch import share
-from ..moments import (
-    ATTEMPTS,
-    NARROW_BLOCK,
-    NARROW_STEPS,
-    Moments,
-    add_run,
-    better_zoom,
-    centring,
-    retry,
-)
+from ..launch import APPLY, COLLECT, share
+from ..moments import NARROW_BLOCK, NARROW_STEPS
 from ..rows import row_mask
-from ..simd import Pointer, clear, count_valid, filled, prefetch, spans, total, where
-from ..totals import GRAD_DOT, GRAD_SUM
-from .formulas import reciprocal
+from ..simd import (
+    AHEAD,
+    LANES,
+    Pointer,
+    both_totals,
+    clear,
+    count_valid,
+    filled,
+    in_full,
+    on_stack,
+    prefetch,
+    spans,
+    where,
+    whole_spans,
+)
+from ..totals import collect, totals_of
+from .statistics import ATTEMPTS, SUMS, TERMS, Table, finalize, forget, recalibrate, reset, table_in
+
+_SUMS_ROOM, _TERMS_ROOM = SUMS * LANES, TERMS * LANES
 
 
 @inline
-def centred_squares(a: Any, x: Pointer, mask: Pointer) -> tuple[float, float, float, float]:
-    """The count, the mean, Σ((x − mean) · zoom)², and the zoom."""
-    fresh = moments = Moments(1.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # most rows have a mean near 0
-    for _ in range(ATTEMPTS):
-        moments = add_run(fresh, x, 0, a.width, mask)
-        again, fresh = retry(x, moments, a.eps)
-        if not again:
+def sum_row(a: Any, table: Table, entry: int, row: int, columns: range, with_grad: bool) -> None:
+    """Put the sums over some columns of a row in an entry of the table."""
+    is_read, mask = row_mask(a, row)
+    start, zoom, shift = row * a.width, table.zoom[entry], table.shift[entry]
+    x, grad = a.x + start, a.grad + start
+    block, stop = columns.start, columns.stop if is_read else 0
+    size, sum1, sum2, grad_sum, grad_dot = 0, 0.0, 0.0, 0.0, 0.0
+    while block < stop:
+        deviations = squares = sums = dots = filled(x, 0.0)
+        for at in spans(block, min(block + NARROW_BLOCK, stop), mask):
+            prefetch(x + AHEAD, at)
+            deviation = where(at, x[at] * zoom - shift, 0.0)
+            size += count_valid(at)
+            deviations += deviation
+            squares += deviation * deviation
+            if with_grad:
+                prefetch(grad + AHEAD, at)
+                g = grad[at]
+                g = where(at, g * a.weight[at] if a.weight else g, 0.0)
+                sums += g
+                dots += g * deviation
+        more, grad_more = both_totals(deviations, squares), both_totals(sums, dots)
+        sum1, sum2 = sum1 + more[0], sum2 + more[1]
+        grad_sum, grad_dot = grad_sum + grad_more[0], grad_dot + grad_more[1]
+        block += NARROW_BLOCK
+    if a.rule != LAYER:
+        sum1 = grad_sum = 0.0
+    table.size[entry], table.sum1[entry], table.sum2[entry] = size, sum1, sum2
+    if with_grad:
+        table.grad_sum[entry], table.grad_dot[entry] = grad_sum, grad_dot
+
+
+@inline
+def reduce_batch(a: Any, table: Table, rows: range, columns: range, with_grad: bool) -> None:
+    reset(table, LANES)
+    forget(table, LANES)
+    for attempt in range(1, ATTEMPTS + 1):
+        for row in rows:
+            sum_row(a, table, row - rows.start, row, columns, with_grad)
+        if attempt == ATTEMPTS or not recalibrate(a, table, LANES):
             break
-    rest = moments.sum1 / max(moments.size, 1.0)
-    mean, squares = moments.shift + rest, moments.sum2 - moments.sum1 * rest
-    if moments.zoom != 1.0:
-        mean /= moments.zoom
-    return moments.size, mean, 0.0 if squares < 0.0 else squares, moments.zoom
 
 
 @inline
-def plain_squares(a: Any, x: Pointer, mask: Pointer) -> tuple[float, float, float, float]:
-    zoom = 1.0
-    while True:
-        count, squares = 0, 0.0
-        for block in range(0, a.width, NARROW_BLOCK):
-            recent = filled(x, 0.0)
-            for at in spans(block, min(block + NARROW_BLOCK, a.width), mask):
-                value = where(at, x[at] * zoom, 0.0)
-                count += count_valid(at)
-                recent += value * value
-            squares += total(recent)
-        floor = abs(a.eps) * count if a.rule == RMS else 0.0
-        better = better_zoom(x, zoom, squares + floor, 0.0)
-        if better == zoom:
-            return float(count), 0.0, squares, zoom
-        zoom = better
-
-
-@inline
-def statistics(a: Any, x: Pointer, mask: Pointer) -> tuple[float, float, float]:
-    """The mean, the reciprocal of the denominator, and the pull."""
-    sums = centred_squares(a, x, mask) if a.rule == LAYER else plain_squares(a, x, mask)
-    count, mean, squares, zoom = sums
-    rstd, pull = reciprocal(a, count, squares, zoom)
-    return mean, rstd, pull
+def write_output(a: Any, table: Table, entry: int, row: int, columns: range) -> None:
+    x, y = a.x + row * a.width, a.out + row * a.width
+    is_read, mask = row_mask(a, row)
+    if not is_read:
+        clear(y, columns.start, columns.stop)
+        return
+    zoom, shift = table.zoom[entry], table.shift[entry]
+    slope, rest = table.slope[entry], table.rest[entry]
+    for at in spans(columns.start, columns.stop, mask):
+        prefetch(y + AHEAD, at)
+        value = (x[at] * zoom - shift) * slope + rest
+        if a.weight:
+            value *= a.weight[at]
+        if a.bias:
+            value += a.bias[at]
+        y[at] = where(at, value, 0.0)
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
+    table = table_in(on_stack(None, _SUMS_ROOM), on_stack(a.weight, _TERMS_ROOM), LANES)
     for worker in range(first_worker, last_worker):
-        for row in share(a, worker):
-            x, y = a.x + row * a.width, a.out + row * a.width
-            is_read, mask = row_mask(a, row)
-            if not is_read:
-                clear(y, 0, a.width)
-                continue
-            mean, rstd, _ = statistics(a, x, mask)
-            zoom, centre, slope, rest = centring(x, mean, rstd)
-            for at in spans(0, a.width, mask):
-                prefetch(x + a.width, at)
-                value = (x[at] * zoom - centre) * slope + rest
-                if a.weight:
-                    value *= a.weight[at]
-                if a.bias:
-                    value += a.bias[at]
-                y[at] = where(at, value, 0.0)
+        rows = share(a, worker)
+        for first in range(rows.start, rows.stop, a.batch):
+            batch = range(first, min(first + a.batch, rows.stop))
+            reduce_batch(a, table, batch, range(a.width), False)
+            finalize(a, table, LANES)
+            for row in batch:
+                write_output(a, table, row - first, row, range(a.width))
 
 
 @inline
-def backward_row(a: Any, row: int, mask: Pointer, recent: Pointer) -> None:
+def write_gradient(
+    a: Any, table: Table, entry: int, row: int, columns: range, sums: Pointer, dots: Pointer
+) -> None:
+    """Write dx, and add g to `sums` and g·x̂ to `dots`: each only if it is asked for."""
     x, grad, dx = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
-    mean, rstd, pull = statistics(a, x, mask)
-    zoom, centre, slope, rest = centring(x, mean, rstd)
-    grad_sum = grad_dot = 0.0
-    for block in range(0, a.width, NARROW_BLOCK):
-        sums = dots = filled(x, 0.0)
-        for at in spans(block, min(block + NARROW_BLOCK, a.width), mask):
-            prefetch(x + a.width, at)
-            g, output = grad[at], (x[at] * zoom - centre) * slope + rest
-            g, output = where(at, g, 0.0), where(at, output, 0.0)
-            if a.totals:
-                (recent + GRAD_DOT * a.width)[at] += g * output
-                if a.rule == LAYER:
-                    (recent + GRAD_SUM * a.width)[at] += g
-            if a.weight:
-                g *= a.weight[at]
-            sums += g
-            dots += g * output
-        grad_sum, grad_dot = grad_sum + total(sums), grad_dot + total(dots)
-    if not a.out:
+    is_read, mask = row_mask(a, row)
+    if not is_read:
+        clear(dx, columns.start, columns.stop if a.out else 0)
         return
-    along_ones, along_output = grad_sum * pull if a.rule == LAYER else 0.0, grad_dot * pull
-    scale, offset = -along_output * slope, -along_ones - along_output * rest
-    for at in spans(0, a.width, mask):
-        prefetch(grad + a.width, at)
-        g, through_statistics = grad[at], (x[at] * zoom - centre) * scale + offset
-        if a.weight:
-            g *= a.weight[at]
-        dx[at] = where(at, (g + through_statistics) * rstd, 0.0)
+    zoom, shift = table.zoom[entry], table.shift[entry]
+    slope, rest, rstd = table.slope[entry], table.rest[entry], table.rstd[entry]
+    is_block = columns.stop - columns.start < a.width
+    along_ones, along_output = table.along_ones[entry], table.along_output[entry]
+    for at in spans(columns.start, columns.stop, mask):
+        if is_block:  # the next row's is due next, and this one was summed long ago
+            prefetch(x + a.width, at)
+            prefetch(grad + a.width, at)
+        g, output = grad[at], (x[at] * zoom - shift) * slope + rest
+        if a.weight_grad:
+            dots[in_full(at)] += where(at, g * output, 0.0)
+            if a.rule == LAYER:
+                sums[in_full(at)] += where(at, g, 0.0)
+        if a.out:
+            prefetch(dx + (a.width if is_block else AHEAD), at)
+            g = g * a.weight[at] if a.weight else g
+            dx[at] = where(at, (g - along_ones - output * along_output) * rstd, 0.0)
+
+
+@inline
+def carry(recent: Pointer, totals: Pointer, size: int) -> None:
+    for at in whole_spans(0, size):
+        totals[at] += recent[at]
+        recent[at] = 0.0
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
-    for worker in range(first_worker, last_worker):
-        totals, recent = a.totals + worker * 2 * a.width, a.recent + worker * 2 * a.width
-        rows = share(a, worker)
-        for block in range(rows.start, rows.stop, NARROW_STEPS):
-            for row in range(block, min(block + NARROW_STEPS, rows.stop)):
-                is_read, mask = row_mask(a, row)
-                if is_read:
-                    backward_row(a, row, mask, recent)
-                elif a.out:
-                    clear(a.out + row * a.width, 0, a.width)
-            if a.totals:
-                for at in spans(0, 2 * a.width, None):
-                    totals[at] += recent[at]
-                    recent[at] = 0.0
+    table = table_in(on_stack(None, _SUMS_ROOM), on_stack(a.weight, _TERMS_ROOM), LANES)
+    for worker in range(first_worker, last_worker if a.stages & APPLY else 0):
+        rows, (sums, dots) = share(a, worker), totals_of(a.recent, worker, a.width)
+        for first in range(rows.start, rows.stop, a.batch):
+            batch = range(first, min(first + a.batch, rows.stop))
+            reduce_batch(a, table, batch, range(a.width), True)
+            finalize(a, table, LANES)
+            for row in batch:
+                write_gradient(a, table, row - first, row, range(a.width), sums, dots)
+            done = batch.stop
+            if a.weight_grad and (done == rows.stop or (done - rows.start) % NARROW_STEPS == 0):
+                totals = totals_of(a.totals, worker, a.width)[0]
+                carry(sums, totals, 2 * (a.width + -a.width % LANES))
+    if a.stages & COLLECT:
+        collect(a, a.width)

@@ -1,13 +1,15 @@
 """The row family's primitives. A mask is bool, and of the input's rank. Inputs are not empty."""
 
+import torch
 from torch import Tensor
 
 from ...memory import dense, gradient_like, output_like
-from ..launch import launch, scratch
-from ..rows import plan_for
-from ..totals import new_totals, parameter_gradients
-from . import contiguous, strided
-from .formulas import Arguments
+from ..launch import ALL_STAGES, count_workers, in_vectors, launch, scratch
+from ..rows import LONG_ROW, plan_for
+from ..totals import new_gradients, new_totals, then_collect
+from . import contiguous, split, strided
+from .arguments import Arguments
+from .statistics import SUMS, TERMS
 
 
 def normalize(
@@ -19,18 +21,17 @@ def normalize(
     rule: int,
     eps: float,
 ) -> Tensor:
-    x, plan = plan_for(x, dims, weight is not None or bias is not None)
-    view, tasks, workers, real, _ = plan
+    x, plan = plan_for(x, dims, weight is not None or bias is not None, mask is None)
+    view, tasks, workers, _, in_strips, real, _ = plan
     y = output_like(x)
-    parameters = dense(weight, real, view.width), dense(bias, real, view.width)
-    arguments = Arguments(*plan.rows(x, mask), rule, eps, x, y, *parameters)
-    launch(
-        contiguous.forward if view.inner == 1 else strided.forward,
-        x.dtype,
-        arguments,
-        tasks,
-        workers,
-    )
+    weight, bias = dense(weight, real, view.width), dense(bias, real, view.width)
+    arguments = Arguments(*plan.rows(x, mask), rule, eps, x, y, weight, bias)
+    if in_strips:
+        launch(strided.forward, x.dtype, arguments, tasks, workers)
+    elif not plan.is_split():
+        launch(contiguous.forward, x.dtype, arguments, tasks, workers)
+    else:
+        _launch_split(split.forward, arguments, tasks)
     return y
 
 
@@ -46,19 +47,27 @@ def gradients(
     for_parameters: bool,
 ) -> tuple[Tensor, ...]:
     """The input's gradient if it is asked for, and then those of weight and bias if they are."""
-    x, plan = plan_for(x, dims, weight is not None or for_parameters)
-    view, tasks, workers, real, _ = plan
+    x, plan = plan_for(x, dims, weight is not None or for_parameters, mask is None)
+    view, tasks, workers, _, in_strips, real, _ = plan
+    width = view.width
     dx = output_like(x) if for_input else None
-    grad, weight = gradient_like(x, grad, spare=dx), dense(weight, real, view.width)
-    totals = new_totals(workers, view.width) if for_parameters else None
-    recent = scratch(len(totals)) if totals and view.inner == 1 else None
-    arguments = Arguments(*plan.rows(x, mask), rule, eps, x, dx, weight, None, grad, totals, recent)
-    launch(
-        contiguous.backward if view.inner == 1 else strided.backward,
-        x.dtype,
-        arguments,
-        tasks,
-        workers,
-    )
-    parameters = () if totals is None else parameter_gradients(x, totals, view.width)
-    return parameters if dx is None else (dx, *parameters)
+    grad, weight = gradient_like(x, grad, dx), dense(weight, real, width)
+    grads = new_gradients(x, real, width) if for_parameters else ()
+    fields = *plan.rows(x, mask), rule, eps, x, dx, weight, None, grad, *grads
+    kernel = strided.backward if in_strips else contiguous.backward
+    if width >= LONG_ROW and not in_strips and (for_parameters or plan.is_split()):
+        _launch_split(split.backward, Arguments(*fields), tasks)
+    elif for_parameters:
+        totals = new_totals(workers, width)
+        arguments = Arguments(*fields, totals, None if in_strips else totals[:])
+        launch(kernel, x.dtype, arguments, tasks, workers, then_collect((ALL_STAGES,), workers))
+    else:
+        launch(kernel, x.dtype, Arguments(*fields), tasks, workers)
+    return grads if dx is None else (dx, *grads)
+
+
+def _launch_split(kernel: object, arguments: Arguments, rows: int) -> None:
+    workers = count_workers(rows * arguments.width, torch.get_num_threads())
+    entries = (workers + 1) * in_vectors(rows)
+    arguments = arguments._replace(sums=scratch(SUMS * entries), terms=scratch(TERMS * entries))
+    launch(kernel, arguments.x.dtype, arguments, rows, workers, split.ROUNDS)

@@ -1,132 +1,124 @@
 """Kernels for statistics that lie side by side, such as those over the channels of NCHW.
 
-Each lane has its own statistic and cannot start again alone, so statistics are summed in float64.
+A strip is summed a few rows at a time, a column of vectors after another, so that a column's sums
+stay in registers. It is written a row at a time, so that a parameter's gradient does.
 """
 
 from typing import Any
 
-from isonorm._core.statistics import LAYER, RMS
+from isonorm._core.statistics import LAYER
 
 from ..compiler import inline
-from ..launch import share
-from ..moments import NARROW_STEPS, is_float32
-from ..rows import STRIP_AHEAD, strip_of
+from ..launch import APPLY, COLLECT, share
+from ..rows import STRIP
 from ..simd import (
+    LANES,
     Pointer,
-    at_least,
-    choose,
+    both_totals,
     filled,
-    magnitude,
+    in_full,
     masked,
+    on_stack,
     prefetch,
     spans,
-    total,
     where,
-    wide,
 )
-from ..totals import GRAD_DOT, GRAD_SUM
-from .formulas import reciprocal
+from ..strips import ROWS_AT_ONCE, TURNING_ROOM, Strip, ahead_of, close_strip, open_strip
+from ..totals import collect, totals_of
+from .statistics import ATTEMPTS, SUMS, TERMS, Table, finalize, forget, recalibrate, reset, table_in
+
+_STEP = STRIP + LANES  # not a power of two, or the table's arrays would evict each other
+_SUMS_ROOM, _TERMS_ROOM = SUMS * _STEP, TERMS * _STEP
 
 
 @inline
-def statistics(a: Any, x: Pointer, strip: Any, mask: Pointer) -> tuple[Any, Any, Any]:
-    """Per lane: the mean, the reciprocal of the denominator, and the pull."""
-    zoom = wide(1.0)
-    if not is_float32(x):  # only float64 can outgrow its own squares
-        size = wide(abs(a.eps) ** 0.5 if a.rule in (LAYER, RMS) else abs(a.eps))
-        for d in range(a.width):
-            at = masked(strip, d * a.mask_step)
-            size = at_least(size, where(at, magnitude((x + d * a.inner)[at]), 0.0))
-        zoom = choose(size > 2.0**400, 2.0**-600, choose(size < 2.0**-400, 2.0**600, 1.0))
-
-    mean, count, squares = wide(0.0), wide(a.width), wide(0.0)
-    if mask:
-        for d in range(a.width):
-            count = where(masked(strip, d * a.mask_step), count, count - 1.0)
-    if a.rule == LAYER:
-        for _ in range(2):  # the first round finds the mean, and the second the squares about it
-            deviations = squares = wide(0.0)
-            for d in range(a.width):
-                at = masked(strip, d * a.mask_step)
-                prefetch(x, d * a.inner + STRIP_AHEAD)
-                deviation = where(at, (x + d * a.inner)[at] * zoom - mean, 0.0)
+def sum_strip(a: Any, table: Table, strip: Strip, with_grad: bool) -> None:
+    forget(table, strip.lanes)
+    for block in range(0, a.width, ROWS_AT_ONCE):
+        ahead = ahead_of(a, strip, block)
+        for column in spans(0, strip.lanes, strip.mask):
+            entry = in_full(column)
+            zoom, shift = table.zoom[entry], table.shift[entry]
+            size = deviations = squares = sums = dots = filled(a.x, 0.0)
+            for d in range(block, min(block + ROWS_AT_ONCE, a.width)):
+                at, row = masked(column, d * a.mask_step), d * strip.step
+                prefetch(strip.x + (row + ahead), at)
+                deviation = where(at, (strip.x + row)[at] * zoom - shift, 0.0)
+                size = where(at, size + 1.0, size)
                 deviations += deviation
                 squares += deviation * deviation
-            rest = deviations / at_least(count, 1.0)
-            mean, squares = mean + rest, at_least(squares - deviations * rest, 0.0)
-    else:
-        for d in range(a.width):
-            at = masked(strip, d * a.mask_step)
-            prefetch(x, d * a.inner + STRIP_AHEAD)
-            value = where(at, (x + d * a.inner)[at], 0.0) * zoom
-            squares += value * value
-    rstd, pull = reciprocal(a, count, squares, zoom)
-    return mean / zoom, rstd, pull
+                if with_grad:
+                    prefetch(strip.grad + (row + ahead), at)
+                    g = where(at, (strip.grad + row)[at] * (a.weight[d] if a.weight else 1.0), 0.0)
+                    sums += g
+                    dots += g * deviation
+            table.size[entry] += size
+            table.sum2[entry] += squares
+            table.grad_dot[entry] += dots
+            if a.rule == LAYER:
+                table.sum1[entry] += deviations
+                table.grad_sum[entry] += sums
 
 
 @inline
-def centring(x: Pointer, mean: Any, rstd: Any) -> tuple[Any, Any, Any, Any]:
-    """`moments.centring` for a vector of statistics, with three zooms to choose from."""
-    tiny = choose(magnitude(mean) < 1.0, rstd, 0.0) > 2.0**60
-    zoom = choose(rstd < 2.0**-60, 2.0**-60, choose(tiny, 2.0**60, 1.0))
-    slope = rstd / zoom
-    if is_float32(x):
-        slope = choose(slope > 2.0**127, 2.0**127, slope)
-    centre = filled(x, mean * zoom)
-    return filled(x, zoom), centre, filled(x, slope), filled(x, (centre - mean * zoom) * slope)
+def reduce_strip(a: Any, table: Table, strip: Strip, with_grad: bool) -> None:
+    reset(table, strip.lanes)
+    for attempt in range(1, ATTEMPTS + 1):
+        sum_strip(a, table, strip, with_grad)
+        if attempt == ATTEMPTS or not recalibrate(a, table, strip.lanes):
+            break
+    finalize(a, table, strip.lanes)
+
+
+@inline
+def normalized(table: Table, x: Pointer, at: Any) -> Any:
+    entry = in_full(at)
+    return (x[at] * table.zoom[entry] - table.shift[entry]) * table.slope[entry] + table.rest[entry]
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
+    table = table_in(on_stack(None, _SUMS_ROOM), on_stack(a.weight, _TERMS_ROOM), _STEP)
+    room = on_stack(a.x, TURNING_ROOM)
     for worker in range(first_worker, last_worker):
         for task in share(a, worker):
-            start, lanes, mask = strip_of(a, task)
-            x, y = a.x + start, a.out + start
-            for strip in spans(0, lanes, mask):
-                mean, rstd, _ = statistics(a, x, strip, mask)
-                zoom, centre, slope, rest = centring(x, mean, rstd)
-                for d in range(a.width):
-                    at = masked(strip, d * a.mask_step)
-                    prefetch(y, d * a.inner + STRIP_AHEAD)
-                    weight, bias = a.weight[d] if a.weight else 1.0, a.bias[d] if a.bias else 0.0
-                    output = ((x + d * a.inner)[at] * zoom - centre) * slope + rest
-                    (y + d * a.inner)[at] = where(at, output * weight + bias, 0.0)
-
-
-@inline
-def backward_strip(a: Any, start: int, strip: Any, mask: Pointer, totals: Pointer) -> None:
-    x, grad, dx = a.x + start, a.grad + start, a.out + start
-    mean, rstd, pull = statistics(a, x, strip, mask)
-    zoom, centre, slope, rest = centring(x, mean, rstd)
-    grad_sum = grad_dot = wide(0.0)
-    for block in range(0, a.width, NARROW_STEPS):
-        sums = dots = filled(x, 0.0)
-        for d in range(block, min(block + NARROW_STEPS, a.width)):
-            at = masked(strip, d * a.mask_step)
-            prefetch(grad, d * a.inner + STRIP_AHEAD)
-            g, output = (grad + d * a.inner)[at], (x + d * a.inner)[at] * zoom - centre
-            g, output = where(at, g, 0.0), where(at, output * slope + rest, 0.0)
-            if a.totals:
-                totals[GRAD_SUM * a.width + d] += total(g)
-                totals[GRAD_DOT * a.width + d] += total(g * output)
-            if a.weight:
-                g *= a.weight[d]
-            sums += g
-            dots += g * output
-        grad_sum, grad_dot = grad_sum + sums, grad_dot + dots
-    along_ones = grad_sum * pull if a.rule == LAYER else wide(0.0)
-    along_output, gain = filled(x, grad_dot * pull), filled(x, rstd)
-    offset = filled(x, along_ones + along_output * rest)
-    for d in range(a.width if a.out else 0):
-        at = masked(strip, d * a.mask_step)
-        prefetch(dx, d * a.inner + STRIP_AHEAD)
-        g = (grad + d * a.inner)[at] * (a.weight[d] if a.weight else 1.0) - offset
-        output = ((x + d * a.inner)[at] * zoom - centre) * slope
-        (dx + d * a.inner)[at] = where(at, (g - output * along_output) * gain, 0.0)
+            strip = open_strip(a, task, room)
+            reduce_strip(a, table, strip, False)
+            for d in range(a.width):
+                ahead = ahead_of(a, strip, d)
+                x, y = strip.x + d * strip.step, strip.out + d * strip.step
+                weight, bias = a.weight[d] if a.weight else 1.0, a.bias[d] if a.bias else 0.0
+                for at in spans(0, strip.lanes, strip.mask + d * a.mask_step):
+                    prefetch(y + ahead, at)
+                    y[at] = where(at, normalized(table, x, at) * weight + bias, 0.0)
+            close_strip(a, task, strip)
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
-    for worker in range(first_worker, last_worker):
+    table = table_in(on_stack(None, _SUMS_ROOM), on_stack(a.weight, _TERMS_ROOM), _STEP)
+    room = on_stack(a.x, TURNING_ROOM)
+    for worker in range(first_worker, last_worker if a.stages & APPLY else 0):
+        grad_sums, grad_dots = totals_of(a.totals, worker, a.width)
         for task in share(a, worker):
-            start, lanes, mask = strip_of(a, task)
-            for strip in spans(0, lanes, mask):
-                backward_strip(a, start, strip, mask, a.totals + worker * 2 * a.width)
+            strip = open_strip(a, task, room)
+            reduce_strip(a, table, strip, True)
+            for d in range(a.width):
+                ahead = ahead_of(a, strip, d)
+                row, weight = d * strip.step, a.weight[d] if a.weight else 1.0
+                sums = dots = filled(a.x, 0.0)
+                for at in spans(0, strip.lanes, strip.mask + d * a.mask_step):
+                    g, output = (strip.grad + row)[at], normalized(table, strip.x + row, at)
+                    sums += where(at, g, 0.0)
+                    dots += where(at, g * output, 0.0)
+                    if a.out:
+                        entry = in_full(at)
+                        prefetch(strip.out + (row + ahead), at)
+                        g = g * weight - table.along_ones[entry]
+                        g -= output * table.along_output[entry]
+                        (strip.out + row)[at] = where(at, g * table.rstd[entry], 0.0)
+                if a.weight_grad:
+                    grad_sum, grad_dot = both_totals(sums, dots)
+                    grad_sums[d] += grad_sum
+                    grad_dots[d] += grad_dot
+            close_strip(a, task, strip)
+    if a.stages & COLLECT:
+        collect(a, a.width)

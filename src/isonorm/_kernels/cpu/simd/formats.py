@@ -1,11 +1,13 @@
 """How each dtype is stored, and its conversion to and from the precision it is computed in."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 
-from .vectors import I16, I32, constant, lanes_of
+from . import host
+from .vectors import I1, I16, I32, LANES, branch, call_llvm, constant, lanes_of
 
 _HALF, _FLOAT = ir.HalfType(), ir.FloatType()
 
@@ -43,17 +45,42 @@ def encode(context: Any, builder: Any, dtype: str, value: Any) -> Any:
     """The inverse of `decode`, rounding to nearest even."""
     if dtype == "float16" and _converts_half(context):
         return builder.bitcast(builder.fptrunc(value, _like(value, _HALF)), _like(value, I16))
-    if dtype in ("float16", "bfloat16"):
+    if dtype not in ("float16", "bfloat16"):
+        return value
+
+    def by_arithmetic() -> Any:
         bits = _Bits.of_float(builder, value)
         rounded = _to_half(bits) if dtype == "float16" else _to_bfloat(bits)
         return builder.trunc(rounded.value, _like(value, I16))
-    return value
+
+    is_vector = isinstance(value.type, ir.VectorType)
+    if dtype == "bfloat16" and is_vector and host.has(context, "avx512bf16", "avx512dq"):
+        return _to_bfloat_by_instruction(builder, value, by_arithmetic)
+    return by_arithmetic()
+
+
+class _BFloat(ir.Type):
+    """LLVM's own type, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _to_bfloat_by_instruction(builder: Any, vector: Any, otherwise: Callable[[], Any]) -> Any:
+    """One instruction in place of seven. It would flush subnormal numbers to zero."""
+
+    def convert() -> Any:
+        name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+        return builder.bitcast(call_llvm(builder, name, lanes_of(_BFloat()), vector), lanes_of(I16))
+
+    subnormal = call_llvm(builder, "llvm.x86.avx512.fpclass.ps.512", lanes_of(I1), vector, I32(32))
+    flags = builder.bitcast(subnormal, ir.IntType(LANES))
+    return branch(builder, builder.icmp_unsigned("==", flags, flags.type(0)), convert, otherwise)
 
 
 def _converts_half(context: Any) -> bool:
     # Without the instruction LLVM calls a runtime library that Numba does not link, and crashes.
-    triple, _, features = context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
+    return host.is_arm(context) or host.has(context, "f16c", "avx")
 
 
 def _like(value: Any, element: Any) -> Any:

@@ -1,5 +1,6 @@
 """Comparisons and elementary functions. Those that take scalars too let a formula serve both."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -9,6 +10,9 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from .vectors import (
+    I32,
+    I64,
+    LANES,
     OPERAND_PAIRS,
     VectorType,
     as_vector,
@@ -37,6 +41,32 @@ def _define_comparison(function: Any, symbol: str) -> None:
 _define_comparison(operator.lt, "<")
 _define_comparison(operator.gt, ">")
 _define_comparison(operator.eq, "==")
+_define_comparison(operator.le, "<=")
+
+
+def _define_logic(function: Any, instruction: str, operands: int) -> None:
+    def resolve(*args: Any) -> Any:
+        return args[0] if all(arg == VectorType(types.boolean) for arg in args) else None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*args)
+
+    define(function, resolve, emit, (VectorType,) * operands)
+
+
+_define_logic(operator.and_, "and_", 2)
+_define_logic(operator.or_, "or_", 2)
+
+
+@intrinsic
+def every(_: Any, condition: Any) -> Any:
+    """Whether a condition holds in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = builder.bitcast(args[0], ir.IntType(LANES))
+        return builder.icmp_signed("==", flags, flags.type(-1))
+
+    return types.boolean(condition), emit
 
 
 @intrinsic
@@ -72,6 +102,17 @@ def at_least(_: Any, vector: Any, floor: Any) -> Any:
 
 
 @intrinsic
+def at_most(_: Any, vector: Any, ceiling: Any) -> Any:
+    """The smaller of the two. NaN in `vector` stays."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        limit = as_vector(context, builder, args[1], signature.args[1], vector)
+        return builder.select(builder.fcmp_ordered("<", limit, args[0]), limit, args[0])
+
+    return vector(vector, ceiling), emit
+
+
+@intrinsic
 def largest(_: Any, vector: Any) -> Any:
     """The largest of a vector's lanes, none of which is NaN."""
 
@@ -92,7 +133,55 @@ def _from_llvm(name: str) -> Any:
     return intrinsic(typer)
 
 
-sqrt, log, magnitude = _from_llvm("sqrt"), _from_llvm("log"), _from_llvm("fabs")
+sqrt, magnitude = _from_llvm("sqrt"), _from_llvm("fabs")
+
+_EXPONENT_BITS = 0x7FF << 52
+
+
+@intrinsic
+def power_of_two_below(_: Any, vector: Any) -> Any:
+    """The largest power of two that is no more than a positive, normal float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], lanes_of(I64))
+        return builder.bitcast(
+            builder.and_(bits, constant(bits.type, _EXPONENT_BITS)), args[0].type
+        )
+
+    return vector(vector), emit
+
+
+@intrinsic
+def log(_: Any, vector: Any) -> Any:
+    """ln x of a positive, normal float64, or of NaN. The C library would take a lane at a time.
+
+    With x = 2^n · m and m near 1, it is n · ln 2 + 2 · atanh((m − 1) / (m + 1)).
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (x,), integers = args, lanes_of(I64)
+
+        def number(value: float) -> Any:
+            return constant(x.type, value)
+
+        bits = builder.bitcast(builder.fmul(x, number(math.sqrt(2))), integers)
+        power = builder.bitcast(builder.and_(bits, constant(integers, _EXPONENT_BITS)), x.type)
+        biased = builder.trunc(builder.lshr(bits, constant(integers, 52)), lanes_of(I32))
+        n = builder.fsub(builder.sitofp(biased, x.type), number(1023.0))
+        ratio = builder.fdiv(builder.fsub(x, power), builder.fadd(x, power))
+        square, series = builder.fmul(ratio, ratio), number(2 / 19)
+        for odd in range(17, 0, -2):
+            series = _multiply_add(builder, series, square, 2 / odd)
+        return _multiply_add(builder, n, math.log(2), builder.fmul(series, ratio))
+
+    return vector(vector), emit
+
+
+def _multiply_add(builder: Any, vector: Any, *terms: Any) -> Any:
+    kind = vector.type
+    operands = (constant(kind, term) if isinstance(term, float) else term for term in terms)
+    return call_llvm(builder, f"llvm.fmuladd.{suffix(kind)}", kind, vector, *operands)
+
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -106,12 +195,7 @@ def exp(_: Any, vector: Any) -> Any:
     mantissa, bias, degree = (23, 127, 6) if bits == 32 else (52, 1023, 12)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = args[0].type
-
-        def multiply_add(*terms: Any) -> Any:
-            operands = (constant(kind, t) if isinstance(t, float) else t for t in terms)
-            return call_llvm(builder, f"llvm.fmuladd.{suffix(kind)}", kind, *operands)
-
+        kind, multiply_add = args[0].type, functools.partial(_multiply_add, builder)
         x = _larger(builder, args[0], constant(kind, -bias * math.log(2)))
         # Adding this leaves round(x / ln 2) + bias, the exponent field of 2^n, in the low bits.
         rounder = 1.5 * 2**mantissa + bias
@@ -120,7 +204,7 @@ def exp(_: Any, vector: Any) -> Any:
         r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
         # Pairs of terms, as a polynomial in r², halve the chain of dependent steps.
         square, terms = builder.fmul(r, r), [1 / math.factorial(k) for k in range(degree + 1)]
-        series = terms[degree]
+        series = constant(kind, terms[degree])
         for power in reversed(range(0, degree, 2)):
             series = multiply_add(series, square, multiply_add(r, terms[power + 1], terms[power]))
         integers = lanes_of(ir.IntType(bits))

@@ -11,9 +11,12 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
-from . import lanes
+from . import lanes, moves
 from .formats import COMPUTED, STORED, decode, encode
-from .vectors import I32, I64, VectorType, as_vector, call_llvm, define
+from .vectors import I32, I64, VectorType, as_vector, call_llvm, define, hidden
+
+CACHE_LINE = 64
+AHEAD = 1024  # how many elements ahead of its use a stream is best fetched
 
 
 class PointerType(types.Type):
@@ -41,7 +44,7 @@ def _indexed(pointer: Any, index: Any) -> Any:
 def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     pointer, index = signature.args
     if isinstance(index, lanes.SpanType):
-        stored = lanes.read(builder, args[0], lanes.unpack(context, builder, args[1]))
+        stored = moves.read(context, builder, args[0], lanes.unpack(context, builder, args[1]))
     else:
         stored = builder.load(builder.gep(args[0], [args[1]]))
     return decode(context, builder, pointer.dtype, stored)
@@ -52,7 +55,7 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
     if isinstance(index, lanes.SpanType):
         value = as_vector(context, builder, args[2], given, VectorType(pointer.element))
         stored = encode(context, builder, pointer.dtype, value)
-        lanes.write(builder, args[0], lanes.unpack(context, builder, args[1]), stored)
+        moves.write(context, builder, args[0], lanes.unpack(context, builder, args[1]), stored)
     else:
         value = context.cast(builder, args[2], given, pointer.element)
         builder.store(
@@ -61,7 +64,9 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def _move(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    moved = builder.gep(args[0], [args[1]])
+    moved = builder.gep(
+        args[0], [args[1] if isinstance(args[1], ir.Constant) else hidden(builder, args[1])]
+    )
     if signature.return_type.dtype == "bool":  # so that every part of an absent mask is absent
         return builder.select(cgutils.is_null(builder, args[0]), args[0], moved)
     return moved
@@ -97,6 +102,35 @@ def only_if(_: Any, condition: Any, pointer: Any) -> Any:
         return builder.select(args[0], args[1], args[1].type(None))
 
     return pointer(types.boolean, pointer), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, like: Any, size: Any) -> Any:
+    """Room for a constant number of values, of the dtype that `like` points to, or else float64.
+
+    It holds anything, and lasts as long as the function that asks for it.
+    """
+    pointer = PointerType("float64") if like == types.none else like
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(STORED[pointer.dtype], size.literal_value)
+        room.align = CACHE_LINE
+        return room
+
+    return pointer(like, size), emit
+
+
+@intrinsic
+def move(_: Any, to: Any, to_step: Any, source: Any, source_step: Any, count: Any) -> Any:
+    """`to[i * to_step] = source[i * source_step]` for each i below `count`, bit for bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        with cgutils.for_range(builder, args[4]) as loop:
+            element = builder.load(builder.gep(args[2], [builder.mul(loop.index, args[3])]))
+            builder.store(element, builder.gep(args[0], [builder.mul(loop.index, args[1])]))
+
+    return types.none(to, types.int64, to, types.int64, types.int64), emit
 
 
 @intrinsic

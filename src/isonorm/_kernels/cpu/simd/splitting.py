@@ -20,13 +20,17 @@ class _Splitter(ast.NodeTransformer):
                 for part, whole in zip(loops, (True, False), strict=True):
                     part.iter.args.append(ast.copy_location(ast.Constant(whole), loop.iter))
                 return loops
+            case ast.Call(func=ast.Name(id="whole_spans")):
+                loop.iter.args += [
+                    ast.copy_location(ast.Constant(c), loop.iter) for c in (None, True)
+                ]
         return loop
 
 
 def split_loops(function: Any) -> Any:
     """A copy of a top-level function. Its loops over `spans` must not `break`."""
     code = function.__code__
-    if "spans" in code.co_names:
+    if {"spans", "whole_spans"} & set(code.co_names):
         lines, first = inspect.getsourcelines(function)
         tree = _Splitter().visit(ast.increment_lineno(ast.parse("".join(lines)), first - 1))
         module = compile(tree, code.co_filename, "exec")

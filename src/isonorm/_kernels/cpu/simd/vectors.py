@@ -53,6 +53,33 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any, **options: Any) 
     return builder.call(function, args, **options)
 
 
+def branch(builder: Any, test: Any, usual: Callable[[], Any], rare: Callable[[], Any]) -> Any:
+    """Emit `usual() if test else rare()`."""
+    arms = []
+    with builder.if_else(test, likely=True) as blocks:
+        for block, arm in zip(blocks, (usual, rare), strict=True):
+            with block:
+                arms.append((arm(), builder.block))
+    if arms[0][0] is None:
+        return None
+    result = builder.phi(arms[0][0].type)
+    for value, block in arms:
+        result.add_incoming(value, block)
+    return result
+
+
+def hidden(builder: Any, integer: Any) -> Any:
+    """The same integer, of which LLVM can no longer tell how it changes in a loop.
+
+    It would keep a counter for every address that depends on it, far more than there are registers.
+    """
+    identity = ir.FunctionType(integer.type, [integer.type])
+    call = builder.asm(identity, "", "=r,0", [integer], side_effect=False)
+    for attribute in "readnone", "nounwind":
+        call.attributes.add(attribute)
+    return call
+
+
 def suffix(kind: Any) -> str:
     """How LLVM spells a type in the name of an intrinsic."""
     if isinstance(kind, ir.VectorType):
@@ -139,3 +166,23 @@ def total(_: Any, vector: Any) -> Any:
         return call_llvm(builder, name, kind.element, start, args[0], fastmath=["reassoc"])
 
     return vector.element(vector), emit
+
+
+@intrinsic
+def both_totals(_: Any, first: Any, second: Any) -> Any:
+    """The `total` of two vectors, which share most of the steps."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def picked(pair: Any, lanes: Any) -> Any:
+            return builder.shuffle_vector(*pair, ir.Constant(lanes_of(I32), list(lanes)))
+
+        half = LANES // 2
+        low = [*range(half), *range(LANES, LANES + half)]
+        sums = builder.fadd(picked(args, low), picked(args, (lane + half for lane in low)))
+        for bit in reversed(range(half.bit_length() - 1)):
+            partners = (lane ^ 1 << bit for lane in range(LANES))
+            sums = builder.fadd(sums, picked((sums, sums), partners))
+        totals = [builder.extract_element(sums, I32(lane)) for lane in (0, half)]
+        return context.make_tuple(builder, signature.return_type, totals)
+
+    return types.UniTuple(first.element, 2)(first, second), emit

@@ -6,91 +6,159 @@ from typing import Any
 from ..compiler import inline
 from ..launch import share
 from ..moments import NARROW_BLOCK
-from ..rows import row_mask
+from ..rows import LONG_ROW, row_mask
 from ..simd import (
+    AHEAD,
+    LANES,
     Pointer,
     at_least,
+    choose,
     clear,
     exp,
     filled,
     largest,
+    log,
+    on_stack,
     only_if,
     prefetch,
     spans,
     total,
     where,
+    whole_spans,
 )
 
 
 @inline
 def peak_of(x: Pointer, width: int, mask: Pointer) -> float:
     """The largest valid element, or −inf. NaN is passed over here, and spreads through the sum."""
-    peaks = filled(x, -math.inf)
+    peaks = others = filled(x, -math.inf)
     for at in spans(0, width, mask):
-        peaks = at_least(peaks, where(at, x[at], -math.inf))
-    return largest(peaks)
+        peaks, others = others, at_least(peaks, where(at, x[at], -math.inf))  # two chains overlap
+    return largest(at_least(peaks, others))
 
 
 @inline
-def sum_powers(x: Pointer, width: int, mask: Pointer, shift: float, powers: Pointer) -> float:
+def sum_powers(
+    x: Pointer, width: int, mask: Pointer, shift: float, powers: Pointer, ahead: int
+) -> float:
     """Σ exp(x − shift). The terms go to `powers`, unless that is null."""
-    mass = 0.0
-    for block in range(0, width, NARROW_BLOCK):
+    block, mass = 0, 0.0
+    while block < width:
         recent = filled(x, 0.0)
         for at in spans(block, min(block + NARROW_BLOCK, width), mask):
-            prefetch(x + width, at)
+            prefetch(x + ahead, at)
             power = exp(where(at, x[at] - shift, -math.inf))
             recent += power
             if powers:
+                prefetch(powers + AHEAD, at)
                 powers[at] = power
-        mass += total(recent)
+        block, mass = block + NARROW_BLOCK, mass + total(recent)
     return mass
 
 
+@inline
+def term_of(a: Any, mass: Any) -> Any:
+    """What is subtracted for the logarithm, and otherwise what the powers are multiplied by."""
+    mass = choose(mass == 0.0, 1.0, mass)
+    return filled(a.x, log(mass) if a.log else 1.0 / mass)
+
+
+@inline
+def powers_of(a: Any, worker: int, first: int, entry: int) -> Pointer:
+    start = worker * a.room if a.room else first * a.width
+    return only_if(bool(a.powers), a.powers + (start + entry * a.width))
+
+
+@inline
+def write_output(
+    a: Any, row: int, columns: range, shift: float, term: float, powers: Pointer
+) -> None:
+    is_read, mask = row_mask(a, row)
+    x, y, padding = a.x + row * a.width, a.out + row * a.width, -math.inf if a.log else 0.0
+    if not is_read:
+        for at in spans(columns.start, columns.stop, None):
+            y[at] = padding
+    elif powers:
+        for at in spans(columns.start, columns.stop, mask):
+            prefetch(y + AHEAD, at)
+            y[at] = where(at, powers[at] * term, 0.0)
+    else:
+        for at in spans(columns.start, columns.stop, mask):
+            prefetch(y + AHEAD, at)
+            value = x[at] - shift - term if a.log else exp(x[at] - shift) * term
+            y[at] = where(at, value, padding)
+
+
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
+    shifts, terms, masses = (
+        on_stack(a.powers, LANES),
+        on_stack(a.powers, LANES),
+        on_stack(None, LANES),
+    )
+    clear(masses, 0, LANES)
+    ahead = a.batch * a.width if a.width < LONG_ROW else AHEAD  # exponentials leave time to fetch
     for worker in range(first_worker, last_worker):
-        powers = only_if(not a.log, a.powers + worker * a.width)
-        for row in share(a, worker):
-            x, y = a.x + row * a.width, a.out + row * a.width
-            is_read, mask = row_mask(a, row)
-            if not is_read:
-                for at in spans(0, a.width, None):
-                    y[at] = -math.inf if a.log else 0.0
-                continue
-            peak = peak_of(x, a.width, mask)
-            shift = 0.0 if peak == -math.inf else peak
-            mass = sum_powers(x, a.width, mask, shift, powers)
-            mass = 1.0 if mass == 0.0 else mass
-            if a.log:
-                log_mass = math.log(mass)
-                for at in spans(0, a.width, mask):
-                    y[at] = where(at, x[at] - shift - log_mass, -math.inf)
-            else:
-                for at in spans(0, a.width, mask):
-                    y[at] = where(at, powers[at] * (1.0 / mass), 0.0)
+        rows = share(a, worker)
+        for first in range(rows.start, rows.stop, a.batch):
+            count = min(a.batch, rows.stop - first)
+            for entry in range(count):
+                is_read, mask = row_mask(a, first + entry)
+                peak = peak_of(a.x + (first + entry) * a.width, a.width if is_read else 0, mask)
+                shifts[entry] = 0.0 if peak == -math.inf else peak
+            for entry in range(count):
+                is_read, mask = row_mask(a, first + entry)
+                x, powers = a.x + (first + entry) * a.width, powers_of(a, worker, first, entry)
+                masses[entry] = sum_powers(
+                    x, a.width if is_read else 0, mask, shifts[entry], powers, ahead
+                )
+            for at in whole_spans(0, LANES):
+                terms[at] = term_of(a, masses[at])
+            for entry in range(count):
+                powers = powers_of(a, worker, first, entry)
+                write_output(a, first + entry, range(a.width), shifts[entry], terms[entry], powers)
+
+
+@inline
+def sum_gradient(a: Any, row: int, columns: range) -> float:
+    """Σg·y, or for the logarithm Σg."""
+    is_read, mask = row_mask(a, row)
+    y, grad = a.x + row * a.width, a.grad + row * a.width
+    block, grad_sum = columns.start, 0.0
+    while is_read and block < columns.stop:
+        recent = filled(y, 0.0)
+        for at in spans(block, min(block + NARROW_BLOCK, columns.stop), mask):
+            prefetch(grad + AHEAD, at)
+            prefetch(y + AHEAD, at)
+            recent += where(at, grad[at] if a.log else grad[at] * y[at], 0.0)
+        block, grad_sum = block + NARROW_BLOCK, grad_sum + total(recent)
+    return grad_sum
+
+
+@inline
+def write_gradient(a: Any, row: int, columns: range, grad_sum: float) -> None:
+    """dx = y · (g − Σg·y), or for the logarithm dx = g − exp(y) · Σg."""
+    is_read, mask = row_mask(a, row)
+    y, grad, dx = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
+    first = 0
+    while a.log and is_read and first < a.width and y[first] == -math.inf:
+        first += 1
+    if not is_read or first == a.width:
+        clear(dx, columns.start, columns.stop)
+        return
+    for at in spans(columns.start, columns.stop, mask):
+        prefetch(dx + AHEAD, at)
+        g, output = grad[at], y[at]
+        value = g - exp(output) * grad_sum if a.log else output * (g - grad_sum)
+        dx[at] = where(at, value, 0.0)
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
-    """dx = y · (g − Σg·y), or for the logarithm dx = g − exp(y) · Σg."""
+    grad_sums = on_stack(a.powers, LANES)
     for worker in range(first_worker, last_worker):
-        for row in share(a, worker):
-            y, grad, dx = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
-            is_read, mask = row_mask(a, row)
-            first = 0
-            while a.log and is_read and first < a.width and y[first] == -math.inf:
-                first += 1
-            if not is_read or first == a.width:
-                clear(dx, 0, a.width)
-                continue
-            grad_sum = 0.0
-            for block in range(0, a.width, NARROW_BLOCK):
-                recent = filled(y, 0.0)
-                for at in spans(block, min(block + NARROW_BLOCK, a.width), mask):
-                    recent += where(at, grad[at] if a.log else grad[at] * y[at], 0.0)
-                grad_sum += total(recent)
-            for at in spans(0, a.width, mask):
-                prefetch(y + a.width, at)
-                prefetch(grad + a.width, at)
-                g, output = grad[at], y[at]
-                value = g - exp(output) * grad_sum if a.log else output * (g - grad_sum)
-                dx[at] = where(at, value, 0.0)
+        rows = share(a, worker)
+        for first in range(rows.start, rows.stop, a.batch):
+            batch = range(first, min(first + a.batch, rows.stop))
+            for row in batch:
+                grad_sums[row - first] = sum_gradient(a, row, range(a.width))
+            for row in batch:
+                write_gradient(a, row, range(a.width), grad_sums[row - first])

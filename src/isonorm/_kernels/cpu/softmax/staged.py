@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from ..launch import share
 from ..moments import NARROW_BLOCK
-from ..rows import STRIP_AHEAD, row_mask, strip_of, strip_row
+from ..rows import STRIP, row_mask
 from ..simd import (
+    LANES,
     Data,
     Doubles,
     Flags,
@@ -18,7 +19,9 @@ from ..simd import (
     choose,
     exp,
     filled,
+    in_full,
     masked,
+    on_stack,
     only_if,
     prefetch,
     spans,
@@ -26,13 +29,16 @@ from ..simd import (
     where,
     wide,
 )
+from ..strips import Strip, strip_of, strip_row
 from .contiguous import peak_of, sum_powers
-from .strided import strip_peak
+from .strided import find_peaks
 
 
 class ReduceArguments(NamedTuple):
+    outer: int
     width: int
     inner: int
+    batch: int
     mask_step: int
     mask: Flags
     mask_strides: Integers
@@ -51,7 +57,7 @@ def reduce_rows(first_worker: int, last_worker: int, a: Any) -> None:
             width = a.width if is_read else 0
             peak = peak_of(x, width, mask)
             shift = 0.0 if peak == -math.inf else peak
-            mass, gaps = sum_powers(x, width, mask, shift, only_if(False, a.weight)), 0.0
+            mass, gaps = sum_powers(x, width, mask, shift, only_if(False, a.weight), width), 0.0
             for block in range(0, width if a.with_gaps else 0, NARROW_BLOCK):
                 recent = filled(x, 0.0)
                 for at in spans(block, min(block + NARROW_BLOCK, width), mask):
@@ -62,12 +68,14 @@ def reduce_rows(first_worker: int, last_worker: int, a: Any) -> None:
 
 
 def reduce_strips(first_worker: int, last_worker: int, a: Any) -> None:
+    peaks = on_stack(a.weight, STRIP)
     for worker in range(first_worker, last_worker):
         for task in share(a, worker):
             start, lanes, mask = strip_of(a, task)
             x, table = a.x + start, a.table + strip_row(a, start)
+            find_peaks(a, Strip(x, x, x, mask, lanes, a.inner), peaks)
             for strip in spans(0, lanes, mask):
-                peak, mass, gaps = strip_peak(a, x, strip), wide(0.0), wide(0.0)
+                peak, mass, gaps = peaks[in_full(strip)], wide(0.0), wide(0.0)
                 shift = choose(peak == -math.inf, 0.0, peak)
                 for d in range(a.width):
                     at = masked(strip, d * a.mask_step)
@@ -85,8 +93,10 @@ def reduce_strips(first_worker: int, last_worker: int, a: Any) -> None:
 class ApplyArguments(NamedTuple):
     """exp(x − peak) · scale − offset · weight + grad, or with no `scale`, x − peak − offset."""
 
+    outer: int
     width: int
     inner: int
+    batch: int
     mask_step: int
     mask: Flags
     mask_strides: Integers
@@ -129,7 +139,7 @@ def apply_strips(first_worker: int, last_worker: int, a: Any) -> None:
                 scale = (a.scale + row)[strip] if a.scale else filled(x, 0.0)
                 for d in range(a.width):
                     at = masked(strip, d * a.mask_step)
-                    prefetch(x, d * a.inner + STRIP_AHEAD)
+                    prefetch(x + (d * a.inner + 2 * LANES), at)
                     value = (x + d * a.inner)[at] - peak
                     if a.scale:
                         value = exp(value) * scale
