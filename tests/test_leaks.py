@@ -18,12 +18,22 @@ STEPS, WARM_UP = 10_000, 4000  # enough to fill every cache of plans
 MOST_BYTES, MOST_OBJECTS = 1 << 20, 600  # what the full caches hold varies by some 300 objects
 
 
+class Heap(ctypes.Structure):
+    """The C library's `mallinfo2`."""
+
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+    MAPPED, IN_USE = 4, 7
+
+
 def footprint():
-    """Resident bytes and live Python objects."""
+    """Bytes from malloc, resident bytes, and live Python objects."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or a leak could hide in what earlier tests have freed
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * mmap.PAGESIZE, sys.getallocatedblocks()
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = Heap
+    counts, pages = libc.mallinfo2().counts, int(Path("/proc/self/statm").read_text().split()[1])
+    allocated = counts[Heap.MAPPED] + counts[Heap.IN_USE]
+    return allocated, pages * mmap.PAGESIZE, sys.getallocatedblocks()
 
 
 def growth(step, steps, warm_up):
@@ -61,13 +71,14 @@ def test_training_leaks_nothing(kernels):
         loss.backward()
         optimizer.step()
 
-    resident, objects = growth(step, STEPS, WARM_UP)
+    allocated, resident, objects = growth(step, STEPS, WARM_UP)
+    assert allocated < MOST_BYTES
     assert resident < MOST_BYTES
     assert objects < MOST_OBJECTS
 
 
 def test_one_small_tensor_kept_every_10_steps_would_show():
     kept = []
-    resident, objects = growth(lambda _: kept.append(torch.ones(500)), STEPS // 10, 0)
-    assert resident > MOST_BYTES
+    allocated, _, objects = growth(lambda _: kept.append(torch.ones(500)), STEPS // 10, 0)
+    assert allocated > MOST_BYTES
     assert objects > MOST_OBJECTS

@@ -17,10 +17,18 @@ def strided(draw, values):
     return draw(st.sampled_from([lambda x: x, with_gaps]))(permuted(values, order))
 
 
-@hypothesis.given(data=st.data())
-@hypothesis.settings(max_examples=200)
-def test_any_shape_strides_mask_and_dtype(backend, data):
-    draw = data.draw
+def test_any_shape_strides_mask_and_dtype(backend, pytestconfig):
+    is_slow = backend == "triton" and not (pytestconfig.option.cuda or pytestconfig.option.thorough)
+
+    @hypothesis.given(st.data())
+    @hypothesis.settings(max_examples=50 if is_slow else 200)
+    def holds(data):
+        check_drawn_case(data.draw, backend)
+
+    holds()
+
+
+def check_drawn_case(draw, backend):
     torch.manual_seed(draw(st.integers(0, 999)))
     dtypes = [dtype for dtype in DTYPES if backend != "triton" or dtype != torch.float64]
     norm, dtype = draw(st.sampled_from(NORMS)), draw(st.sampled_from(dtypes))

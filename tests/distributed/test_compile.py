@@ -34,12 +34,12 @@ class Everything(nn.Module):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize(("backend", "explicit"), [("inductor", False), ("aot_eager", True)])
-def test_one_graph_gives_the_eager_result(rank, size, backend, explicit):
+@pytest.mark.parametrize(("compiler", "explicit"), [("inductor", False), ("aot_eager", True)])
+def test_one_graph_gives_the_eager_result(rank, size, compiler, explicit):
     torch.compiler.reset()
     group = dist.new_group([0, 1]) if explicit else None
     eager, model = (Everything(4 * rank, group) for _ in range(2))
-    compiled = torch.compile(model, fullgraph=True, backend=backend, dynamic=explicit)
+    compiled = torch.compile(model, fullgraph=True, backend=compiler, dynamic=explicit)
     x, target = torch.randn(2, 3, 4, 9)[rank, ..., : 6 + rank], torch.tensor([1, 6, -100])
     lengths = torch.tensor([5, 2, 6])
     with isonorm.use_backend("cpu"):

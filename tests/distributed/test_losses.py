@@ -51,8 +51,8 @@ def problem(shape, dtype=torch.float64):
 @on_ranks(1, 2, 3)
 @each_split
 @each_dtype
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_losses_with_every_option(rank, size, empty, dtype, backend):
+@pytest.mark.parametrize("route", ["cpu", "reference"])
+def test_losses_with_every_option(rank, size, empty, dtype, route):
     shard = Shard(rank, size, empty)
     options = itertools.product(SHAPES, [None, 0.0, 0.1], [False, True], ["none", "mean", "sum"])
     for index, (shape, smoothing, weighted, reduction) in enumerate(options):
@@ -72,7 +72,7 @@ def test_losses_with_every_option(rank, size, empty, dtype, backend):
             reduction=reduction,
             **extra,
         )
-        with isonorm.use_backend(backend), expect_collectives(2 if offset is None else 1):
+        with isonorm.use_backend(route), expect_collectives(2 if offset is None else 1):
             loss = ours(
                 own, target, weight=shard(weight), reduction=reduction, class_offset=offset, **extra
             )
@@ -90,8 +90,8 @@ def test_losses_with_every_option(rank, size, empty, dtype, backend):
 @on_ranks(1, 2, 3)
 @each_split
 @each_dtype
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_log_softmax(rank, size, empty, dtype, backend):
+@pytest.mark.parametrize("route", ["cpu", "reference"])
+def test_log_softmax(rank, size, empty, dtype, route):
     shard = Shard(rank, size, empty)
     for shape, layout, masked in itertools.product(SHAPES[:2], ["first", "last"], [False, True]):
         x, grad = (torch.randn(2, *shape) * 3).to(dtype)
@@ -103,7 +103,7 @@ def test_log_softmax(rank, size, empty, dtype, backend):
         )
         wanted = whole.masked_fill(~mask, -1e300).log_softmax(1).masked_fill(~mask, -torch.inf)
         wanted.backward(grad.double())
-        with isonorm.use_backend(backend), expect_collectives(1):
+        with isonorm.use_backend(route), expect_collectives(1):
             y = sharded_log_softmax(own, mask=shard(mask) if masked else None)
         with expect_collectives(1):
             y.backward(shard(grad.masked_fill(~mask, torch.nan)))

@@ -260,21 +260,21 @@ def compiler():
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(
-    ("name", "backend"),
+    ("name", "compiler"),
     [
         ("conformer", "aot_eager"),
         pytest.param("ecapa", "aot_eager", marks=traces_pad),
         ("small", "inductor"),
     ],
 )
-def test_compile_as_one_graph_for_any_lengths(name, backend):
+def test_compile_as_one_graph_for_any_lengths(name, compiler):
     model, samples, dims = models.build(name)
     twin = copy.deepcopy(model)
 
     def forward(model, tensor, lengths):
         return model(isonorm.as_padded(tensor, lengths, dim=[d + 1 for d in dims]))
 
-    compiled = torch.compile(forward, fullgraph=True, backend=backend)
+    compiled = torch.compile(forward, fullgraph=True, backend=compiler)
     for stance, order in ("default", samples), ("fail_on_recompile", samples[::-1]):
         batch = isonorm.pad(order, dims)
         inputs = batch.filled(torch.nan), batch.lengths

@@ -107,7 +107,7 @@ def _quick_mask(x: Tensor, lengths: Lengths) -> Tensor | None:
         return None
     kinds = set(map(type, rows))
     if kinds == {int}:
-        columns = [rows]
+        columns: list[Any] = [rows]
     elif kinds <= {list, tuple} and set(map(len, rows)) == {len(sizes)}:
         columns = list(zip(*rows, strict=True))
     else:

@@ -114,7 +114,7 @@ def _plan(
     span = size if grouped else lines
     blocks = -(-outer // span) if inner == 1 else outer * -(-inner // span)
     align = math.gcd(vector, width) if inner == 1 else math.gcd(vector, inner, span)
-    view = View(
+    fields: tuple[Any, ...] = (
         None,
         *map(disguised, (geometry.lines, width, inner, blocks, blocks)),
         None if channels is None else disguised(channels),
@@ -123,7 +123,7 @@ def _plan(
     )
     warps = max(lines * block // (per_thread * _WARP), 1)
     parts = -(-width // block)
-    return Plan(geometry, device, view, fitted is not None, blocks, parts, warps), stored
+    return Plan(geometry, device, View(*fields), fitted is not None, blocks, parts, warps), stored
 
 
 def power_of_two(size: int) -> int:

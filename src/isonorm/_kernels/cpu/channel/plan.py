@@ -97,9 +97,8 @@ def forward(
     eps: float,
 ) -> None:
     arguments = Arguments(*_fields(plan, x, y, mask, statistics, weight, bias, eps))
-    launch(
-        plan.kernels.forward, x.dtype, arguments, plan.tasks, plan.workers, _rounds(plan, stages)
-    )
+    rounds = _rounds(plan, stages)
+    launch(plan.kernels.forward, x.dtype, arguments, plan.tasks, plan.workers, rounds)
 
 
 def backward(
@@ -114,7 +113,8 @@ def backward(
     projections: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """If the stages reduce, the gradients of weight and bias."""
-    fields = *_fields(plan, x, dx, mask, statistics, weight, None, 0.0), grad, projections
+    fields = _fields(plan, x, dx, mask, statistics, weight, None, 0.0)
+    fields += grad, projections
     channels, workers, rounds = plan.view.channels, plan.workers, _rounds(plan, stages)
     grads: tuple[Tensor, ...] = ()
     if stages & REDUCE:

@@ -1,5 +1,7 @@
 """The row family's primitives. A mask is bool, and of the input's rank. Inputs are not empty."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -53,14 +55,15 @@ def gradients(
     dx = output_like(x) if for_input else None
     grad, weight = gradient_like(x, grad, dx), dense(weight, real, width)
     grads = new_gradients(x, real, width) if for_parameters else ()
-    fields = *plan.rows(x, mask), rule, eps, x, dx, weight, None, grad, *grads
+    fields: tuple[Any, ...] = (*plan.rows(x, mask), rule, eps, x, dx, weight, None, grad, *grads)
     kernel = strided.backward if in_strips else contiguous.backward
     if width >= LONG_ROW and not in_strips and (for_parameters or plan.is_split()):
         _launch_split(split.backward, Arguments(*fields), tasks)
     elif for_parameters:
         totals = new_totals(workers, width)
-        arguments = Arguments(*fields, totals, None if in_strips else totals[:])
-        launch(kernel, x.dtype, arguments, tasks, workers, then_collect((ALL_STAGES,), workers))
+        fields += totals, None if in_strips else totals[:]
+        rounds = then_collect((ALL_STAGES,), workers)
+        launch(kernel, x.dtype, Arguments(*fields), tasks, workers, rounds)
     else:
         launch(kernel, x.dtype, Arguments(*fields), tasks, workers)
     return grads if dx is None else (dx, *grads)
