@@ -160,3 +160,23 @@ def test_constant_input_with_a_vanishing_eps(layout, backend):
     x, weight = laid_out(torch.full((1, 2, 3), 3e38), layout), torch.full((3,), 5.0)
     assert (F.group_norm(x, 1, weight[:2], eps=1e-80) == 0).all()
     assert (F.layer_norm(x, (3,), weight, eps=1e-80) == 0).all()
+
+
+def test_one_ulp_in_a_constant_row(kernels):
+    x = torch.full((1, 3000), 999999.9)
+    x[0, 7] = x[0, 7].nextafter(x[0, 7] * 2)
+    wanted = torch.nn.functional.layer_norm((x - x[0, 0]).double(), (3000,), eps=1e-12)
+    torch.testing.assert_close(
+        F.layer_norm(x, (3000,), eps=1e-12).double(), wanted, rtol=1e-6, atol=1e-6
+    )
+
+
+def test_a_running_mean_too_far_to_subtract(backend):
+    x, mean, var = torch.full((2, 1), 3e38), torch.full((1,), -3e38), torch.full((1,), 1e30)
+    torch.testing.assert_close(F.batch_norm(x, mean, var), torch.full_like(x, 6e23))
+
+
+def test_a_momentum_near_one_keeps_its_share_of_the_past(backend):
+    mean, var = torch.full((1,), 1e3), torch.ones(1)
+    F.batch_norm(torch.tensor([[-1.0], [1.0]]), mean, var, training=True, momentum=0.999)
+    assert abs(mean.item() - 1) < 1e-6

@@ -97,7 +97,11 @@ def run_softmax(strided, dtype, mask, aligned, shrink, affine):
 
 
 def run_the_rest():
-    """Running statistics, each shape of a merge, and line numbers that take 64 bits."""
+    """Running statistics, each shape of a merge, common rows, and line numbers of 64 bits."""
+    for dtype, width in (F32, 4096), (BF16, 4096), (BF16, 2048), (BF16, 768):
+        x = empty(8, width, dtype=dtype)
+        row.normalize(x, None, x[0], x[0], (1,), LAYER, 1e-5)
+        row.gradients(x, x, None, x[0], (1,), LAYER, 1e-5, True, True)
     for dtype, momentum in (F32, 0.1), (BF16, None), (torch.float64, 0.1):
         running = Running(*empty(2, 8, dtype=dtype), momentum, empty(dtype=torch.int64))
         channel.track(empty(8, 4, dtype=torch.float64), running)

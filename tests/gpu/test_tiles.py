@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from isonorm import functional as F
-from isonorm._kernels.triton import launch, plan
+from isonorm._kernels.triton import launch, plan, row
 
 from ..support.inputs import each_layout, laid_out, make_mask, permuted
 from ..support.norms import BY_NAME, CHANNEL_NORMS, NORMS, ROW_NORMS, SOFTMAXES, each
@@ -83,7 +83,8 @@ def test_parts_and_rows_of_minus_infinity(norm):
     ("name", "shape"),
     [("layer", (1, 1100, 120)), ("layer", (1, 20_000, 3)), ("batch", (1100, 2, 3))],
 )
-def test_parameter_gradients_over_many_tiles(name, shape):
+def test_parameter_gradients_over_many_tiles(name, shape, monkeypatch):
+    monkeypatch.setattr(row, "_multiprocessors", lambda device: 1)  # so that programs loop
     x = torch.randn(shape)
     check(BY_NAME[name], x, grad=torch.full_like(x, 0.1))  # equal terms round with a bias
 
@@ -121,6 +122,10 @@ def test_offsets_past_32_bits(shape, dim, monkeypatch):
     def last_program(function, device, programs, warps, *arguments):
         function[(1,)](programs - 1, *arguments, num_warps=warps)
 
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 5 * math.prod(shape):
+            pytest.skip("needs more memory than this GPU has free")
     monkeypatch.setattr(plan, "launch", last_program)
     x = torch.empty(shape, dtype=torch.bfloat16)
     assert x.numel() > 2**31

@@ -14,6 +14,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # CUDA takes 2³¹ programs in a launch, but HIP only 2³² threads, and a program has up to 2¹⁰.
 MOST_PROGRAMS = 1 << 21
+_REGISTERS = 128  # of a thread, so that 16 warps fit on a multiprocessor
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -27,10 +28,12 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(function: Any, device: torch.device, programs: int, warps: int, *arguments: Any) -> None:
     """The caller vouches for each size, dtype and device."""
+    options = {"num_warps": warps, "enable_fp_fusion": True}
+    if torch.version.hip is None:  # or NVIDIA's assembler may spill in order to use fewer
+        options["maxnreg"] = _REGISTERS
     with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
         for first in range(0, programs, MOST_PROGRAMS):
-            grid = (min(programs - first, MOST_PROGRAMS),)
-            function[grid](first, *arguments, num_warps=warps, enable_fp_fusion=True)
+            function[(min(programs - first, MOST_PROGRAMS),)](first, *arguments, **options)
 
 
 @contextlib.contextmanager

@@ -55,21 +55,18 @@ def floor_of(eps: float, rule: int) -> float:
 def moments_of(
     view: View, tile: Tile, x: tl.tensor, floor: tl.tensor, RULE: tl.constexpr
 ) -> tuple[tl.tensor, Moments]:
-    """x · zoom, less its mean if the rule centres it, and the moments. Padding holds anything."""
+    """x · zoom, less its mean if the rule centres it, and the moments."""
     count = over_group(view, tile.size)
     zoom = zoom_for(tl.maximum(largest(view, tl.abs(x)), floor))
     z, centre, rest = x * by_line(view, zoom), tl.zeros_like(zoom), tl.zeros_like(zoom)
     if RULE == LAYER:
         centre = total(view, z) / tl.maximum(count, 1.0)
         z = tl.where(tile.valid, z - by_line(view, centre), 0.0)
-        excess, squares = total(view, z), total(view, z * z)
-        # This cancels only if the differences are a few ulps, and then both sums are exact.
-        rest = ratio(excess, count)
-        z, squares = z - by_line(view, rest), squares - excess * rest
-        squares = tl.where(squares < 0.0, 0.0, squares)
-    else:
-        squares = total(view, z * z)
-    return z, Moments(count, zoom, centre, rest, squares)
+        excess = total(view, z)
+        step = (centre + ratio(excess, count)) - centre  # to the float32 nearest the mean
+        centre, rest = centre + step, ratio(excess - count * step, count)
+        z = tl.where(tile.valid, z - by_line(view, step) - by_line(view, rest), 0.0)
+    return z, Moments(count, zoom, centre, rest, total(view, z * z))
 
 
 @triton.jit

@@ -78,7 +78,9 @@ def row_backward(
         output = tl.where(tile.valid, output, 0.0)
         weight_grad += g * output if view.AXIS == 1 else summed(g * output, 1)
         bias_grad += g if view.AXIS == 1 else summed(g, 1)
-        g = tl.where(tile.valid, affine(view, tile, g, weight, None), 0.0)
+        g = affine(view, tile, g, weight, None)
+        if view.mask is not None:  # the weight may be NaN where nothing is valid
+            g = tl.where(tile.valid, g, 0.0)
         grad_dot = summed(g * output, view.AXIS)
         grad_sum = summed(g, view.AXIS) if RULE == LAYER else tl.zeros_like(grad_dot)
         if partials is not None:

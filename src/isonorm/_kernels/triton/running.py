@@ -1,5 +1,7 @@
 """The update of running statistics, in one launch where torch would take thirty."""
 
+import ctypes
+
 import torch
 import triton
 import triton.language as tl
@@ -38,6 +40,7 @@ def update_running(
     running_var: tl.tensor,
     batches: "tl.tensor | None",
     momentum: float,
+    momentum_rest: float,  # what a float32 argument cannot hold of it
     CUMULATIVE: tl.constexpr,
 ) -> None:
     """One program does it all, because the count of batches depends on every channel."""
@@ -45,6 +48,7 @@ def update_running(
         share = 1.0 / (tl.load(batches) + 1).to(tl.float64)
     else:
         share = tl.full([1], momentum, tl.float32).to(tl.float64)
+        share += tl.full([1], momentum_rest, tl.float32).to(tl.float64)
     moved, start = tl.zeros([_BLOCK], tl.int32), channels * 0
     while start < channels:
         channel, sample = start + tl.arange(0, _BLOCK), samples * 0
@@ -77,7 +81,9 @@ def track(statistics: Tensor, running: Running) -> None:
     if batches is not None and batches.device != statistics.device:
         batches = batches.to(statistics.device)
     samples, table = statistics.shape[:-2].numel(), statistics.contiguous()
-    rule = running.momentum or 0.0, running.momentum is None and batches is not None
+    momentum = running.momentum or 0.0
+    rounded = ctypes.c_float(momentum).value
+    rule = rounded, momentum - rounded, running.momentum is None and batches is not None
     launch(
         update_running, table.device, 1, _WARPS, table, samples, channels, mean, var, batches, *rule
     )

@@ -45,7 +45,8 @@ def write_terms(
     mean: tl.tensor,
     rstd: tl.tensor,
 ) -> None:
-    tiny, huge = (rstd > 2.0**60) & (tl.abs(mean) < 1.0), rstd < 2.0**-60
+    tiny = (rstd > 2.0**60) & (tl.abs(mean) < 1.0)
+    huge = (rstd < 2.0**-60) | (tl.abs(mean) > 2.0**100)
     zoom = tl.where(huge, 2.0**-60, tl.where(tiny, 2.0**60, 1.0))
     centre = (mean * zoom).to(tl.float32)
     slope = rstd * zoom_for(zoom)
