@@ -130,3 +130,19 @@ def test_a_difficult_row_changes_no_bit_of_its_batch(norm, layout, junk):
 def test_extreme_gradients(norm, scale, grad_scale):
     x = torch.randn(2, 6, 300) * scale
     check(norm, x, grad=torch.randn_like(x) * grad_scale)
+
+
+@each(CHANNEL_NORMS[1:])
+@pytest.mark.parametrize("positions", [3, 17, 49])
+def test_a_row_finishes_its_vector_in_the_next(norm, positions):
+    x = torch.randn(2, 24, positions)
+    check(norm, x)
+    check(norm, x, grad=laid_out(torch.randn_like(x), "last"))  # copied to where dx goes
+
+
+@each(LAST_DIM)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_padding_at_the_end_of_a_row_is_skipped(norm, dtype):
+    mask = torch.arange(300) < torch.tensor([0, 1, 16, 299, 300, 100, 100, 300])[None, :, None]
+    mask[0, 5, -1], mask[0, 6, 0], mask[0, 7, 298] = True, False, False  # these have holes
+    check(norm, torch.randn(1, 8, 300).to(dtype), mask)

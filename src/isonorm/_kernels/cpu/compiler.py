@@ -15,7 +15,7 @@ import numba
 import torch
 from numba.core import compiler_lock, registry, types
 
-from .linking import LinkOnly, ignore_literals
+from .linking import HelperPipeline, KernelPipeline, ignore_literals
 from .simd.arguments import ArgumentsType, field_types
 from .simd.pointers import PointerType
 from .simd.splitting import split_loops
@@ -40,7 +40,7 @@ if hasattr(os, "register_at_fork"):
 def helper(function: _Function, *, forceinline: bool = False) -> _Function:
     """Make a function callable from kernels. It is compiled for the types that it is given."""
     options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    jit = numba.njit(forceinline=forceinline, pipeline_class=LinkOnly, **options)
+    jit = numba.njit(forceinline=forceinline, pipeline_class=HelperPipeline, **options)
     return ignore_literals(jit(split_loops(function)))
 
 
@@ -68,11 +68,14 @@ def compile_kernel(kernel: Any, fields: type, dtype: torch.dtype) -> Compiled:
     # code under one number. A name per variant leaves them nothing to disagree on.
     variant = split_loops(kernel)
     variant.__qualname__ = f"{kernel.__name__}_{dtype_name}_{_fingerprint()}"
+    compile_with = functools.partial(
+        numba.cfunc, signature, pipeline_class=KernelPipeline, **_OPTIONS
+    )
     with _collector_paused():
         try:
-            callback = numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+            callback = compile_with(cache=True)(variant)
         except (OSError, RuntimeError):  # no cache directory can be written, or the disk is full
-            callback = numba.cfunc(signature, **_OPTIONS)(variant)
+            callback = compile_with(cache=False)(variant)
 
     kinds = list(members.values())
     layout = struct.Struct("".join("d" if kind == types.float64 else "q" for kind in kinds))

@@ -19,9 +19,9 @@ from isonorm._core.layouts import RowView, row_view, viewed_as_rows
 from isonorm._core.statistics import computed_dtype
 
 from ..memory import stored_as
-from .compiler import inline
+from .compiler import helper, inline
 from .launch import count_workers, in_vectors
-from .simd import LANES, Pointer, only_if
+from .simd import LANES, Pointer, only_if, valid_prefix
 
 Rows: TypeAlias = tuple[int, int, int, int, int, Pointer, Pointer]
 
@@ -33,6 +33,8 @@ LONG_ROW = 1 << 15
 SHORT_ROW, TURNED_ROWS = 8, 8 * LANES
 # The elements of a batch: of rows, to stay in the first cache, and of a strip, in the second.
 _ROW_BATCH, _STRIP_BATCH = 1 << 12, 1 << 17
+# From this width on, it pays to see whether a row's mask is only padding at its end.
+_WORTH_A_SCAN = 16 * LANES
 
 
 class Plan(NamedTuple):
@@ -147,11 +149,22 @@ def mask_of(a: Any, outer: int) -> Pointer:
     return a.mask + offset
 
 
-@inline
-def row_mask(a: Any, row: int) -> tuple[bool, Pointer]:
-    """Whether a contiguous row is to be read at all, and the mask of its elements."""
+@helper
+def _unpadded(a: Any, row: int, start: int, stop: int) -> tuple[int, Pointer]:
     mask = mask_of(a, row)
-    return not mask or a.mask_step > 0 or mask[0], only_if(a.mask_step > 0, mask)
+    if a.mask_step == 0:
+        length = stop - start if mask[0] else 0
+    else:
+        length = valid_prefix(mask + start, stop - start) if stop - start >= _WORTH_A_SCAN else -1
+    return stop if length < 0 else start + length, only_if(length < 0, mask)
+
+
+@inline
+def unpadded(a: Any, row: int, columns: range) -> tuple[int, Pointer]:
+    """In some columns of a contiguous row: where only padding is left, and the mask before that."""
+    if not a.mask:
+        return columns.stop, a.mask
+    return _unpadded(a, row, columns.start, columns.stop)
 
 
 @inline

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .compiler import helper, inline
 from .rows import SHORT_ROW, TURNED_ROWS, mask_of
-from .simd import Pointer, move
+from .simd import Pointer, move, only_if, valid_prefix
 
 ROWS_AT_ONCE = 8  # summed in registers, while as many more are fetched
 _TURNED = SHORT_ROW * TURNED_ROWS
@@ -28,11 +28,13 @@ class Strip(NamedTuple):
 
 @inline
 def strip_of(a: Any, task: int) -> tuple[int, int, Pointer]:
-    """Where a strip starts, how many lanes it has, and where its mask starts."""
+    """Where a strip starts, how many lanes it has, and its mask if it needs one."""
     strips = (a.inner + a.batch - 1) // a.batch
     outer, first = task // strips, task % strips * a.batch
-    lanes = min(a.batch, a.inner - first)
-    return outer * a.width * a.inner + first, lanes, mask_of(a, outer) + first
+    lanes, mask = min(a.batch, a.inner - first), mask_of(a, outer) + first
+    if mask and a.mask_step == 0:
+        mask = only_if(valid_prefix(mask, lanes) < lanes, mask)
+    return outer * a.width * a.inner + first, lanes, mask
 
 
 @inline

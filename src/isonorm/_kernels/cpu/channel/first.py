@@ -146,6 +146,13 @@ def row_of(a: Any, tile: Tile, index: int) -> Row:
 
 
 @inline
+def last_written(a: Any, tile: Tile, index: int, row: Row) -> int:
+    """A group's row may finish its last vector in the next row, which is written after it."""
+    stop = row.stop + (row.start - row.stop) % LANES
+    return stop if a.may_overlap and index * a.positions + stop <= tile.end else row.stop
+
+
+@inline
 def pad(out: Pointer, start: int, stop: int) -> None:
     if stop - start >= AHEAD:  # enough to be worth a call
         clear(out, start, stop)
@@ -216,8 +223,9 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                 x, y = a.x + row.offset, a.out + row.offset
                 scale, offset = output_terms(a, row.channel, slope, rest)
                 pad(y, row.begin, row.start)
-                for at in spans(row.start, row.stop, row.holes):
+                for at in spans(row.start, last_written(a, tile, index, row), row.holes):
                     prefetch(y + AHEAD, at)
+                    prefetch(x + a.group_size * a.positions, at)
                     y[at] = where(at, (x[at] * zoom - centre) * scale + offset, 0.0)
                 pad(y, row.stop, row.end)
 
@@ -266,8 +274,10 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
                 x, grad, dx = a.x + row.offset, a.grad + row.offset, a.out + row.offset
                 gain = rstd * weight_of(a, row.channel)
                 pad(dx, row.begin, row.start)
-                for at in spans(row.start, row.stop, row.holes):
+                for at in spans(row.start, last_written(a, tile, index, row), row.holes):
                     prefetch(dx + AHEAD, at)
+                    prefetch(x + a.group_size * a.positions, at)
+                    prefetch(grad + a.group_size * a.positions, at)
                     through_statistics = (x[at] * zoom - centre) * scale + offset
                     dx[at] = where(at, grad[at] * gain + through_statistics, 0.0)
                 pad(dx, row.stop, row.end)

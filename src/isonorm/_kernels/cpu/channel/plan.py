@@ -113,7 +113,7 @@ def backward(
     projections: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """If the stages reduce, the gradients of weight and bias."""
-    fields = _fields(plan, x, dx, mask, statistics, weight, None, 0.0)
+    fields = _fields(plan, x, dx, mask, statistics, weight, None, 0.0, in_place=grad is dx)
     fields += grad, projections
     channels, workers, rounds = plan.view.channels, plan.workers, _rounds(plan, stages)
     grads: tuple[Tensor, ...] = ()
@@ -138,6 +138,7 @@ def _fields(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
+    in_place: bool = False,
 ) -> tuple[Pointer, ...]:
     """The fields of `Arguments` that both directions have."""
     (samples, channels, _, _, order), kernels, real, table_shape, workers, *_ = plan
@@ -150,6 +151,7 @@ def _fields(
     return (
         *plan.sizes,
         mask_channels,
+        mask is None and len(table_shape) == 2 and not in_place,
         eps,
         x,
         out,

@@ -33,6 +33,7 @@ class Arguments(NamedTuple):
     columns: int  # the entries in a row of a slot: the channels, once or more. See `last`
     pitch: int  # from a row of a slot to the next
     mask_channels: int  # 1, or `channels`
+    may_overlap: bool  # see `first.last_written`
     eps: float
     x: Data
     out: Data  # the output in forward, the input gradient in backward

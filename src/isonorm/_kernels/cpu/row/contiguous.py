@@ -10,7 +10,7 @@ from isonorm._core.statistics import LAYER
 from ..compiler import inline
 from ..launch import APPLY, COLLECT, share
 from ..moments import NARROW_BLOCK, NARROW_STEPS
-from ..rows import row_mask
+from ..rows import unpadded
 from ..simd import (
     AHEAD,
     LANES,
@@ -35,10 +35,9 @@ _SUMS_ROOM, _TERMS_ROOM = SUMS * LANES, TERMS * LANES
 @inline
 def sum_row(a: Any, table: Table, entry: int, row: int, columns: range, with_grad: bool) -> None:
     """Put the sums over some columns of a row in an entry of the table."""
-    is_read, mask = row_mask(a, row)
+    stop, mask = unpadded(a, row, columns)
     start, zoom, shift = row * a.width, table.zoom[entry], table.shift[entry]
-    x, grad = a.x + start, a.grad + start
-    block, stop = columns.start, columns.stop if is_read else 0
+    x, grad, block = a.x + start, a.grad + start, columns.start
     size, sum1, sum2, grad_sum, grad_dot = 0, 0.0, 0.0, 0.0, 0.0
     while block < stop:
         deviations = squares = sums = dots = filled(x, 0.0)
@@ -79,20 +78,19 @@ def reduce_batch(a: Any, table: Table, rows: range, columns: range, with_grad: b
 @inline
 def write_output(a: Any, table: Table, entry: int, row: int, columns: range) -> None:
     x, y = a.x + row * a.width, a.out + row * a.width
-    is_read, mask = row_mask(a, row)
-    if not is_read:
-        clear(y, columns.start, columns.stop)
-        return
+    stop, mask = unpadded(a, row, columns)
     zoom, shift = table.zoom[entry], table.shift[entry]
     slope, rest = table.slope[entry], table.rest[entry]
-    for at in spans(columns.start, columns.stop, mask):
+    for at in spans(columns.start, stop, mask):
         prefetch(y + AHEAD, at)
+        prefetch(x + a.batch * a.width, at)  # the next batch, while there is arithmetic to do
         value = (x[at] * zoom - shift) * slope + rest
         if a.weight:
             value *= a.weight[at]
         if a.bias:
             value += a.bias[at]
         y[at] = where(at, value, 0.0)
+    clear(y, stop, columns.stop)
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
@@ -113,27 +111,24 @@ def write_gradient(
 ) -> None:
     """Write dx, and add g to `sums` and g·x̂ to `dots`: each only if it is asked for."""
     x, grad, dx = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
-    is_read, mask = row_mask(a, row)
-    if not is_read:
-        clear(dx, columns.start, columns.stop if a.out else 0)
-        return
+    stop, mask = unpadded(a, row, columns)
     zoom, shift = table.zoom[entry], table.shift[entry]
     slope, rest, rstd = table.slope[entry], table.rest[entry], table.rstd[entry]
-    is_block = columns.stop - columns.start < a.width
+    ahead = a.width if columns.stop - columns.start < a.width else AHEAD  # the next row's block
     along_ones, along_output = table.along_ones[entry], table.along_output[entry]
-    for at in spans(columns.start, columns.stop, mask):
-        if is_block:  # the next row's is due next, and this one was summed long ago
-            prefetch(x + a.width, at)
-            prefetch(grad + a.width, at)
+    for at in spans(columns.start, stop, mask):
+        prefetch(x + a.batch * a.width, at)
+        prefetch(grad + a.batch * a.width, at)
         g, output = grad[at], (x[at] * zoom - shift) * slope + rest
         if a.weight_grad:
             dots[in_full(at)] += where(at, g * output, 0.0)
             if a.rule == LAYER:
                 sums[in_full(at)] += where(at, g, 0.0)
         if a.out:
-            prefetch(dx + (a.width if is_block else AHEAD), at)
+            prefetch(dx + ahead, at)
             g = g * a.weight[at] if a.weight else g
             dx[at] = where(at, (g - along_ones - output * along_output) * rstd, 0.0)
+    clear(dx, stop, columns.stop if a.out else 0)
 
 
 @inline

@@ -14,7 +14,18 @@ from .functions import (
     sqrt,
 )
 from .lanes import count_valid, in_full, masked, spans, where, whole_spans
-from .pointers import AHEAD, CACHE_LINE, clear, filled, move, on_stack, only_if, prefetch, rounded
+from .pointers import (
+    AHEAD,
+    CACHE_LINE,
+    clear,
+    filled,
+    move,
+    on_stack,
+    only_if,
+    prefetch,
+    rounded,
+    valid_prefix,
+)
 from .vectors import LANES, both_totals, total, wide
 
 __all__ = [
@@ -50,6 +61,7 @@ __all__ = [
     "spans",
     "sqrt",
     "total",
+    "valid_prefix",
     "where",
     "whole_spans",
     "wide",

@@ -7,7 +7,19 @@ from llvmlite import ir
 from numba.core import types
 
 from . import host
-from .vectors import I1, I16, I32, LANES, branch, call_llvm, constant, lanes_of
+from .vectors import (
+    I1,
+    I16,
+    I32,
+    LANES,
+    branch,
+    call_llvm,
+    constant,
+    hidden,
+    lanes_of,
+    picked,
+    suffix,
+)
 
 _HALF, _FLOAT = ir.HalfType(), ir.FloatType()
 
@@ -53,10 +65,31 @@ def encode(context: Any, builder: Any, dtype: str, value: Any) -> Any:
         rounded = _to_half(bits) if dtype == "float16" else _to_bfloat(bits)
         return builder.trunc(rounded.value, _like(value, I16))
 
-    is_vector = isinstance(value.type, ir.VectorType)
-    if dtype == "bfloat16" and is_vector and host.has(context, "avx512bf16", "avx512dq"):
-        return _to_bfloat_by_instruction(builder, value, by_arithmetic)
+    if dtype == "bfloat16" and isinstance(value.type, ir.VectorType):
+        if host.has(context, "avx512bf16", "avx512dq"):
+            return _to_bfloat_by_instruction(builder, value, by_arithmetic)
+        if host.has(context, "avx2") and not host.has(context, "avx512f"):
+            return _to_bfloat_in_halves(builder, value)
     return by_arithmetic()
+
+
+def _to_bfloat_in_halves(builder: Any, vector: Any) -> Any:
+    """Round the upper 16 bits by the lower ones, in one register where 32 bits would take two.
+
+    NaN comes from arithmetic, so it is quiet, and stays NaN as long as the carry saturates.
+    """
+    words, kind = builder.bitcast(vector, lanes_of(I16, 2 * LANES)), lanes_of(I16)
+    # AVX2 shuffles cheaply only within 128 bits, which exchanges the two middle quarters.
+    order = [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)]
+    apart = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]
+    pair = [hidden(builder, picked(builder, (i + j for j in apart), words)) for i in (0, LANES)]
+    lows = [lane + lane // 4 * 4 for lane in order]
+    low, high = (picked(builder, (lane + step for lane in lows), *pair) for step in (0, 4))
+    low = builder.or_(low, builder.and_(high, constant(kind, 1)))  # a tie goes to even
+    carry = builder.sext(builder.icmp_unsigned(">", low, constant(kind, 0x8000)), kind)
+    rounded = call_llvm(builder, f"llvm.ssub.sat.{suffix(kind)}", kind, high, carry)
+    rounded = call_llvm(builder, f"llvm.umax.{suffix(kind)}", kind, rounded, high)
+    return picked(builder, order, rounded)
 
 
 class _BFloat(ir.Type):

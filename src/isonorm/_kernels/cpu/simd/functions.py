@@ -9,6 +9,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
+from . import host
 from .vectors import (
     I32,
     I64,
@@ -19,6 +20,8 @@ from .vectors import (
     call_llvm,
     constant,
     define,
+    fenced,
+    held,
     lanes_of,
     suffix,
     widest,
@@ -94,9 +97,8 @@ def at_least(_: Any, vector: Any, floor: Any) -> Any:
     """The larger of the two. NaN in `vector` stays, and NaN in `floor` is ignored."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _larger(
-            builder, args[0], as_vector(context, builder, args[1], signature.args[1], vector)
-        )
+        limit = as_vector(context, builder, args[1], signature.args[1], vector)
+        return fenced(builder, _larger(builder, args[0], limit))  # or a store of it is masked
 
     return vector(vector, floor), emit
 
@@ -187,26 +189,33 @@ def _multiply_add(builder: Any, vector: Any, *terms: Any) -> Any:
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058e-4
 
+# e^r for |r| ≤ ln 2 / 2, by precision. Float32's has the least maximum relative error, 1e-7.
+_EXP_SERIES = {
+    32: (1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307),
+    64: tuple(1 / math.factorial(k) for k in range(13)),
+}
+
 
 @intrinsic
 def exp(_: Any, vector: Any) -> Any:
-    """e^x for x ≤ 0, to three ulps: 2^n · e^r, where x = n · ln 2 + r. Subnormal results are 0."""
+    """e^x for x ≤ 0, to a few ulps: 2^n · e^r, where x = n · ln 2 + r. Subnormal results are 0."""
     bits = vector.element.bitwidth
-    mantissa, bias, degree = (23, 127, 6) if bits == 32 else (52, 1023, 12)
+    mantissa, bias = (23, 127) if bits == 32 else (52, 1023)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, multiply_add = args[0].type, functools.partial(_multiply_add, builder)
-        x = _larger(builder, args[0], constant(kind, -bias * math.log(2)))
+        number = functools.partial(held, builder, kind)
+        r = x = _larger(builder, args[0], number(-bias * math.log(2)))
         # Adding this leaves round(x / ln 2) + bias, the exponent field of 2^n, in the low bits.
-        rounder = 1.5 * 2**mantissa + bias
-        biased = multiply_add(x, 1 / math.log(2), rounder)
-        n = builder.fsub(biased, constant(kind, rounder))
-        r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-        # Pairs of terms, as a polynomial in r², halve the chain of dependent steps.
-        square, terms = builder.fmul(r, r), [1 / math.factorial(k) for k in range(degree + 1)]
-        series = constant(kind, terms[degree])
-        for power in reversed(range(0, degree, 2)):
-            series = multiply_add(series, square, multiply_add(r, terms[power + 1], terms[power]))
+        rounder = number(1.5 * 2**mantissa + bias)
+        biased = multiply_add(x, number(1 / math.log(2)), rounder)
+        n = builder.fsub(biased, rounder)
+        is_enough = bits == 32 and host.has(context, "fma")  # its product is not rounded
+        for part in (math.log(2),) if is_enough else (_LN2_HIGH, _LN2_LOW):
+            r = multiply_add(n, number(-part), r)
+        series, *terms = map(number, reversed(_EXP_SERIES[bits]))
+        for term in terms:
+            series = multiply_add(series, r, term)
         integers = lanes_of(ir.IntType(bits))
         scale = builder.shl(builder.bitcast(biased, integers), constant(integers, mantissa))
         return builder.fmul(series, builder.bitcast(scale, kind))

@@ -12,30 +12,27 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from .moves import valid_lanes
-from .vectors import (
-    I64,
-    LANES,
-    as_vector,
-    branch,
-    hidden,
-)
+from .vectors import I64, LANES, as_vector, hidden
 
 _BYTES = types.CPointer(types.uint8)
 
 
 class SpanType(types.Type):
-    """`LANES` elements from `index` if it is `full`, and otherwise `tail`. `mask` may be null."""
+    """`LANES` elements from `index` if it is `full`, and otherwise `tail`. `mask` may be null.
+
+    A `whole` span is known to be full and without a mask, so no careful code is made for it.
+    """
 
     members = (
         ("index", types.int64),
         ("tail", types.int64),
         ("mask", _BYTES),
         ("full", types.boolean),
-        ("whole", types.boolean),  # full, and without a mask
     )
 
-    def __init__(self) -> None:
-        super().__init__("Span")
+    def __init__(self, whole: bool) -> None:
+        self.whole = whole
+        super().__init__("WholeSpan" if whole else "Span")
 
 
 class _SpansType(types.SimpleIteratorType):
@@ -45,11 +42,10 @@ class _SpansType(types.SimpleIteratorType):
         ("tail", types.int64),
         ("full_stop", types.int64),
         ("mask", _BYTES),
-        ("whole", types.boolean),
     )
 
-    def __init__(self) -> None:
-        super().__init__("Spans", SpanType())
+    def __init__(self, span: SpanType) -> None:
+        super().__init__(f"{span}s", span)
 
 
 @register_model(SpanType)
@@ -60,10 +56,10 @@ class _Model(models.StructModel):
 
 
 def unpack(context: Any, builder: Any, span: Any) -> Any:
-    return context.make_helper(builder, SpanType(), span)
+    return context.make_helper(builder, SpanType(False), span)
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def spans(_: Any, start: Any, stop: Any, mask: Any, whole: Any) -> Any:
     """Iterate over the spans of `range(start, stop)`. `mask` is a pointer, null or None.
 
@@ -71,18 +67,18 @@ def spans(_: Any, start: Any, stop: Any, mask: Any, whole: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first, last, flags, only_whole = args
+        first, last, flags, _ = args
         state = context.make_helper(builder, signature.return_type)
         if mask != types.none:
             state.mask = flags
         state.tail = builder.and_(builder.sub(last, first), I64(LANES - 1))
         state.full_stop = builder.sub(last, state.tail)
         split = builder.select(cgutils.is_null(builder, state.mask), state.full_stop, first)
-        state.next = cgutils.alloca_once_value(builder, builder.select(only_whole, first, split))
-        state.stop, state.whole = builder.select(only_whole, split, last), only_whole
+        begin, state.stop = (first, split) if whole.literal_value else (split, last)
+        state.next = cgutils.alloca_once_value(builder, begin)
         return state._getvalue()
 
-    return _SpansType()(types.int64, types.int64, mask, types.boolean), emit
+    return _SpansType(SpanType(whole.literal_value))(types.int64, types.int64, mask, whole), emit
 
 
 # `whole_spans(start, stop)` has no mask and leaves out the tail, so its loop is compiled once.
@@ -93,10 +89,10 @@ whole_spans = spans
 @iternext_impl(RefType.UNTRACKED)
 def _next_span(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     state = context.make_helper(builder, signature.args[0], args[0])
-    span = context.make_helper(builder, SpanType())
+    span = context.make_helper(builder, signature.args[0].yield_type)
     span.index = index = builder.load(state.next)
-    span.tail, span.mask, span.whole = state.tail, state.mask, state.whole
-    span.full = builder.or_(state.whole, builder.icmp_signed("<", index, state.full_stop))
+    span.tail, span.mask = state.tail, state.mask
+    span.full = builder.icmp_signed("<", index, state.full_stop)
     builder.store(hidden(builder, builder.add(index, I64(LANES))), state.next)
     result.set_valid(builder.icmp_signed("<", index, state.stop))
     result.yield_(span._getvalue())
@@ -118,13 +114,7 @@ def masked(_: Any, at: Any, step: Any) -> Any:
 @intrinsic
 def in_full(_: Any, at: Any) -> Any:
     """The same span with all its lanes, for scratch memory that is rounded up to whole vectors."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        span = unpack(context, builder, args[0])
-        span.full = span.whole = cgutils.true_bit
-        return span._getvalue()
-
-    return at(at), emit
+    return SpanType(True)(at), lambda context, builder, signature, args: args[0]
 
 
 @intrinsic
@@ -132,13 +122,10 @@ def where(_: Any, at: Any, vector: Any, other: Any) -> Any:
     """`vector` in the valid lanes of a span, and `other` in the rest."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        span = unpack(context, builder, args[0])
-
-        def select() -> Any:
-            fill = as_vector(context, builder, args[2], signature.args[2], vector)
-            return builder.select(valid_lanes(context, builder, span), args[1], fill)
-
-        return branch(builder, span.whole, lambda: args[1], select)
+        if at.whole:
+            return args[1]
+        valid = valid_lanes(context, builder, unpack(context, builder, args[0]))
+        return builder.select(valid, args[1], as_vector(context, builder, args[2], other, vector))
 
     return vector(at, vector, other), emit
 
@@ -146,12 +133,9 @@ def where(_: Any, at: Any, vector: Any, other: Any) -> Any:
 @intrinsic
 def count_valid(_: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        span = unpack(context, builder, args[0])
-
-        def count() -> Any:
-            bits = builder.bitcast(valid_lanes(context, builder, span), ir.IntType(LANES))
-            return builder.zext(builder.ctpop(bits), I64)
-
-        return branch(builder, span.whole, lambda: I64(LANES), count)
+        if at.whole:
+            return I64(LANES)
+        valid = valid_lanes(context, builder, unpack(context, builder, args[0]))
+        return builder.zext(builder.ctpop(builder.bitcast(valid, ir.IntType(LANES))), I64)
 
     return types.int64(at), emit

@@ -6,7 +6,22 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from . import host
-from .vectors import I1, I8, I32, I64, LANES, branch, call_llvm, constant, lanes_of, splat, suffix
+from .vectors import (
+    I1,
+    I8,
+    I32,
+    I64,
+    LANES,
+    branch,
+    call_llvm,
+    constant,
+    fenced,
+    hidden,
+    lanes_of,
+    picked,
+    splat,
+    suffix,
+)
 
 
 def _has_lane_masks(context: Any) -> bool:
@@ -50,21 +65,7 @@ def _store_lanes(builder: Any, value: Any, address: Any, lanes: Any) -> None:
     call_llvm(builder, name, ir.VoidType(), value, address, I32(1), lanes)
 
 
-def _fenced(builder: Any, loaded: Any) -> Any:
-    """Keep a masked load an instruction of its own.
-
-    LLVM 22 folds one into the arithmetic that uses it, and may take it out again without its mask.
-    """
-    kind = loaded.type
-    if isinstance(kind.element, ir.IntType):  # the fence takes only floats
-        kind = lanes_of(ir.FloatType(), LANES * kind.element.width // 32)
-    name = f"llvm.arithmetic.fence.{suffix(kind)}"
-    return builder.bitcast(
-        call_llvm(builder, name, kind, builder.bitcast(loaded, kind)), loaded.type
-    )
-
-
-def read(context: Any, builder: Any, base: Any, span: Any) -> Any:
+def read(context: Any, builder: Any, base: Any, span: Any, whole: bool = False) -> Any:
     """Load a span's stored elements. Nothing past its end is touched, and those lanes are 0."""
     vector = lanes_of(base.type.pointee)
     address = builder.gep(base, [span.index])
@@ -73,8 +74,8 @@ def read(context: Any, builder: Any, base: Any, span: Any) -> Any:
         return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
 
     def tail() -> Any:
-        words, whole, rest = _words(builder, vector, span.tail)
-        value = builder.bitcast(_load_lanes(builder, words, address, whole), vector)
+        words, inside, rest = _words(builder, vector, hidden(builder, span.tail))
+        value = builder.bitcast(_load_lanes(builder, words, address, inside), vector)
         positions = ir.Constant(vector, list(range(LANES)))
         for index in rest:
             lane = splat(builder, builder.trunc(index, vector.element))
@@ -83,14 +84,15 @@ def read(context: Any, builder: Any, base: Any, span: Any) -> Any:
         return value
 
     def masked_move() -> Any:
-        return _fenced(builder, _load_lanes(builder, vector, address, _inside(builder, span)))
+        # LLVM 22 folds the load into its user, and may take it out again without its mask.
+        return fenced(builder, _load_lanes(builder, vector, address, _inside(builder, span)))
 
-    if _has_lane_masks(context):
-        return branch(builder, span.whole, full, masked_move)
-    return branch(builder, span.full, full, tail)
+    if whole:
+        return full()
+    return masked_move() if _has_lane_masks(context) else branch(builder, span.full, full, tail)
 
 
-def write(context: Any, builder: Any, base: Any, span: Any, value: Any) -> None:
+def write(context: Any, builder: Any, base: Any, span: Any, whole: bool, value: Any) -> None:
     """Store a span's elements, valid or not. Nothing past its end is touched."""
     address = builder.gep(base, [span.index])
 
@@ -98,18 +100,20 @@ def write(context: Any, builder: Any, base: Any, span: Any, value: Any) -> None:
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     def tail() -> None:
-        words, whole, rest = _words(builder, value.type, span.tail)
-        _store_lanes(builder, builder.bitcast(value, words), address, whole)
-        for index in rest:
-            builder.store(
-                builder.extract_element(value, index), builder.gep(address, [index]), align=1
-            )
+        """In halves, quarters and so on. Before AVX-512, a masked store is slow on AMD."""
+        rest, place, count, size = value, address, LANES, hidden(builder, span.tail)
+        while count := count // 2:
+            low, high = (picked(builder, range(i, i + count), rest) for i in (0, count))
+            step = builder.and_(size, I64(count))
+            is_stored = builder.icmp_unsigned("!=", step, I64(0))
+            with builder.if_then(is_stored):
+                builder.store(low, builder.bitcast(place, low.type.as_pointer()), align=1)
+            rest, place = builder.select(is_stored, high, low), builder.gep(place, [step])
 
-    def masked_move() -> None:
+    if whole:
+        full()
+    elif _has_lane_masks(context):
         _store_lanes(builder, value, address, _inside(builder, span))
-
-    if _has_lane_masks(context):
-        branch(builder, span.whole, full, masked_move)
     else:
         branch(builder, span.full, full, tail)
 
@@ -124,7 +128,7 @@ def valid_lanes(context: Any, builder: Any, span: Any) -> Any:
         return builder.icmp_unsigned("!=", flags, constant(flags.type, 0))
 
     def tail() -> Any:  # without a mask, only a tail is not whole
-        return builder.sext(_first_lanes(builder, span.tail), lanes_of(I8))
+        return builder.sext(_first_lanes(builder, hidden(builder, span.tail)), lanes_of(I8))
 
     has_mask = cgutils.is_not_null(builder, span.mask)
     if _has_lane_masks(context):

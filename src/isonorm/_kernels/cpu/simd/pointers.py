@@ -13,7 +13,7 @@ from numba.extending import intrinsic, models, register_model
 
 from . import lanes, moves
 from .formats import COMPUTED, STORED, decode, encode
-from .vectors import I32, I64, VectorType, as_vector, call_llvm, define, hidden
+from .vectors import I32, I64, VectorType, as_vector, branch, call_llvm, define, hidden
 
 CACHE_LINE = 64
 AHEAD = 1024  # how many elements ahead of its use a stream is best fetched
@@ -44,7 +44,8 @@ def _indexed(pointer: Any, index: Any) -> Any:
 def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     pointer, index = signature.args
     if isinstance(index, lanes.SpanType):
-        stored = moves.read(context, builder, args[0], lanes.unpack(context, builder, args[1]))
+        span = lanes.unpack(context, builder, args[1])
+        stored = moves.read(context, builder, args[0], span, index.whole)
     else:
         stored = builder.load(builder.gep(args[0], [args[1]]))
     return decode(context, builder, pointer.dtype, stored)
@@ -55,7 +56,8 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
     if isinstance(index, lanes.SpanType):
         value = as_vector(context, builder, args[2], given, VectorType(pointer.element))
         stored = encode(context, builder, pointer.dtype, value)
-        moves.write(context, builder, args[0], lanes.unpack(context, builder, args[1]), stored)
+        span = lanes.unpack(context, builder, args[1])
+        moves.write(context, builder, args[0], span, index.whole, stored)
     else:
         value = context.cast(builder, args[2], given, pointer.element)
         builder.store(
@@ -144,6 +146,26 @@ def clear(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
             cgutils.memset(builder, builder.gep(args[0], [args[1]]), length, 0)
 
     return types.none(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def valid_prefix(_: Any, mask: Any, size: Any) -> Any:
+    """How many of `size` flags are set, if those all come first, or else −1."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags, count = args
+        zero = call_llvm(builder, "memchr", flags.type, flags, I32(0), count)
+
+        def if_all_later_are_zero() -> Any:
+            length = builder.sub(builder.ptrtoint(zero, I64), builder.ptrtoint(flags, I64))
+            later = builder.sub(builder.sub(count, length), I64(1))
+            order = call_llvm(builder, "memcmp", I32, zero, builder.gep(zero, [I64(1)]), later)
+            return builder.select(cgutils.is_null(builder, order), length, I64(-1))
+
+        is_padded = cgutils.is_not_null(builder, zero)
+        return branch(builder, is_padded, if_all_later_are_zero, lambda: count)
+
+    return types.int64(mask, types.int64), emit
 
 
 @intrinsic

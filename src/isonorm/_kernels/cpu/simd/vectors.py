@@ -6,7 +6,7 @@ registers the host has.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -42,6 +42,14 @@ def splat(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     return builder.shuffle_vector(first, blank, ir.Constant(lanes_of(I32, lanes), None))
 
 
+def picked(builder: Any, lanes: Iterable[int], *vectors: Any) -> Any:
+    """Those lanes of one vector, or of two that are laid end to end."""
+    lanes = list(lanes)
+    return builder.shuffle_vector(
+        vectors[0], vectors[-1], ir.Constant(lanes_of(I32, len(lanes)), lanes)
+    )
+
+
 def constant(like: Any, number: float) -> Any:
     """`number` in the scalar or vector type `like`."""
     return ir.Constant(like, [number] * like.count if isinstance(like, ir.VectorType) else number)
@@ -68,16 +76,34 @@ def branch(builder: Any, test: Any, usual: Callable[[], Any], rare: Callable[[],
     return result
 
 
-def hidden(builder: Any, integer: Any) -> Any:
-    """The same integer, of which LLVM can no longer tell how it changes in a loop.
+def hidden(builder: Any, value: Any) -> Any:
+    """The same integer or x86 register, of which LLVM can no longer tell where it comes from.
 
-    It would keep a counter for every address that depends on it, far more than there are registers.
+    It would keep a counter for every address that depends on a loop's index, far more than there
+    are registers, and it would merge cheap shuffles into dear ones.
     """
-    identity = ir.FunctionType(integer.type, [integer.type])
-    call = builder.asm(identity, "", "=r,0", [integer], side_effect=False)
+    register = "x" if isinstance(value.type, ir.VectorType) else "r"
+    identity = ir.FunctionType(value.type, [value.type])
+    call = builder.asm(identity, "", f"={register},0", [value], side_effect=False)
     for attribute in "readnone", "nounwind":
         call.attributes.add(attribute)
     return call
+
+
+def fenced(builder: Any, vector: Any) -> Any:
+    """The same vector, which LLVM will not fold into the instructions that make or use it."""
+    kind = vector.type
+    if isinstance(kind.element, ir.IntType):  # the fence takes only floats
+        kind = lanes_of(ir.FloatType(), kind.count * kind.element.width // 32)
+    name = f"llvm.arithmetic.fence.{suffix(kind)}"
+    fence = call_llvm(builder, name, kind, builder.bitcast(vector, kind))
+    return builder.bitcast(fence, vector.type)
+
+
+def held(builder: Any, like: Any, number: float) -> Any:
+    """A `constant` for a loop that has many. LLVM would fetch each again at every use."""
+    with builder.goto_entry_block():
+        return fenced(builder, constant(like, number))
 
 
 def suffix(kind: Any) -> str:
@@ -173,15 +199,13 @@ def both_totals(_: Any, first: Any, second: Any) -> Any:
     """The `total` of two vectors, which share most of the steps."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def picked(pair: Any, lanes: Any) -> Any:
-            return builder.shuffle_vector(*pair, ir.Constant(lanes_of(I32), list(lanes)))
-
         half = LANES // 2
         low = [*range(half), *range(LANES, LANES + half)]
-        sums = builder.fadd(picked(args, low), picked(args, (lane + half for lane in low)))
+        high = [lane + half for lane in low]
+        sums = builder.fadd(picked(builder, low, *args), picked(builder, high, *args))
         for bit in reversed(range(half.bit_length() - 1)):
             partners = (lane ^ 1 << bit for lane in range(LANES))
-            sums = builder.fadd(sums, picked((sums, sums), partners))
+            sums = builder.fadd(sums, picked(builder, partners, sums))
         totals = [builder.extract_element(sums, I32(lane)) for lane in (0, half)]
         return context.make_tuple(builder, signature.return_type, totals)
 

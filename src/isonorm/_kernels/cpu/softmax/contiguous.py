@@ -6,7 +6,7 @@ from typing import Any
 from ..compiler import inline
 from ..launch import share
 from ..moments import NARROW_BLOCK
-from ..rows import LONG_ROW, row_mask
+from ..rows import LONG_ROW, unpadded
 from ..simd import (
     AHEAD,
     LANES,
@@ -73,20 +73,20 @@ def powers_of(a: Any, worker: int, first: int, entry: int) -> Pointer:
 def write_output(
     a: Any, row: int, columns: range, shift: float, term: float, powers: Pointer
 ) -> None:
-    is_read, mask = row_mask(a, row)
+    stop, mask = unpadded(a, row, columns)
     x, y, padding = a.x + row * a.width, a.out + row * a.width, -math.inf if a.log else 0.0
-    if not is_read:
-        for at in spans(columns.start, columns.stop, None):
-            y[at] = padding
-    elif powers:
-        for at in spans(columns.start, columns.stop, mask):
+    if powers:
+        for at in spans(columns.start, stop, mask):
             prefetch(y + AHEAD, at)
             y[at] = where(at, powers[at] * term, 0.0)
     else:
-        for at in spans(columns.start, columns.stop, mask):
+        for at in spans(columns.start, stop, mask):
             prefetch(y + AHEAD, at)
             value = x[at] - shift - term if a.log else exp(x[at] - shift) * term
             y[at] = where(at, value, padding)
+    if stop < columns.stop:
+        for at in spans(stop, columns.stop, None):
+            y[at] = padding
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
@@ -102,15 +102,13 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
         for first in range(rows.start, rows.stop, a.batch):
             count = min(a.batch, rows.stop - first)
             for entry in range(count):
-                is_read, mask = row_mask(a, first + entry)
-                peak = peak_of(a.x + (first + entry) * a.width, a.width if is_read else 0, mask)
+                width, mask = unpadded(a, first + entry, range(a.width))
+                peak = peak_of(a.x + (first + entry) * a.width, width, mask)
                 shifts[entry] = 0.0 if peak == -math.inf else peak
             for entry in range(count):
-                is_read, mask = row_mask(a, first + entry)
+                width, mask = unpadded(a, first + entry, range(a.width))
                 x, powers = a.x + (first + entry) * a.width, powers_of(a, worker, first, entry)
-                masses[entry] = sum_powers(
-                    x, a.width if is_read else 0, mask, shifts[entry], powers, ahead
-                )
+                masses[entry] = sum_powers(x, width, mask, shifts[entry], powers, ahead)
             for at in whole_spans(0, LANES):
                 terms[at] = term_of(a, masses[at])
             for entry in range(count):
@@ -121,12 +119,12 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
 @inline
 def sum_gradient(a: Any, row: int, columns: range) -> float:
     """Σg·y, or for the logarithm Σg."""
-    is_read, mask = row_mask(a, row)
+    stop, mask = unpadded(a, row, columns)
     y, grad = a.x + row * a.width, a.grad + row * a.width
     block, grad_sum = columns.start, 0.0
-    while is_read and block < columns.stop:
+    while block < stop:
         recent = filled(y, 0.0)
-        for at in spans(block, min(block + NARROW_BLOCK, columns.stop), mask):
+        for at in spans(block, min(block + NARROW_BLOCK, stop), mask):
             prefetch(grad + AHEAD, at)
             prefetch(y + AHEAD, at)
             recent += where(at, grad[at] if a.log else grad[at] * y[at], 0.0)
@@ -137,19 +135,18 @@ def sum_gradient(a: Any, row: int, columns: range) -> float:
 @inline
 def write_gradient(a: Any, row: int, columns: range, grad_sum: float) -> None:
     """dx = y · (g − Σg·y), or for the logarithm dx = g − exp(y) · Σg."""
-    is_read, mask = row_mask(a, row)
+    stop, mask = unpadded(a, row, columns)
     y, grad, dx = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
     first = 0
-    while a.log and is_read and first < a.width and y[first] == -math.inf:
+    while a.log and stop > columns.start and first < a.width and y[first] == -math.inf:
         first += 1
-    if not is_read or first == a.width:
-        clear(dx, columns.start, columns.stop)
-        return
-    for at in spans(columns.start, columns.stop, mask):
+    stop = columns.start if first == a.width else stop
+    for at in spans(columns.start, stop, mask):
         prefetch(dx + AHEAD, at)
         g, output = grad[at], y[at]
         value = g - exp(output) * grad_sum if a.log else output * (g - grad_sum)
         dx[at] = where(at, value, 0.0)
+    clear(dx, stop, columns.stop)
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..compiler import inline
 from ..launch import APPLY, REDUCE
-from ..rows import columns_of, row_mask
+from ..rows import columns_of, unpadded
 from ..simd import LANES, Pointer, on_stack, only_if, whole_spans
 from .contiguous import (
     peak_of,
@@ -43,9 +43,9 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
         for row in range(a.tasks):
             peak, mass = -math.inf, 0.0
             if a.stages == REDUCE:
-                is_read, mask = row_mask(a, row)
-                for start in range(columns.start, columns.stop if is_read else 0, _BLOCK):
-                    x, width = a.x + (row * a.width + start), min(_BLOCK, columns.stop - start)
+                stop, mask = unpadded(a, row, columns)
+                for start in range(columns.start, stop, _BLOCK):
+                    x, width = a.x + (row * a.width + start), min(_BLOCK, stop - start)
                     top = peak_of(x, width, mask + start)
                     shift = 0.0 if top == -math.inf else top
                     more = sum_powers(x, width, mask + start, shift, none, _BLOCK)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..launch import share
 from ..moments import NARROW_BLOCK
-from ..rows import STRIP, row_mask
+from ..rows import STRIP, unpadded
 from ..simd import (
     LANES,
     Data,
@@ -53,8 +53,7 @@ def reduce_rows(first_worker: int, last_worker: int, a: Any) -> None:
     for worker in range(first_worker, last_worker):
         for row in share(a, worker):
             x = a.x + row * a.width
-            is_read, mask = row_mask(a, row)
-            width = a.width if is_read else 0
+            width, mask = unpadded(a, row, range(a.width))
             peak = peak_of(x, width, mask)
             shift = 0.0 if peak == -math.inf else peak
             mass, gaps = sum_powers(x, width, mask, shift, only_if(False, a.weight), width), 0.0
@@ -114,12 +113,12 @@ def apply_rows(first_worker: int, last_worker: int, a: Any) -> None:
     for worker in range(first_worker, last_worker):
         for row in share(a, worker):
             x, grad, out = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
-            is_read, mask = row_mask(a, row)
+            width, mask = unpadded(a, row, range(a.width))
             peak, offset = a.peak[row], a.offset[row] if a.offset else 0.0
             scale = a.scale[row] if a.scale else 0.0
-            for at in spans(0, 0 if is_read else a.width, None):
+            for at in spans(width, a.width, None):
                 out[at] = padding
-            for at in spans(0, a.width if is_read else 0, mask):
+            for at in spans(0, width, mask):
                 value = x[at] - peak
                 if a.scale:
                     value = exp(value) * scale
