@@ -3,8 +3,9 @@ PYTHON ?= python3
 # TORCH=2.11 or NUMBA=0.62 selects another version, in an environment of its own.
 VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))$(if $(NUMBA),-numba-$(NUMBA))
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy guarded layouts modules padding) \
+PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy cpu_paths guarded layouts modules padding) \
 	$(patsubst %,tests/distributed/test_%.py,heads losses norms)
 
 .PHONY: demo test lint bench test-gpu bench-gpu

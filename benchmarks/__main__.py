@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="the least time for a case")
     parser.add_argument("--quick", action="store_true", help="torch's own layer is the only rival")
+    parser.add_argument("--match", default="", help="only the cases whose names match this regex")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}: choose from {', '.join(SUITES)}")
@@ -57,6 +59,7 @@ def main() -> None:
             suite.run()
             continue
         cases, pause = suite.cases(not options.quick), getattr(suite, "PAUSE", 0.0)
+        cases = (case for case in cases if re.search(options.match, f"{case.group} {case.label}"))
         for line in report(cases, options.seconds, pause=pause):
             print(line, flush=True)
 
