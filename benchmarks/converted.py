@@ -1,7 +1,6 @@
-"""Whole training steps, with the optimizer's: a model after `convert` against the stock one."""
+"""Whole float32 training steps, with the optimizer's: a converted model against the stock one."""
 
 import copy
-import itertools
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +17,7 @@ MODELS = [
 ]
 
 
-def build(name, make, shape, dtype, channels_last) -> Case:
+def build(name, make, shape, channels_last) -> Case:
     stock, x = make(), torch.randn(shape)
     if channels_last:
         stock, x = (t.to(memory_format=torch.channels_last) for t in (stock, x))
@@ -28,19 +27,17 @@ def build(name, make, shape, dtype, channels_last) -> Case:
 
         def step():
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16 autocast"):
-                output = model(x)
-            output.float().square().mean().backward()
+            model(x).square().mean().backward()
             optimizer.step()
 
         return step
 
     contestants = {OURS: trainer(isonorm.convert(copy.deepcopy(stock))), "stock": trainer(stock)}
-    label = f"{'×'.join(map(str, shape))} {dtype}{', channels last' * channels_last}"
+    label = f"{'×'.join(map(str, shape))}{', channels last' * channels_last}"
     return Case(name, label, contestants)
 
 
 def cases(all_rivals: bool) -> Iterator[Case]:
-    for (name, make, shape), dtype in itertools.product(MODELS, ("float32", "bfloat16 autocast")):
+    for name, make, shape in MODELS:
         for channels_last in (False, True) if len(shape) == 4 else (False,):
-            yield build(name, make, shape, dtype, channels_last)
+            yield build(name, make, shape, channels_last)
