@@ -108,6 +108,8 @@ def _plan(
     is_odd = math.gcd(vector, width if inner == 1 else size if size > 1 else inner) == 1
     if is_odd or (fine and inner > 1):
         per_thread //= 2  # an address and a flag for each element take registers too
+    elif disguised(geometry.lines) >= 2**31:
+        per_thread //= 2  # and so do line numbers of 64 bits
     fitted = _whole_tile(geometry, itemsize, per_thread) if whole else None
     lines, block = fitted or _tile(geometry, _THREADS_IF_SPLIT * per_thread, _STRIP)
     grouped = fitted is not None and size > 1
