@@ -260,21 +260,21 @@ def compiler():
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(
-    ("name", "compiler"),
+    ("name", "target"),
     [
         ("conformer", "aot_eager"),
         pytest.param("ecapa", "aot_eager", marks=traces_pad),
         ("small", "inductor"),
     ],
 )
-def test_compile_as_one_graph_for_any_lengths(name, compiler):
+def test_compile_as_one_graph_for_any_lengths(name, target):
     model, samples, dims = models.build(name)
     twin = copy.deepcopy(model)
 
     def forward(model, tensor, lengths):
         return model(isonorm.as_padded(tensor, lengths, dim=[d + 1 for d in dims]))
 
-    compiled = torch.compile(forward, fullgraph=True, backend=compiler)
+    compiled = torch.compile(forward, fullgraph=True, backend=target)
     for stance, order in ("default", samples), ("fail_on_recompile", samples[::-1]):
         batch = isonorm.pad(order, dims)
         inputs = batch.filled(torch.nan), batch.lengths
@@ -313,6 +313,33 @@ def test_rules_that_the_compiler_traces_differently(name):
     expected = forward(*inputs)
     actual = torch.compile(forward, fullgraph=True, backend="eager")(*inputs)
     torch.testing.assert_close([y.unpad() for y in actual], [y.unpad() for y in expected])
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x, dim: x.mean(dim),
+        lambda x, dim: x.softmax(dim),
+        lambda x, dim: x.movedim(dim, 3),
+        lambda x, dim: x.unsqueeze(dim).squeeze(dim),
+    ],
+    ids=["mean", "softmax", "movedim", "squeeze"],
+)
+def test_compile_with_dimensions_that_change(operation):
+    """From the second value on, the compiler makes an integer argument symbolic."""
+
+    def forward(tensor, lengths, padded, dim):
+        return operation(isonorm.as_padded(tensor, lengths, dim=padded), dim)
+
+    compiled = torch.compile(forward, fullgraph=True, backend="eager")
+    inputs = torch.randn(2, 4, 4, 4), torch.tensor([4, 2])
+    for padded, dim in (2, 1), (2, 2), (2, 3), (3, 3):
+        actual, expected = compiled(*inputs, padded, dim), forward(*inputs, padded, dim)
+        assert type(actual) is type(expected)
+        if isinstance(expected, isonorm.PaddedTensor):
+            actual, expected = actual.unpad(), expected.unpad()
+        torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.usefixtures("compiler")

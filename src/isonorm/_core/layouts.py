@@ -2,11 +2,26 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+def axis(dim: int, rank: int) -> int:
+    """A dimension counted from the front, and a constant to the compiler.
+
+    Dynamo takes `2 in [dim]` to be false, with no guard, while `dim` is symbolic.
+    """
+    dim = operator.index(dim)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
+            f"but got {dim})"
+        )
+    return dim % rank
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:

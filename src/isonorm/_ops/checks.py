@@ -1,7 +1,6 @@
 """Checks that all families share, and autocast."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
+from isonorm._core.layouts import axis
 
 _NARROW = (torch.bfloat16, torch.float16)
 _FLOATING = (torch.float32, *_NARROW, torch.float64)
@@ -66,13 +66,7 @@ def checked_eps(eps: float) -> float:
 
 def checked_dim(x: Tensor, dim: int) -> int:
     """A dimension counted from the front. As in torch, a scalar has one."""
-    rank, dim = max(x.dim(), 1), operator.index(dim)
-    if not -rank <= dim < rank:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
-            f"but got {dim})"
-        )
-    return dim % rank
+    return axis(dim, max(x.dim(), 1))
 
 
 def checked_dims(x: Tensor, dim: int | Sequence[int] | None) -> tuple[int, ...]:

@@ -125,7 +125,8 @@ def _check_dense(tensor: Tensor, name: str) -> None:
 
 def _checked_dims(dim: int | Sequence[int], rank: int, name: str) -> list[int]:
     given = list(dim) if isinstance(dim, Sequence) else [dim]
-    if not all(hasattr(d, "__index__") for d in given):
+    # The compiler cannot ask an int for its attributes once it has made it symbolic.
+    if not all(isinstance(d, int) or hasattr(d, "__index__") for d in given):
         raise TypeError(f"{name} must name dimensions by integers: got {dim!r}.")
     dims = [operator.index(d) % rank for d in given if -rank <= d < rank]
     if not dims or len(set(dims)) != len(given):

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..errors import Refusal, require_lengths
 from ..padding import has_batch, is_ordinary, is_padded
 from ..registry import Function, name_of, rule
@@ -21,7 +23,6 @@ from ..tensor import (
 )
 from .common import (
     axes,
-    axis,
     broadcast,
     each,
     listed,

@@ -6,20 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..batching import grown
 from ..errors import Refusal, require, require_lengths
 from ..fill import fill
 from ..padding import Dim, Factor, Padding, is_padded, is_scattered, joined, require_unit
 from ..tensor import PaddedTensor, dims_of, filled, padding_of, samples_of, sealed, wrap
-
-
-def axis(d: int, rank: int) -> int:
-    if not -rank <= d < rank:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
-            f"but got {d})"
-        )
-    return d % rank
 
 
 def axes(dim: Any, rank: int) -> list[int]:

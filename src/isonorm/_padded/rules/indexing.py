@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..errors import Refusal, require, require_lengths
 from ..padding import Dim, Factor, is_ordinary, is_padded, moved
 from ..registry import Function, name_of, rule
@@ -22,7 +24,7 @@ from ..tensor import (
     wrap,
     wrap_view,
 )
-from .common import axis, broadcast, positions, resized, take, zero_filled
+from .common import broadcast, positions, resized, take, zero_filled
 
 _HAS_POSITION = "each sample must have the positions that are indexed"
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
+from isonorm._core.layouts import axis
 
 from ..errors import Refusal
 from ..padding import Dim, Factor, Padding, has_batch, is_ordinary, is_padded
 from ..registry import Function, rule
 from ..tensor import PaddedTensor, dims_of, is_sealed, padding_of, plain, wrap
-from .common import aligned, aligned_except, axis, covers, positions, take
+from .common import aligned, aligned_except, covers, positions, take
 from .indexing import selected, sliced
 
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..errors import FROM_SHAPE, Refusal, require_lengths
 from ..padding import Dim, Factor, coalesced, is_padded, joined, require_unit
 from ..registry import Function, rule
 from ..tensor import PaddedTensor, dims_of, is_sealed, like, padding_of, wrap
-from .common import axis, listed
+from .common import listed
 
 
 @rule("view reshape")

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..errors import Refusal
 from ..padding import Dim, Factor, is_ordinary, require_unit
 from ..registry import Function, name_of, rule
 from ..tensor import PaddedTensor, dims_of, is_sealed, like, mark, padding_of, require_plain, wrap
-from .common import axes, axis, broadcast, listed
+from .common import axes, broadcast, listed
 from .metadata import getters
 
 

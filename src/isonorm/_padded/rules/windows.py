@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..errors import require_lengths
 from ..padding import Factor, is_ordinary
 from ..registry import Function, name_of, rule
 from ..tensor import dims_of, padding_of, require_plain, sealed, wrap
-from .common import axis, repeated, require_longer, resized
+from .common import repeated, require_longer, resized
 
 
 class Window(NamedTuple):

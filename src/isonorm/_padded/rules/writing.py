@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.layouts import axis
+
 from ..errors import Refusal
 from ..padding import is_ordinary, is_padded
 from ..registry import Function, name_of, rule
 from ..tensor import PaddedTensor, dims_of, filled, like, mask_of, plain, wrap, wrap_view
-from .common import aligned_except, axis, covers
+from .common import aligned_except, covers
 from .elementwise import elementwise
 from .indexing import getitem, items_of, selects_positions, valid_only
 
