@@ -3,10 +3,13 @@ PYTHON ?= python3
 # TORCH=2.11 or NUMBA=0.62 selects another version, in an environment of its own.
 VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))$(if $(NUMBA),-numba-$(NUMBA))
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
+PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy cpu_paths guarded layouts modules padding) \
 	$(patsubst %,tests/distributed/test_%.py,heads losses norms)
+
+# Python then compiles only the modules that are imported, which is quicker than pip compiling all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench test-gpu bench-gpu
 .PHONY: test-long test-generic test-install docs
@@ -49,7 +52,8 @@ bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(VENV)/demo $(VENV)/dev: $(VENV)/%: pyproject.toml $(VENV)/constraints.txt
-	$(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile \
+		--constraint $(VENV)/constraints.txt --editable ".[$*]"
 	touch $@
 
 # A selected version brings its own Triton, or its own llvmlite and NumPy.

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -76,6 +77,12 @@ def pytest_collection_modifyitems(config, items):
         return cuda or config.getoption("--thorough") or not item.get_closest_marker("large")
 
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    """Compilers and Triton's interpreter allocate fast, and each collection would scan all this."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

@@ -9,8 +9,8 @@ import isonorm
 from isonorm import functional as F
 
 from .support.inputs import (
+    DTYPES,
     MASKS,
-    each_dtype,
     each_layout,
     laid_out,
     make_mask,
@@ -22,7 +22,11 @@ from .support.oracle import check, run
 
 @each()
 @each_layout
-@each_dtype
+@pytest.mark.parametrize(
+    "dtype",  # in Triton, float16 takes the tiles and masks of bfloat16
+    [pytest.param(d, marks=[pytest.mark.large] * (d is torch.float16)) for d in DTYPES],
+    ids=str,
+)
 def test_every_kind_of_mask(norm, layout, dtype, backend):
     for kind in MASKS:
         for shape in (2, 18, 35), (3, 2, 4, 5):

@@ -377,5 +377,6 @@ def test_compiled_code_refuses_too():
     inputs = torch.randn(2, 5), torch.tensor([5, 2])
     with pytest.raises(PaddingError, match="fft"):
         forward(*inputs, torch.fft.rfft)
+    torch.compiler.reset()  # or the graph stays broken where that raised
     with pytest.raises(RuntimeError, match="must have the positions"):
         forward(*inputs, lambda x: x[:, 3])

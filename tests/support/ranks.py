@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -23,6 +24,7 @@ _TIMEOUT = 300  # only a hang takes this long
 def _serve(connection, store, rank, size):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while True:
         module, name, parameters = connection.recv()
