@@ -72,10 +72,14 @@ def test_op_info(op, dtype, strided):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_op_info_errors(op):
+    ours = getattr(isonorm.functional, NAMES[op.name])
     for case in op.error_inputs("cpu") if op.error_inputs_func else ():
         sample = case.sample_input
+        if op.name.endswith("group_norm") and sample.input.numel() == 0:  # refused from torch 2.14
+            assert ours(sample.input, *sample.args).shape == sample.input.shape
+            continue
         with pytest.raises(case.error_type):
-            getattr(isonorm.functional, NAMES[op.name])(sample.input, *sample.args, **sample.kwargs)
+            ours(sample.input, *sample.args, **sample.kwargs)
 
 
 def test_complex_normalize():

@@ -130,9 +130,11 @@ def data_loads(assembly):
     """The instructions that load tiles, found by the source line that each is labelled with."""
     lines, first = inspect.getsourcelines(tiles.read.fn)
     files = re.findall(r'\.file\s+(\d+)\s.*tiles\.py"', assembly)
-    loads, reading = set(), False
+    loads, reading, inline = set(), False, False
     for line in assembly.splitlines():
-        if place := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
+        if "inline asm" in line:  # inside it, Triton 3.8 counts on from the source line
+            inline = "begin" in line
+        elif not inline and (place := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line)):
             reading = place[1] in files and first <= int(place[2]) < first + len(lines)
         elif reading and (load := re.search(r"ld\.global\S*|(global|buffer)_load\S*", line)):
             loads.add(load[0])
