@@ -1,6 +1,7 @@
 """Launch a kernel on its tensors' device, and on the current stream of that."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # CUDA takes 2³¹ programs in a launch, but HIP only 2³² threads, and a program has up to 2¹⁰.
 MOST_PROGRAMS = 1 << 21
+WARP = 32  # threads, in the warps that callers count
 _REGISTERS = 128  # of a thread, so that 16 warps fit on a multiprocessor
 
 
@@ -31,9 +33,17 @@ def launch(function: Any, device: torch.device, programs: int, warps: int, *argu
     options = {"num_warps": warps, "enable_fp_fusion": True}
     if torch.version.hip is None:  # or NVIDIA's assembler may spill in order to use fewer
         options["maxnreg"] = _REGISTERS
+    elif not INTERPRETED:  # with more threads than planned, each would load under 16 bytes
+        options["num_warps"] = max(warps * WARP // _wave_size(device), 1)
     with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
         for first in range(0, programs, MOST_PROGRAMS):
             function[(min(programs - first, MOST_PROGRAMS),)](first, *arguments, **options)
+
+
+@functools.cache
+def _wave_size(device: torch.device) -> int:
+    with torch.cuda.device(device.index):
+        return triton.runtime.driver.active.get_current_target().warp_size
 
 
 @contextlib.contextmanager

@@ -15,14 +15,13 @@ from torch import Tensor
 from isonorm._core.layouts import viewed_as_channels, viewed_as_rows
 
 from ..memory import stored_as
-from .launch import launch
+from .launch import WARP, launch
 from .tiles import View, disguised
 
 # The elements of a tile that each thread holds in registers. Backward holds several tiles.
 FORWARD, BACKWARD = 32, 16
 # The threads of a program: as few as hold whole statistics, or else a fixed number for each part.
 _FEWEST_THREADS, _MOST_THREADS, _THREADS_IF_SPLIT = 128, 512, 256
-_WARP = 32
 _VECTOR, _SECTOR = 16, 32  # bytes: the widest load, and the least that memory delivers
 _STRIP = 32  # lines side by side in a part, for 64 bytes or more of each row
 
@@ -123,7 +122,7 @@ def _plan(
         *map(disguised, mask_sizes),
         *map(tl.constexpr, (fine, int(inner == 1), lines, block, align, size, grouped, pooled)),
     )
-    warps = max(lines * block // (per_thread * _WARP), 1)
+    warps = max(lines * block // (per_thread * WARP), 1)
     parts = -(-width // block)
     return Plan(geometry, device, View(*fields), fitted is not None, blocks, parts, warps), stored
 
