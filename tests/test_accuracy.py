@@ -92,6 +92,25 @@ def test_one_outlier(norm, layout, position, backend):
     check(norm, x)
 
 
+def test_two_values_whose_rounding_errors_add_up(backend):
+    """Each sum rounds the same way at every step, and the mean is 1.3 standard deviations."""
+    x = torch.tensor([1.02, 8.16]).repeat(1, 1, 128)
+    wanted = torch.group_norm(x.double(), 1)
+    assert_within("the output", F.group_norm(x, 1), wanted, wanted.abs().clamp_min(1), 1e-6)
+
+
+@each_layout
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_terms_just_too_small_to_add_to_the_peak(name, layout, backend, request):
+    if backend == "triton":
+        request.applymarker(pytest.mark.xfail(reason="Triton chooses the order of a tile's sum"))
+    x = torch.full((1, 16, 256), -100.0)
+    x[..., ::16] = x[..., [1, 2, 4, 8]] = -16.64
+    x[..., 0] = 0
+    got, wanted = getattr(F, name)(laid_out(x, layout), -1), getattr(torch, name)(x.double(), -1)
+    assert_within("the output", got, wanted, wanted.abs().clamp_min(1), 1e-6)
+
+
 LONG = {
     "batch": (1, 2, 10_000_000),
     "group": (1, 2, 10_000_000),

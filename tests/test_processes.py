@@ -74,9 +74,10 @@ def installed(tmp_path):
 def test_an_edit_to_any_kernel_source_is_noticed(installed):
     variables = {"PYTHONPATH": installed.parent, "NUMBA_CACHE_DIR": installed.parent / "cache"}
     finish(start(SOFTMAX, "float32", **variables))
-    with (installed / "_kernels/cpu/simd/vectors.py").open("a") as source:
-        source.write("# edited\n")
-    assert "data saved" in finish(start(SOFTMAX, "float32", **variables))
+    for name in "_kernels/cpu/simd/vectors.py", "_core/statistics.py":
+        with (installed / name).open("a") as source:
+            source.write("# edited\n")
+        assert "data saved" in finish(start(SOFTMAX, "float32", **variables))
 
 
 def test_kernels_run_where_no_cache_can_be_written(installed):

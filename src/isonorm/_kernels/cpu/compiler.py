@@ -15,6 +15,8 @@ import numba
 import torch
 from numba.core import compiler_lock, registry, types
 
+from isonorm._core import statistics
+
 from .linking import HelperPipeline, KernelPipeline, ignore_literals
 from .simd.arguments import ArgumentsType, field_types
 from .simd.pointers import PointerType
@@ -98,9 +100,9 @@ def _collector_paused() -> Iterator[None]:
 
 @functools.cache
 def _fingerprint() -> str:
-    """Identify the target and all kernel sources. Numba notices edits to one file only."""
+    """Identify the target and all that kernels are built from. Numba watches one file only."""
     target = numba.__version__, registry.cpu_target.target_context.codegen().magic_tuple()
     digest = hashlib.sha256(repr(target).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in *sorted(Path(__file__).parent.rglob("*.py")), Path(statistics.__file__):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -1,7 +1,7 @@
 """Numerics that the norm kernels share: moments, and centring by a float64 mean.
 
-Moments are (count, shift, Σ(x − shift), Σ(x − shift)²). The shift starts as a valid element, which
-makes a constant input exact, and then follows the mean, which keeps the variance from cancelling.
+Moments are (count, shift, Σ(x − shift), Σ(x − shift)²). The shift starts as a valid element, or as
+0 for a single block, and then follows the mean, which keeps the variance from cancelling.
 """
 
 import math
@@ -89,7 +89,7 @@ def retry(x: Pointer, moments: Moments, eps: float) -> tuple[bool, Moments]:
     better = better_zoom(x, zoom, summed / count + abs(eps), shift) if count > 0.0 else zoom
     if better != zoom:
         return True, Moments(better, 0.0, math.nan, 0.0, 0.0, 0.0)
-    if summed / 3.0 > sum2 - sum1 / count * sum1:
+    if summed / 2.0 > sum2 - sum1 / count * sum1:
         return True, Moments(zoom, 0.0, rounded(x, shift + sum1 / count) + 0.0, 0.0, 0.0, 0.0)
     return False, moments
 

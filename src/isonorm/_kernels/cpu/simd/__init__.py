@@ -9,7 +9,6 @@ from .functions import (
     exp,
     largest,
     log,
-    magnitude,
     power_of_two_below,
     sqrt,
 )
@@ -50,7 +49,6 @@ __all__ = [
     "in_full",
     "largest",
     "log",
-    "magnitude",
     "masked",
     "move",
     "on_stack",

@@ -135,7 +135,7 @@ def _from_llvm(name: str) -> Any:
     return intrinsic(typer)
 
 
-sqrt, magnitude = _from_llvm("sqrt"), _from_llvm("fabs")
+sqrt = _from_llvm("sqrt")
 
 _EXPONENT_BITS = 0x7FF << 52
 

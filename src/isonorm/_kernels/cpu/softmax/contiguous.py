@@ -44,15 +44,15 @@ def sum_powers(
     """Σ exp(x − shift). The terms go to `powers`, unless that is null."""
     block, mass = 0, 0.0
     while block < width:
-        recent = filled(x, 0.0)
+        recent = others = filled(x, 0.0)  # in one chain, the peak's 1 would swallow too many terms
         for at in spans(block, min(block + NARROW_BLOCK, width), mask):
             prefetch(x + ahead, at)
             power = exp(where(at, x[at] - shift, -math.inf))
-            recent += power
+            recent, others = others, recent + power
             if powers:
                 prefetch(powers + AHEAD, at)
                 powers[at] = power
-        block, mass = block + NARROW_BLOCK, mass + total(recent)
+        block, mass = block + NARROW_BLOCK, mass + total(recent + others)
     return mass
 
 
