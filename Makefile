@@ -18,8 +18,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/demo
 	$(BIN)/python examples/demo.py $(FILES)
 
+# Reordering would leave the files of a few long compilations to the end, on one core.
 test: $(VENV)/dev
-	$(PYTEST) --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: SEEDS ?= 400
 test-long: $(VENV)/dev

@@ -35,7 +35,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="also interpret Triton on large inputs, and compile more variants for more GPUs",
+        help="also interpret Triton on large inputs, and compile more graphs and GPU variants",
     )
 
 
@@ -88,6 +88,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
         pytest.skip("runs only with --huge")
+    if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
+        pytest.skip("runs only with --thorough")
 
 
 @pytest.fixture(autouse=True)

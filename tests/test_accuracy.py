@@ -86,6 +86,7 @@ def test_constant_input_gives_exactly_the_bias(norm, layout, dtype, value, backe
 @each(CENTRED)
 @each_layout
 @pytest.mark.parametrize("position", [0, -1])
+@pytest.mark.large
 def test_one_outlier(norm, layout, position, backend):
     x = laid_out(torch.randn(1, 4, 20_001), layout)[..., : 101 if "channels" in norm.name else None]
     x[..., position] = 1e5

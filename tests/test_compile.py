@@ -46,7 +46,7 @@ def batch(samples, frames, dtype=torch.long):
     return torch.randn(samples, 4, frames).masked_fill(~mask[:, None], torch.nan), mask.to(dtype)
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_inductor_runs_the_kernels_and_never_recompiles(training, kernels):
     eager, model = Everything().train(training), Everything().train(training)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

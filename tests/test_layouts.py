@@ -23,8 +23,9 @@ def count_copies(norm, x, grad, mask=None):
 
 
 @each()
-def test_every_dense_layout_is_kept(norm, backend):
-    for order in itertools.permutations(range(4)):
+@pytest.mark.parametrize("start", [0, *(pytest.param(n, marks=pytest.mark.large) for n in (1, 2))])
+def test_every_dense_layout_is_kept(norm, start, backend):
+    for order in list(itertools.permutations(range(4)))[start::3]:
         x = permuted(torch.randn(2, 4, 3, 5), order)
         assert check(norm, x, make_mask("holes", x.shape)).stride() == x.stride()
         assert norm.call(x, None, None, None).stride() == x.stride()

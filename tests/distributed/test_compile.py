@@ -34,7 +34,10 @@ class Everything(nn.Module):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize(("compiler", "explicit"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.parametrize(
+    ("compiler", "explicit"),
+    [pytest.param("inductor", False, marks=pytest.mark.slow), ("aot_eager", True)],
+)
 def test_one_graph_gives_the_eager_result(rank, size, compiler, explicit):
     torch.compiler.reset()
     group = dist.new_group([0, 1]) if explicit else None

@@ -113,16 +113,18 @@ def run_the_rest():
     row.gradients(x, x, empty(2**31, 1, dtype=torch.bool), x[0], (1,), LAYER, 1e-5, True, True)
 
 
-def settings(thorough):
+def settings(target, thorough):
     """(dtype, mask, aligned, by how much the tiles are smaller than the largest, affine)."""
     if thorough:
         yield from itertools.product((F32, BF16, F16), MASKS, (True, False), (1,), (True,))
         yield from itertools.product((BF16,), MASKS, (True,), (2, 16), (True,))
         yield from itertools.product((F32,), MASKS, (False,), (64,), (False,))
-    else:
-        yield F32, "none", True, 1, True
+        return
+    if target != "80":  # sm_80 and sm_90 share these four, which halves the suite's longest test
         yield F16, "coarse", True, 4, True
         yield BF16, "fine", True, 1, True
+    if target != "90":
+        yield F32, "none", True, 1, True
         yield BF16, "coarse", False, 1, False
 
 
@@ -197,7 +199,8 @@ def main():
     options, case = parser.parse_args(), {}
     with compiling_for(options.target, lambda facts: print(json.dumps(case | facts), flush=True)):
         run_the_rest()
-        for setting, strided in itertools.product(settings(options.thorough), (False, True)):
+        chosen = settings(options.target, options.thorough)
+        for setting, strided in itertools.product(chosen, (False, True)):
             case.update(case=repr(setting), aligned=setting[2])
             for family in run_channel, run_row, run_softmax:
                 family(strided, *setting)

@@ -263,7 +263,7 @@ def compiler():
     ("name", "target"),
     [
         ("conformer", "aot_eager"),
-        pytest.param("ecapa", "aot_eager", marks=traces_pad),
+        pytest.param("ecapa", "aot_eager", marks=[traces_pad, pytest.mark.slow]),
         ("small", "inductor"),
     ],
 )
