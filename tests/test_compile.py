@@ -142,7 +142,7 @@ FREE = {"x": {0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, "mask": {0: Dim.DYNAMIC, 1: Dim.D
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("strict", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_export_gives_plain_ops(training, strict):
     eager = Everything().train(training)
     program = torch.export.export(

@@ -53,7 +53,9 @@ def test_every_tail_length(norm, layout, dtype, kernels):
 
 @each()
 @each_layout
-@pytest.mark.parametrize("kind", MASKS[1:])
+@pytest.mark.parametrize(
+    "kind", [*MASKS[1::2], *(pytest.param(k, marks=pytest.mark.large) for k in MASKS[2::2])]
+)
 def test_padding_changes_no_bit(norm, layout, kind, backend):
     x, grad = (laid_out(torch.randn(3, 18, 41), layout) for _ in range(2))
     mask, parameters = make_mask(kind, x.shape), norm.parameters(x)

@@ -262,7 +262,7 @@ def compiler():
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        ("conformer", "aot_eager"),
+        pytest.param("conformer", "aot_eager", marks=pytest.mark.slow),
         pytest.param("ecapa", "aot_eager", marks=[traces_pad, pytest.mark.slow]),
         ("small", "inductor"),
     ],
