@@ -11,7 +11,7 @@ KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy cpu_paths guarded layouts 
 # Python then compiles only the modules that are imported, which is quicker than pip compiling all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench test-gpu bench-gpu
+.PHONY: demo test test-all lint bench test-gpu bench-gpu
 .PHONY: test-long test-generic test-install docs
 
 # make demo FILES="a.wav b.flac" runs it on your own recordings.
@@ -21,6 +21,10 @@ demo: $(VENV)/demo
 # Reordering would leave the files of a few long compilations to the end, on one core.
 test: $(VENV)/dev
 	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Adds every combination of settings, Triton on large inputs, and the long compilations.
+test-all: $(VENV)/dev
+	$(PYTEST) --dist loadfile --no-loadscope-reorder --thorough $(ARGS)
 
 test-long: SEEDS ?= 400
 test-long: $(VENV)/dev

@@ -2,64 +2,49 @@
 
 import argparse
 import importlib
-import os
 import re
-import subprocess
-import sys
+
+import torch
+
+from .harness import report
 
 SUITES = (
-    "unmasked",
-    "channel",
-    "limit",
+    "layers",
+    "masked",
+    "bfloat16",
     "awkward",
-    "scaling",
-    "inference",
+    "onnx_runtime",
     "converted",
-    "overhead",
     "startup",
     "padded",
     "ranks",
     "heads",
 )
-ALLOCATORS = {"huge-pages": "1", "default": "0"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
-    parser.add_argument("--allocator", choices=ALLOCATORS, help="default: one after the other")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="the least time for a case")
-    parser.add_argument("--quick", action="store_true", help="torch's own layer is the only rival")
+    parser.add_argument("--quick", action="store_true", help="leave out torch.compile")
     parser.add_argument("--match", default="", help="only the cases whose names match this regex")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}: choose from {', '.join(SUITES)}")
-
-    if options.allocator is None:  # torch reads the setting once, so each needs its own process
-        for allocator in ALLOCATORS:
-            command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--allocator", allocator]
-            subprocess.run(command, check=True)
-        return
-    os.environ["THP_MEM_ALLOC_ENABLE"] = ALLOCATORS[options.allocator]
-
-    import torch
-
-    from .harness import report
 
     torch.set_num_threads(options.threads)
     for name in options.suites or SUITES:
         torch.manual_seed(0)
         suite = importlib.import_module(f"benchmarks.{name}")
         print(f"\n## {suite.__doc__}\n")
-        print(
-            f"torch {torch.__version__}, {options.threads} threads, {options.allocator} allocator\n"
-        )
+        instructions = torch.backends.cpu.get_cpu_capability()
+        print(f"torch {torch.__version__}, {options.threads} threads, {instructions}\n")
         if hasattr(suite, "run"):  # it prints a table of its own
             suite.run()
             continue
         cases, pause = suite.cases(not options.quick), getattr(suite, "PAUSE", 0.0)
-        cases = (case for case in cases if re.search(options.match, f"{case.group} {case.label}"))
+        cases = (case for case in cases if re.search(options.match, case.label))
         for line in report(cases, options.seconds, pause=pause):
             print(line, flush=True)
 

@@ -34,7 +34,7 @@ def build(name, make, shape, channels_last) -> Case:
 
     contestants = {OURS: trainer(isonorm.convert(copy.deepcopy(stock))), "stock": trainer(stock)}
     label = f"{'×'.join(map(str, shape))}{', channels last' * channels_last}"
-    return Case(name, label, contestants)
+    return Case((name,), f"{name} {label}", contestants)
 
 
 def cases(all_rivals: bool) -> Iterator[Case]:

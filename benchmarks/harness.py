@@ -11,11 +11,12 @@ OURS = "isonorm"
 
 
 class Case(NamedTuple):
-    """One line of a table. Rivals are summarized by `group`."""
+    """One line of a table. Its ratios also count in the means of its `groups`."""
 
-    group: str
+    groups: tuple[str, ...]
     label: str
     contestants: dict[str, Callable[[], object]]
+    grad_enabled: bool = True
 
 
 def training_step(
@@ -38,29 +39,34 @@ def medians(
 ) -> dict[str, float]:
     """Each contestant's median time, over at least `rounds` rounds and `seconds`.
 
-    A short call is made twice and timed the second time: the first pays for the caches and the
-    heap that the previous contestant left behind. Ranks must make the same calls, so with no
-    `seconds` every call is made twice. A `pause` before each turn lets the previous contestant's
-    threads stop spinning, and is followed by two more untimed calls.
+    A turn of a short call is about a millisecond of calls, made twice and timed the second time:
+    the first pays for the caches and the heap that the previous contestant left behind. Ranks must
+    make the same calls, so with no `seconds` every turn is one call, made twice. A `pause` before
+    each turn lets the previous contestant's threads stop spinning.
     """
     times = {name: [] for name in contestants}
     for run in contestants.values():
         run()
+    calls = {
+        name: max(int(1e-3 / _timed(run, 1)), 1) if seconds else 1
+        for name, run in contestants.items()
+    }
     deadline = time.perf_counter() + seconds
     while len(times[OURS]) < rounds or time.perf_counter() < deadline:
         for name, run in contestants.items():
             if pause:
                 time.sleep(pause)
                 run(), run()
-            first = _timed(run)
-            times[name].append(first if first > 0.05 and seconds else _timed(run))
+            first = _timed(run, calls[name])
+            times[name].append(first if first > 0.05 and seconds else _timed(run, calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _timed(run: Callable[[], object]) -> float:
+def _timed(run: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
 
 
 def report(
@@ -69,21 +75,20 @@ def report(
     """Markdown lines: each rival's time over ours per case, then their geometric means."""
     ratios: dict[str, dict[str, list[float]]] = {}
     rivals: list[str] = []
-    for group, label, contestants in cases:
-        times = medians(contestants, seconds, rounds, pause)
+    for groups, label, contestants, grad_enabled in cases:
+        with torch.set_grad_enabled(grad_enabled):
+            times = medians(contestants, seconds, rounds, pause)
         ours = times.pop(OURS)
         if not rivals:
             rivals = list(times)
             yield from header("Case", f"{OURS}, ms", *rivals)
         for rival in rivals:
-            for key in group, "all":
+            for key in *groups, "all":
                 ratios.setdefault(key, {}).setdefault(rival, []).append(times[rival] / ours)
-        yield row(
-            f"{group} {label}", f"{ours * 1e3:.3f}", *(f"{times[r] / ours:.2f}×" for r in rivals)
-        )
+        yield row(label, f"{ours * 1e3:.4f}", *(f"{times[r] / ours:.2f}×" for r in rivals))
     yield ""
     yield from header("Geometric mean (worst case)", *rivals)
-    for group in sorted(ratios, key="all".__eq__):
+    for group in sorted(ratios, key=lambda group: (group == "all", "," not in group, group)):
         values = ratios[group].values()
         yield row(group, *(f"{statistics.geometric_mean(v):.2f}× ({min(v):.2f}×)" for v in values))
     yield ""

@@ -105,5 +105,5 @@ def run() -> None:
         print(line, flush=True)
     print()
     for kind in HEADS:
-        case = Case(kind, f"{CLASSES:,} classes", contestants(kind, CLASSES))
+        case = Case((kind,), f"{kind} {CLASSES:,} classes", contestants(kind, CLASSES))
         print(*report([case], seconds=1.0, rounds=3), sep="\n", flush=True)

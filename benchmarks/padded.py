@@ -40,7 +40,7 @@ def build(name, make, count, shape, dims) -> Case:
         OURS: lambda: step(isonorm.as_padded(tensor, lengths, dim=[d + 1 for d in dims])),
         "stock, padding unmasked": lambda: step(tensor),
     }
-    return Case("model", f"{name}, {'×'.join(map(str, tensor.shape))}", contestants)
+    return Case((), f"{name}, {'×'.join(map(str, tensor.shape))}", contestants)
 
 
 def cases(all_rivals: bool) -> Iterator[Case]:

@@ -1,126 +1,128 @@
-"""The families, shapes and inputs that the suites draw on. Dimension 1 is always the channels."""
+"""The norms of real architectures, with the shapes that they have there."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import isonorm
 
-from .harness import training_step
-
-# From 1M to 30M elements.
-SPEECH = [(17, 78, 801), (33, 250, 999), (6, 510, 9601)]
-IMAGES = [(30, 200, 14, 15), (18, 72, 57, 75), (7, 60, 225, 301)]
-ROWS = [(1401, 761), (40_001, 131), (2003, 4099), (32_768, 512), (7001, 4001)]
-FEATURE_MAPS = [(6, 70, 57, 75), (9, 390, 57, 75)]  # normalized over their channels
-
-CHANNEL_FAMILIES = ("batch", "instance", "group")
-
-# name: (the number of parameters, the call over the last dimension or over `dim`)
-_ROW_CALLS = {
-    "layer": (2, lambda f, x, dim, w, b, **mask: f.layer_norm(x, w.shape, w, b, **mask)),
-    "rms": (1, lambda f, x, dim, w, **mask: f.rms_norm(x, w.shape, w, **mask)),
-    "l2": (0, lambda f, x, dim, **mask: f.normalize(x, dim=dim, **mask)),
-    "softmax": (0, lambda f, x, dim, **mask: f.softmax(x, dim, **mask)),
-    "log_softmax": (0, lambda f, x, dim, **mask: f.log_softmax(x, dim, **mask)),
-}
-ROW_FAMILIES = tuple(_ROW_CALLS)
-FAMILIES = CHANNEL_FAMILIES + ROW_FAMILIES
-
-
-class Norm(NamedTuple):
-    call: Callable[..., Tensor]
-    parameters: list[Tensor]
-
-    def step(self, x: Tensor, grad: Tensor, **padding: Tensor) -> Callable[[], object]:
-        return training_step(lambda: self.call(x, **padding), (x, *self.parameters), grad)
-
 
 class Problem(NamedTuple):
-    family: str
+    model: str
+    layer: str  # the class, which has this name in both libraries
+    arguments: tuple[int, ...]
     shape: tuple[int, ...]
-    dtype: torch.dtype
-    layout: str  # where the channels lie in memory: "first" or "last"
+    layout: str = ""  # "channels last", or "transposed" for a view of (N, C, T) as (N, T, C)
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
+
+    @property
+    def family(self) -> str:
+        return self.layer.rstrip("123d")
 
     @property
     def label(self) -> str:
-        layout = f" {self.layout}" if len(self.shape) > 2 else ""
-        return f"{'×'.join(map(str, self.shape))} {str(self.dtype).removeprefix('torch.')}{layout}"
+        return ", ".join(filter(None, ["×".join(map(str, self.shape)), self.layout, self.model]))
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def groups(self) -> int:
-        """For group norm: the usual 32, or else the most under 12 that divide the channels."""
-        return next(n for n in (32, *range(11, 0, -1)) if self.shape[1] % n == 0)
+    def build(self, library: object = isonorm) -> nn.Module:
+        """Batch norm stays in float32, as it does under autocast."""
+        dtype = torch.float32 if self.family == "BatchNorm" else self.dtype
+        return getattr(library, self.layer)(*self.arguments).to(self.device, dtype)
 
     def noise(self) -> Tensor:
-        x = torch.randn(self.shape).to(self.dtype)
-        return x.movedim(1, -1).contiguous().movedim(-1, 1) if self.layout == "last" else x
-
-    def inputs(self) -> tuple[Tensor, Tensor]:
-        """An input and an upstream gradient."""
-        return self.noise().requires_grad_(), self.noise()
+        x = torch.randn(self.shape, device=self.device).to(self.dtype)
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if self.layout else x
 
     def padding(self) -> dict[str, Tensor]:
-        """Lengths from 50% to 100% of each padded dimension, as the family's keyword argument."""
-        sizes = self.shape[2:] or self.shape[1:]
-        lengths = torch.stack(
-            [torch.randint((s + 1) // 2, s + 1, self.shape[:1]) for s in sizes], 1
-        )
-        lengths[0] = torch.tensor(sizes)
-        if self.family in CHANNEL_FAMILIES:
+        """Lengths from 50% to 100% of each padded dimension, as the layer's keyword argument."""
+        samples, is_channel = self.shape[0], self.family in ("BatchNorm", "GroupNorm")
+        is_softmax = self.family.endswith("Softmax")
+        sizes = self.shape[2:] if is_channel else self.shape[-1:] if is_softmax else self.shape[1:2]
+        shares = torch.linspace(1, 0.5, samples) if samples > 1 else torch.tensor([0.75])
+        columns = [(shares[torch.randperm(samples)] * size).ceil().long() for size in sizes]
+        lengths = torch.stack(columns, 1).squeeze(1).to(self.device)
+        if is_channel:
             return {"lengths": lengths}
         mask = isonorm.lengths_to_mask(lengths, sizes)
-        return {"mask": mask.unsqueeze(1) if len(self.shape) > 2 else mask}
-
-    def ours(self) -> Norm:
-        return self._norm(isonorm, isonorm.functional)
-
-    def theirs(self) -> Norm:
-        return self._norm(nn, F)
-
-    def _norm(self, layers, functions) -> Norm:
-        channels = self.shape[1]
-        if self.family in ROW_FAMILIES:
-            count, call = _ROW_CALLS[self.family]
-            parameters = [
-                torch.randn(channels).to(self.dtype).requires_grad_() for _ in range(count)
-            ]
-
-            def over_channels(x, **mask):
-                if not count or x.dim() == 2:
-                    return call(functions, x, 1, *parameters, **mask)
-                mask = {name: flags.movedim(1, -1) for name, flags in mask.items()}
-                return call(functions, x.movedim(1, -1), -1, *parameters, **mask).movedim(-1, 1)
-
-            return Norm(over_channels, parameters)
-        if self.family == "group":
-            layer = layers.GroupNorm(self.groups, channels)
-        else:
-            name = f"{self.family.title()}Norm{max(len(self.shape) - 2, 1)}d"
-            layer = getattr(layers, name)(channels, affine=True)
-        return Norm(layer, list(layer.parameters()))
+        return {"mask": mask[:, None, None] if is_softmax else mask}
 
 
-def crossed(
-    families: Iterable[str],
-    shapes: Iterable[tuple[int, ...]],
-    dtypes: Iterable[torch.dtype] = (torch.float32, torch.bfloat16),
-) -> Iterator[Problem]:
-    """Every family on every shape and dtype, in both layouts where they differ."""
-    for family, shape, dtype in itertools.product(families, shapes, dtypes):
-        for layout in ("first", "last") if len(shape) > 2 else ("first",):
-            yield Problem(family, shape, dtype, layout)
+def _batch_norm(channels: int, *sizes: int) -> tuple:
+    return f"BatchNorm{len(sizes) or 1}d", (channels,), (channels, *sizes)
 
 
-def usual(**options) -> Iterator[Problem]:
-    yield from crossed(CHANNEL_FAMILIES, SPEECH + IMAGES, **options)
-    yield from crossed(ROW_FAMILIES, ROWS + FEATURE_MAPS, **options)
+def _group_norm(groups: int, channels: int, *sizes: int) -> tuple:
+    return "GroupNorm", (groups, channels), (channels, *sizes)
+
+
+def _rows(layer: str, *sample: int) -> tuple:
+    return layer, (-1 if layer.endswith("Softmax") else sample[-1],), sample
+
+
+_LAST = "channels last"
+
+# model: (its training batch, the layer, its arguments, a sample's shape and any layout)
+MODELS = {
+    "ResNet-50": (
+        16,
+        _batch_norm(64, 112, 112),
+        _batch_norm(512, 28, 28),
+        _batch_norm(512, 7, 7),
+        (*_batch_norm(256, 56, 56), _LAST),
+        (*_batch_norm(1024, 14, 14), _LAST),
+    ),
+    "MobileNetV2": (
+        32,
+        _batch_norm(144, 56, 56),
+        _batch_norm(64, 14, 14),
+        (*_batch_norm(24, 56, 56), _LAST),
+        (*_batch_norm(960, 7, 7), _LAST),
+    ),
+    "BERT-base": (32, _rows("LayerNorm", 128, 768), _rows("Softmax", 12, 128, 128)),
+    "Llama-7B prefill": (8, _rows("RMSNorm", 512, 4096), _rows("Softmax", 32, 256, 256)),
+    "Llama-7B decode": (
+        16,
+        _rows("RMSNorm", 1, 4096),
+        _rows("Softmax", 32, 1, 512),
+        _rows("LogSoftmax", 32_000),
+    ),
+    "Stable Diffusion U-Net": (
+        4,
+        _group_norm(32, 320, 64, 64),
+        _group_norm(32, 1280, 8, 8),
+        (*_group_norm(32, 640, 32, 32), _LAST),
+        _rows("LayerNorm", 1024, 640),
+    ),
+    "wav2vec2-base": (
+        4,
+        _group_norm(512, 512, 15_999),
+        (*_rows("LayerNorm", 249, 512), "transposed"),
+        _rows("Softmax", 12, 249, 249),
+    ),
+    "Conformer": (
+        16,
+        _rows("LayerNorm", 250, 256),
+        _batch_norm(256, 250),
+        _rows("Softmax", 4, 250, 250),
+    ),
+}
+
+
+def of_models(keep: Callable[[Problem], bool] = lambda problem: True) -> Iterator[Problem]:
+    """Each at batch 1 and at its training batch."""
+    for model, (batch, *layers) in MODELS.items():
+        for layer, arguments, sample, *layout in layers:
+            problems = (Problem(model, layer, arguments, (n, *sample), *layout) for n in (1, batch))
+            yield from filter(keep, problems)
+
+
+def can_be_padded(problem: Problem) -> bool:
+    """All but a single token, and the scores of a vocabulary."""
+    return len(problem.shape) > 2 and (problem.family == "Softmax" or problem.shape[1] > 1)

@@ -37,7 +37,7 @@ def cross_entropy(dtype) -> Case:
             torch.autograd.grad(F.cross_entropy(logits, target), x)
 
     label = f"{ROWS}×{CLASSES} {str(dtype).removeprefix('torch.')}"
-    return Case("cross entropy", label, {OURS: ours, "loss_parallel": theirs})
+    return Case(("cross entropy",), f"cross entropy {label}", {OURS: ours, "loss_parallel": theirs})
 
 
 def batch_norm(shape, layout) -> Case:
@@ -67,7 +67,11 @@ def batch_norm(shape, layout) -> Case:
         "local": training_step(lambda: local(x, lengths=lengths), (x, *local.parameters()), grad),
         "local + two collectives": local_and_collectives,
     }
-    return Case("synced batch norm", f"{'×'.join(map(str, shape))} {layout}", contestants)
+    return Case(
+        ("synced batch norm",),
+        f"synced batch norm {'×'.join(map(str, shape))} {layout}",
+        contestants,
+    )
 
 
 def tables() -> Iterator[Iterator[Case]]:

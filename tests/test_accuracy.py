@@ -102,9 +102,7 @@ def test_two_values_whose_rounding_errors_add_up(backend):
 
 @each_layout
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_terms_just_too_small_to_add_to_the_peak(name, layout, backend, request):
-    if backend == "triton" and layout == "last":
-        request.applymarker(pytest.mark.xfail(reason="Triton chooses the order of a tile's sum"))
+def test_terms_just_too_small_to_add_to_the_peak(name, layout, backend):
     x = torch.full((1, 16, 256), -100.0)
     x[..., ::16] = x[..., [1, 2, 4, 8]] = -16.64
     x[..., 0] = 0

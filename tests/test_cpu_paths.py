@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from isonorm import functional as F
-from isonorm._kernels.cpu.channel.plan import FEW_VALUES
-from isonorm._kernels.cpu.rows import LONG_ROW, SHORT_ROW, STRIP, TURNED_ROWS
-from isonorm._kernels.cpu.softmax.primitives import MOST_POWERS
+from isonorm._kernels.cpu.plan import MOST_POWERS
+from isonorm._kernels.cpu.schedule import PART, STRIP
 
 from .support.inputs import each_layout, laid_out, make_mask, threads
 from .support.norms import BY_NAME, CHANNEL_NORMS, ROW_NORMS, SOFTMAXES, each
@@ -14,6 +13,7 @@ from .support.oracle import check, run
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
+LONG_ROW = 2 * PART
 LAST_DIM = [BY_NAME["layer"], BY_NAME["rms"], *SOFTMAXES]
 each_mask = pytest.mark.parametrize("kind", ["none", "right", "holes", "elements"])
 
@@ -22,12 +22,12 @@ each_mask = pytest.mark.parametrize("kind", ["none", "right", "holes", "elements
 @each_layout
 @each_mask
 def test_statistics_of_few_values(norm, layout, kind):
-    for positions in 2, FEW_VALUES // 2, FEW_VALUES, FEW_VALUES + 1:
+    for positions in 2, 16, 32, 33:
         x = laid_out(torch.randn(3, 4, positions) + 1e6, layout)
         check(norm, x, make_mask(kind, x.shape))
 
 
-@pytest.mark.parametrize("size", [3, FEW_VALUES**2, FEW_VALUES**2 + 1])
+@pytest.mark.parametrize("size", [3, 1024, 1025])
 def test_groups_without_positions(size):
     x = torch.randn(17, 2 * size)
     x[:, 0] = 1e5
@@ -53,9 +53,9 @@ def test_short_rows_share_a_block(norm, kind):
 
 @each(LAST_DIM)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_very_short_rows_are_turned(norm, dtype):
-    for width in 1, 3, SHORT_ROW, SHORT_ROW + 1:
-        x = (torch.randn(1, TURNED_ROWS + 19, width) + 5).to(dtype)
+def test_very_short_rows(norm, dtype):
+    for width in 1, 3, 8, 9:
+        x = (torch.randn(1, 147, width) + 5).to(dtype)
         check(norm, x)
         check(norm, x, grad=laid_out(torch.randn_like(x), "last"))  # copied to where dx goes
 
@@ -134,7 +134,7 @@ def test_extreme_gradients(norm, scale, grad_scale):
 
 @each(CHANNEL_NORMS[1:])
 @pytest.mark.parametrize("positions", [3, 17, 49])
-def test_a_row_finishes_its_vector_in_the_next(norm, positions):
+def test_rows_that_end_inside_a_vector(norm, positions):
     x = torch.randn(2, 24, positions)
     check(norm, x)
     check(norm, x, grad=laid_out(torch.randn_like(x), "last"))  # copied to where dx goes

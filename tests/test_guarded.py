@@ -112,21 +112,20 @@ import os, resource, torch, isonorm
 from tests.support import guards
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-launch, x = guards.launch, torch.randn(3, 37)
+launcher, x = guards.launcher, torch.randn(3, 37)
 isonorm.functional.softmax(x, 1)
 
 def run(side, shift):
-    def shifted(kernel, dtype, arguments, *schedule):
-        def moved(t):
-            return t.as_strided(t.shape, t.stride(), t.storage_offset() + shift)
-        arguments = arguments._make(
-            moved(a) if getattr(a, "shape", None) == x.shape else a for a in arguments
-        )
-        launch(kernel, dtype, arguments, *schedule)
+    def moved(t):
+        return t.as_strided(t.shape, t.stride(), t.storage_offset() + shift)
+
+    def shifted(*program):
+        launch = launcher(*program)
+        return lambda tensors: launch([moved(t) if t.shape == x.shape else t for t in tensors])
 
     if not os.fork():
         with guards.guarded([side]):
-            guards.launch = shifted
+            guards.launcher = shifted
             isonorm.functional.softmax(x, 1)
         os._exit(0)
     return os.waitstatus_to_exitcode(os.wait()[1])

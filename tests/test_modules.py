@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 import isonorm
 from isonorm import functional as F
@@ -47,10 +48,12 @@ OPTIONS = [
 @each_layer(REPLACEMENTS + OPTIONS)
 def test_training_and_eval_match_torch(spec, backend):
     dtype = torch.float32 if backend == "triton" else torch.float64
-    ours, theirs = spec.build(dtype=dtype), spec.build(nn, dtype)
+    ours, theirs = spec.build(dtype=dtype), spec.build(nn, torch.float64)
     for training in True, True, False:
         x = torch.randn(spec.shape, dtype=dtype) * 2 + 1
-        assert_close(step(ours.train(training), x), step(theirs.train(training), x))
+        wanted = step(theirs.train(training), x.double())
+        rounded = tree_map(lambda t: t.to(dtype) if t.is_floating_point() else t, wanted)
+        assert_close(step(ours.train(training), x), rounded)
 
 
 @each_layer(REPLACEMENTS)

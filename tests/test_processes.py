@@ -13,12 +13,14 @@ from torch.utils.data import DataLoader
 
 import isonorm
 from isonorm import functional as F
+from isonorm._kernels.cpu import disk
 
 from .support.inputs import threads
 from .support.layers import KINDS, step
 
 SOFTMAX = """
 import sys, torch, isonorm
+torch.set_num_threads(2)
 x = torch.randn(300, 301).to(getattr(torch, sys.argv[1]))
 with isonorm.use_backend("cpu"):
     torch.testing.assert_close(isonorm.functional.softmax(x, 1), x.softmax(1))
@@ -71,13 +73,72 @@ def installed(tmp_path):
     )
 
 
-def test_an_edit_to_any_kernel_source_is_noticed(installed):
+def test_an_edit_recompiles_the_kernels_that_are_made_from_it(installed):
     variables = {"PYTHONPATH": installed.parent, "NUMBA_CACHE_DIR": installed.parent / "cache"}
     finish(start(SOFTMAX, "float32", **variables))
-    for name in "_kernels/cpu/simd/vectors.py", "_core/statistics.py":
-        with (installed / name).open("a") as source:
-            source.write("# edited\n")
-        assert "data saved" in finish(start(SOFTMAX, "float32", **variables))
+    for names, event in [
+        (["_kernels/cpu/simd/vectors.py"], "data saved"),
+        (["_kernels/cpu/tasks.py"], "data saved"),
+        (["_kernels/cpu/norm_contiguous.py", "_kernels/cpu/softmax_strided.py"], "data loaded"),
+    ]:
+        for name in names:
+            with (installed / name).open("a") as source:
+                source.write("# edited\n")
+        assert event in finish(start(SOFTMAX, "float32", **variables))
+    assert len(list(variables["NUMBA_CACHE_DIR"].rglob("*.nbc"))) == 1
+
+
+def test_constants_that_a_kernel_imports_count_as_its_source(monkeypatch):
+    read, kernel = Path.read_text, "isonorm._kernels.cpu.norm_contiguous"
+    before = disk.sources_of.__wrapped__(kernel)
+    monkeypatch.setattr(
+        Path,
+        "read_text",
+        lambda path, **kw: read(path, **kw) + "#" * (path.name == "statistics.py"),
+    )
+    assert disk.sources_of.__wrapped__(kernel) != before
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    finish(start(SOFTMAX, "float32", NUMBA_CACHE_DIR=tmp_path / "good"))
+    (good,) = (tmp_path / "good").rglob("*.nbc")
+    code, processes = good.read_bytes(), []
+    for name, content in ("cut", code[:-100]), ("zeros", code[:200].ljust(len(code), b"\0")):
+        shutil.copytree(tmp_path / "good", tmp_path / name)
+        (tmp_path / name / good.relative_to(tmp_path / "good")).write_bytes(content)
+        processes.append(start(SOFTMAX, "float32", NUMBA_CACHE_DIR=tmp_path / name))
+    assert all("data saved" in finish(process) for process in processes)
+
+
+def test_the_reference_runs_where_numba_is_switched_off():
+    program = """
+import pytest, torch, isonorm
+x = torch.randn(3, 8)
+torch.testing.assert_close(isonorm.LayerNorm(8)(x), torch.layer_norm(x, [8]))
+with isonorm.use_backend("cpu"), pytest.raises(RuntimeError, match="NUMBA_DISABLE_JIT"):
+    isonorm.LayerNorm(8)(x)
+"""
+    finish(start(program, NUMBA_DISABLE_JIT=1))
+
+
+WITHOUT_HOOKS = """
+import mmap, torch, numba.core.codegen
+vars(mmap).pop("MADV_HUGEPAGE", None)
+del torch._C._dynamo.guards.TensorGuards, torch._C._dynamo.eval_frame.set_code_exec_strategy
+del torch._C._has_storage, torch._C._dispatch_tls_is_dispatch_key_included, torch._is_all_true
+del numba.core.codegen.JITCodeLibrary
+import isonorm
+for x in 2 * [torch.randn(1100, 1000), torch.randn(1000, 1100).T]:
+    with isonorm.use_backend("cpu"):
+        y = isonorm.functional.softmax(x.requires_grad_(), x.stride().index(1))
+    wanted, grad = x.softmax(x.stride().index(1)), torch.randn_like(x)
+    grads = (torch.autograd.grad(t, x, grad) for t in (y, wanted))
+    torch.testing.assert_close(y, wanted), torch.testing.assert_close(*grads)
+"""
+
+
+def test_kernels_run_without_huge_pages_and_private_hooks(tmp_path):
+    assert "data saved" in finish(start(WITHOUT_HOOKS, NUMBA_CACHE_DIR=tmp_path))
 
 
 def test_kernels_run_where_no_cache_can_be_written(installed):

@@ -13,6 +13,7 @@ from torch import Tensor
 from isonorm import distributed, functional
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
+from isonorm._core.spec import Operands
 from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype
 from isonorm._nn.channel import BatchNorm1d
 from isonorm._ops import stages
@@ -165,9 +166,9 @@ def instance_norm(
     """
     x = _as_nchw(input, order, scale=scale, bias=bias)
     chosen, dtype = route(x, scale, bias), computed_dtype(x.dtype)
-    statistics = stages.moments(chosen, x, None, x.shape[1], checked_eps(epsilon))
-    y = stages.apply(chosen, x, None, statistics, scale, bias)
-    mean, inv_stdev = (statistics[..., column].to(dtype).contiguous() for column in (MEAN, RSTD))
+    statistics = stages.moments(chosen, Operands(x), x.shape[1], checked_eps(epsilon))
+    y = stages.apply(chosen, Operands(x, weight=scale, bias=bias, statistics=statistics))
+    mean, inv_stdev = (statistics[row].to(dtype, copy=True) for row in (MEAN, RSTD))
     return y.movedim(1, order.index("C")), mean, inv_stdev
 
 
@@ -202,18 +203,19 @@ def instance_norm_gradient(
     grad, chosen = output_grad.movedim(order.index("C"), 1), route(x, scale, output_grad)
 
     if mean is None or inv_stdev is None:
-        statistics = stages.moments(chosen, x, None, x.shape[1], checked_eps(epsilon))
+        statistics = stages.moments(chosen, Operands(x), x.shape[1], checked_eps(epsilon))
     else:  # only the count is left to fill in
-        statistics = stages.new_statistics(x, x.shape[1]).fill_(x.shape[2] * x.shape[3])
+        statistics = x.new_full((4, *x.shape[:2]), x.shape[2] * x.shape[3], dtype=torch.float64)
     if mean is not None:  # as in Caffe2, a missing deviation is measured from the given mean
-        deviation = statistics[..., STD].hypot(statistics[..., MEAN] - mean)
+        deviation = statistics[STD].hypot(statistics[MEAN] - mean)
         root = deviation.hypot(deviation.new_tensor(epsilon).sqrt())
-        statistics[..., MEAN], statistics[..., RSTD] = mean, 1 / root
+        statistics[MEAN], statistics[RSTD] = mean, 1 / root
     if inv_stdev is not None:
-        statistics[..., RSTD] = inv_stdev
+        statistics[RSTD] = inv_stdev
 
-    projections, scale_grad, bias_grad = stages.grad_sums(chosen, grad, x, None, statistics, scale)
-    dx = stages.grad_apply(chosen, grad, x, None, statistics, scale, projections)
+    operands = Operands(x, weight=scale, grad=grad, statistics=statistics)
+    projections, scale_grad, bias_grad = stages.grad_sums(chosen, operands)
+    dx = stages.grad_apply(chosen, operands._replace(projections=projections))
     return dx.movedim(1, order.index("C")), scale_grad.to(scale.dtype), bias_grad.to(bias.dtype)
 
 

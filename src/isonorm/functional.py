@@ -5,6 +5,7 @@ statistic, whatever it holds, and its outputs and gradients are exactly 0.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -145,7 +146,7 @@ def layer_norm(
     tensor([[-1.0000,  1.0000],
             [ 0.0000,  0.0000]])
     """
-    return row.layer_norm(input, mask, weight, bias, normalized_shape, eps)
+    return row.layer_norm(input, mask, weight, bias, _hashable(normalized_shape), eps)
 
 
 def rms_norm(
@@ -166,7 +167,7 @@ def rms_norm(
     >>> rms_norm(torch.tensor([3e30, -3e30]), (2,)).round()
     tensor([ 1., -1.])
     """
-    return row.rms_norm(input, mask, weight, normalized_shape, eps)
+    return row.rms_norm(input, mask, weight, _hashable(normalized_shape), eps)
 
 
 def normalize(
@@ -195,7 +196,7 @@ def normalize(
     >>> normalize(torch.tensor([[3.0, 4.0, 99.0]]), mask=torch.tensor([[1, 1, 0]]))
     tensor([[0.6000, 0.8000, 0.0000]])
     """
-    return row.normalize(input, mask, p, dim, eps, eps_mode)
+    return row.normalize(input, mask, p, _hashable(dim), eps, eps_mode)
 
 
 def softmax(
@@ -239,3 +240,8 @@ def log_softmax(
     tensor([-0.6931, -0.6931,    -inf])
     """
     return _softmax(input, mask, dim, dtype, True)
+
+
+def _hashable(sizes: Any) -> Any:
+    """A call is prepared once only if its settings can be looked up."""
+    return tuple(sizes) if type(sizes) is list else sizes

@@ -1,6 +1,6 @@
 """Compile the kernels for a GPU that is not there: `python -m tests.gpu.ahead_of_time 90`.
 
-The primitives run on meta tensors, through Triton's own dispatch, with a driver that only names
+The calls run on meta tensors, through Triton's own dispatch, with a driver that only names
 the target. So each variant is exactly what a launch would compile. Prints a line of JSON for each.
 """
 
@@ -19,9 +19,25 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from isonorm._core.statistics import L2_ADD, L2_CLAMP, LAYER, RMS, Running
-from isonorm._kernels.triton import channel, row, softmax, tiles
+from isonorm._core.spec import (
+    APPLY,
+    CHANNEL,
+    RECORD,
+    REDUCE,
+    ROW,
+    SOFTMAX,
+    TRACK,
+    Operands,
+    Spec,
+    table_shape,
+)
+from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS
+from isonorm._kernels.triton import tiles
+from isonorm._ops import stages
+from isonorm._ops.autograd import run
+from isonorm._ops.routing import Route
 
+TRITON = Route("triton", as_op=False)
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 MASKS = "none", "coarse", "fine"
 
@@ -45,72 +61,97 @@ def widths(strided, dtype, mask, aligned, shrink):
     return [max(width, 16) - (not aligned) for width in (forward, forward // 2, 40_000)]
 
 
+def forward(spec, x, **operands):
+    """The table that it saves."""
+    spec = spec if spec.family == SOFTMAX else spec.with_stages(spec.stages | RECORD)
+    return run(spec, Operands(x, **operands), TRITON)[1]
+
+
+def backward(spec, x, weight=None, **operands):
+    if spec.family != SOFTMAX:
+        operands["statistics"] = empty(*table_shape(spec, x.shape, F32))
+    spec = spec._replace(backward=True, parameter_grads=None if weight is None else weight.dtype)
+    run(spec, Operands(x, weight=weight, grad=x, **operands), TRITON)
+
+
 def run_channel(strided, dtype, mask, aligned, shrink, affine):
     size = 16 - (not aligned)
-    forward, backward, split = widths(strided, dtype, mask, aligned, shrink)
+    longest, longest_backward, split = widths(strided, dtype, mask, aligned, shrink)
     grouped = widths(
         strided, dtype, mask, aligned, shrink * (dtype.itemsize // 2 if strided else 16)
     )
     weight = empty(3 * size) if affine else None
-    for width, groups, is_forward in [
-        (split, None, True),
-        (split, None, False),
-        (forward, 3 * size, True),
-        (backward, 3 * size, False),
-        (grouped[0], 3, True),
-        (grouped[1], 3, False),
+    for width, groups, directions in [
+        (split, None, (forward, backward)),
+        (split, 3, (forward,)),
+        (longest, 3 * size, (forward,)),
+        (longest_backward, 3 * size, (backward,)),
+        (grouped[0], 3, (forward,)),
+        (grouped[1], 3, (backward,)),
     ]:
         x, flags = problem((5, 3 * size, width), 2, strided, dtype, mask)
-        if is_forward:
-            channel.normalize(x, flags, weight, weight, groups, 1e-5)
-        else:
-            rows = (3 * size,) if groups is None else (5, groups)
-            channel.gradients(x, x, flags, empty(*rows, 4, dtype=torch.float64), weight)
+        padding = {"mask": flags}
+        if mask == ("coarse" if strided else "fine") and groups != 3:  # the same padding
+            padding = {"lengths": empty(5, dtype=torch.int64)}
+        for direction in directions:
+            bias = {"bias": weight} if direction is forward else {}
+            direction(Spec(CHANNEL, groups=groups, eps=1e-5), x, weight=weight, **bias, **padding)
 
 
 def run_row(strided, dtype, mask, aligned, shrink, affine):
-    forward, backward, split = widths(strided, dtype, mask, aligned, shrink)
+    longest, longest_backward, split = widths(strided, dtype, mask, aligned, shrink)
     if mask == "fine" and not strided:
-        backward = (backward + 1) // 2 - (not aligned)
-    for rule in LAYER, RMS, L2_CLAMP, L2_ADD:
-        for width in (forward, backward, split) if rule in (LAYER, RMS) else (forward, backward):
+        longest_backward = (longest_backward + 1) // 2 - (not aligned)
+    for rule in CENTRED, RMS, L2_CLAMP, L2_ADD:
+        spec = Spec(ROW, (2,), rule=rule, eps=1e-5)
+        for width in (longest, longest_backward, split)[: 3 if rule in (CENTRED, RMS) else 2]:
             x, flags = problem((5, 64 - (not aligned), width), 2, strided, dtype, mask)
-            weight = empty(width, dtype=dtype) if affine and rule in (LAYER, RMS) else None
-            if width != backward:
-                row.normalize(x, flags, weight, weight if rule == LAYER else None, (2,), rule, 1e-5)
-            if width != forward:
-                row.gradients(x, x, flags, weight, (2,), rule, 1e-5, True, weight is not None)
+            weight = empty(width, dtype=dtype) if affine and rule in (CENTRED, RMS) else None
+            if width != longest_backward:
+                forward(
+                    spec, x, mask=flags, weight=weight, bias=weight if rule == CENTRED else None
+                )
+            if width != longest:
+                backward(spec, x, weight, mask=flags)
 
 
 def run_softmax(strided, dtype, mask, aligned, shrink, affine):
-    forward, backward, split = widths(strided, dtype, mask, aligned, shrink)
-    for width, log in itertools.product((forward, backward, split), (False, True)):
+    longest, longest_backward, split = widths(strided, dtype, mask, aligned, shrink)
+    for width, log in itertools.product((longest, longest_backward, split), (False, True)):
         x, flags = problem((5, 64 - (not aligned), width), 2, strided, dtype, mask)
-        if width != backward:
-            softmax.normalize(x, flags, 2, log)
-        if width != forward:
-            softmax.gradient(x, x, flags, 2, log)
+        if width != longest_backward:
+            forward(Spec(SOFTMAX, (2,), log=log), x, mask=flags)
+        if width != longest:
+            backward(Spec(SOFTMAX, (2,), log=log), x, mask=flags)
     rows, weight = empty(*x.shape[:2], 1), empty(split) if affine else None
-    softmax.reduce(x, flags, 2, weight, True)
-    softmax.subtract(x, flags, 2, rows, rows)
-    softmax.distribute(x, flags, 2, rows, rows, rows, weight, x)
+    stages.reduce(TRITON, x, flags, 2, weight, True)
+    stages.subtract(TRITON, x, flags, 2, rows, rows)
+    stages.distribute(TRITON, Operands(x, flags, weight=weight, grad=x), 2, rows, rows, rows)
 
 
 def run_the_rest():
-    """Running statistics, each shape of a merge, common rows, and line numbers of 64 bits."""
-    for dtype, width in (F32, 4096), (BF16, 4096), (BF16, 2048), (BF16, 768):
+    """Common rows, running statistics, boxes, each shape of a merge, and 64-bit line numbers."""
+    layer_norm = Spec(ROW, (1,), eps=1e-5)
+    for dtype, width in (F32, 4096), (BF16, 4096), (BF16, 768), (BF16, 5120), (F32, 6144):
         x = empty(8, width, dtype=dtype)
-        row.normalize(x, None, x[0], x[0], (1,), LAYER, 1e-5)
-        row.gradients(x, x, None, x[0], (1,), LAYER, 1e-5, True, True)
-    for dtype, momentum in (F32, 0.1), (BF16, None), (torch.float64, 0.1):
-        running = Running(*empty(2, 8, dtype=dtype), momentum, empty(dtype=torch.int64))
-        channel.track(empty(8, 4, dtype=torch.float64), running)
+        forward(layer_norm, x, weight=x[0], bias=x[0])
+        backward(layer_norm, x, x[0])
+    x, boxes = empty(4, 8, 14, 16, dtype=BF16), empty(8, dtype=torch.int64)
+    for dtype, momentum, groups in (F32, 0.1, None), (BF16, None, None), (torch.float64, 0.1, 8):
+        mean, var = empty(2, 8, dtype=dtype)
+        spec = Spec(CHANNEL, groups=groups, stages=REDUCE | APPLY | TRACK, momentum=momentum)
+        batches = None if groups else empty(dtype=torch.int64)
+        forward(spec, x, lengths=boxes, running_mean=mean, running_var=var, batches=batches)
+    frozen = Spec(CHANNEL, stages=APPLY, frozen=True)
+    forward(frozen, x, running_mean=empty(8), running_var=empty(8))
+    backward(frozen, x)
     for channels in 8, 2048, 16384:
         x = empty(8, channels, 64)
-        channel.grad_sums(x, x, None, channel.moments(x, None, None, 1e-5), None)
-        softmax.reduce(empty(channels, 40_000), None, 1, None, True)
+        statistics = stages.moments(TRITON, Operands(x), None, 1e-5)
+        stages.grad_sums(TRITON, Operands(x, statistics=statistics, grad=x))
+        stages.reduce(TRITON, empty(channels, 40_000), None, 1, None, True)
     x = empty(2**31, 128, dtype=BF16)
-    row.gradients(x, x, empty(2**31, 1, dtype=torch.bool), x[0], (1,), LAYER, 1e-5, True, True)
+    backward(layer_norm, x, x[0], mask=empty(2**31, 1, dtype=torch.bool))
 
 
 def settings(target, thorough):
@@ -147,7 +188,7 @@ def describe(compiled, arguments):
     facts = {"kernel": compiled.name, "shared": compiled.metadata.shared}
     facts["atomics"] = "tt.atomic" in compiled.asm["ttir"]
     if view := next((a for a in arguments if isinstance(a, tiles.View)), None):
-        facts["view"] = {name: getattr(view, name).value for name in view._fields if name.isupper()}
+        facts["view"] = {name: str(getattr(view, name)) for name in view._fields if name.isupper()}
         facts["float64"] = bool(re.search(r"[<x ]f64\b", compiled.asm["ttir"]))
         facts["loads"] = data_loads(compiled.asm.get("ptx") or compiled.asm["amdgcn"])
     if "cubin" not in compiled.asm:
@@ -209,7 +250,7 @@ def main():
         for index, shape in enumerate([(16, 64, 4000), (1, 48, 2064), (7, 1, 3000)]):
             case.update(recompiled=index > 0)
             x, flags = problem(shape, 2, False, F16, "fine")
-            channel.normalize(x, flags, None, None, shape[1], 1e-5)
+            forward(Spec(CHANNEL, groups=shape[1], eps=1e-5), x, mask=flags)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import isonorm
+from isonorm._core.spec import Operands
 from isonorm._ops import stages
 from isonorm._ops.routing import Route
 from isonorm.distributed import sharded_cross_entropy, sharded_log_softmax
@@ -33,10 +34,11 @@ def on_both(stage, *arguments):
 def test_channel_stages(layout, groups, kind):
     x, grad = laid_out(torch.randn(3, 6, 21) + 2, layout), torch.randn(3, 6, 21)
     mask, (weight, bias) = make_mask(kind, x.shape), torch.rand(2, 6)
-    statistics = on_both(stages.moments, x, mask, groups, 1e-2)
-    on_both(stages.apply, x, mask, statistics, weight, bias)
-    projections, _, _ = on_both(stages.grad_sums, grad, x, mask, statistics, weight)
-    on_both(stages.grad_apply, grad, x, mask, statistics, weight, projections)
+    statistics = on_both(stages.moments, Operands(x, mask), groups, 1e-2)
+    operands = Operands(x, mask, weight=weight, statistics=statistics)
+    on_both(stages.apply, operands._replace(bias=bias))
+    projections, _, _ = on_both(stages.grad_sums, operands._replace(grad=grad))
+    on_both(stages.grad_apply, operands._replace(grad=grad, projections=projections))
 
 
 @pytest.mark.parametrize("shape", [(2, 9001), (2, 5, 3, 4), (1, 300, 20)], ids=str)
@@ -52,8 +54,15 @@ def test_softmax_stages(shape, masked):
     peak, mass, _ = on_both(stages.reduce, x, mask, 1, weight, True)
     peak, mass = peak.nan_to_num(neginf=0.0), mass.clamp_min(1)
     on_both(stages.subtract, x, mask, 1, peak, mass.log())
-    on_both(stages.distribute, x, mask, 1, peak, 1 / mass, None, None, grad)
-    on_both(stages.distribute, x, mask, 1, peak, 1 / mass, torch.rand_like(mass), weight, None)
+    on_both(stages.distribute, Operands(x, mask, grad=grad), 1, peak, 1 / mass)
+    on_both(
+        stages.distribute,
+        Operands(x, mask, weight=weight),
+        1,
+        peak,
+        1 / mass,
+        torch.rand_like(mass),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -8,24 +8,30 @@ import torch
 from torch.testing import assert_close
 
 from isonorm import functional as F
-from isonorm._kernels.triton import launch, plan, row
+from isonorm._core.spec import SOFTMAX, Operands, Spec
+from isonorm._kernels.plan import Plan
+from isonorm._kernels.triton import launch, plan, tiling
+from isonorm._kernels.triton.arguments import Data
 
-from ..support.inputs import each_layout, laid_out, make_mask, permuted
+from ..support.inputs import each_layout, fresh_plans, laid_out, make_mask, permuted
 from ..support.norms import BY_NAME, CHANNEL_NORMS, NORMS, ROW_NORMS, SOFTMAXES, each
 from ..support.oracle import check, run
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("kernels", "_fresh_plans")
 CENTRED = [norm for norm in NORMS if norm.centred]
+
+
+@pytest.fixture
+def _fresh_plans():
+    with fresh_plans():
+        yield
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Only 32 elements fit on chip, so that a small input is cut as a large one would be."""
-    monkeypatch.setattr(plan, "_MOST_THREADS", 1)
-    monkeypatch.setattr(plan, "_THREADS_IF_SPLIT", 32)
-    plan._plan.cache_clear()
-    yield
-    plan._plan.cache_clear()
+    monkeypatch.setattr(tiling, "_MOST_THREADS", 1)
+    monkeypatch.setattr(tiling, "_THREADS_IF_SPLIT", 32)
 
 
 def too_long(norm, layout, fill=torch.randn):
@@ -84,7 +90,7 @@ def test_parts_and_rows_of_minus_infinity(norm):
     [("layer", (1, 1100, 120)), ("layer", (1, 20_000, 3)), ("batch", (1100, 2, 3))],
 )
 def test_parameter_gradients_over_many_tiles(name, shape, monkeypatch):
-    monkeypatch.setattr(row, "_multiprocessors", lambda device: 1)  # so that programs loop
+    monkeypatch.setattr(plan, "_multiprocessors", lambda device: 1)  # so that programs loop
     x = torch.randn(shape)
     check(BY_NAME[name], x, grad=torch.full_like(x, 0.1))  # equal terms round with a bias
 
@@ -100,9 +106,8 @@ def test_every_way_to_broadcast_a_mask(order):
 
 @pytest.mark.parametrize("shape", [(4, 1, 1, 9), (4, 1, 9, 9), (1, 1, 9, 9)], ids=str)
 def test_an_attention_mask_is_not_copied(shape):
-    x, geometry = plan.as_rows(torch.empty(4, 8, 9, 9), (3,), False)
-    mask = torch.ones(shape, dtype=torch.bool)
-    assert plan.plan_for(x, geometry, mask, plan.FORWARD).view.mask.data_ptr() == mask.data_ptr()
+    operands = Operands(torch.empty(4, 8, 9, 9), torch.ones(shape, dtype=torch.bool))
+    assert not Plan(Spec(SOFTMAX, (3,)), operands, "triton").copies
 
 
 @each([BY_NAME[name] for name in ("batch", "layer", "softmax")])
@@ -119,14 +124,17 @@ def test_more_programs_than_one_launch_takes(norm, monkeypatch):
 def test_offsets_past_32_bits(shape, dim, monkeypatch):
     """Only the last program runs, so only the memory of its tile is ever touched."""
 
-    def last_program(function, device, programs, warps, *arguments):
-        function[(1,)](programs - 1, *arguments, num_warps=warps)
+    def last_program(names, scratch, rounds, device):
+        ((kernel, programs, warps, view, *_),) = rounds
+        return lambda tensors: kernel[(1,)](
+            programs - 1, view, Data(**dict(zip(names, tensors, strict=True))), num_warps=warps
+        )
 
     if torch.get_default_device().type == "cuda":
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 5 * math.prod(shape):
             pytest.skip("needs more memory than this GPU has free")
-    monkeypatch.setattr(plan, "launch", last_program)
+    monkeypatch.setattr(plan, "launcher", last_program)
     x = torch.empty(shape, dtype=torch.bfloat16)
     assert x.numel() > 2**31
     end = x[-max(4096 // math.prod(shape[1:]), 1) :].normal_()

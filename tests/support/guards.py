@@ -8,17 +8,17 @@ and once with one just after. An access even a byte outside ends the process.
 import contextlib
 import ctypes
 import mmap
-import sys
-from array import array
 from unittest import mock
 
 import torch
 
-from isonorm._kernels.cpu.launch import launch, scratch
+from isonorm._kernels.cpu import plan
+from isonorm._kernels.cpu.launch import launcher
+
+from .inputs import fresh_plans
 
 SIDES = ("before", "after")
 _GUARD = 1 << 24  # wider than any row here, so that a stray row cannot leap it
-_SPARE = len(scratch(0))  # room that a scratch buffer has only to be aligned in
 
 
 class GuardedCopy:
@@ -41,18 +41,14 @@ def _forbid(pages):
     assert ctypes.CDLL(None).mprotect(address, size, no_access) == 0
 
 
-def _moved(argument, side, copies):
-    """The argument, or if it is a buffer, its copy. One that is passed twice is copied once."""
-    if isinstance(argument, array) and len(argument) > _SPARE:
-        argument = torch.frombuffer(argument, dtype=torch.float64, count=len(argument) - _SPARE)
-    if not isinstance(argument, torch.Tensor) or argument.numel() == 0:
-        return argument
-    shape, strides = argument.shape, argument.stride()
+def _moved(tensor, side, copies):
+    """A tensor's copy. One that is passed twice is copied once."""
+    shape, strides = tensor.shape, tensor.stride()
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    extent = argument.data_ptr(), (last + 1) * argument.itemsize
+    extent = tensor.data_ptr(), (last + 1) * tensor.itemsize
     if extent not in copies:
         copies[extent] = GuardedCopy(*extent, side)
-    return copies[extent].bytes.view(argument.dtype).as_strided(shape, strides)
+    return copies[extent].bytes.view(tensor.dtype).as_strided(shape, strides)
 
 
 @contextlib.contextmanager
@@ -60,19 +56,21 @@ def guarded(sides=SIDES):
     """Guard every launch in the block. The results are those of the last of `sides`."""
     counts = []
 
-    def guarded_launch(kernel, dtype, arguments, *schedule, **options):
-        for side in sides:
-            copies = {}
-            moved = arguments._make(_moved(argument, side, copies) for argument in arguments)
-            launch(kernel, dtype, moved, *schedule, **options)
-        for copy in copies.values():
-            copy.write_back()
-        counts.append(len(copies))
+    def guarded_launcher(names, scratch, rounds):
+        launch = launcher([*names, *scratch], {}, rounds)
 
-    with contextlib.ExitStack() as patches:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("isonorm.") and vars(module).get("launch") is launch:
-                patches.enter_context(mock.patch.object(module, "launch", guarded_launch))
+        def guarded_launch(tensors):
+            tensors = *tensors, *(torch.zeros(size, dtype=torch.uint8) for size in scratch.values())
+            for side in sides:
+                copies = {}
+                launch(tuple(_moved(tensor, side, copies) for tensor in tensors))
+            for copy in copies.values():
+                copy.write_back()
+            counts.append(len(copies))
+
+        return guarded_launch
+
+    with mock.patch.object(plan, "launcher", guarded_launcher), fresh_plans():
         yield
     assert counts, "no kernel was launched between guards"
     assert min(counts) >= 2, "a kernel was given buffers in a form that the guards do not know"

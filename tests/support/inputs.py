@@ -5,6 +5,8 @@ import contextlib
 import pytest
 import torch
 
+from isonorm._kernels.cache import variants_of
+
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 each_dtype = pytest.mark.parametrize(
     "dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch.")
@@ -58,3 +60,13 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+@contextlib.contextmanager
+def fresh_plans():
+    """For a block that changes how calls are prepared."""
+    variants_of.cache_clear()
+    try:
+        yield
+    finally:
+        variants_of.cache_clear()

@@ -1,5 +1,6 @@
-"""From the masks and lengths that users give, to one bool mask of the input's rank."""
+"""Check the masks and lengths that users give, and bring each to one form."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -92,43 +93,23 @@ def _mask_of(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
     return mask
 
 
-def _quick_mask(x: Tensor, lengths: Lengths) -> Tensor | None:
-    """The channel mask for a few good lengths on the CPU, or None to take the general way.
-
-    Joining bytes in Python takes two torch calls in all, and runs at the speed of memcpy.
-    """
-    if not values_at_hand(x):
-        return None
-    rows: Any = lengths
-    if isinstance(lengths, Tensor):
-        rows = lengths.tolist() if lengths.is_cpu and is_plain_type(lengths) else None
-    samples, _, *sizes = x.shape
-    if type(rows) is not list or len(rows) != samples or samples > _FEW_SAMPLES:
-        return None
-    kinds = set(map(type, rows))
-    if kinds == {int}:
-        columns: list[Any] = [rows]
-    elif kinds <= {list, tuple} and set(map(len, rows)) == {len(sizes)}:
-        columns = list(zip(*rows, strict=True))
-    else:
-        return None
-    if len(columns) != len(sizes) or 0 in sizes:
-        return None
-    blocks, span = [b"\1"] * samples, 1
-    for column, size in zip(reversed(columns), reversed(sizes), strict=True):
-        if set(map(type, column)) != {int} or min(column) < 0 or max(column) > size:
-            return None
-        span *= size
-        blocks = [(block * n).ljust(span, b"\0") for block, n in zip(blocks, column, strict=True)]
-    return torch.frombuffer(bytearray().join(blocks), dtype=torch.bool).view(samples, 1, *sizes)
-
-
-def channel_mask(
-    x: Tensor, mask: Tensor | None, lengths: Lengths | None, require: Require = require
-) -> Tensor | None:
-    """The mask for an (N, C, *S) input, from lengths or from an (N, *S) or full-rank mask."""
+def channel_mask(x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor | None:
+    """The mask of an (N, C, *S) input, from the results of `checked_padding`."""
     if lengths is None:
-        return None if mask is None else checked_mask(x, mask, (1,), require)
+        return mask
+    return _mask_of(lengths.reshape(x.shape[0], x.dim() - 2), x.shape[2:]).unsqueeze(1)
+
+
+def checked_padding(
+    x: Tensor,
+    mask: Tensor | None,
+    lengths: Lengths | None,
+    implied: Sequence[int] = (1,),
+    require: Require = require,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The mask or the lengths of an input, as `Operands` holds them."""
+    if lengths is None:
+        return None if mask is None else checked_mask(x, mask, implied, require), None
     if mask is not None:
         raise ArgumentError("give mask or lengths: got both. Drop one of them.")
     if x.dim() == 2:
@@ -136,21 +117,43 @@ def channel_mask(
             f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
             "To leave out whole samples, give a mask of shape (N,)."
         )
-    if (quick := _quick_mask(x, lengths)) is not None:
-        return quick
+    if (quick := _few_good_lengths(x, lengths)) is not None:
+        return None, quick
     lengths = checked_lengths(lengths, x.shape[2:], "cpu", require)
     if lengths.shape[0] != x.shape[0]:
         raise ArgumentError(
             f"lengths must have an entry per sample: got {lengths.shape[0]} for an input of shape "
             f"{tuple(x.shape)}."
         )
-    if lengths.device != x.device:
-        if not lengths.is_cpu:
-            raise ArgumentError(
-                f"lengths must be on the CPU or with the input on {x.device}: got {lengths.device}."
-            )
-        lengths = lengths.to(x.device, non_blocking=True)
-    return _mask_of(lengths, x.shape[2:]).unsqueeze(1)
+    if lengths.device != x.device and not lengths.is_cpu:
+        raise ArgumentError(
+            f"lengths must be on the CPU or with the input on {x.device}: got {lengths.device}."
+        )
+    # A copy, since the caller may overwrite its own before backward, or before a GPU reads them.
+    return None, lengths.flatten().clone().to(x.device, non_blocking=True)
+
+
+def _few_good_lengths(x: Tensor, lengths: Lengths) -> Tensor | None:
+    """A flat copy of a few valid lengths on the CPU, or None to check them with torch."""
+    if not values_at_hand(x):
+        return None
+    samples, _, *sizes = x.shape
+    rows: Any = lengths if 0 < samples <= _FEW_SAMPLES else None
+    if isinstance(rows, Tensor):
+        rows = rows.tolist() if rows.is_cpu and is_plain_type(rows) else None
+    if type(rows) is not list or len(rows) != samples:
+        return None
+    values = rows
+    if len(sizes) > 1 or type(rows[0]) is not int:
+        if not all(type(row) in (list, tuple) and len(row) == len(sizes) for row in rows):
+            return None
+        values = [length for row in rows for length in row]
+    if set(map(type, values)) != {int} or min(values) < 0:
+        return None
+    for d, size in enumerate(sizes):
+        if max(values[d :: len(sizes)]) > size:
+            return None
+    return torch.frombuffer(array("q", values), dtype=torch.int64)
 
 
 def checked_mask(
@@ -185,7 +188,9 @@ def checked_mask(
         )
     if mask.dtype == torch.bool:
         return mask
-    valid = mask != 0
+    valid = mask.bool()
+    if values_at_hand(mask) and torch.equal(mask, valid):
+        return valid
     fix = "For an additive mask, pass mask == 0."
     require((mask == 1) == valid, mask, "a mask must hold only 1 (valid) and 0 (padding)", fix)
     return valid

@@ -1,36 +1,32 @@
-"""The table of statistics that backends, autograd and ranks exchange.
+"""The tables that backends, autograd and ranks exchange. Their first dimension holds these rows:
 
-It is float64, with a row per statistic and the columns below: (C, 4) for batch norm and (N, G, 4)
-for group and instance norm. A float32 mean of 1e4 would already cost 6e-4 of a unit deviation, and
-a variance, unlike a deviation, can overflow.
+- A norm's statistics: COUNT, MEAN, STD and RSTD. An L2 norm has no use for a count, and keeps
+  there what its backward divides by.
+- A norm's projections, in backward: the means of g·w and of g·w·x̂.
+- A softmax's statistics: the peak, Σ exp(x − peak), and Σ weight · (peak − x).
+
+They hold a deviation because a variance can overflow. Ranks exchange them in float64: a float32
+mean of 1e4 would already cost 6e-4 of a unit deviation. So a backend that keeps a norm's statistics
+in float32 has the REMAINDER of the mean in the place of STD, which backward does not need. For
+running statistics it adds a fifth row, NARROW_STD.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 COUNT, MEAN, STD, RSTD = range(4)
-COLUMNS = 4
+REMAINDER, NARROW_STD = STD, 4
 
-# The rules of the row family: x − mean over its deviation, or x over its root mean square, over
+# The rules of a norm: x − mean over its deviation, or x over its root mean square, over
 # max(‖x‖, eps), or over ‖x‖ + eps.
-LAYER, RMS, L2_CLAMP, L2_ADD = range(4)
+CENTRED, RMS, L2_CLAMP, L2_ADD = range(4)
 
 
-class Running(NamedTuple):
-    """Running statistics, and how a training step updates them."""
-
-    mean: Tensor
-    var: Tensor
-    momentum: float | None  # None: a cumulative average over `batches`
-    batches: Tensor | None = None
-
-
-def groups_of(statistics: Tensor) -> int | None:
-    """None for statistics over the whole batch."""
-    return statistics.shape[1] if statistics.dim() == 3 else None
+def groups_of(table: Tensor) -> int | None:
+    """For a channel norm's table. None for statistics over the whole batch."""
+    return table.shape[2] if table.dim() == 3 else None
 
 
 def computed_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -38,24 +34,23 @@ def computed_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def frozen_statistics(running: Running, eps: float, dtype: torch.dtype = torch.float64) -> Tensor:
-    """The table that normalizes by running statistics. Only MEAN and RSTD are filled in."""
-    mean, var = running.mean.flatten().to(dtype), running.var.flatten().to(dtype)
-    blank = torch.zeros_like(mean)
-    return torch.stack([blank, mean, blank, (var + eps).rsqrt()], dim=-1)
+def narrowed(statistics: Tensor) -> Tensor:
+    """A norm's float64 statistics, in float32."""
+    count, mean, std, rstd = statistics.float()
+    return torch.stack([count, mean, (statistics[MEAN] - mean).float(), rstd, std])
 
 
-def outgrew_float64(x: Tensor, statistics: Tensor) -> bool:
-    """Kernels square in float64, which only float64 input can outgrow. The reference rescales."""
-    if x.dtype != torch.float64:
-        return False
-    rstd = statistics[..., RSTD]
-    return not ((rstd > 1e-120) & (rstd < 1e120)).all()
+def widened(statistics: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """A norm's statistics of either kind, with the rows of the float64 kind."""
+    if statistics.dtype == torch.float64:
+        return statistics
+    count, mean, remainder, rstd, *std = statistics.to(dtype).unbind()
+    return torch.stack([count, mean + remainder, std[0] if std else torch.zeros_like(mean), rstd])
 
 
 def merged_moments(tables: Tensor, eps: float) -> Tensor:
     """The statistics of several tables' data together. They are stacked on the first dimension."""
-    counts, means, deviations, _ = tables.unbind(-1)
+    counts, means, deviations, _ = tables.unbind(1)
     count = counts.sum(0)
     shares = counts / count.clamp_min(1)
     # Measured from one of the means, equal means merge exactly. Halves cannot overflow.
@@ -66,7 +61,7 @@ def merged_moments(tables: Tensor, eps: float) -> Tensor:
     std = 2 * functools.reduce(torch.hypot, spreads.unbind())
     root = std.hypot(torch.ones_like(std) * eps**0.5) if eps >= 0 else (std * std + eps).sqrt()
     rstd = torch.where(root == 0, 0.0, 1 / root)
-    return torch.stack([count, anchor + shift + shift, std, rstd], dim=-1)
+    return torch.stack([count, anchor + shift + shift, std, rstd])
 
 
 def merged_exponentials(peaks: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:

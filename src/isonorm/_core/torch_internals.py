@@ -1,58 +1,102 @@
-"""Every private torch hook that isonorm relies on, so that an upgrade has one file to check."""
+"""Every private torch hook that isonorm relies on, so that an upgrade has one file to check.
 
+Where a hook on the way to a kernel is missing, its stand-in chooses the slower and safer way.
+"""
+
+import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 _C = torch._C
-_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def _hook(path: str, stand_in: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return stand_in
+
+
+def _hooks(*paths: str) -> list[Any]:
+    return [hook for hook in map(_hook, paths) if hook is not None]
+
+
+def _has_address(tensor: Tensor) -> bool:
+    try:
+        return tensor.data_ptr() is not None
+    except RuntimeError:
+        return False
+
+
+func_transform_active = _hook("_C._are_functorch_transforms_active", lambda: True)
+_dispatch_modes = _hook("_C._len_torch_dispatch_stack", lambda: 1)
+_dispatch_mode = _hook("_C._get_dispatch_mode", lambda key: None)
+_key_included = _hook("_C._dispatch_tls_is_dispatch_key_included", lambda key: exporting())
+_has_storage = _hook("_C._has_storage", _has_address)
+_is_lazy_zero = _hook("Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
+_is_wrapped = _hook("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)
+_has_kernel = _hook("_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
+_TensorGuards = _hook("_C._dynamo.guards.TensorGuards")
+_PRE_DISPATCH, _PROXY = _C.DispatchKey.PreDispatch, _C._TorchDispatchModeKey.PROXY
+
+
 def transform_active() -> bool:
     """Whether `torch.func` or forward-mode AD is at work."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return func_transform_active() or getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def func_transform_active() -> bool:
-    return _C._are_functorch_transforms_active()
+def is_watched() -> bool:
+    """Whether a compiler, a dispatch mode or a transform must see what a call does."""
+    return (
+        is_dynamo_compiling()
+        or _dispatch_modes() > 0
+        or func_transform_active()
+        or getattr(forward_ad, "_current_level", 0) >= 0
+    )
 
 
 def dispatch_mode_active() -> bool:
     """Whether something watches every op: a FLOP counter, selective checkpointing, a tracer."""
-    return _C._len_torch_dispatch_stack() > 0
+    return _dispatch_modes() > 0
 
 
 def graph_being_recorded() -> bool:
     """Whether `torch.jit.trace`, `make_fx` or `torch.export` is recording a graph."""
     return (
-        _C._is_tracing()
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-        or (
-            dispatch_mode_active()
-            and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
-        )
+        torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or _key_included(_PRE_DISPATCH)
+        or (dispatch_mode_active() and _dispatch_mode(_PROXY) is not None)
     )
 
 
-def is_ordinary_eager(*tensors: Tensor | None) -> bool:
-    """None of the above, and plain tensors with their own memory: the usual case, in one call."""
-    if (
-        _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._len_torch_dispatch_stack()
-        or _C._is_tracing()
-    ):
-        return False
-    for tensor in tensors:
-        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _C._has_storage(tensor)):
-            return False
-    return not _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether other tensors are like these, for a call that is not watched.
+
+    It covers their types, shapes, strides, dtypes, devices and `requires_grad`, and autocast and
+    tracers. The compiler's own guard takes a tenth of Python's time.
+    """
+    with contextlib.suppress(TypeError, AttributeError):
+        return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    facts = _facts_of(tensors)
+    return lambda *others: _facts_of(others) == facts
+
+
+def _facts_of(tensors: tuple[Tensor, ...]) -> list[Any]:
+    facts: list[Any] = [graph_being_recorded()]
+    for t in tensors:
+        if t.layout is torch.strided and not t.is_nested and has_own_memory(t):
+            facts += type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
+            facts.append(t.is_cpu or torch.is_autocast_enabled(t.device.type))
+    return facts
 
 
 def is_plain_type(tensor: Tensor) -> bool:
@@ -61,12 +105,12 @@ def is_plain_type(tensor: Tensor) -> bool:
 
 def has_own_memory(tensor: Tensor) -> bool:
     """False for the stand-ins that autograd passes as gradients: batched ones, and lazy zeros."""
-    return _C._has_storage(tensor) and not tensor._is_zerotensor()
+    return _has_storage(tensor) and not _is_lazy_zero(tensor)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The values under the wrappers of `torch.func`. Under `vmap` they have extra dimensions."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+    while _is_wrapped(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
 
@@ -92,7 +136,7 @@ def checkpoint_name(model: torch.nn.Module, name: str) -> str:
 
 def autocast_devices(operator: str) -> tuple[str, ...]:
     """The devices on which this version of torch has an autocast rule for one of its operators."""
-    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, f"aten::{operator}")
+    has_rule = functools.partial(_has_kernel, f"aten::{operator}")
     return tuple(device for device in ("cuda", "xpu") if has_rule(f"Autocast{device.upper()}"))
 
 
@@ -103,7 +147,7 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which only prepares for `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def function_output(result: Tensor) -> Tensor:
@@ -130,17 +174,17 @@ def is_view(tensor: Tensor) -> bool:
 
 
 # What torch's own layers, checkpointing and compiler ask of a tensor, none of which reads values.
-TENSOR_QUESTIONS = (
-    Tensor._version.__get__,  # type: ignore[attr-defined]
-    Tensor._base.__get__,  # type: ignore[union-attr]
-    Tensor._is_view,
-    Tensor._is_zerotensor,
-    torch._is_functional_tensor,
-    torch._nested_tensor_from_mask_left_aligned,
+TENSOR_QUESTIONS = _hooks(
+    "Tensor._version.__get__",
+    "Tensor._base.__get__",
+    "Tensor._is_view",
+    "Tensor._is_zerotensor",
+    "_is_functional_tensor",
+    "_nested_tensor_from_mask_left_aligned",
 )
-ALL_TRUE = torch._is_all_true  # how `torch.distributions` validates its arguments
+ALL_TRUE = _hooks("_is_all_true")  # how `torch.distributions` validates its arguments
 # What `torch.compile` makes of `F.pad` and `torch.split`.
-NATIVE_PAD, NATIVE_SPLIT = _C._nn.pad, _C._VariableFunctions.split  # type: ignore[attr-defined]
+NATIVE_PAD, NATIVE_SPLIT = _hooks("_C._nn.pad"), _hooks("_C._VariableFunctions.split")
 
 
 def evaluated_while_compiling(function: _Function) -> _Function:
@@ -157,9 +201,10 @@ def exporting() -> bool:
 
 def never_compiled_alone(function: _Function) -> _Function:
     """The compiler may inline it. After a graph break it runs eagerly, with all that it calls."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with contextlib.suppress(AttributeError):
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 

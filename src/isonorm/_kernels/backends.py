@@ -1,4 +1,4 @@
-"""The backends by name, and whether Triton can serve a device. Triton is imported only then."""
+"""The backends by name, and what each can serve. Triton is imported only when it is asked for."""
 
 import functools
 import importlib
@@ -26,13 +26,17 @@ KERNELS = _Backends(cpu=cpu)
 
 
 @evaluated_while_compiling
-def triton_obstacle(device: torch.device) -> str | None:
-    """Why the Triton kernels cannot run on a device, if they cannot."""
-    return _triton_obstacle(device)
+def obstacle_for(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a backend's kernels cannot take such an input, if they cannot."""
+    if backend == "cpu":
+        return cpu.OBSTACLE if device.type == "cpu" else f"the input is on {device}"
+    if dtype == torch.float64:
+        return "they take float32, bfloat16 and float16, and the input is float64"
+    return triton_obstacle(device)
 
 
 @functools.cache
-def _triton_obstacle(device: torch.device) -> str | None:
+def triton_obstacle(device: torch.device) -> str | None:
     if device.type not in ("cuda", "cpu"):
         return f"the input is on {device}"
     if importlib.util.find_spec("triton") is None:

@@ -1,53 +1,69 @@
-"""Tensors in the form that kernels can address through a raw pointer."""
+"""Tensors in the form that kernels address through a raw pointer."""
 
 import ctypes
+import functools
+import math
 import mmap
 import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from isonorm._core.layouts import same_layout
+from isonorm._core.layouts import has_strides
 
-_LARGE = 4 << 20  # two huge pages
+LARGE = 4 << 20  # bytes: two huge pages
+_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None) if sys.platform == "linux" else None
 
-if sys.platform == "linux":
+if _HUGE_PAGES is not None:
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def output_like(x: Tensor) -> Tensor:
-    """`torch.empty_like`, on huge pages if it is large: page faults cost more than the kernel."""
-    out = torch.empty_like(x)
-    if out.nbytes >= _LARGE and out.is_cpu and sys.platform == "linux":
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        _madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
-    return out
+    return _on_huge_pages(torch.empty_like(x))
 
 
-def dense(tensor: Tensor | None, dtype: torch.dtype, size: int) -> Tensor | None:
-    """A small operand, as `size` contiguous values of `dtype`."""
-    if tensor is None:
-        return None
-    if tensor.numel() != size:
-        raise RuntimeError(f"a kernel needs {size} values: got shape {tuple(tensor.shape)}.")
-    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
-        return tensor
-    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
+def _on_huge_pages(tensor: Tensor) -> Tensor:
+    """For a large new tensor, page faults would cost more than the kernel."""
+    if tensor.nbytes >= LARGE and tensor.is_cpu and _HUGE_PAGES is not None:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, _HUGE_PAGES)
+    return tensor
 
 
-def gradient_like(x: Tensor, grad: Tensor, spare: Tensor | None) -> Tensor:
-    """An upstream gradient laid out as `x` is. A copy goes to `spare`, if that is given."""
-    if grad.shape != x.shape:
-        raise RuntimeError(f"a gradient must have shape {tuple(x.shape)}: got {tuple(grad.shape)}.")
-    if grad.dtype is x.dtype and not grad.is_neg() and same_layout(x, grad):
-        return grad
-    return (output_like(x) if spare is None else spare).copy_(grad)
+class Form(NamedTuple):
+    """All that a kernel assumes of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def fits(self, tensor: Tensor) -> bool:
+        return (
+            (tensor.shape, tensor.dtype, tensor.device) == (self.shape, self.dtype, self.device)
+            and has_strides(tensor, self.strides)
+            and not tensor.is_neg()
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allocator(self) -> Callable[[], Tensor]:
+        return functools.partial(
+            torch.empty_strided, *self[:2], dtype=self.dtype, device=self.device
+        )
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        return _on_huge_pages(self.allocator()()).copy_(tensor)
 
 
-def stored_as(tensor: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    """A mask or a table, broadcast to `shape`, with its dimensions stored in `order`."""
-    if tensor.shape != shape:
-        tensor = tensor.expand(shape)
-    varying = [d for d in order if shape[d] != 1]
-    return (tensor if varying == sorted(varying) else tensor.permute(order)).contiguous()
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Those of a tensor whose dimensions are stored in `order`, outermost first."""
+    strides, step = [1] * len(shape), 1
+    for d in reversed(range(len(shape)) if order is None else order):
+        strides[d], step = step, step * shape[d]
+    return tuple(strides)

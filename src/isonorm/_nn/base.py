@@ -4,8 +4,29 @@ from typing import Any, NoReturn
 
 from torch import fx, nn
 
+# Our own classes. A subclass may compute its parameters, as a parametrized layer does.
+PLAIN_LAYERS: set[type] = set()
+
 
 class Layer(nn.Module):
+    def _affine(self) -> tuple[Any, Any]:
+        """`self.weight` and `self.bias`. torch's lookup would take a sixth of a small call."""
+        own = self._parameters
+        if type(self) in PLAIN_LAYERS and "weight" in own and "bias" in own:
+            return own["weight"], own["bias"]
+        return self.weight, self.bias
+
+    def _running(self) -> tuple[Any, Any]:
+        own = self._buffers
+        if type(self) in PLAIN_LAYERS and "running_mean" in own and "running_var" in own:
+            return own["running_mean"], own["running_var"]
+        return self.running_mean, self.running_var
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("isonorm._nn."):
+            PLAIN_LAYERS.add(cls)
+
     def _record_as_leaf(self, input: fx.Proxy, *args: Any, **kwargs: Any) -> Any:
         """`torch.fx` keeps the layers of `torch.nn` whole. Ours must ask for that."""
         tracer: Any = input.tracer

@@ -23,7 +23,7 @@ class _BatchNorm(batchnorm._BatchNorm, Layer):
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, lengths=lengths)
         self._check_input_dim(input)
-        mean, var, batches = self.running_mean, self.running_var, None
+        (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
         if self.training and self.track_running_stats:
             batches = self.num_batches_tracked
@@ -33,8 +33,8 @@ class _BatchNorm(batchnorm._BatchNorm, Layer):
             input,
             mask,
             lengths,
-            self.weight,
-            self.bias,
+            weight,
+            bias,
             mean,
             var,
             batches,
@@ -180,6 +180,5 @@ class GroupNorm(nn.GroupNorm, Layer):
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, lengths=lengths)
-        return channel.group_norm(
-            input, mask, lengths, self.weight, self.bias, self.num_groups, self.eps
-        )
+        weight, bias = self._affine()
+        return channel.group_norm(input, mask, lengths, weight, bias, self.num_groups, self.eps)

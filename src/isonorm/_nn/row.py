@@ -25,7 +25,8 @@ class LayerNorm(nn.LayerNorm, Layer):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask)
-        return row.layer_norm(input, mask, self.weight, self.bias, self.normalized_shape, self.eps)
+        weight, bias = self._affine()
+        return row.layer_norm(input, mask, weight, bias, self.normalized_shape, self.eps)
 
 
 class RMSNorm(nn.RMSNorm, Layer):

@@ -2,7 +2,7 @@
 
 from torch import Tensor, fx, nn
 
-from isonorm import functional
+from isonorm._ops.softmax import softmax
 
 from .base import Layer
 
@@ -22,7 +22,7 @@ class Softmax(nn.Softmax, Layer):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask)
-        return functional.softmax(input, self.dim, mask=mask)
+        return softmax(input, mask, self.dim, None, False)
 
 
 class LogSoftmax(nn.LogSoftmax, Layer):
@@ -40,4 +40,4 @@ class LogSoftmax(nn.LogSoftmax, Layer):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask)
-        return functional.log_softmax(input, self.dim, mask=mask)
+        return softmax(input, mask, self.dim, None, True)

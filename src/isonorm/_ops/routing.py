@@ -13,8 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 from isonorm._core.values import surely
-from isonorm._kernels.backends import KERNELS as KERNELS
-from isonorm._kernels.backends import triton_obstacle
+from isonorm._kernels.backends import obstacle_for
 
 _BACKENDS = ("reference", "cpu", "triton")
 
@@ -24,7 +23,7 @@ class _Choice(threading.local):
         self.backend: str | None = None
 
 
-_chosen = _Choice()
+chosen = _Choice()
 
 
 @contextlib.contextmanager
@@ -47,7 +46,7 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if name not in _BACKENDS:
         raise ArgumentError(f"the backend must be one of {_BACKENDS}: got {name!r}.")
-    previous, _chosen.backend = _chosen.backend, name
+    previous, chosen.backend = chosen.backend, name
     try:
         if torch.compiler.is_dynamo_compiling():
             yield
@@ -55,7 +54,7 @@ def use_backend(name: str) -> Iterator[None]:
             with torch.autograd.set_multithreading_enabled(False):
                 yield
     finally:
-        _chosen.backend = previous
+        chosen.backend = previous
 
 
 class Route(NamedTuple):
@@ -63,41 +62,28 @@ class Route(NamedTuple):
     as_op: bool  # a compiler or a dispatch mode is watching, and must see a registered op
 
 
-_DIRECT = Route("cpu", as_op=False)
-
-
 def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Route | None:
     """The kernels for a call on these tensors, or None for the reference.
 
     `obstacle` is the caller's own reason, if it has one, why no kernel can serve.
     """
-    chosen = _chosen.backend
-    compiling = torch.compiler.is_dynamo_compiling()
-    usual = chosen is None and obstacle is None and not compiling and x.is_cpu
-    if usual and torch_internals.is_ordinary_eager(x, *others) and x.numel():
-        return _DIRECT
-    if chosen == "reference":
+    name, compiling = chosen.backend, torch.compiler.is_dynamo_compiling()
+    if name == "reference":
         return None
-    backend = chosen or ("triton" if x.is_cuda else "cpu")
-    obstacle = obstacle or _obstacle(compiling, x, others) or _device_obstacle(backend, x)
+    backend = name or ("triton" if x.is_cuda else "cpu")
+    obstacle = (
+        obstacle or _obstacle(compiling, x, others) or obstacle_for(backend, x.device, x.dtype)
+    )
     if obstacle is not None:
-        if chosen is None:
+        if name is None:
             return None
         raise RuntimeError(
-            f"the {chosen} kernels cannot serve this call: {obstacle}. "
+            f"the {name} kernels cannot serve this call: {obstacle}. "
             "Outside use_backend() it runs on the reference."
         )
     if surely(x.numel() == 0):
         return None
     return Route(backend, compiling or torch_internals.dispatch_mode_active())
-
-
-def _device_obstacle(backend: str, x: Tensor) -> str | None:
-    if backend == "cpu":
-        return None if x.is_cpu else f"the input is on {x.device}"
-    if x.dtype == torch.float64:
-        return "they take float32, bfloat16 and float16, and the input is float64"
-    return triton_obstacle(x.device)
 
 
 def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
@@ -123,11 +109,15 @@ def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
     """Let a tensor subclass see a call as one operation. Tensors are passed by position."""
 
     @functools.wraps(function)
-    def dispatch(*args: Any, **kwargs: Any) -> _Result:
+    def call(*args: Any, **kwargs: Any) -> _Result:
         if has_torch_function(args) and type(args[0]).__name__ != "NestedTensor":
-            return handle_torch_function(dispatch, args, *args, **kwargs)
+            return handle_torch_function(call, args, *args, **kwargs)
         return function(*args, **kwargs)
 
-    # Some subclasses recognize torch's functions by name, and would expect torch's arguments.
-    dispatch.__name__ = f"isonorm_{function.__name__}"
-    return dispatch
+    return renamed(call)
+
+
+def renamed(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Some subclasses recognize torch's functions by name, and would expect torch's arguments."""
+    function.__name__ = f"isonorm_{function.__name__}"
+    return function

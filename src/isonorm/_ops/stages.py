@@ -1,130 +1,110 @@
-"""A norm in separate stages, for callers that put a collective, or a user, between them.
+"""A call in separate stages, for callers that put a collective, or a user, between them.
 
-A stage is not differentiable. Its first argument is the route, and the rest are those of the
-primitive of its name, which every backend and the reference have.
+A stage is not differentiable. It runs on the route that it is given, and None is the reference.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isonorm._core.layouts import laid_out_like
-from isonorm._core.statistics import COLUMNS, outgrew_float64
-from isonorm._reference import channel, softmax
-
-from .autograd import new_parameter_gradients
-from .routing import KERNELS, Route
-
-
-def _stage(
-    reference: Callable[..., Any], fake: Callable[..., Any]
-) -> Callable[[Any], Callable[..., Any]]:
-    def register(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(kernel)
-        def at_run_time(*args: Any) -> Any:  # a compiled graph may find an empty input only now
-            return kernel(*args) if args[0].numel() else reference(*args[:-1])
-
-        op = torch.library.custom_op(f"isonorm::{kernel.__name__}", at_run_time, mutates_args=())
-        op.register_fake(fake)
-
-        def run(route: Route | None, *args: Any) -> Any:
-            if route is None:
-                return reference(*args)
-            return (op if route.as_op else kernel)(*args, route.backend)
-
-        return run
-
-    return register
-
-
-def new_statistics(x: Tensor, groups: int | None) -> Tensor:
-    rows = (x.shape[1],) if groups is None else (x.shape[0], groups)
-    return x.new_empty((*rows, COLUMNS), dtype=torch.float64)
-
-
-@_stage(channel.moments, lambda x, mask, groups, *_: new_statistics(x, groups))
-def moments(x: Tensor, mask: Tensor | None, groups: int | None, eps: float, backend: str) -> Tensor:
-    statistics = KERNELS[backend].channel.moments(x, mask, groups, eps)
-    return channel.moments(x, mask, groups, eps) if outgrew_float64(x, statistics) else statistics
-
-
-@_stage(channel.apply, lambda x, *_: torch.empty_like(x))
-def apply(
-    x: Tensor,
-    mask: Tensor | None,
-    statistics: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    backend: str,
-) -> Tensor:
-    return laid_out_like(KERNELS[backend].channel.apply(x, mask, statistics, weight, bias), x)
-
-
-@_stage(
-    channel.grad_sums,
-    lambda grad, x, mask, statistics, *_: (
-        statistics.new_empty(*statistics.shape[:-1], 2),
-        *new_parameter_gradients(x, x.shape[1]),
-    ),
+from isonorm import _reference as reference
+from isonorm._core.spec import (
+    APPLY,
+    CHANNEL,
+    RECORD,
+    REDUCE,
+    RUNNING,
+    SOFTMAX,
+    TRACK,
+    Operands,
+    Spec,
 )
-def grad_sums(
-    grad: Tensor,
-    x: Tensor,
-    mask: Tensor | None,
-    statistics: Tensor,
-    weight: Tensor | None,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return KERNELS[backend].channel.grad_sums(grad, x, mask, statistics, weight)
+from isonorm._core.statistics import COUNT, computed_dtype, groups_of
+
+from .autograd import run
+from .routing import Route, route
 
 
-@_stage(channel.grad_apply, lambda grad, x, *_: torch.empty_like(x))
-def grad_apply(
-    grad: Tensor,
-    x: Tensor,
-    mask: Tensor | None,
-    statistics: Tensor,
-    weight: Tensor | None,
-    projections: Tensor,
-    backend: str,
-) -> Tensor:
-    dx = KERNELS[backend].channel.grad_apply(grad, x, mask, statistics, weight, projections)
-    return laid_out_like(dx, x)
+def moments(chosen: Route | None, operands: Operands, groups: int | None, eps: float) -> Tensor:
+    """A channel norm's statistics."""
+    spec = Spec(CHANNEL, groups=groups, eps=eps, stages=REDUCE | RECORD)
+    return run(spec, Operands(operands.x.detach(), *operands[1:3]), chosen)[1]
 
 
-@_stage(
-    softmax.reduce,
-    lambda x, mask, dim, *_: x.new_empty(
-        (3, *x.shape[:dim], 1, *x.shape[dim + 1 :]), dtype=torch.float64
-    ),
-)
+def apply(chosen: Route | None, operands: Operands) -> Tensor:
+    """Normalize by the given statistics."""
+    return run(Spec(CHANNEL, groups=_groups(operands), stages=APPLY), operands, chosen)[0]
+
+
+def grad_sums(chosen: Route | None, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
+    """The projections, and the gradients of weight and bias."""
+    spec = Spec(
+        CHANNEL,
+        groups=_groups(operands),
+        stages=REDUCE | RECORD,
+        backward=True,
+        parameter_grads=computed_dtype(operands.x.dtype),
+    )
+    return run(spec, operands, chosen)[1:]
+
+
+def grad_apply(chosen: Route | None, operands: Operands) -> Tensor:
+    """The input's gradient, from the given projections."""
+    spec = Spec(CHANNEL, groups=_groups(operands), stages=APPLY, backward=True)
+    return run(spec, operands, chosen)[0]
+
+
+def _groups(operands: Operands) -> int | None:
+    assert operands.statistics is not None
+    return groups_of(operands.statistics)
+
+
+def track(spec: Spec, operands: Operands, statistics: Tensor, always_count: bool) -> None:
+    """Update running statistics by a route that does not depend on the input: ranks must agree."""
+    running: Any = operands[5:8]
+    (mean, var, batches), chosen = running, route(*running, statistics)
+    if chosen is None or chosen.as_op or (always_count and not statistics[COUNT, 0]):
+        reference.channel.track(statistics, mean, var, batches, spec.momentum, always_count)
+    else:
+        spec = Spec(RUNNING, stages=TRACK, momentum=spec.momentum)
+        run(spec, Operands(statistics, None, None, None, None, *running), chosen)
+
+
 def reduce(
-    x: Tensor, mask: Tensor | None, dim: int, weight: Tensor | None, with_gaps: bool, backend: str
-) -> Tensor:
-    return KERNELS[backend].softmax.reduce(x, mask, dim, weight, with_gaps)
-
-
-@_stage(softmax.subtract, lambda x, *_: torch.empty_like(x))
-def subtract(
-    x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, log_mass: Tensor, backend: str
-) -> Tensor:
-    return laid_out_like(KERNELS[backend].softmax.subtract(x, mask, dim, peak, log_mass), x)
-
-
-@_stage(softmax.distribute, lambda x, *_: torch.empty_like(x))
-def distribute(
+    chosen: Route | None,
     x: Tensor,
     mask: Tensor | None,
     dim: int,
+    weight: Tensor | None,
+    gaps: bool,
+) -> Tensor:
+    """A softmax's statistics. A row with no finite value has a peak of −inf."""
+    spec = Spec(SOFTMAX, (dim,), stages=REDUCE | RECORD, gaps=gaps)
+    return run(spec, Operands(x, mask, weight=weight), chosen)[1]
+
+
+def subtract(
+    chosen: Route | None, x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, log_mass: Tensor
+) -> Tensor:
+    """The log-softmax, from a peak and a mass for each row."""
+    spec = Spec(SOFTMAX, (dim,), stages=APPLY, log=True)
+    return run(spec, Operands(x, mask, statistics=_per_row(peak, peak, log_mass)), chosen)[0]
+
+
+def distribute(
+    chosen: Route | None,
+    operands: Operands,
+    dim: int,
     peak: Tensor,
     scale: Tensor,
-    offset: Tensor | None,
-    weight: Tensor | None,
-    grad: Tensor | None,
-    backend: str,
+    offset: Tensor | None = None,
 ) -> Tensor:
-    dx = KERNELS[backend].softmax.distribute(x, mask, dim, peak, scale, offset, weight, grad)
-    return laid_out_like(dx, x)
+    """exp(x − peak) · scale − offset · weight + grad: the form of every gradient of a softmax."""
+    table = _per_row(peak, scale, torch.zeros_like(peak) if offset is None else offset)
+    operands = Operands(*operands[:8], statistics=table, grad=operands.grad)
+    return run(Spec(SOFTMAX, (dim,), stages=APPLY), operands, chosen)[0]
+
+
+def _per_row(*terms: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*terms))

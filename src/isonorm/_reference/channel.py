@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core.statistics import COLUMNS, COUNT, RSTD, Running, computed_dtype, groups_of
+from isonorm._core.statistics import COUNT, RSTD, computed_dtype, groups_of
 
-from .common import affine, finished, nonzero, select, standardize, widened
+from .common import affine, finished, nonzero, select, standardize, widened, working_dtype
 
 
 def normalize(
@@ -24,12 +24,15 @@ def normalize(
         _grouped(widened(x, mask), groups), _grouped(mask, groups), _spanned(x, groups), eps
     )
     rows = (x.shape[1],) if groups is None else (x.shape[0], groups)
-    statistics = torch.stack(columns, dim=-1).detach().reshape(*rows, COLUMNS)
+    statistics = torch.stack(columns).detach().reshape(len(columns), *rows)
     return _finish(y, x, mask, weight, bias), statistics
 
 
-def moments(x: Tensor, mask: Tensor | None, groups: int | None, eps: float) -> Tensor:
-    return normalize(x, mask, None, None, groups, eps)[1]
+def frozen(x: Tensor, running_mean: Tensor, running_var: Tensor, eps: float) -> Tensor:
+    """The table that normalizes by running statistics. Only MEAN and RSTD are filled in."""
+    mean, var = (t.flatten().to(working_dtype(x)) for t in (running_mean, running_var))
+    blank = torch.zeros_like(mean)
+    return torch.stack([blank, mean, blank, (var + eps).rsqrt()])
 
 
 def apply(
@@ -68,9 +71,9 @@ def grad_sums(
     groups, g = groups_of(statistics), widened(grad, mask)
     terms = g, g * _standardized(x, mask, statistics).reshape(x.shape)
     weighted = (_grouped(affine(t, weight, None, _per_channel(x)), groups) for t in terms)
-    projections = torch.stack([t.sum(_spanned(x, groups)) for t in weighted], dim=-1)
+    projections = torch.stack([t.sum(_spanned(x, groups)) for t in weighted])
     bias_grad, weight_grad = (t.sum(_spanned(x, None)).to(computed_dtype(x.dtype)) for t in terms)
-    return projections / nonzero(statistics[..., COUNT, None]), weight_grad, bias_grad
+    return projections / nonzero(statistics[COUNT]), weight_grad, bias_grad
 
 
 def grad_apply(
@@ -88,28 +91,35 @@ def grad_apply(
     return _finish(dx * _columns(statistics, x)[RSTD], x, mask, None, None)
 
 
-def track(statistics: Tensor, running: Running, always_count: bool) -> None:
+def track(
+    statistics: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    batches: Tensor | None,
+    rate: float | None,
+    always_count: bool,
+) -> None:
     """Move running statistics toward those of this batch, in channels that have two values.
 
     Instance norm averages over the samples that have two. The batch is counted if any channel
     moved, or if `always_count`.
     """
-    table = statistics if statistics.dim() == 3 else statistics.unsqueeze(0)
-    count, mean, std, _ = table.unbind(-1)
+    table = statistics if statistics.dim() == 3 else statistics.unsqueeze(1)
+    count, mean, std, _ = table.unbind()
     enough = count > 1
     samples = enough.sum(0)
-    momentum: Tensor | float = running.momentum or 0.0
-    if running.momentum is None and running.batches is not None:
-        momentum = 1 / (running.batches + 1).to(table.dtype)
+    momentum: Tensor | float = rate or 0.0
+    if rate is None and batches is not None:
+        momentum = 1 / (batches + 1).to(table.dtype)
 
     unbiased = std.square() * count / nonzero(count - 1)
-    for buffer, values in (running.mean, mean), (running.var, unbiased):
+    for buffer, values in (running_mean, mean), (running_var, unbiased):
         old = buffer.detach().flatten().to(table.dtype)
         new = torch.where(enough, values, 0.0).sum(0) / samples.clamp_min(1)
         moved = torch.where(samples > 0, (1 - momentum) * old + momentum * new, old)
         buffer.copy_(moved.view(buffer.shape))
-    if running.batches is not None:
-        running.batches.add_(1 if always_count else enough.any().to(running.batches.dtype))
+    if batches is not None:
+        batches.add_(1 if always_count else enough.any().to(batches.dtype))
 
 
 def _per_channel(x: Tensor) -> tuple[int, ...]:
@@ -132,7 +142,7 @@ def _spanned(x: Tensor, groups: int | None) -> tuple[int, ...]:
 def _columns(table: Tensor, x: Tensor) -> list[Tensor]:
     """A table's columns, shaped to broadcast against the grouped input."""
     ones = [1] * (x.dim() - 2 if groups_of(table) is None else x.dim() - 1)
-    return [column.reshape(*column.shape, *ones) for column in table.unbind(-1)]
+    return [column.reshape(*column.shape, *ones) for column in table.unbind()]
 
 
 def _standardized(x: Tensor, mask: Tensor | None, statistics: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from isonorm._core.statistics import L2_CLAMP, LAYER, RMS
+from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS
 
 from .common import (
     affine,
@@ -29,7 +29,7 @@ def normalize(
     p: float | str = 2.0,
 ) -> Tensor:
     wide = widened(x, mask)
-    if rule == LAYER:
+    if rule == CENTRED:
         y = standardize(wide, mask, dims, eps).output
     elif rule == RMS:
         y = _by_root_mean_square(wide, mask, dims, eps)

@@ -61,7 +61,7 @@ def distribute(
     dim: int,
     peak: Tensor,
     scale: Tensor,
-    offset: Tensor | None,
+    offset: Tensor,
     weight: Tensor | None,
     grad: Tensor | None,
 ) -> Tensor:
@@ -70,8 +70,7 @@ def distribute(
     `peak`, `scale` and `offset` have a value per row, and `weight` has one per class.
     """
     dx = (widened(x, mask) - peak).exp() * scale
-    if offset is not None:
-        dx = dx - affine(offset, weight, None, _per_class(x, dim))
+    dx = dx - affine(offset, weight, None, _per_class(x, dim))
     return finished(dx if grad is None else dx + grad, x, mask)
 
 

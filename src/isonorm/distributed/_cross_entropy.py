@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
+from isonorm._core.spec import Operands
 from isonorm._core.statistics import merged_exponentials
 from isonorm._ops import stages
 from isonorm._ops.autograd import backward_route
@@ -81,17 +82,8 @@ class CrossEntropy(torch.autograd.Function):
 
         chosen = backward_route(chosen, grad)
         scale, offset = terms.factors(grad)
-        dx = stages.distribute(
-            chosen,
-            x,
-            valid,
-            dim,
-            peak,
-            scale,
-            offset if smoothed else None,
-            weight if smoothed else None,
-            None,
-        )
+        operands = Operands(x, valid, weight=weight if smoothed else None)
+        dx = stages.distribute(chosen, operands, dim, peak, scale, offset if smoothed else None)
         if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
             own_weight = 1.0 if weight is None else weight.take(index)
             entry = terms.target_gradient(grad, logit, own_weight).to(x.dtype)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
-from isonorm._core.masks import Lengths, channel_mask
-from isonorm._core.statistics import COLUMNS, COUNT, merged_moments
+from isonorm._core.masks import Lengths, channel_mask, checked_padding
+from isonorm._core.spec import Operands, Spec
+from isonorm._core.statistics import COUNT, merged_moments
 from isonorm._core.torch_internals import function_output
 from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
@@ -93,32 +94,29 @@ def batch_norm(
         return channel.batch_norm(
             x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps
         )
-    exchange, chosen, running = Exchange(x, group), None, None
+    exchange, chosen = Exchange(x, group), None
     try:
-        x, weight, bias, running = channel.checked_batch_norm(
-            x, weight, bias, mean, var, batches, True, momentum, eps
-        )
-        mask = channel_mask(x, mask, lengths, exchange.require)
-        chosen = route(x, mask, weight, bias)
-        local = _moments(chosen, x, mask, None, eps)
-        rate = 0.0 if running is None else -1.0 if running.momentum is None else running.momentum
-        exchange.settings = {"eps": float(eps), "momentum": rate}
+        operands = Operands(x, mask, lengths, weight, bias, mean, var, batches)
+        spec, operands = channel.checked_batch_norm(operands, True, momentum, eps)
+        operands, chosen, local = _local_moments(exchange, spec, operands)
+        rate = 0.0 if mean is None else -1.0 if spec.momentum is None else spec.momentum
+        exchange.settings = {"eps": spec.eps, "momentum": rate}
     except FAULTS as error:
         # The others expect a row per channel of the layer, whatever this rank's input has.
         counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
         counts += x.shape[1:2]
         exchange.error, local = error, _blank(x, max(counts, key=counts.count, default=0))
 
-    tables, masked, wanted = exchange.gather(local, [mask is not None], [needs_grad(x)])
+    is_padded = mask is not None or lengths is not None
+    tables, masked, wanted = exchange.gather(local, [is_padded], [needs_grad(x)])
     statistics = merged_moments(tables, eps)
     unmasked = values_at_hand(masked) and not masked.any()
-    if unmasked and statistics[:1, COUNT].tolist() == [1]:
+    if unmasked and statistics[COUNT, :1].tolist() == [1]:
         raise channel.too_few("value per channel", "1 over all ranks")
-    y = _Norm.apply(
-        _joining_backward(x, wanted), weight, bias, mask, statistics, eps, chosen, group
-    )
-    if running is not None:
-        channel.track(statistics, running, unmasked)
+    x = _joining_backward(operands.x, wanted)
+    y = _Norm.apply(x, *operands[1:5], statistics, eps, chosen, group)
+    if mean is not None:
+        stages.track(spec, operands, statistics, unmasked)
     return y
 
 
@@ -137,29 +135,31 @@ def group_norm(
         return channel.group_norm(x, mask, lengths, weight, bias, groups, eps)
     exchange, chosen = Exchange(x, group), None
     try:
-        x, weight, bias = channel.checked_group_norm(x, weight, bias, groups, eps)
-        mask = channel_mask(x, mask, lengths, exchange.require)
-        chosen = route(x, mask, weight, bias)
-        local = _moments(chosen, x, mask, groups, eps)
+        operands = Operands(x, mask, lengths, weight, bias)
+        spec, operands = channel.checked_group_norm(operands, groups, eps)
+        operands, chosen, local = _local_moments(exchange, spec, operands)
         exchange.settings = {"eps": float(eps), "num_groups": groups, "the channels": x.shape[1]}
     except FAULTS as error:
         rows = len(x) * max(groups, 0) if x.dim() > 0 and isinstance(groups, int) else 0
         exchange.error, local = error, _blank(x, rows)
     tables, wanted = exchange.gather(local, [needs_grad(x)])
     statistics = merged_moments(tables, eps)
-    return _Norm.apply(
-        _joining_backward(x, wanted), weight, bias, mask, statistics, eps, chosen, group
-    )
+    x = _joining_backward(operands.x, wanted)
+    return _Norm.apply(x, *operands[1:5], statistics, eps, chosen, group)
 
 
 rule(batch_norm)(padded_norms.channel_norm)
 rule(group_norm)(padded_norms.per_sample_norm)
 
 
-def _moments(
-    chosen: Route | None, x: Tensor, mask: Tensor | None, groups: int | None, eps: float
-) -> Tensor:
-    return stages.moments(chosen, x.detach(), mask, groups, float(eps))
+def _local_moments(
+    exchange: Exchange, spec: Spec, operands: Operands
+) -> tuple[Operands, Route | None, Tensor]:
+    """The operands with their padding checked, their route, and this rank's statistics."""
+    x, mask, lengths, *others = operands
+    operands = Operands(x, *checked_padding(x, mask, lengths, (1,), exchange.require), *others)
+    chosen = route(*operands[:5])
+    return operands, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
 
 
 def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _blank(x: Tensor, rows: int) -> Tensor:
-    return torch.zeros(rows, COLUMNS, dtype=torch.float64, device=x.device)
+    return torch.zeros(4, rows, dtype=torch.float64, device=x.device)
 
 
 class _Norm(torch.autograd.Function):
@@ -180,30 +180,32 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
+        mask: Tensor | None,
+        lengths: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        mask: Tensor | None,
         statistics: Tensor,
         eps: float,
         chosen: Route | None,
         group: Group,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mask, statistics)
+        ctx.save_for_backward(x, mask, lengths, weight, statistics)
         ctx.settings = eps, chosen, group, None if bias is None else bias.shape
-        return function_output(stages.apply(chosen, x, mask, statistics, weight, bias))
+        operands = Operands(x, mask, lengths, weight, bias, statistics=statistics)
+        return function_output(stages.apply(chosen, operands))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mask, statistics = ctx.saved_tensors
+        x, mask, lengths, weight, statistics = ctx.saved_tensors
         eps, chosen, group, bias_shape = ctx.settings
-        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        for_input, _, _, for_weight, for_bias = ctx.needs_input_grad[:5]
         # Every rank takes part, since another may need its input's gradient if this one does not.
         if torch.is_grad_enabled():
 
             def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
                 return reference.refine(
                     x,
-                    mask,
+                    channel_mask(x, mask, lengths),
                     statistics,
                     weight,
                     bias,
@@ -213,16 +215,19 @@ class _Norm(torch.autograd.Function):
 
             bias = statistics.new_zeros(bias_shape) if for_bias else None
             dx, dw, db = differentiate(norm, (x, weight, bias), (True, for_weight, for_bias), grad)
-            return dx if for_input else None, dw, db, *[None] * 5
+            return dx if for_input else None, None, None, dw, db, *[None] * 4
 
         chosen = backward_route(chosen, grad)
-        projections, dw, db = stages.grad_sums(chosen, grad, x, mask, statistics, weight)
+        operands = Operands(x, mask, lengths, weight, grad=grad, statistics=statistics)
+        projections, dw, db = stages.grad_sums(chosen, operands)
         projections = collectives.gather(projections, group).sum(0)
         return (
-            stages.grad_apply(chosen, grad, x, mask, statistics, weight, projections)
+            stages.grad_apply(chosen, Operands(*operands[:-2], projections, grad))
             if for_input
             else None,
+            None,
+            None,
             shaped(dw, weight.shape) if for_weight else None,
             shaped(db, bias_shape) if for_bias else None,
-            *[None] * 5,
+            *[None] * 4,
         )

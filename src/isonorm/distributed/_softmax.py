@@ -9,6 +9,7 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
+from isonorm._core.spec import Operands
 from isonorm._core.statistics import computed_dtype, merged_exponentials
 from isonorm._core.torch_internals import function_output
 from isonorm._ops import stages
@@ -97,4 +98,6 @@ class _LogSoftmax(torch.autograd.Function):
             return dx.to(x.dtype), *[None] * 7
         chosen = backward_route(chosen, grad)
         scale = -collectives.gather(local, group).sum(0) / nonzero(mass)
-        return stages.distribute(chosen, x, mask, dim, peak, scale, None, None, grad), *[None] * 7
+        return stages.distribute(chosen, Operands(x, mask, grad=grad), dim, peak, scale), *[
+            None
+        ] * 7

@@ -1,108 +1,126 @@
-"""Compile a kernel on first use, once per dtype, and keep it in Numba's disk cache."""
+"""Compile a kernel on first use: Numba makes LLVM's code of it, and LLVM makes machine code."""
 
 import contextlib
-import ctypes
 import functools
 import gc
-import hashlib
 import os
-import struct
+import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numba
-import torch
-from numba.core import compiler_lock, registry, types
+from llvmlite import binding as llvm
+from numba.extending import overload
 
-from isonorm._core import statistics
-
-from .linking import HelperPipeline, KernelPipeline, ignore_literals
-from .simd.arguments import ArgumentsType, field_types
+from . import disk
+from .arguments import POINTERS, Numbers, Variant
+from .linking import Pipeline
+from .simd import host
+from .simd.arguments import ArgumentsType
+from .simd.formats import COMPUTED
 from .simd.pointers import PointerType
-from .simd.splitting import split_loops
+from .simd.rewriting import rewritten
+
+OBSTACLE = "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Division follows IEEE 754 rather than raising, and nothing is allocated.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": Pipeline}
 
-# Appended to every kernel's own fields, and filled in by `launch`.
-_SCHEDULE = {"tasks": types.int64, "workers": types.int64, "stages": types.int64}
-
+_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would inherit a lock that nobody releases.
     os.register_at_fork(
-        before=compiler_lock.global_compiler_lock.acquire,
-        after_in_parent=compiler_lock.global_compiler_lock.release,
-        after_in_child=compiler_lock.global_compiler_lock.release,
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
 
 def helper(function: _Function, *, forceinline: bool = False) -> _Function:
     """Make a function callable from kernels. It is compiled for the types that it is given."""
-    options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    jit = numba.njit(forceinline=forceinline, pipeline_class=HelperPipeline, **options)
-    return ignore_literals(jit(split_loops(function)))
+
+    def specialized(*kinds: Any) -> Any:
+        return rewritten(function, getattr(kinds[0], "flags", {}))
+
+    options = _OPTIONS | {"forceinline": forceinline, "no_cfunc_wrapper": True}
+    overload(function, jit_options=options, strict=False)(specialized)
+    return function
 
 
 def inline(function: _Function) -> _Function:
-    """A helper that runs once per row or more, where a call would cost as much as its work."""
+    """A helper that runs once per line or more, where a call would cost as much as its work."""
     return helper(function, forceinline=True)
 
 
-class Compiled(NamedTuple):
-    callback: Any  # Numba's CFunc, which owns the machine code
-    address: ctypes.c_void_p
-    pack: Callable[..., bytes]
-    pointers: list[int]  # the positions of the pointer fields
+def address_of(kernel: Callable[..., None], variant: Variant) -> int:
+    """The address of `kernel(first_worker, last_worker, arguments)`, as a C function."""
+    with _lock:
+        return _engine_for(kernel, variant).get_function_address("kernel")
 
 
 @functools.cache
-def compile_kernel(kernel: Any, fields: type, dtype: torch.dtype) -> Compiled:
-    """Compile `kernel(first_worker, last_worker, arguments)` as a C callback."""
-    dtype_name = str(dtype).removeprefix("torch.")
-    members = field_types(fields, dtype_name) | _SCHEDULE
-    arguments = ArgumentsType(f"{fields.__module__}.{fields.__name__}[{dtype_name}]", members)
-    signature = types.void(types.int64, types.int64, arguments)
+def _engine_for(kernel: Callable[..., None], variant: Variant) -> Any:
+    """It owns the machine code. Code from the disk needs no part of Numba to start."""
+    name = "-".join([kernel.__module__.rpartition(".")[2], kernel.__name__, *map(str, variant)])
+    target = host.TRIPLE, host.NAME, host.FEATURES
+    source = numba.__version__, llvm.llvm_version_info, *map(disk.sources_of, _roots(kernel))
+    code = disk.cached(name, target, source, lambda: _machine_code(kernel, variant))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
 
-    # Numba numbers the variants of one name as it saves them, so two processes can save different
-    # code under one number. A name per variant leaves them nothing to disagree on.
-    variant = split_loops(kernel)
-    variant.__qualname__ = f"{kernel.__name__}_{dtype_name}_{_fingerprint()}"
-    compile_with = functools.partial(
-        numba.cfunc, signature, pipeline_class=KernelPipeline, **_OPTIONS
-    )
+
+def _roots(kernel: Callable[..., None]) -> tuple[str, str]:
+    return kernel.__module__, __name__
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    target = llvm.Target.from_triple(host.TRIPLE)
+    reloc = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(host.NAME, host.FEATURES, reloc=reloc, jit=True)
+
+
+def _machine_code(kernel: Callable[..., None], variant: Variant) -> bytes:
+    arguments = _arguments_type(variant)
+    signature = numba.types.void(numba.int64, numba.int64, arguments)
     with _collector_paused():
-        try:
-            callback = compile_with(cache=True)(variant)
-        except (OSError, RuntimeError):  # no cache directory can be written, or the disk is full
-            callback = compile_with(cache=False)(variant)
+        callback = numba.cfunc(signature, **_OPTIONS)(rewritten(kernel, arguments.flags))
+    module, machine = llvm.parse_assembly(callback.inspect_llvm()), _machine()
+    for value in *module.functions, *module.global_variables:
+        if value.name == callback.native_name:
+            value.name = "kernel"
+        elif not value.is_declaration and not value.name.startswith("llvm."):
+            value.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    needed = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
+    assert not needed, f"a kernel must not raise, or call Numba's runtime: it needs {needed}"
+    return machine.emit_object(module)
 
-    kinds = list(members.values())
-    layout = struct.Struct("".join("d" if kind == types.float64 else "q" for kind in kinds))
-    pointers = [position for position, kind in enumerate(kinds) if isinstance(kind, PointerType)]
-    return Compiled(callback, ctypes.c_void_p(callback.address), layout.pack, pointers)
+
+def _arguments_type(variant: Variant) -> ArgumentsType:
+    dtypes = variant._asdict() | {"real": COMPUTED[variant.data].name}
+    fields = {name: PointerType(dtypes.get(kind, kind)) for name, kind in POINTERS.items()}
+    for name, kind in Numbers.__annotations__.items():
+        fields[name] = numba.float64 if kind is float else numba.int64
+    flags = {name: value for name, value in variant._asdict().items() if type(value) is bool}
+    flags |= {"float64": variant.data == "float64", "narrow": variant.data != dtypes["real"]}
+    return ArgumentsType("_".join(map(str, variant)), fields, flags)
 
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Numba makes so many objects that the garbage collector would keep walking torch's heap."""
-    with compiler_lock.global_compiler_lock:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
-
-
-@functools.cache
-def _fingerprint() -> str:
-    """Identify the target and all that kernels are built from. Numba watches one file only."""
-    target = numba.__version__, registry.cpu_target.target_context.codegen().magic_tuple()
-    digest = hashlib.sha256(repr(target).encode())
-    for source in *sorted(Path(__file__).parent.rglob("*.py")), Path(statistics.__file__):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

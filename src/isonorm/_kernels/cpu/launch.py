@@ -1,89 +1,83 @@
-"""Run a kernel on torch's own thread pool. Numba's pool would compete with it for the cores."""
+"""Run kernels on torch's own thread pool. Numba's pool would compete with it for the cores."""
 
 import ctypes
 import functools
+import struct
 import warnings
 from array import array
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from .compiler import compile_kernel, helper
-from .simd import CACHE_LINE, LANES
-
-# Waking a thread costs about as much as normalizing this many elements.
-_ELEMENTS_PER_WORKER = 1 << 14
-
-# The stages of a kernel. A task that owns whole statistics runs them back to back, in cache.
-REDUCE, FINALIZE, APPLY = 1, 2, 4
-ALL_STAGES = REDUCE | FINALIZE | APPLY
-COLLECT = 8  # after all workers have finished, one of them adds up what they found
+from ..cache import picker
+from ..problem import Launch
+from .arguments import POINTERS, Numbers, Variant
+from .compiler import address_of
+from .simd.pointers import CACHE_LINE
 
 _BLANK = array("d", [0.0])
 _LOW = 1 << 40  # a view of freed storage points just past null
+_NUMBERS = struct.Struct("".join("qd"[kind is float] for kind in Numbers.__annotations__.values()))
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once, and not in every call
 
 
-def count_workers(elements: int, threads: int) -> int:
-    return max(1, min(threads, elements // _ELEMENTS_PER_WORKER))
+class Round(NamedTuple):
+    """One run of a kernel. All its workers finish before the next round starts."""
+
+    kernel: Callable[..., None]
+    variant: Variant
+    numbers: Numbers
 
 
-def scratch(size: int) -> "array[float]":
-    """Zeroed room for `size` values of up to 8 bytes. A tensor takes ten times as long to make."""
-    return _BLANK * (size + CACHE_LINE // 8)  # `launch` starts it on a cache line
+def launcher(tensors: list[str], scratch: dict[str, int], rounds: list[Round]) -> Launch:
+    """For the pointers of these names: given tensors, and zeroed memory of so many bytes.
 
-
-def in_vectors(size: int) -> int:
-    """A size, rounded up to whole vectors."""
-    return size + -size % LANES
-
-
-@helper
-def share(a: Any, worker: int) -> range:
-    """A worker's tasks. They do not depend on which thread runs it, so neither do the results."""
-    return range(worker * a.tasks // a.workers, (worker + 1) * a.tasks // a.workers)
-
-
-def launch(
-    kernel: Any,
-    dtype: torch.dtype,
-    arguments: tuple[Any, ...],
-    tasks: int,
-    workers: int,
-    rounds: tuple[int, ...] = (ALL_STAGES,),
-) -> None:
-    """Run `tasks` tasks, shared among `workers`. The caller vouches for each size and dtype.
-
-    Each of the `rounds` is a set of stages, which all workers finish before the next round starts.
+    The caller vouches for each size and dtype.
     """
-    _, callback, pack, pointers = compile_kernel(kernel, type(arguments), dtype)
-    values = list(arguments)
-    for position in pointers:
-        memory = values[position]
-        if memory is None:
-            values[position] = 0
-        elif type(memory) is array:
-            values[position] = memory.buffer_info()[0] + CACHE_LINE - 1 & -CACHE_LINE
-        else:
-            values[position] = address = memory.data_ptr()
-            if not memory.is_cpu or (address < _LOW and _is_freed(memory)):
-                raise RuntimeError(
-                    f"a CPU kernel needs data on the CPU: got a tensor on {memory.device} at "
-                    f"address {address}. Was its storage freed or replaced?"
-                )
-    for stages in rounds:
-        stop = _ONE if workers == 1 or stages == COLLECT else ctypes.c_int64(workers)
-        _parallel_for()(_ZERO, stop, _ONE, callback, pack(*values, tasks, workers, stages))
+    names = [*tensors, *scratch]
+    in_order = picker([names.index(name) for name in POINTERS if name in names])
+    pack = _layout("".join("q" if name in names else "8x" for name in POINTERS)).pack
+    sizes = [(size + CACHE_LINE + 7) // 8 for size in scratch.values()]
+    runs = [(_runner(*one[:2], one.numbers.workers), _NUMBERS.pack(*one.numbers)) for one in rounds]
+
+    def launch(tensors: tuple[Tensor, ...]) -> None:
+        addresses = [*map(_data_ptr, tensors)]
+        if min(addresses) < _LOW:
+            _refuse_freed(tensors)
+        kept = []
+        for size in sizes:  # a tensor would take ten times as long to make
+            kept.append(memory := _BLANK * size)
+            addresses.append(memory.buffer_info()[0] + CACHE_LINE - 1 & -CACHE_LINE)
+        pointers = pack(*in_order(addresses))
+        for run, numbers in runs:
+            run(pointers + numbers)
+
+    return launch
 
 
-def _is_freed(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+_data_ptr = Tensor.data_ptr
+_layout = functools.cache(struct.Struct)
 
 
-def _serial_for(begin: Any, end: Any, grain: Any, callback: Any, arguments: bytes) -> None:
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
-    signature(callback.value)(begin, end, arguments)
+def _refuse_freed(tensors: tuple[Tensor, ...]) -> None:
+    for tensor in tensors:
+        if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
+            raise RuntimeError(
+                f"a CPU kernel needs data: got a tensor at address {tensor.data_ptr()}. "
+                "Was its storage freed or replaced?"
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _runner(kernel: Callable[..., None], variant: Variant, workers: int) -> Callable[[bytes], Any]:
+    """A function of the packed arguments. Like any call through ctypes, it releases the GIL."""
+    address, stop = address_of(kernel, variant), ctypes.c_int64(workers)
+    if workers > 1 and (parallel_for := _parallel_for()) is not None:
+        return functools.partial(parallel_for, _ZERO, stop, _ONE, ctypes.c_void_p(address))
+    return functools.partial(ctypes.CFUNCTYPE(None)(address), _ZERO, stop)
 
 
 @functools.cache
@@ -99,4 +93,4 @@ def _parallel_for() -> Any:
         f"isonorm's CPU kernels run on one thread: torch_parallel_for was not found in {folder}.",
         stacklevel=2,
     )
-    return _serial_for
+    return None

@@ -1,36 +1,32 @@
-"""Numba pipelines that leave out what these kernels do not need, to shorten the first call.
+"""A Numba pipeline that stops at LLVM's unoptimized code, to shorten the first call.
 
 Numba optimizes every function twice and turns it into machine code, and does so again in each
-caller. Here a helper is only ever linked into a kernel, which is optimized once.
+caller. `compiler` does that once, for a whole kernel. These overrides are private to Numba. Where
+one no longer applies, Numba does its usual work, and the kernel is the same.
 """
 
+import contextlib
 from types import SimpleNamespace
 from typing import Any
 
-from numba.core import codegen, compiler, types
+from numba.core import codegen, compiler
 
-# These serve arrays, closures and `with` blocks.
-_NEEDLESS_PASSES = {"inline_closure_likes", "inline_overloads", "nopython_rewrites", "with_lifting"}
+# These serve arrays, closures, `with` blocks and other things that no kernel has.
+_NEEDLESS_PASSES = {
+    *("dead_branch_prune", "inline_closure_likes", "inline_overloads", "ir_legalization"),
+    *("LiteralPropagation", "nopython_rewrites", "with_lifting"),
+}
 
 
-class _KernelLibrary(codegen.JITCodeLibrary):
+class _Library(getattr(codegen, "JITCodeLibrary", object)):  # type: ignore[misc]
     def _optimize_functions(self, module: Any) -> None:
         pass
 
-    def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(self._final_module, builder)
-
-
-class _HelperLibrary(_KernelLibrary):
     def _optimize_final_module(self) -> None:
         pass
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
-
-    def get_pointer_to_function(self, name: str) -> int:
-        return 0
 
     @property
     def codegen(self) -> Any:
@@ -38,28 +34,17 @@ class _HelperLibrary(_KernelLibrary):
         return SimpleNamespace(set_env=lambda name, environment: None)
 
 
-class KernelPipeline(compiler.Compiler):
-    library_type: type = _KernelLibrary
-
+class Pipeline(compiler.Compiler):
     def compile_extra(self, function: Any) -> Any:
-        library = self.library_type(self.state.targetctx.codegen(), function.__qualname__)
-        library.enable_object_caching()
-        self.state.library = library
+        with contextlib.suppress(AttributeError, TypeError):
+            self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
         return super().compile_extra(function)
 
     def define_pipelines(self) -> Any:
-        (pipeline,) = super().define_pipelines()
-        pipeline.passes = [p for p in pipeline.passes if p[0].name() not in _NEEDLESS_PASSES]
-        pipeline.finalize()
-        return [pipeline]
-
-
-class HelperPipeline(KernelPipeline):
-    library_type = _HelperLibrary
-
-
-def ignore_literals(dispatcher: Any) -> Any:
-    """Numba would compile a helper again for each constant that it is called with."""
-    resolve = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(types.unliteral, args)), kws)
-    return dispatcher
+        pipelines = super().define_pipelines()
+        for pipeline in pipelines:
+            with contextlib.suppress(AttributeError, TypeError):
+                kept = [step for step in pipeline.passes if step[0].name() not in _NEEDLESS_PASSES]
+                pipeline.passes = kept
+            pipeline.finalize()
+        return pipelines

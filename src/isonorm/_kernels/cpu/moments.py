@@ -1,117 +1,118 @@
-"""Numerics that the norm kernels share: moments, and centring by a float64 mean.
+"""A norm's statistics, a vector of them at a time: from sums, through merges, to the table.
 
-Moments are (count, shift, Σ(x − shift), Σ(x − shift)²). The shift starts as a valid element, or as
-0 for a single block, and then follows the mean, which keeps the variance from cancelling.
+Sums are of d = x · rescale − shift. They start with a rescale of 1 and a shift of 0, and most stay
+so. If the squares leave their range, or are mostly the distance from the shift to the mean,
+`recalibrate` has the batch summed again. That changes no bit of the other statistics.
 """
 
 import math
 from typing import Any, NamedTuple
 
-from .compiler import helper, inline
-from .simd import LANES, Pointer, both_totals, rounded
+from isonorm._core.statistics import CENTRED, L2_ADD, RMS
 
-# Vectors summed in float32 before their sum is added to a float64 one, and the elements in them.
-NARROW_STEPS = 16
-NARROW_BLOCK = NARROW_STEPS * LANES
+from .compiler import inline
+from .simd.functions import at_least, at_most, choose, every, inverse_power, magnitude, sqrt
+from .simd.lanes import whole_spans
+from .simd.pointers import Pointer, filled
+from .simd.vectors import wide
+from .tasks import PARTIAL_ROWS, in_vectors
+
+# One to find the range, one in it, and then up to three shifts: a constant must end with d = 0.
+ATTEMPTS = 5
 
 
 class Moments(NamedTuple):
-    """The moments of x · zoom. `summed` is all squares that were added, about whichever shift."""
+    """An array of each, with room for whole vectors. Or a vector of each."""
 
-    zoom: float
-    size: float
-    shift: float
-    sum1: float
-    sum2: float
-    summed: float
-
-
-@inline
-def shifted(count: float, sum1: float, sum2: float, step: float) -> tuple[float, float]:
-    """The two sums, after their shift has moved by `step`."""
-    moved = sum1 - count * step
-    return moved, sum2 - step * (sum1 + moved)
+    size: Any
+    rescale: Any  # a power of two
+    shift: Any
+    sum1: Any  # Σd
+    sum2: Any  # Σd²
 
 
 @inline
-def first_valid(mask: Pointer, start: int, stop: int, stride: int) -> int:
-    while mask and start < stop and not mask[start * stride]:
-        start += 1
-    return start
+def moments_in(partials: Pointer, part: int, pitch: int) -> Moments:
+    row = partials + part * PARTIAL_ROWS * pitch
+    return Moments(row, row + pitch, row + 2 * pitch, row + 3 * pitch, row + 4 * pitch)
 
 
 @inline
-def add_block(moments: Moments, shift: float, valid: int, deviations: Any, squares: Any) -> Moments:
-    zoom, count, _, sum1, sum2, summed = moments
-    more1, more2 = both_totals(deviations, squares)
-    return Moments(zoom, count + valid, shift, sum1 + more1, sum2 + more2, summed + more2)
+def reset(moments: Moments, size: int) -> None:
+    for at in whole_spans(0, in_vectors(size)):
+        moments.rescale[at] = 1.0
+        moments.size[at] = moments.shift[at] = moments.sum1[at] = moments.sum2[at] = 0.0
 
 
 @inline
-def following_the_mean(x: Pointer, moments: Moments) -> Moments:
-    """Move the shift if it is more than a third of a standard deviation from the mean."""
-    zoom, count, shift, sum1, sum2, summed = moments
-    if sum1 * sum1 > 0.1 * count * sum2:
-        mean = rounded(x, shift + sum1 / count)
-        (sum1, sum2), shift = shifted(count, sum1, sum2, mean - shift), mean
-    return Moments(zoom, count, shift, sum1, sum2, summed)
-
-
-# A new zoom, then a new shift, then one more if the first was an outlier that swamped the sums.
-ATTEMPTS = 4
-
-
-@inline
-def is_float32(x: Pointer) -> bool:
-    return rounded(x, 1e300) == math.inf
-
-
-@inline
-def better_zoom(x: Pointer, zoom: float, mean_square: float, shift: float) -> float:
-    """The zoom to try again with if squares left the range of their type, or else the same one."""
-    step = 2.0**90 if is_float32(x) else 2.0**600
-    if zoom == 1.0:
-        if not mean_square < (math.inf if is_float32(x) else 2.0**900):  # room for sums of them
-            return 1.0 / step
-        if mean_square < (2.0**-110 if is_float32(x) else 2.0**-900) and abs(shift) < step**-0.25:
-            return step
-    return zoom
+def recalibrate(a: Any, moments: Moments, size: int) -> bool:
+    """Whether some sums are too inexact to use. Those get a better rescale or shift."""
+    floor = a.eps if a.rule <= RMS else a.eps * a.eps
+    least, most, step = (
+        (2.0**-800, 2.0**800, 2.0**600) if a.float64 else (2.0**-70, 2.0**110, 2.0**84)
+    )
+    again = False
+    for at in whole_spans(0, in_vectors(size)):
+        count, sum1, sum2 = moments.size[at], moments.sum1[at], moments.sum2[at]
+        rescale, shift = moments.rescale[at], moments.shift[at]
+        power = sum2 + count * (shift * shift + magnitude(wide(floor)))
+        is_rescaled = (rescale < 1.0) | (rescale > 1.0)
+        in_range = is_rescaled | ((count * least <= power) & (power <= count * most))
+        is_centred = sum1 * sum1 * 2.0 <= count * sum2
+        if not every(in_range & is_centred):
+            better = choose(in_range, rescale, choose(power < count * least, step, 1.0 / step))
+            mean = wide(filled(a.x, shift + sum1 / count))
+            centre = choose(is_centred, shift, choose(sum2 < math.inf, mean, shift))
+            centre = choose(in_range, centre, 0.0)
+            again |= not every((better == rescale) & (centre == shift))
+            moments.rescale[at], moments.shift[at] = better, centre
+    return again
 
 
 @inline
-def retry(x: Pointer, moments: Moments, eps: float) -> tuple[bool, Moments]:
-    """Whether the sums are too inexact to use, and the empty moments to start again from.
+def merged(partials: Pointer, parts: int, pitch: int, at: Any) -> Moments:
+    """Bring the parts' sums to the least of their rescales, and to one shift near their mean."""
+    part = moments_in(partials, 0, pitch)
+    count, rescale, shift = part.size[at], part.rescale[at], part.shift[at]
+    sum1, sum2 = part.sum1[at], part.sum2[at]
+    for index in range(1, parts):
+        part = moments_in(partials, index, pitch)
+        leads = (part.size[at] > 0.0) & ((count == 0.0) | (part.rescale[at] < rescale))
+        rescale = choose(leads, part.rescale[at], rescale)
+        shift, count = choose(leads, part.shift[at], shift), count + part.size[at]
+    for attempt in range(2 if parts > 1 else 0):  # find the mean, and then sum about it
+        if attempt:
+            shift += sum1 / at_least(count, 1.0)
+        sum1 = sum2 = wide(0.0)
+        for index in range(parts):
+            part = moments_in(partials, index, pitch)
+            ratio = choose(part.size[at] > 0.0, rescale * inverse_power(part.rescale[at]), 0.0)
+            step, own = shift - part.shift[at] * ratio, part.sum1[at] * ratio
+            moved = own - part.size[at] * step
+            sum1, sum2 = sum1 + moved, sum2 + (part.sum2[at] * ratio * ratio - step * (own + moved))
+    return Moments(count, rescale, shift, sum1, sum2)
 
-    Summing in the input's own precision is twice as fast as in float64, and as good unless the
-    squares left its range or were mostly the distance from the shift to the mean.
+
+@inline
+def finalized(a: Any, moments: Moments) -> tuple[Any, Any, Any, Any]:
+    """The rows of the table of statistics. Nothing over nothing is 0.
+
+    With x̂ = (x − mean) · rstd, every rule has the gradient dx = rstd · (g·w − x̂ · Σg·w·x̂ / count),
+    less the mean of g·w if it is centred. The L2 rules choose their count to make it so.
     """
-    zoom, count, shift, sum1, sum2, summed = moments
-    better = better_zoom(x, zoom, summed / count + abs(eps), shift) if count > 0.0 else zoom
-    if better != zoom:
-        return True, Moments(better, 0.0, math.nan, 0.0, 0.0, 0.0)
-    if summed / 2.0 > sum2 - sum1 / count * sum1:
-        return True, Moments(zoom, 0.0, rounded(x, shift + sum1 / count) + 0.0, 0.0, 0.0, 0.0)
-    return False, moments
-
-
-@helper
-def _zoom_for(x: Pointer, mean: float, rstd: float) -> float:
-    limit = 2.0**120 if is_float32(x) else 2.0**1000
-    wanted = rstd if rstd < 1.0 else min(rstd, limit / (1.0 + abs(mean)))
-    return math.ldexp(0.5, math.frexp(max(wanted, 1.0 / limit))[1])
-
-
-@inline
-def centring(x: Pointer, mean: float, rstd: float) -> tuple[float, float, float, float]:
-    """Split (x − mean) · rstd for the precision of `x`, as (x · zoom − centre) · slope + rest.
-
-    `zoom` is a power of two that keeps everything in range, so the subtraction is exact where it
-    cancels. `rest` carries the bits of the mean that `centre` cannot hold.
-    """
-    zoom, slope = 1.0, rstd
-    if 0.0 < rstd < 2.0**-8 or rstd > 2.0**20:
-        zoom = _zoom_for(x, mean, rstd)
-        # A slope gets this large only where every difference is 0.
-        slope = min(rstd / zoom, 2.0**64 if is_float32(x) else math.inf)
-    centre = rounded(x, mean * zoom)
-    return zoom, centre, slope, (centre - mean * zoom) * slope
+    count, rescale, shift, sum1, sum2 = moments
+    share = 1.0 / at_least(count, 1.0)
+    mean, squares = (shift + sum1 * share) * inverse_power(rescale), sum2 - sum1 * share * sum1
+    squares = at_least(squares, 0.0)
+    rescale = choose(squares == 0.0, 1.0, rescale)  # or eps, all that is left, might underflow
+    if a.rule == CENTRED or a.rule == RMS:
+        denominator = sqrt(squares * share + a.eps * rescale * rescale)
+    else:
+        norm, floor = sqrt(squares), a.eps * rescale
+        denominator, count = choose(norm < floor, floor, norm), choose(norm < floor, 0.0, 1.0)
+        if a.rule == L2_ADD:
+            denominator = norm + floor
+            count = choose(norm == 0.0, 0.0, norm / denominator)
+    rstd = at_most(choose(denominator == 0.0, 0.0, rescale / denominator), 2.0**1022)
+    std = sqrt(squares * share) * inverse_power(rescale) if a.table else count
+    return count, mean, std, rstd

@@ -1,5 +1,10 @@
 """GPU kernels: Triton. Importing this package imports Triton."""
 
-from . import channel, row, softmax
+import torch
 
-__all__ = ["channel", "row", "softmax"]
+from .plan import prepare
+from .tiling import reads_lengths
+
+TABLE_DTYPE = torch.float32  # of the statistics that these kernels save and take
+
+__all__ = ["TABLE_DTYPE", "prepare", "reads_lengths"]

@@ -1,16 +1,19 @@
 """Conversions and arithmetic that round as the kernels need, on a GPU and in the interpreter."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from . import launch
 
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
+_INFINITY = tl.constexpr(math.inf)
 
 
 @triton.jit
 def widened(stored: tl.tensor) -> tl.tensor:
-    if INTERPRETED and stored.dtype == tl.bfloat16:  # the interpreter garbles subnormals
+    if stored.dtype == tl.bfloat16:  # Triton's own takes more instructions
         stored = (stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
             tl.float32, bitcast=True
         )
@@ -35,23 +38,44 @@ def summed(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def added(pieces: tl.tuple) -> tl.tensor:
+    sums = pieces[0]
+    for index in tl.static_range(1, len(pieces)):
+        sums += pieces[index]
+    return sums
+
+
+@triton.jit
 def ratio(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """The quotient, or 0 for a divisor of 0. In float32, `/` is off by up to two ulps."""
-    quotient = dividend / divisor if divisor.dtype == tl.float64 else tl.div_rn(dividend, divisor)
-    return tl.where(divisor == 0.0, 0.0, quotient)
+    """The quotient, or 0 for a divisor of 0. In float32 a GPU may be two ulps off."""
+    return tl.where(divisor == 0.0, 0.0, dividend / divisor)
 
 
 @triton.jit
-def root(value: tl.tensor) -> tl.tensor:
-    """In float32, `tl.sqrt` is approximate."""
-    return tl.sqrt(value) if value.dtype == tl.float64 else tl.sqrt_rn(value)
+def reciprocal_root(square: tl.tensor) -> tl.tensor:
+    """Or 0 for 0. In float32, a Newton step takes the GPU's estimate to within an ulp."""
+    if square.dtype == tl.float64:
+        return ratio(1.0, tl.sqrt(square))
+    else:
+        is_tiny = square < 2.0**-100  # the estimate takes a subnormal number for 0
+        scaled = tl.where(is_tiny, square * 2.0**64, square)
+        estimate = tl.rsqrt(scaled)
+        better = estimate + 0.5 * estimate * (1.0 - scaled * estimate * estimate)
+        better = tl.where(is_tiny, better * 2.0**32, better)
+        return tl.where((square == 0.0) | (square == _INFINITY), 0.0, better)
 
 
 @triton.jit
-def zoom_for(size: tl.tensor) -> tl.tensor:
+def rescale_for(size: tl.tensor) -> tl.tensor:
     """The power of two that takes a float32 into [1, 2), or as near as a normal number can."""
     exponent = tl.minimum(tl.maximum(size.to(tl.int32, bitcast=True) >> 23 & 255, 1), 253)
     return ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse_power(power: tl.tensor) -> tl.tensor:
+    """1 / x for such a power of two."""
+    return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -1,43 +1,113 @@
-"""Launch a kernel on its tensors' device, and on the current stream of that."""
+"""Launch kernels on their tensors' device, and on the current stream of that.
+
+Triton's launcher works out anew in every call which compiled kernel it needs. A plan knows, so only
+its first call goes that way, and later ones hand addresses straight to the compiled kernel.
+"""
 
 import contextlib
 import functools
+import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 import triton
-import triton.language as tl
+from torch import Tensor
+
+from ..cache import arranger
+from ..problem import Launch
+from .arguments import Data
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # CUDA takes 2³¹ programs in a launch, but HIP only 2³² threads, and a program has up to 2¹⁰.
 MOST_PROGRAMS = 1 << 21
 WARP = 32  # threads, in the warps that callers count
-_REGISTERS = 128  # of a thread, so that 16 warps fit on a multiprocessor
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` for a launchable function. Its first argument is the `first` program's number.
+    """`triton.jit` for a launchable function. It starts with the `first` program's number."""
+    return triton.jit(function, do_not_specialize=["first"])
 
-    Triton would compile again whenever an integer becomes 1 or a multiple of 16.
+
+class Round(NamedTuple):
+    """One kernel over one grid."""
+
+    kernel: Any
+    programs: int
+    warps: int
+    sizes: tuple[Any, ...]
+    pointers: str  # the fields of `Data` that it gets, if they exist: "name" or "field=name"
+    registers: int = 128  # of a thread, so that 16 warps fit on a multiprocessor
+
+
+def launcher(
+    names: list[str], scratch: dict[str, int], rounds: list[Round], device: torch.device
+) -> Launch:
+    """For given tensors of these names, and float32 scratch of these sizes.
+
+    The caller vouches for each size, dtype and device.
     """
-    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int64]
-    return triton.jit(function, do_not_specialize=sizes)
+    names = [*names, *scratch]
+    allocators = [
+        functools.partial(torch.empty, size, dtype=torch.float32, device=device)
+        for size in scratch.values()
+    ]
+    grids = [
+        (one, first, min(one.programs - first, MOST_PROGRAMS), _pointers_of(one, names))
+        for one in rounds
+        for first in range(0, one.programs, MOST_PROGRAMS)
+    ]
+    direct: list[Any] = []
+
+    def through_triton(tensors: tuple[Tensor, ...]) -> list[Any]:
+        """It also gives the same launches, ready to be made directly."""
+        ready = []
+        with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
+            for one, first, programs, pointers_of in grids:
+                data = Data(*pointers_of((*tensors, None)))
+                compiled = one.kernel[(programs,)](first, one.sizes, data, **_options(one, device))
+                if hasattr(compiled, "packed_metadata"):
+                    head = compiled.function, compiled.packed_metadata, None, None, None
+                    ready.append((compiled.run, programs, (*head, first, one.sizes), pointers_of))
+        return ready
+
+    def launch(tensors: tuple[Tensor, ...]) -> None:
+        tensors += (*map(operator.call, allocators),)
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        is_aligned = not math.gcd(*addresses) % 16  # as the kernels were compiled to expect
+        if (
+            direct
+            and is_aligned
+            and (driver := triton.runtime.driver.active).get_current_device() == index
+        ):
+            stream = driver.get_current_stream(index)
+            addresses.append(None)  # type: ignore[arg-type]
+            for run, programs, head, pointers_of in direct:
+                run(programs, 1, 1, stream, *head, pointers_of(addresses))
+        elif (ready := through_triton(tensors)) and is_aligned:
+            direct[:] = ready
+
+    index = device.index or 0
+    return launch
 
 
-def launch(function: Any, device: torch.device, programs: int, warps: int, *arguments: Any) -> None:
-    """The caller vouches for each size, dtype and device."""
-    options = {"num_warps": warps, "enable_fp_fusion": True}
+def _pointers_of(one: Round, names: list[str]) -> Callable[[Any], Any]:
+    """From the values of the names and then a None, to the fields of `Data`."""
+    sources = {entry.split("=")[0]: entry.split("=")[-1] for entry in one.pointers.split()}
+    return arranger(names, [sources.get(field) for field in Data._fields])
+
+
+def _options(one: Round, device: torch.device) -> dict[str, Any]:
+    options = {"num_warps": one.warps, "enable_fp_fusion": True}
     if torch.version.hip is None:  # or NVIDIA's assembler may spill in order to use fewer
-        options["maxnreg"] = _REGISTERS
+        options["maxnreg"] = one.registers
     elif not INTERPRETED:  # with more threads than planned, each would load under 16 bytes
-        options["num_warps"] = max(warps * WARP // _wave_size(device), 1)
-    with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
-        for first in range(0, programs, MOST_PROGRAMS):
-            function[(min(programs - first, MOST_PROGRAMS),)](first, *arguments, **options)
+        options["num_warps"] = max(one.warps * WARP // _wave_size(device), 1)
+    return options
 
 
 @functools.cache

@@ -2,51 +2,46 @@
 
 Partials are float32 tables, one after another. Each is (runs, results, size), and a result merges
 its `size` entries of every run. These kernels touch nothing but the tables.
-
-Loops are `while` loops throughout: with NumPy 2.4, Triton 3.6 cannot interpret `range(tensor)`.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .arithmetic import program, ratio
-from .launch import kernel, launch
-from .plan import Geometry, power_of_two
-from .terms import DIVISOR, term
-from .tiles import disguised, size
+from .arguments import Data, disguised, size
+from .arithmetic import narrowed, program, ratio
+from .launch import kernel
+from .moments import CENTRED, reciprocal
+from .running import Update, update_running
+from .terms import COUNT
 
-_TILE, _WARPS = 1024, 8
+WARPS, _TILE = 8, 1024
 _FEWEST_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 
 
 class Merge(NamedTuple):
     """Sizes are `disguised`. A tile is `ENTRIES` entries of each of `RESULTS` results."""
 
-    partials: Any
     results: Any
     entries: Any  # of one result: runs · size
     size: Any
+    programs: Any
     ENTRIES: Any
     RESULTS: Any
 
 
-def merge(function: Any, partials: Tensor, results: int, size: int, *arguments: Any) -> None:
-    """Launch `function(first, merge, *arguments)` on tables stacked along the first dimension."""
-    entries = partials.numel() // (len(partials) * results)
-    share = power_of_two(results) // _FEWEST_PROGRAMS
-    across = 1 if share < 8 else 8 if share < 64 else 64
-    tile = (1, _WARPS * 32) if entries <= 4 else (_TILE // across, across)
-    layout = Merge(partials, *map(disguised, (results, entries, size)), *map(tl.constexpr, tile))
-    launch(function, partials.device, -(-results // tile[1]), _WARPS, layout, *arguments)
+def merge_of(results: int, entries: int, size: int = 1) -> tuple[Merge, int]:
+    """Its tiles, and the number of its programs."""
+    across = 1 if results < 4 * _FEWEST_PROGRAMS else 8 if results < 32 * _FEWEST_PROGRAMS else 64
+    programs = -(-results // across)
+    sizes = [*map(disguised, (results, entries, size, programs))]
+    return Merge(*sizes, *map(tl.constexpr, (_TILE // across, across))), programs
 
 
 @triton.jit
-def own_results(first: tl.tensor, merge: Merge) -> tuple[tl.tensor, tl.tensor]:
-    result = program(first) * merge.RESULTS + tl.arange(0, merge.RESULTS)
+def results_of(number: tl.tensor, merge: Merge) -> tuple[tl.tensor, tl.tensor]:
+    result = number * merge.RESULTS + tl.arange(0, merge.RESULTS)
     return result, result < size(merge.results)
 
 
@@ -64,12 +59,12 @@ class Entries(NamedTuple):
 
 
 @triton.jit
-def entries_from(merge: Merge, result: tl.tensor, start: tl.tensor) -> Entries:
+def entries_from(merge: Merge, partials: tl.tensor, result: tl.tensor, start: tl.tensor) -> Entries:
     results, entries, run = size(merge.results), size(merge.entries), size(merge.size)
     entry = start + tl.arange(0, merge.ENTRIES)[:, None]
     offset = ((entry // run).to(tl.int64) * results + result) * run + entry % run
     inside = (entry < entries) & (result < results)
-    return Entries(merge.partials + offset, inside, entries.to(tl.int64) * results)
+    return Entries(partials + offset, inside, entries.to(tl.int64) * results)
 
 
 @triton.jit
@@ -78,47 +73,127 @@ def read_table(entries: Entries, TABLE: tl.constexpr, NONE: tl.constexpr = 0.0) 
 
 
 @triton.jit
-def _sums(merge: Merge, result: tl.tensor, PAIR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    ones, others, start = blank(merge), blank(merge), merge.entries * 0
+def summed_table(
+    merge: Merge, partials: tl.tensor, result: tl.tensor, TABLE: tl.constexpr
+) -> tl.tensor:
+    sums, start = blank(merge), merge.entries * 0
     while start < size(merge.entries):
-        entries = entries_from(merge, result, start)
-        ones += read_table(entries, 0)
-        if PAIR:
-            others += read_table(entries, 1)
+        sums += read_table(entries_from(merge, partials, result, start), TABLE)
         start += merge.ENTRIES
-    return tl.sum(ones, 0), tl.sum(others, 0)
+    return tl.sum(sums, 0)
+
+
+class MomentsMerge(NamedTuple):
+    merge: Merge
+    update: Update
+    floor: Any
+    TRACKS: Any
+
+
+@triton.jit
+def write_statistics(
+    sizes: MomentsMerge,
+    data: Data,
+    result: tl.tensor,
+    count: tl.tensor,
+    mean: tl.tensor,
+    squares: tl.tensor,
+) -> None:
+    """Into a table of either precision."""
+    rows, floor = size(sizes.merge.results).to(tl.int64), tl.full([1], sizes.floor, tl.float32)
+    rstd, _ = reciprocal(count, squares, floor.to(tl.float64), CENTRED)
+    std, IS_WIDE = tl.sqrt(ratio(squares, count)), data.table.dtype.element_ty == tl.float64
+    values = (
+        count,
+        mean,
+        tl.where(IS_WIDE, std, mean - mean.to(tl.float32).to(tl.float64)),
+        rstd,
+        std,
+    )
+    for row in tl.static_range(
+        5 if sizes.TRACKS and data.table.dtype.element_ty == tl.float32 else 4
+    ):
+        tl.store(data.table + row * rows + result, values[row], result < rows)
+
+
+@triton.jit
+def _read_moments(merge: Merge, source: tl.tensor, result: tl.tensor, start: tl.tensor) -> tl.tuple:
+    """Counts, means and squares: from programs' `Moments`, or from ranks' float64 tables."""
+    entries = entries_from(merge, source, result, start)
+    if source.dtype.element_ty == tl.float64:
+        rows, rank = size(merge.results).to(tl.int64), start + tl.arange(0, merge.ENTRIES)[:, None]
+        entries = Entries(entries.pointers + 3 * rank * rows, entries.inside, rows)
+        seen, std = read_table(entries, 0), read_table(entries, 2)
+        return seen, read_table(entries, 1), seen * std * std
+    else:
+        unit = 1.0 / read_table(entries, 1, 1.0)
+        mean = (read_table(entries, 2) + read_table(entries, 3)) * unit
+        return read_table(entries, 0), mean, read_table(entries, 4) * unit * unit
 
 
 @kernel
-def add_up(first: tl.int64, merge: Merge, sums: tl.tensor, other_sums: "tl.tensor | None") -> None:
-    result, inside = own_results(first, merge)
-    ones, others = _sums(merge, result, other_sums is not None)
-    tl.store(sums + result, ones.to(tl.float32), inside)
-    if other_sums is not None:
-        tl.store(other_sums + result, others.to(tl.float32), inside)
+def merge_moments(first: tl.int64, sizes: MomentsMerge, data: Data) -> None:
+    """A channel norm's table. Batch norm's running statistics are updated too."""
+    result, inside = results_of(program(first), sizes.merge)
+    mean = tl.zeros([sizes.merge.RESULTS], tl.float64)
+    for _ in tl.static_range(2):  # find the mean, and then sum the squares about it
+        counts, sums, squares, start = (
+            blank(sizes.merge),
+            blank(sizes.merge),
+            blank(sizes.merge),
+            sizes.merge.entries * 0,
+        )
+        while start < size(sizes.merge.entries):
+            seen, own_mean, own_squares = _read_moments(sizes.merge, data.partials, result, start)
+            step = own_mean - mean
+            counts += seen
+            sums += seen * step
+            squares += own_squares + seen * step * step
+            start += sizes.merge.ENTRIES
+        count, excess = tl.sum(counts, 0), tl.sum(sums, 0)
+        mean += ratio(excess, count)
+        spread = tl.sum(squares, 0) - ratio(excess * excess, count)
+    spread = tl.where(spread < 0.0, 0.0, spread)
+    write_statistics(sizes, data, result, count, mean, spread)
+    if data.running_mean is not None:
+        update_running(
+            sizes.update, data, result, inside & (count > 1.0), mean, spread / (count - 1.0)
+        )
+
+
+class GradientMerge(NamedTuple):
+    """Two merges in one launch. The first programs take the parameters, and the rest the lines."""
+
+    parameters: Merge
+    projections: Merge
+    FIRST_TABLE: Any  # of the projections' two, in `partials`
+    HAS_BIAS: Any
 
 
 @kernel
-def average(first: tl.int64, merge: Merge, terms: tl.tensor, projections: tl.tensor) -> None:
-    result, inside = own_results(first, merge)
-    along_ones, along_output = _sums(merge, result, True)
-    divisor = tl.load(term(terms, result, DIVISOR), inside).to(tl.float64)
-    tl.store(projections + 2 * result, ratio(along_ones, divisor), inside)
-    tl.store(projections + 2 * result + 1, ratio(along_output, divisor), inside)
+def merge_gradient(first: tl.int64, sizes: GradientMerge, data: Data) -> None:
+    number = program(first) - size(sizes.parameters.programs)
+    if data.weight_grad is not None:
+        if number < 0:
+            _add_up_parameters(program(first), sizes, data)
+    if data.table is not None:
+        if number >= 0:
+            result, inside = results_of(number, sizes.projections)
+            rows = size(sizes.projections.results).to(tl.int64)
+            divisor = tl.load(data.statistics + COUNT * rows + result, inside, 0.0).to(tl.float64)
+            for row in tl.static_range(2):
+                sums = summed_table(
+                    sizes.projections, data.partials, result, sizes.FIRST_TABLE + row
+                )
+                tl.store(data.table + row * rows + result, ratio(sums, divisor), inside)
 
 
-def totals(partials: Tensor, results: int) -> tuple[Tensor, Tensor]:
-    """The float32 sums of two tables. A second one that is absent sums to zeros."""
-    sums, pair = partials.new_empty(results), len(partials) > 1
-    others = torch.empty_like(sums) if pair else torch.zeros_like(sums)
-    merge(add_up, partials, results, 1, sums, others if pair else None)
-    return sums, others
-
-
-def means(
-    partials: Tensor, terms: Tensor, geometry: Geometry, dtype: torch.dtype = torch.float32
-) -> Tensor:
-    """The projections: two tables' sums for each statistic, over its divisor."""
-    projections = terms.new_empty((geometry.statistics, 2), dtype=dtype)
-    merge(average, partials, geometry.statistics, geometry.size, terms, projections)
-    return projections
+@triton.jit
+def _add_up_parameters(number: tl.tensor, sizes: GradientMerge, data: Data) -> None:
+    result, inside = results_of(number, sizes.parameters)
+    DTYPE: tl.constexpr = data.weight_grad.dtype.element_ty
+    sums = summed_table(sizes.parameters, data.parameter_partials, result, 0)
+    tl.store(data.weight_grad + result, narrowed(sums.to(tl.float32), DTYPE), inside)
+    if sizes.HAS_BIAS:
+        sums = summed_table(sizes.parameters, data.parameter_partials, result, 1)
+        tl.store(data.bias_grad + result, narrowed(sums.to(tl.float32), DTYPE), inside)

@@ -1,7 +1,7 @@
-"""The statistics of a norm: of one tile in float32, and of many tiles by merging those.
+"""A norm's statistics in float32: from tiles, and from the partial results of other programs.
 
-A tile is scaled by a power of two, so that no square leaves float32's range. Its mean is found in
-two steps, the second from the exact differences to the first, and is kept as their sum.
+Data is scaled by a power of two, so that no square leaves float32's range, and summed about an
+estimate of its mean. The mean is then kept as two floats.
 """
 
 import math
@@ -9,64 +9,140 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from isonorm._core import statistics
 
-from .arithmetic import ratio, root, zoom_for
-from .launch import kernel
-from .merging import Merge, blank, entries_from, merge, own_results, read_table
-from .plan import Plan
-from .terms import COLUMNS, COUNT, MEAN, RSTD, STD, write_terms
-from .tiles import (
-    Tile,
-    View,
-    by_line,
-    largest,
-    over_group,
-    own_tile,
-    read,
-    size,
-    total,
-    write_partials,
-)
+from .arguments import Data, View, size
+from .arithmetic import inverse_power, ratio, reciprocal_root, rescale_for, summed
+from .tiles import Lines, Tile, by_line, kept, largest, total
 
-LAYER = tl.constexpr(statistics.LAYER)
-L2_CLAMP, L2_ADD = tl.constexpr(statistics.L2_CLAMP), tl.constexpr(statistics.L2_ADD)
+CENTRED, RMS = tl.constexpr(statistics.CENTRED), tl.constexpr(statistics.RMS)
+L2_CLAMP = tl.constexpr(statistics.L2_CLAMP)
+_INFINITY = tl.constexpr(math.inf)
+SMALL = tl.constexpr(2.0**-18)  # so many values times this cannot overflow in their sum
 
 
 class Moments(NamedTuple):
-    """Those of x · zoom, whose mean is centre + rest."""
+    """Those of x · rescale, whose mean is centre + remainder."""
 
     size: tl.tensor
-    zoom: tl.tensor
+    rescale: tl.tensor
     centre: tl.tensor
-    rest: tl.tensor
-    squares: tl.tensor
-
-
-def floor_of(eps: float, rule: int) -> float:
-    """`eps` in the unit of x, in which a float32 argument can hold even 1e-80."""
-    squared = rule in (statistics.LAYER, statistics.RMS)
-    return math.copysign(abs(eps) ** 0.5, eps) if squared else eps
+    remainder: tl.tensor
+    squares: tl.tensor  # about the mean
 
 
 @triton.jit
-def moments_of(
-    view: View, tile: Tile, x: tl.tensor, floor: tl.tensor, RULE: tl.constexpr
-) -> tuple[tl.tensor, Moments]:
-    """x · zoom, less its mean if the rule centres it, and the moments."""
-    count = over_group(view, tile.size)
-    zoom = zoom_for(tl.maximum(largest(view, tl.abs(x)), floor))
-    z, centre, rest = x * by_line(view, zoom), tl.zeros_like(zoom), tl.zeros_like(zoom)
-    if RULE == LAYER:
-        centre = total(view, z) / tl.maximum(count, 1.0)
-        z = tl.where(tile.valid, z - by_line(view, centre), 0.0)
-        excess = total(view, z)
-        step = (centre + ratio(excess, count)) - centre  # to the float32 nearest the mean
-        centre, rest = centre + step, ratio(excess - count * step, count)
-        z = tl.where(tile.valid, z - by_line(view, step) - by_line(view, rest), 0.0)
-    return z, Moments(count, zoom, centre, rest, total(view, z * z))
+def estimates(
+    view: View, count: tl.tensor, peaks: tl.tensor, sums: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rescale, and the shift to sum about, from tiles of |x| and of x · SMALL."""
+    rescale = rescale_for(
+        tl.maximum(largest(view, peaks), tl.abs(tl.full([1], view.floor, tl.float32)))
+    )
+    shift = tl.zeros_like(rescale)
+    if view.RULE == CENTRED:
+        shift = total(view, sums) * rescale * (1.0 / SMALL) / tl.maximum(count, 1.0)
+    return rescale, shift
+
+
+@triton.jit
+def deviations(
+    view: View, tile: Tile, values: tl.tensor, rescale: tl.tensor, shift: tl.tensor
+) -> tl.tensor:
+    if view.RULE == CENTRED:
+        return kept(view, tile, values * by_line(view, rescale) - by_line(view, shift))
+    else:
+        return values * by_line(view, rescale)
+
+
+@triton.jit
+def moments_about(
+    view: View,
+    count: tl.tensor,
+    rescale: tl.tensor,
+    shift: tl.tensor,
+    sum1: tl.tensor,
+    sum2: tl.tensor,
+) -> Moments:
+    """From the sums of deviations and their squares. Where the data is nearly constant, those are
+    small whole numbers of ulps, and so every step here is exact."""
+    if view.RULE == CENTRED:
+        share = 1.0 / tl.maximum(count, 1.0)
+        step = (shift + sum1 * share) - shift  # to the float32 nearest the mean
+        excess = sum1 - count * step
+        squares = sum2 - step * (sum1 + excess) - excess * excess * share
+        return Moments(
+            count, rescale, shift + step, excess * share, tl.where(squares < 0.0, 0.0, squares)
+        )
+    else:
+        return Moments(count, rescale, shift, shift, sum2)
+
+
+@triton.jit
+def _read_partials(
+    view: View, data: Data, lines: Lines, start: tl.tensor, ENTRIES: tl.constexpr
+) -> Moments:
+    """(entries, lines): some of the parts of the lines that share each line's statistic."""
+    entry, row = start + tl.arange(0, ENTRIES)[:, None], size(view.lines).to(tl.int64)
+    first = (
+        data.partials + lines.statistic * view.SIZE + (entry // view.SIZE * row + entry % view.SIZE)
+    )
+    inside, table = (entry < size(view.parts) * view.SIZE) & lines.present, size(view.parts) * row
+    return Moments(
+        tl.load(first, inside, 0.0),
+        tl.load(first + table, inside, 1.0),
+        tl.load(first + 2 * table, inside, 0.0),
+        tl.load(first + 3 * table, inside, 0.0),
+        tl.load(first + 4 * table, inside, 0.0),
+    )
+
+
+@triton.jit
+def merged_partials(view: View, data: Data, lines: Lines) -> Moments:
+    """Three passes, which find the least rescale, then the mean, and then the squares about it."""
+    ENTRIES: tl.constexpr = 512 // view.LINES if view.LINES < 512 else 1
+    zeros, entries = tl.zeros([ENTRIES, view.LINES], tl.float32), size(view.parts) * view.SIZE
+    counts, rescales, start = zeros, zeros + 2.0**126, entries * 0
+    while start < entries:
+        part = _read_partials(view, data, lines, start, ENTRIES)
+        counts += part.size
+        rescales = tl.where(part.size > 0.0, tl.minimum(rescales, part.rescale), rescales)
+        start += ENTRIES
+    count, rescale, shift = (
+        summed(counts, 0),
+        tl.min(rescales, 0),
+        tl.zeros([view.LINES], tl.float32),
+    )
+
+    if view.RULE == CENTRED:
+        sums, lows, highs, start = zeros, zeros + _INFINITY, zeros - _INFINITY, entries * 0
+        while start < entries:
+            part = _read_partials(view, data, lines, start, ENTRIES)
+            centre = part.centre * _factor(part, rescale)
+            sums += part.size * centre
+            lows = tl.where(part.size > 0.0, tl.minimum(lows, centre), lows)
+            highs = tl.where(part.size > 0.0, tl.maximum(highs, centre), highs)
+            start += ENTRIES
+        shift = tl.maximum(
+            tl.minimum(ratio(summed(sums, 0), count), tl.max(highs, 0)), tl.min(lows, 0)
+        )
+        shift = tl.where(count > 0.0, shift, 0.0)  # that of a constant is exact
+
+    sum1, sum2, start = zeros, zeros, entries * 0
+    while start < entries:
+        part = _read_partials(view, data, lines, start, ENTRIES)
+        factor = _factor(part, rescale)
+        step = (part.centre * factor - shift) + part.remainder * factor
+        sum1 += part.size * step
+        sum2 += part.squares * factor * factor + part.size * step * step
+        start += ENTRIES
+    return moments_about(view, count, rescale, shift, summed(sum1, 0), summed(sum2, 0))
+
+
+@triton.jit
+def _factor(part: Moments, rescale: tl.tensor) -> tl.tensor:
+    return tl.where(part.size > 0.0, rescale * inverse_power(part.rescale), 0.0)
 
 
 @triton.jit
@@ -78,103 +154,12 @@ def reciprocal(
     With x̂ = (x − mean) · reciprocal, every rule has the gradient
     dx = reciprocal · (g·w − x̂ · Σg·w·x̂ / divisor), less the mean of g·w if it is centred.
     """
-    if RULE == L2_CLAMP:
-        norm = root(squares)
-        denominator = tl.where(norm < floor, floor, norm)
-        divisor = tl.where(norm < floor, 0.0, 1.0).to(norm.dtype)
-    elif RULE == L2_ADD:
-        norm = root(squares)
-        denominator = norm + floor
-        divisor = ratio(norm, denominator)
+    if RULE == CENTRED or RULE == RMS:
+        return reciprocal_root(squares / tl.maximum(count, 1.0) + floor * tl.abs(floor)), count
     else:
-        denominator, divisor = root(ratio(squares, count) + floor * tl.abs(floor)), count
-    return ratio(tl.full([1], 1.0, denominator.dtype), denominator), divisor
-
-
-@triton.jit
-def standardized(
-    view: View, tile: Tile, x: tl.tensor, floor: float, RULE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, Moments]:
-    """x̂, rstd, the divisor and the moments, for a tile of whole statistics."""
-    least = tl.full([1], floor, tl.float32)
-    z, moments = moments_of(view, tile, x, tl.abs(least), RULE)
-    # With no spread only eps is left, and the zoom of a large constant would flush it to 0.
-    zoom = tl.where(moments.squares == 0.0, zoom_for(least), moments.zoom)
-    slope, divisor = reciprocal(moments.size, moments.squares, least * zoom, RULE)
-    return z * by_line(view, slope), slope * zoom, divisor, moments
-
-
-@triton.jit
-def write_moments(view: View, tile: Tile, partials: tl.tensor, moments: Moments) -> None:
-    count, zoom, centre, rest, squares = moments
-    values = count, zoom_for(zoom), centre, rest, squares
-    write_partials(view, tile, partials, values, view.SIZE if view.GROUPED else 1)
-
-
-@kernel
-def partial_moments(
-    first: tl.int64, view: View, x: tl.tensor, partials: tl.tensor, RULE: tl.constexpr
-) -> None:
-    tile = own_tile(first, view)
-    _, moments = moments_of(view, tile, read(view, tile, x), 0.0, RULE)
-    write_moments(view, tile, partials, moments)
-
-
-@kernel
-def merge_moments(
-    first: tl.int64,
-    merge: Merge,
-    table: "tl.tensor | None",
-    terms: "tl.tensor | None",
-    floor: float,
-    RULE: tl.constexpr,
-) -> None:
-    result, inside = own_results(first, merge)
-    mean = tl.zeros([merge.RESULTS], tl.float64)
-    # The first round finds the mean, and the second sums the squares about it.
-    for _ in tl.static_range(2 if RULE == LAYER else 1):
-        counts, sums, squares, start = blank(merge), blank(merge), blank(merge), merge.entries * 0
-        while start < size(merge.entries):
-            entries = entries_from(merge, result, start)
-            seen, unit = read_table(entries, 0), read_table(entries, 1)
-            own = read_table(entries, 2) + read_table(entries, 3)
-            step = own * unit - mean
-            counts += seen
-            sums += seen * step
-            squares += read_table(entries, 4) * unit * unit + seen * step * step
-            start += merge.ENTRIES
-        count, excess = tl.sum(counts, 0), tl.sum(sums, 0)
-        mean += ratio(excess, count)
-        spread = tl.sum(squares, 0) - ratio(excess * excess, count)
-    spread = tl.where(spread < 0.0, 0.0, spread)
-    least = tl.full([1], floor, tl.float32).to(tl.float64)
-    rstd, divisor = reciprocal(count, spread, least, RULE)
-    if terms is not None:
-        write_terms(terms, result, inside, divisor, mean, rstd)
-    if table is not None:
-        row = table + result * COLUMNS
-        tl.store(row + COUNT, count, inside)
-        tl.store(row + MEAN, mean, inside)
-        tl.store(row + STD, root(ratio(spread, count)), inside)
-        tl.store(row + RSTD, rstd, inside)
-
-
-def new_moments(plan: Plan) -> Tensor:
-    """Room for the moments of each statistic if tiles hold those whole, or else of each part."""
-    return plan.new_partials(len(Moments._fields), plan.geometry.size if plan.whole else 1)
-
-
-def finalize(
-    plan: Plan, partials: Tensor, table: Tensor | None, terms: Tensor | None, rule: int, eps: float
-) -> None:
-    """Merge moments into the table of statistics, into its terms, or both."""
-    results, size = plan.geometry.statistics, 1 if plan.whole else plan.geometry.size
-    merge(merge_moments, partials, results, size, table, terms, floor_of(eps, rule), rule)
-
-
-def measure(
-    plan: Plan, x: Tensor, table: Tensor | None, terms: Tensor | None, rule: int, eps: float
-) -> None:
-    partials = new_moments(plan)
-    plan.run(partial_moments, x, partials, rule)
-    finalize(plan, partials, table, terms, rule, eps)
+        norm = tl.sqrt_rn(squares)
+        denominator = tl.where(norm < floor, floor, norm) if RULE == L2_CLAMP else norm + floor
+        inverse = tl.where(
+            denominator == 0.0, 0.0, tl.div_rn(tl.full([1], 1.0, tl.float32), denominator)
+        )
+        return inverse, tl.where(norm < floor, 0.0, 1.0) if RULE == L2_CLAMP else norm * inverse

@@ -1,22 +1,34 @@
-"""The update of running statistics, in one launch where torch would take thirty."""
+"""The update of running statistics."""
 
 import ctypes
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from isonorm._core.statistics import Running
+from isonorm._core import statistics
 
-from ..memory import dense
+from .arguments import Data, size
 from .arithmetic import narrowed, ratio, widened
-from .launch import kernel, launch
-from .norms import flat
-from .terms import COLUMNS, COUNT, MEAN, STD
+from .launch import kernel
 
-_WARPS = 16
-_BLOCK = tl.constexpr(32 * _WARPS)
+WARPS = 16
+_BLOCK = tl.constexpr(32 * WARPS)
+_MEAN, _STD = tl.constexpr(statistics.MEAN), tl.constexpr(statistics.STD)
+_REMAINDER, _NARROW_STD = tl.constexpr(statistics.REMAINDER), tl.constexpr(statistics.NARROW_STD)
+
+
+class Update(NamedTuple):
+    momentum: Any
+    remainder: Any  # what a float32 argument cannot hold of it
+    CUMULATIVE: Any
+
+
+def update_of(momentum: float | None, has_batches: bool) -> Update:
+    rounded = ctypes.c_float(momentum or 0.0).value
+    return Update(
+        rounded, (momentum or 0.0) - rounded, tl.constexpr(momentum is None and has_batches)
+    )
 
 
 @triton.jit
@@ -30,63 +42,68 @@ def _move(buffer: tl.tensor, moves: tl.tensor, target: tl.tensor, momentum: tl.t
     tl.store(buffer, new, moves)
 
 
-@kernel
+@triton.jit
 def update_running(
-    first: tl.int64,
-    table: tl.tensor,
-    samples: tl.int64,
-    channels: tl.int64,
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
-    batches: "tl.tensor | None",
-    momentum: float,
-    momentum_rest: float,  # what a float32 argument cannot hold of it
-    CUMULATIVE: tl.constexpr,
+    update: Update,
+    data: Data,
+    channel: tl.tensor,
+    moves: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
 ) -> None:
-    """One program does it all, because the count of batches depends on every channel."""
-    if CUMULATIVE:
-        share = 1.0 / (tl.load(batches) + 1).to(tl.float64)
+    """It reads the count of batches, so that must change only when all channels are done."""
+    if update.CUMULATIVE:
+        share = 1.0 / (tl.load(data.batches) + 1).to(tl.float64)
     else:
-        share = tl.full([1], momentum, tl.float32).to(tl.float64)
-        share += tl.full([1], momentum_rest, tl.float32).to(tl.float64)
-    moved, start = tl.zeros([_BLOCK], tl.int32), channels * 0
+        share = tl.full([1], update.momentum, tl.float32).to(tl.float64)
+        share += tl.full([1], update.remainder, tl.float32).to(tl.float64)
+    _move(data.running_mean + channel, moves, mean, share)
+    _move(data.running_var + channel, moves, var, share)
+
+
+@triton.jit
+def count_batch(batches: tl.tensor, counts: tl.tensor, rows: tl.tensor) -> None:
+    """If any statistic had two values. One program does this."""
+    moved, start = tl.zeros([_BLOCK], tl.int32), rows * 0
+    while start < rows:
+        row = start + tl.arange(0, _BLOCK)
+        moved |= (tl.load(counts + row, row < rows, 0.0) > 1.0).to(tl.int32)
+        start += _BLOCK
+    counted = tl.load(batches) + tl.max(moved, 0)
+    tl.debug_barrier()  # every thread has read the old count
+    tl.store(batches, counted)
+
+
+class Tracking(NamedTuple):
+    samples: Any
+    channels: Any
+    update: Update
+
+
+@kernel
+def track(first: tl.int64, sizes: Tracking, data: Data) -> None:
+    """Toward the average of a table's samples that have two values, in one program."""
+    IS_NARROW: tl.constexpr = data.statistics.dtype.element_ty == tl.float32
+    channels, samples = size(sizes.channels).to(tl.int64), size(sizes.samples)
+    rows, start = samples * channels, channels * 0
     while start < channels:
         channel, sample = start + tl.arange(0, _BLOCK), samples * 0
         seen = tl.zeros([_BLOCK], tl.float64)
         mean, var = seen, seen
         while sample < samples:
-            row = table + (sample * channels + channel) * COLUMNS
-            count = tl.load(row + COUNT, channel < channels, 0.0)
+            row = data.statistics + sample * channels + channel
+            count = tl.load(row, channel < channels, 0.0).to(tl.float64)
             enough = count > 1.0
-            std = tl.load(row + STD, enough, 0.0)
+            std = tl.load(row + (_NARROW_STD if IS_NARROW else _STD) * rows, enough, 0.0).to(
+                tl.float64
+            )
             seen += enough.to(tl.float64)
-            mean += tl.load(row + MEAN, enough, 0.0)
+            mean += tl.load(row + _MEAN * rows, enough, 0.0).to(tl.float64)
+            if IS_NARROW:
+                mean += tl.load(row + _REMAINDER * rows, enough, 0.0).to(tl.float64)
             var += ratio(std * std * count, count - 1.0)
             sample += 1
-        _move(running_mean + channel, seen > 0.0, mean / seen, share)
-        _move(running_var + channel, seen > 0.0, var / seen, share)
-        moved |= (seen > 0.0).to(tl.int32)
+        update_running(sizes.update, data, channel, seen > 0.0, mean / seen, var / seen)
         start += _BLOCK
-    if batches is not None:
-        counted = tl.load(batches) + tl.max(moved, 0)
-        tl.debug_barrier()  # every thread has read the old count
-        tl.store(batches, counted)
-
-
-def track(statistics: Tensor, running: Running) -> None:
-    channels = statistics.shape[-2]
-    buffers = running.mean, running.var, running.batches
-    mean, var = flat(running.mean, channels), flat(running.var, channels)
-    batches = dense(running.batches, torch.int64, 1)
-    if batches is not None and batches.device != statistics.device:
-        batches = batches.to(statistics.device)
-    samples, table = statistics.shape[:-2].numel(), statistics.contiguous()
-    momentum = running.momentum or 0.0
-    rounded = ctypes.c_float(momentum).value
-    rule = rounded, momentum - rounded, running.momentum is None and batches is not None
-    launch(
-        update_running, table.device, 1, _WARPS, table, samples, channels, mean, var, batches, *rule
-    )
-    for buffer, result in zip(buffers, (mean, var, batches), strict=True):
-        if buffer is not None and result is not None and result is not buffer:
-            buffer.detach().copy_(result)
+    if data.batches is not None:
+        count_batch(data.batches, data.statistics, rows)

@@ -1,84 +1,128 @@
-"""The float64 table of statistics, restated in float32 for the kernels that touch the data.
+"""The table of statistics in float32, and the coefficients that the data is written with.
 
-x̂ = (x · ZOOM − CENTRE − REST) · SLOPE. The zoom is a power of two that keeps everything in range,
-and REST carries the bits of the mean that CENTRE cannot hold. GAIN is rstd, and DIVISOR is what
-backward divides its sums by. Most GPUs convert from float64 too slowly to do this in every tile.
+Most GPUs are too slow in float64 for the kernels that touch the data.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from isonorm._core import statistics
 
-from ..memory import dense
-from .arithmetic import program, zoom_for
-from .launch import kernel, launch
-from .tiles import Tile, View, by_line
+from .arguments import Data, View, size
+from .arithmetic import inverse_power, reciprocal_root, rescale_for, widened
+from .moments import CENTRED, Moments, reciprocal
+from .tiles import Lines, by_line
 
 COUNT, MEAN = tl.constexpr(statistics.COUNT), tl.constexpr(statistics.MEAN)
-STD, RSTD = tl.constexpr(statistics.STD), tl.constexpr(statistics.RSTD)
-COLUMNS = tl.constexpr(statistics.COLUMNS)
-
-ZOOM, CENTRE, REST, SLOPE, GAIN, DIVISOR, _TERMS = map(tl.constexpr, range(7))
-_RUN = tl.constexpr(16)  # statistics whose like terms are neighbours, to be loaded as vectors
-_WARPS = 4
-_BLOCK = tl.constexpr(32 * _WARPS)
+REMAINDER, RSTD = tl.constexpr(statistics.REMAINDER), tl.constexpr(statistics.RSTD)
+NARROW_STD = tl.constexpr(statistics.NARROW_STD)
 
 
-def new_terms(x: Tensor, count: int) -> Tensor:
-    return x.new_empty((-(-count // _RUN.value), _TERMS.value, _RUN.value), dtype=torch.float32)
+class Statistics(NamedTuple):
+    """A vector of each row of the table."""
+
+    size: tl.tensor
+    mean: tl.tensor
+    remainder: tl.tensor
+    rstd: tl.tensor
+    std: tl.tensor
+
+
+class Terms(NamedTuple):
+    """x̂ = (x · rescale − centre) · slope + intercept."""
+
+    rescale: tl.tensor  # a power of two that keeps everything in range
+    centre: tl.tensor
+    slope: tl.tensor
+    intercept: tl.tensor  # carries the bits of the mean that the centre cannot hold
 
 
 @triton.jit
-def term(terms: tl.tensor, statistic: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    return terms + (statistic // _RUN * _TERMS + NAME) * _RUN + statistic % _RUN
+def finalized(view: View, moments: Moments) -> tuple[Statistics, Terms]:
+    count, rescale, centre, remainder, squares = moments
+    floor, unit = tl.full([1], view.floor, tl.float32), inverse_power(rescale)
+    # With no spread only eps is left, and the rescale of a large constant would flush it to 0.
+    own = tl.where(squares == 0.0, rescale_for(floor), rescale)
+    slope, divisor = reciprocal(count, squares, floor * own, view.RULE)
+    std = tl.zeros_like(squares)
+    if view.TRACKS:
+        variance = squares / tl.maximum(count, 1.0)
+        std = variance * reciprocal_root(variance) * unit
+    found = Statistics(divisor, centre * unit, remainder * unit, slope * own, std)
+    slope = (
+        tl.where(squares == 0.0, tl.where(slope == slope, 0.0, slope), slope)
+        if view.RULE == CENTRED
+        else slope
+    )
+    return found, Terms(rescale, centre, slope, -remainder * slope)
 
 
 @triton.jit
-def write_terms(
-    terms: tl.tensor,
-    statistic: tl.tensor,
-    inside: tl.tensor,
-    divisor: tl.tensor,
-    mean: tl.tensor,
-    rstd: tl.tensor,
-) -> None:
-    tiny = (rstd > 2.0**60) & (tl.abs(mean) < 1.0)
-    huge = (rstd < 2.0**-60) | (tl.abs(mean) > 2.0**100)
-    zoom = tl.where(huge, 2.0**-60, tl.where(tiny, 2.0**60, 1.0))
-    centre = (mean * zoom).to(tl.float32)
-    slope = rstd * zoom_for(zoom)
+def terms_of(view: View, found: Statistics) -> Terms:
+    tiny = (found.rstd > 2.0**60) & (tl.abs(found.mean) < 1.0)
+    huge = (found.rstd < 2.0**-60) | (tl.abs(found.mean) > 2.0**100)
+    rescale = tl.where(huge, 2.0**-60, tl.where(tiny, 2.0**60, 1.0))
+    slope = found.rstd * inverse_power(rescale)
     slope = tl.where(slope > 2.0**127, 2.0**127, slope)  # only where every difference is 0
-    values = zoom, centre, mean * zoom - centre, slope, rstd, divisor
-    for name in tl.static_range(_TERMS):
-        tl.store(term(terms, statistic, name), values[name].to(tl.float32), inside)
-
-
-@kernel
-def restate(first: tl.int64, table: tl.tensor, terms: tl.tensor, count: tl.int64) -> None:
-    statistic = program(first) * _BLOCK + tl.arange(0, _BLOCK)
-    row, inside = table + statistic * COLUMNS, statistic < count
-    mean, rstd = tl.load(row + MEAN, inside), tl.load(row + RSTD, inside)
-    write_terms(terms, statistic, inside, tl.load(row + COUNT, inside), mean, rstd)
-
-
-def terms_of(table: Tensor, count: int) -> Tensor:
-    terms, rows = new_terms(table, count), dense(table, torch.float64, count * statistics.COLUMNS)
-    launch(restate, table.device, -(-count // _BLOCK.value), _WARPS, rows, terms, count)
-    return terms
+    return Terms(rescale, found.mean * rescale, slope, -(found.remainder * rescale) * slope)
 
 
 @triton.jit
-def read_term(tile: Tile, terms: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    return tl.load(term(terms, tile.statistic, NAME), tile.has_line, 0.0)
-
-
-@triton.jit
-def standardized_by(view: View, tile: Tile, x: tl.tensor, terms: tl.tensor) -> tl.tensor:
+def standardized(view: View, values: tl.tensor, terms: Terms) -> tl.tensor:
     """x̂. Padding holds anything."""
-    z = x * by_line(view, read_term(tile, terms, ZOOM))
-    z -= by_line(view, read_term(tile, terms, CENTRE))
-    z -= by_line(view, read_term(tile, terms, REST))
-    return z * by_line(view, read_term(tile, terms, SLOPE))
+    values *= by_line(view, terms.rescale)
+    if view.RULE == CENTRED:
+        values -= by_line(view, terms.centre)
+        return values * by_line(view, terms.slope) + by_line(view, terms.intercept)
+    else:
+        return values * by_line(view, terms.slope)
+
+
+@triton.jit
+def table_rows(view: View) -> tl.tensor:
+    return (size(view.lines) // view.SIZE).to(tl.int64)
+
+
+@triton.jit
+def record(view: View, data: Data, lines: Lines, found: Statistics, wanted: tl.tensor) -> None:
+    if data.table is not None:
+        first = wanted & lines.present & (lines.line % view.SIZE == 0)
+        row, first = tl.arange(0, 4)[None, :], first[:, None]  # one store, and so one barrier
+        values = tl.where(row == COUNT, found.size[:, None], found.mean[:, None])
+        values = tl.where(row == REMAINDER, found.remainder[:, None], values)
+        values = tl.where(row == RSTD, found.rstd[:, None], values)
+        place = data.table + lines.statistic[:, None]
+        tl.store(place + row * table_rows(view), values, first)
+        if view.TRACKS:
+            tl.store(place + NARROW_STD * table_rows(view), found.std[:, None], first)
+
+
+@triton.jit
+def recorded(view: View, data: Data, lines: Lines) -> Statistics:
+    rows, first = table_rows(view), data.statistics + lines.statistic
+    count, rstd = (
+        tl.load(first + COUNT * rows, lines.present, 0.0),
+        tl.load(first + RSTD * rows, lines.present, 0.0),
+    )
+    mean, remainder = tl.zeros_like(rstd), tl.zeros_like(rstd)
+    if view.RULE == CENTRED:
+        mean = tl.load(first + MEAN * rows, lines.present, 0.0)
+        remainder = tl.load(first + REMAINDER * rows, lines.present, 0.0)
+    return Statistics(count, mean, remainder, rstd, count)
+
+
+@triton.jit
+def frozen(view: View, data: Data, lines: Lines) -> Statistics:
+    """From the running statistics."""
+    stored = tl.load(data.running_mean + lines.channel, lines.present, 0.0)
+    var = widened(tl.load(data.running_var + lines.channel, lines.present, 1.0))
+    floor = tl.full([1], view.floor, tl.float32)
+    mean, square = widened(stored), var + floor * tl.abs(floor)
+    zeros, rstd = (
+        tl.zeros_like(mean),
+        tl.where(square == 0.0, tl.rsqrt(square), reciprocal_root(square)),
+    )
+    remainder = (stored - mean).to(tl.float32) if stored.dtype == tl.float64 else zeros
+    return Statistics(zeros, mean, remainder, rstd, zeros)

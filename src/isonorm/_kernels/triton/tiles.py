@@ -1,67 +1,39 @@
-"""What a program sees: a tile of neighbouring lines, with their bounds and their mask.
+"""What a program sees: a tile of neighbouring lines, with their bounds and their padding.
 
-Every input is (outer, width, inner), and a *line* spans `width`: a row, or one channel of one
-sample. A tile is a matrix whose last axis is the one that is contiguous in memory. So its lines
-run along `AXIS` 1 if `inner` is 1, and along `AXIS` 0 otherwise. One kernel serves both layouts.
+A tile is a matrix whose last axis is the one that is contiguous in memory. So its lines run along
+`AXIS` 1 if `inner` is 1, and along `AXIS` 0 otherwise. One kernel serves both layouts.
 
 What belongs to a line or a column is a vector, until `by_line` or `by_column` spreads it over the
 tile. Loaded as a matrix with one column, it would be read again for each element of a thread.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from .arguments import Data, View, size
 from .arithmetic import narrowed, program, summed, widened
 
 
-class View(NamedTuple):
-    """The input's geometry. Sizes are `disguised`, and capitals are `tl.constexpr`."""
+class Lines(NamedTuple):
+    """A block of lines."""
 
-    mask: Any  # None, or bool (mask_outer · mask_tail, mask_width, `inner` or 1)
-    lines: Any  # outer · inner. Line numbers have this integer's type, and offsets are 64-bit.
-    width: Any
-    inner: Any
-    blocks: Any  # of lines. A tile is one part of the width of one block.
-    chunks: Any  # the programs that share the blocks of a part
-    channels: Any  # None if parameters lie along the width
-    mask_period: Any  # the mask of `outer` o is (o // period % mask_outer, o % mask_tail)
-    mask_outer: Any
-    mask_tail: Any
-    mask_width: Any  # 1, or `width`
-    FINE: Any  # the mask varies along the contiguous axis
-    AXIS: Any
-    LINES: Any
-    BLOCK: Any  # the columns in a tile
-    ALIGN: Any  # the contiguous axis is a whole number of vectors of this size
-    SIZE: Any  # the neighbouring lines that share a statistic
-    GROUPED: Any  # a block is exactly those lines, and reductions span them
-    POOLED: Any  # a channel has one statistic for all samples
-
-
-def disguised(size: int) -> int:
-    """Inside a tuple, Triton always specializes on 1 and on multiples of 16. This is neither."""
-    return 2 * size + 3
-
-
-@triton.jit
-def size(disguise: tl.tensor) -> tl.tensor:
-    return disguise // 2 - 1
+    line: tl.tensor
+    present: tl.tensor
+    channel: tl.tensor
+    statistic: tl.tensor
+    outer: tl.tensor  # the index that selects a row of the mask
 
 
 class Tile(NamedTuple):
-    line: tl.tensor
-    has_line: tl.tensor
-    channel: tl.tensor
-    statistic: tl.tensor
-    size: tl.tensor  # a line's valid elements. Float32 counts a tile exactly.
-    part: tl.tensor
     column: tl.tensor
     has_column: tl.tensor
+    size: tl.tensor  # a line's valid elements. Float32 counts a tile exactly.
     offset: tl.tensor
     inside: tl.tensor
-    valid: tl.tensor  # inside, and not padding
+    loaded: tl.tensor  # inside, and in a vector that may hold something valid
+    valid: tl.tensor
 
 
 @triton.jit
@@ -75,124 +47,206 @@ def by_column(view: View, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def place(first: tl.tensor, view: View) -> tuple[tl.tensor, tl.tensor]:
-    """This program's first block, and its part."""
+def blank(view: View) -> tl.tensor:
+    SHAPE: tl.constexpr = (view.LINES, view.BLOCK) if view.AXIS == 1 else (view.BLOCK, view.LINES)
+    return tl.zeros(SHAPE, tl.float32)
+
+
+@triton.jit
+def aligned(view: View, disguise: tl.tensor, CONTIGUOUS: tl.constexpr) -> tl.tensor:
+    """The size, in a form that shows the compiler how wide its loads can be."""
+    return size(disguise) // view.ALIGN * view.ALIGN if CONTIGUOUS else size(disguise)
+
+
+@triton.jit
+def place(first: tl.tensor, view: View, WHOLE: tl.constexpr = False) -> tuple[tl.tensor, tl.tensor]:
+    """This program's first block, and its part. Programs with `WHOLE` lines have only one."""
     number, chunks = program(first), size(view.chunks)
-    return (number % chunks).to(view.lines.dtype), number // chunks
+    if WHOLE:
+        return number.to(view.lines.dtype), tl.zeros([], view.width.dtype)
+    else:
+        return (number % chunks).to(view.lines.dtype), (number // chunks).to(view.width.dtype)
 
 
 @triton.jit
-def own_tile(first: tl.tensor, view: View) -> Tile:
-    block, part = place(first, view)
-    return tile_at(view, block, part)
+def steps_of(view: View, part: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A part's first tile along the width, and the one after its last."""
+    step = part * size(view.steps)
+    return step, tl.minimum(step + size(view.steps), tl.cdiv(size(view.width), view.BLOCK))
 
 
 @triton.jit
-def columns_of(view: View, part: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    width, start = _aligned(view, size(view.width), view.AXIS == 1), part * view.BLOCK
-    step, columns = tl.arange(0, view.BLOCK), tl.minimum(width - start, view.BLOCK).to(tl.int32)
-    return start + step, step < columns, columns.to(tl.float32)
-
-
-@triton.jit
-def tile_at(view: View, block: tl.tensor, part: tl.tensor) -> Tile:
+def lines_at(view: View, block: tl.tensor) -> Lines:
     SPAN: tl.constexpr = view.SIZE if view.GROUPED else view.LINES
-    lane, width = tl.arange(0, view.LINES), _aligned(view, size(view.width), view.AXIS == 1)
-    column, has_column, columns = columns_of(view, part)
+    lane = tl.arange(0, view.LINES)
     if view.AXIS == 1:
         line = block * SPAN + lane
-        channel = line if view.channels is None else line % size(view.channels)
-        has_line = (line < size(view.lines)) & (lane < SPAN)
-        offset = (line.to(tl.int64) * width)[:, None] + column
-        kept_lines, kept_columns = has_line, has_column
-        if view.mask is not None:
-            row = _mask_outer(view, line)
-            if view.FINE:
-                flags = view.mask + (row * width)[:, None] + column
-            else:
-                kept_lines = tl.load(view.mask + row, has_line, 0) != 0
+        outer = line
+        channel = line % size(view.channels) if view.PER_CHANNEL and not view.OF_BATCH else line
+        present = line < size(view.lines)
     else:
-        inner = _aligned(view, size(view.inner), True)
+        inner = aligned(view, view.inner, True)
         strips = tl.cdiv(inner, SPAN)
         outer, channel = block // strips, block % strips * SPAN + lane
-        line, has_line = outer * inner + channel, (channel < inner) & (lane < SPAN)
-        offset = ((outer.to(tl.int64) * width + column) * inner)[:, None] + channel
-        kept_lines, kept_columns = has_line, has_column
-        if view.mask is not None:
-            rows = size(view.mask_width)
-            row = _mask_outer(view, outer) * rows + tl.where(rows > 1, column, 0)
-            if view.FINE:
-                flags = view.mask + (row * inner)[:, None] + channel
-            else:
-                kept_columns = tl.load(view.mask + row, has_column, 0) != 0
-                columns = tl.sum(kept_columns.to(tl.float32), 0)
-
-    inside = by_line(view, has_line) & by_column(view, has_column)
-    if view.FINE:
-        valid = tl.load(flags, inside, 0) != 0
-        count = tl.sum(valid.to(tl.float32), view.AXIS)
-    else:
-        valid = by_line(view, kept_lines) & by_column(view, kept_columns)
-        count = tl.where(kept_lines, columns, 0.0)
-    statistic = (channel if view.POOLED else line // view.SIZE).to(tl.int64)
-    return Tile(
-        line, has_line, channel, statistic, count, part, column, has_column, offset, inside, valid
-    )
+        line, present = outer * inner + channel, channel < inner
+    return Lines(line, present & (lane < SPAN), channel, (line // view.SIZE).to(tl.int64), outer)
 
 
 @triton.jit
-def _mask_outer(view: View, outer: tl.tensor) -> tl.tensor:
+def columns_at(view: View, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    column = step * view.BLOCK + tl.arange(0, view.BLOCK)
+    if view.FULL:
+        return column, tl.full([view.BLOCK], True, tl.int1)
+    else:
+        return column, column < aligned(view, view.width, view.AXIS == 1)
+
+
+@triton.jit
+def tile_at(view: View, data: Data, lines: Lines, step: tl.tensor) -> Tile:
+    column, has_column = columns_at(view, step)
+    width, positions = (
+        aligned(view, view.width, view.AXIS == 1),
+        aligned(view, view.positions, view.AXIS == 1),
+    )
+    if view.AXIS == 0:
+        inner = aligned(view, view.inner, True)
+        offset = ((lines.outer.to(tl.int64) * width + column) * inner)[:, None] + lines.channel
+    elif view.POOLED:
+        start = (column // positions).to(tl.int64) * size(view.channels) * positions
+        offset = (lines.line.to(tl.int64) * positions)[:, None] + (start + column % positions)
+    else:
+        offset = (lines.line.to(tl.int64) * width)[:, None] + column
+
+    inside = by_line(view, lines.present) & by_column(view, has_column)
+    loaded, valid = inside, inside
+    count = tl.where(lines.present, tl.minimum(width - step * view.BLOCK, view.BLOCK), 0)
+    if view.FULL:
+        count = tl.full([view.LINES], view.BLOCK, tl.int32)
+    if data.mask is not None:
+        valid &= _flags(view, data, lines, column, has_column, positions)
+        loaded = (
+            inside if view.FINE else valid
+        )  # skipping single elements would take a load for each
+    if data.lengths is not None:
+        valid &= _within_lengths(view, data, lines, column, has_column, positions, 1)
+        if not view.FINE:
+            loaded = valid
+        elif view.BOX == 1:
+            loaded &= _within_lengths(view, data, lines, column, has_column, positions, view.ALIGN)
+    if data.mask is not None or data.lengths is not None:
+        count = tl.sum(valid.to(tl.int32), view.AXIS)
+    return Tile(column, has_column, count.to(tl.float32), offset, inside, loaded, valid)
+
+
+@triton.jit
+def _mask_row(view: View, outer: tl.tensor) -> tl.tensor:
     tail = size(view.mask_tail)
-    head = outer // size(view.mask_period) % size(view.mask_outer)
+    head = outer // size(view.mask_period) % size(view.mask_heads)
     return (head * tail + outer % tail).to(tl.int64)
 
 
 @triton.jit
-def _aligned(view: View, extent: tl.tensor, CONTIGUOUS: tl.constexpr) -> tl.tensor:
-    """The same number, in a form that shows the compiler how wide its loads can be."""
-    return extent // view.ALIGN * view.ALIGN if CONTIGUOUS else extent
-
-
-@triton.jit
-def read(view: View, tile: Tile, data: tl.tensor) -> tl.tensor:
-    """A tile in float32, with 0 wherever it is not valid."""
-    if view.FINE:  # skipping single elements would take a load for each
-        stored = tl.load(data + tile.offset, tile.inside)
-        return tl.where(tile.valid, widened(stored), 0.0)
-    else:
-        return widened(tl.load(data + tile.offset, tile.valid, 0.0))
-
-
-@triton.jit
-def write(
-    view: View, tile: Tile, data: tl.tensor, values: tl.tensor, PADDING: tl.constexpr = 0.0
-) -> None:
-    if view.mask is not None:
-        values = tl.where(tile.valid, values, PADDING)
-    tl.store(data + tile.offset, narrowed(values, data.dtype.element_ty), tile.inside)
-
-
-@triton.jit
-def per_channel(tile: Tile, data: tl.tensor) -> tl.tensor:
-    return widened(tl.load(data + tile.channel, tile.has_line, 0.0))
-
-
-@triton.jit
-def parameter(view: View, tile: Tile, data: tl.tensor) -> tl.tensor:
-    if view.channels is None:
-        return by_column(view, widened(tl.load(data + tile.column, tile.has_column, 0.0)))
-    else:
-        return by_line(view, per_channel(tile, data))
-
-
-@triton.jit
-def affine(
-    view: View, tile: Tile, values: tl.tensor, weight: "tl.tensor | None", bias: "tl.tensor | None"
+def _flags(
+    view: View,
+    data: Data,
+    lines: Lines,
+    column: tl.tensor,
+    has_column: tl.tensor,
+    positions: tl.tensor,
 ) -> tl.tensor:
-    if weight is not None:
-        values *= parameter(view, tile, weight)
-    if bias is not None:
-        values += parameter(view, tile, bias)
+    """The mask, as a matrix that broadcasts to the tile."""
+    inside = by_line(view, lines.present) & by_column(view, has_column)
+    if view.AXIS == 0:
+        rows = size(view.mask_width)
+        row = _mask_row(view, lines.outer) * rows + tl.where(rows > 1, column, 0)
+        if view.FINE:
+            offset = (row * aligned(view, view.inner, True))[:, None] + lines.channel
+            flags = tl.load(data.mask + offset, inside, 0)
+        else:
+            flags = tl.load(data.mask + row, has_column, 0)[:, None]
+    elif view.POOLED:
+        outer = (column // positions).to(tl.int64) * size(view.channels)
+        row = _mask_row(view, outer + lines.line[:, None] if view.MASK_BY_LINE else outer)
+        offset = row * positions + column % positions if view.FINE else row
+        flags = tl.load(data.mask + offset, inside if view.MASK_BY_LINE else has_column, 0)
+    elif view.FINE:
+        offset = (_mask_row(view, lines.outer) * aligned(view, view.width, True))[:, None] + column
+        flags = tl.load(data.mask + offset, inside, 0)
+    else:
+        flags = tl.load(data.mask + _mask_row(view, lines.outer), lines.present, 0)[:, None]
+    return flags != 0
+
+
+@triton.jit
+def _within_lengths(
+    view: View,
+    data: Data,
+    lines: Lines,
+    column: tl.tensor,
+    has_column: tl.tensor,
+    positions: tl.tensor,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """Where a vector of this size starts within its sample's lengths."""
+    column = column // VECTOR * VECTOR
+    position = by_column(view, column % positions if view.OF_BATCH else column)
+    within = tl.full([1, 1], True, tl.int1)
+    for d in tl.static_range(view.BOX - 1, -1, -1):
+        if view.OF_BATCH:
+            length = by_column(
+                view, tl.load(data.lengths + column // positions * view.BOX + d, has_column, 0)
+            )
+        elif view.AXIS == 0:
+            length = tl.load(data.lengths + lines.outer * view.BOX + d)
+        else:
+            sample = lines.line // size(view.channels)
+            length = by_line(view, tl.load(data.lengths + sample * view.BOX + d, lines.present, 0))
+        extent = size(view.box_width if d == view.BOX - 1 else view.box_height)
+        within &= (position % extent if d else position) < length.to(position.dtype)
+        position //= extent
+    return within
+
+
+@triton.jit
+def kept(view: View, tile: Tile, values: tl.tensor) -> tl.tensor:
+    """The values, with 0 wherever the tile has no valid element in a line that has some."""
+    return values if view.FULL else tl.where(tile.valid, values, 0.0)
+
+
+@triton.jit
+def read(view: View, tile: Tile, pointer: tl.tensor) -> tl.tensor:
+    """A tile in float32, with 0 wherever it is not valid."""
+    values = widened(tl.load(pointer + tile.offset, tile.loaded, 0.0))
+    return tl.where(tile.valid, values, 0.0) if view.FINE else values
+
+
+@triton.jit
+def write(data: Data, tile: Tile, values: tl.tensor, PADDING: tl.constexpr = 0.0) -> None:
+    if data.mask is not None or data.lengths is not None:
+        values = tl.where(tile.valid, values, PADDING)
+    tl.store(data.out + tile.offset, narrowed(values, data.out.dtype.element_ty), tile.inside)
+
+
+@triton.jit
+def per_channel(lines: Lines, pointer: tl.tensor) -> tl.tensor:
+    return widened(tl.load(pointer + lines.channel, lines.present, 0.0))
+
+
+@triton.jit
+def parameter(view: View, lines: Lines, tile: Tile, pointer: tl.tensor) -> tl.tensor:
+    if view.PER_CHANNEL:
+        return by_line(view, per_channel(lines, pointer))
+    elif view.AXIS == 1:  # as a vector, it would reach the other rows through shared memory
+        columns = tl.broadcast_to(tile.column[None, :], tile.offset.shape)
+        return widened(tl.load(pointer + columns, tile.has_column[None, :], 0.0))
+    else:
+        return by_column(view, widened(tl.load(pointer + tile.column, tile.has_column, 0.0)))
+
+
+@triton.jit
+def weighted(view: View, data: Data, lines: Lines, tile: Tile, values: tl.tensor) -> tl.tensor:
+    if data.weight is not None:
+        values *= parameter(view, lines, tile, data.weight)
     return values
 
 
@@ -214,12 +268,9 @@ def largest(view: View, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def write_partials(
-    view: View, tile: Tile, partials: tl.tensor, values: tl.tuple, SPAN: tl.constexpr = 1
-) -> None:
-    """Put each value in its own table of (parts, lines / SPAN)."""
-    row = size(view.lines).to(tl.int64) // SPAN
-    entry, inside = tile.part * row + tile.line // SPAN, tile.has_line & (tile.line % SPAN == 0)
+def write_partials(view: View, data: Data, lines: Lines, part: tl.tensor, values: tl.tuple) -> None:
+    """Put each value in its own table of (parts, lines)."""
+    row = size(view.lines).to(tl.int64)
     for index in tl.static_range(len(values)):
-        table = partials + index * tl.cdiv(size(view.width), view.BLOCK) * row
-        tl.store(table + entry, values[index], inside)
+        table = data.partials + (index * size(view.parts) + part) * row
+        tl.store(table + lines.line, values[index], lines.present)

@@ -18,7 +18,7 @@ from .common import positions, repeated, require_longer, resized, sample_by_samp
 from .windows import Window, spatial_lengths
 
 
-@rule(F.pad, torch_internals.NATIVE_PAD)
+@rule(F.pad, *torch_internals.NATIVE_PAD)
 def pad(
     function: Function,
     input: Tensor,

@@ -83,7 +83,7 @@ def stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor
     return wrap(result, dims)
 
 
-@rule("split chunk tensor_split split_with_sizes", torch_internals.NATIVE_SPLIT)
+@rule("split chunk tensor_split split_with_sizes", *torch_internals.NATIVE_SPLIT)
 def split(function: Function, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     x = args[0] if args else kwargs.pop("input" if "input" in kwargs else "tensor")
     parts = function(plain(x), *args[1:], **kwargs)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.masks import Lengths, channel_mask, checked_mask
+from isonorm._core.masks import Lengths, channel_mask, checked_mask, checked_padding
 from isonorm._ops import channel, row, softmax
 
 from ..errors import Refusal
@@ -39,7 +39,8 @@ def channel_norm(
         return function(x, zero_filled(mask), lengths, *args)
     if x.dim() > 1:
         x._padding.require_ordinary(1)
-    mask = _joint_mask(x, channel_mask(plain(x), zero_filled(mask), lengths))
+    given = checked_padding(plain(x), zero_filled(mask), lengths)
+    mask = _joint_mask(x, channel_mask(plain(x), *given))
     return wrap(function(plain(x), mask, None, *args), x._padding, sealed=True)
 
 

@@ -78,7 +78,7 @@ def product(
     return reduction.marked(function(reduction.source(1), *over, **kwargs))
 
 
-@rule(torch_internals.ALL_TRUE)
+@rule(*torch_internals.ALL_TRUE)
 def all_true(function: Function, input: Tensor) -> Tensor:
     return function(filled(input, True))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
+from isonorm._core.spec import Operands
 from isonorm._core.statistics import computed_dtype, merged_exponentials
 from isonorm._kernels.memory import output_like
 from isonorm._ops import stages
@@ -155,9 +156,9 @@ class _Gradients:
         # is rounded up by as much as 40, every other logit is too far below to matter.
         shift = peak.to(real)
         scale = (scale * (shift - peak).clamp_max(40).exp()).to(real)
-        terms = shift, scale, offset.to(real), None, None
+        terms = shift, scale, offset.to(real)
         for tile in tiles(x, self.weight, self.bias, geometry, sampled, self.problem.columns):
-            dl = stages.distribute(route(tile.logits), tile.logits, None, 1, *terms)
+            dl = stages.distribute(route(tile.logits), Operands(tile.logits), 1, *terms)
             if tile.targets is not None:
                 dl[tile.targets] = 0
             if self.dx is not None:

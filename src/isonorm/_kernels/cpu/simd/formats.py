@@ -22,6 +22,8 @@ from .vectors import (
 )
 
 _HALF, _FLOAT = ir.HalfType(), ir.FloatType()
+# Without the instruction LLVM calls a runtime library that is not linked, and crashes.
+_CONVERTS_HALF = host.IS_ARM or host.has("f16c", "avx")
 
 STORED = {
     "bool": ir.IntType(8),
@@ -41,11 +43,11 @@ COMPUTED = {
 }
 
 
-def decode(context: Any, builder: Any, dtype: str, stored: Any) -> Any:
+def decode(builder: Any, dtype: str, stored: Any) -> Any:
     """From a stored scalar or vector to the one that is computed with."""
     if dtype == "bool":
         return builder.icmp_unsigned("!=", stored, constant(stored.type, 0))
-    if dtype == "float16" and _converts_half(context):
+    if dtype == "float16" and _CONVERTS_HALF:
         return builder.fpext(builder.bitcast(stored, _like(stored, _HALF)), _like(stored, _FLOAT))
     if dtype in ("float16", "bfloat16"):
         bits = _Bits(builder, builder.zext(stored, _like(stored, I32)))
@@ -53,9 +55,9 @@ def decode(context: Any, builder: Any, dtype: str, stored: Any) -> Any:
     return stored
 
 
-def encode(context: Any, builder: Any, dtype: str, value: Any) -> Any:
+def encode(builder: Any, dtype: str, value: Any) -> Any:
     """The inverse of `decode`, rounding to nearest even."""
-    if dtype == "float16" and _converts_half(context):
+    if dtype == "float16" and _CONVERTS_HALF:
         return builder.bitcast(builder.fptrunc(value, _like(value, _HALF)), _like(value, I16))
     if dtype not in ("float16", "bfloat16"):
         return value
@@ -66,9 +68,9 @@ def encode(context: Any, builder: Any, dtype: str, value: Any) -> Any:
         return builder.trunc(rounded.value, _like(value, I16))
 
     if dtype == "bfloat16" and isinstance(value.type, ir.VectorType):
-        if host.has(context, "avx512bf16", "avx512dq"):
+        if host.has("avx512bf16", "avx512dq"):
             return _to_bfloat_by_instruction(builder, value, by_arithmetic)
-        if host.has(context, "avx2") and not host.has(context, "avx512f"):
+        if host.has("avx2") and not host.has("avx512f"):
             return _to_bfloat_in_halves(builder, value)
     return by_arithmetic()
 
@@ -109,11 +111,6 @@ def _to_bfloat_by_instruction(builder: Any, vector: Any, otherwise: Callable[[],
     subnormal = call_llvm(builder, "llvm.x86.avx512.fpclass.ps.512", lanes_of(I1), vector, I32(32))
     flags = builder.bitcast(subnormal, ir.IntType(LANES))
     return branch(builder, builder.icmp_unsigned("==", flags, flags.type(0)), convert, otherwise)
-
-
-def _converts_half(context: Any) -> bool:
-    # Without the instruction LLVM calls a runtime library that Numba does not link, and crashes.
-    return host.is_arm(context) or host.has(context, "f16c", "avx")
 
 
 def _like(value: Any, element: Any) -> Any:

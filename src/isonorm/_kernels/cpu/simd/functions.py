@@ -135,7 +135,7 @@ def _from_llvm(name: str) -> Any:
     return intrinsic(typer)
 
 
-sqrt = _from_llvm("sqrt")
+sqrt, magnitude = _from_llvm("sqrt"), _from_llvm("fabs")
 
 _EXPONENT_BITS = 0x7FF << 52
 
@@ -149,6 +149,17 @@ def power_of_two_below(_: Any, vector: Any) -> Any:
         return builder.bitcast(
             builder.and_(bits, constant(bits.type, _EXPONENT_BITS)), args[0].type
         )
+
+    return vector(vector), emit
+
+
+@intrinsic
+def inverse_power(_: Any, vector: Any) -> Any:
+    """1 / x for a float64 power of two, without a division."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], lanes_of(I64))
+        return builder.bitcast(builder.sub(constant(bits.type, 0x7FE << 52), bits), args[0].type)
 
     return vector(vector), emit
 
@@ -210,7 +221,7 @@ def exp(_: Any, vector: Any) -> Any:
         rounder = number(1.5 * 2**mantissa + bias)
         biased = multiply_add(x, number(1 / math.log(2)), rounder)
         n = builder.fsub(biased, rounder)
-        is_enough = bits == 32 and host.has(context, "fma")  # its product is not rounded
+        is_enough = bits == 32 and host.has("fma")  # its product is not rounded
         for part in (math.log(2),) if is_enough else (_LN2_HIGH, _LN2_LOW):
             r = multiply_add(n, number(-part), r)
         series, *terms = map(number, reversed(_EXP_SERIES[bits]))

@@ -1,7 +1,7 @@
 """Spans: which elements a vector covers, and which of them are valid.
 
-A loop is written once, as `for at in spans(start, stop, mask)`. Its loads, stores and `where` are
-plain vector moves for a whole span, and take the careful way for a tail or a masked span.
+A loop is written once, as `for at in spans(start, stop, mask)`. Its loads, stores and `where` mind
+the tail and the mask. Over `fast_spans`, they are plain vector moves wherever there is neither.
 """
 
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.imputils import RefType, iternext_impl
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import intrinsic, lower_builtin, register_model
 
+from .integers import StructModel
 from .moves import valid_lanes
 from .vectors import I64, LANES, as_vector, hidden
 
 _BYTES = types.CPointer(types.uint8)
+ALL, WHOLE, REST = range(3)  # which spans a loop takes
 
 
 class SpanType(types.Type):
@@ -44,15 +46,13 @@ class _SpansType(types.SimpleIteratorType):
         ("mask", _BYTES),
     )
 
-    def __init__(self, span: SpanType) -> None:
-        super().__init__(f"{span}s", span)
+    def __init__(self, which: int) -> None:
+        self.which = which
+        super().__init__(f"Spans{which}", SpanType(which == WHOLE))
 
 
-@register_model(SpanType)
-@register_model(_SpansType)
-class _Model(models.StructModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, kind.members)
+register_model(SpanType)(StructModel)
+register_model(_SpansType)(StructModel)
 
 
 def unpack(context: Any, builder: Any, span: Any) -> Any:
@@ -60,10 +60,10 @@ def unpack(context: Any, builder: Any, span: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def spans(_: Any, start: Any, stop: Any, mask: Any, whole: Any) -> Any:
+def spans(_: Any, start: Any, stop: Any, mask: Any, which: Any) -> Any:
     """Iterate over the spans of `range(start, stop)`. `mask` is a pointer, null or None.
 
-    Kernels leave out `whole`: `split_loops` runs the loop first with True, and then with False.
+    Kernels leave out `which`, and `rewriting` puts it in.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -74,15 +74,17 @@ def spans(_: Any, start: Any, stop: Any, mask: Any, whole: Any) -> Any:
         state.tail = builder.and_(builder.sub(last, first), I64(LANES - 1))
         state.full_stop = builder.sub(last, state.tail)
         split = builder.select(cgutils.is_null(builder, state.mask), state.full_stop, first)
-        begin, state.stop = (first, split) if whole.literal_value else (split, last)
+        bounds = {ALL: (first, last), WHOLE: (first, split), REST: (split, last)}
+        begin, state.stop = bounds[which.literal_value]
         state.next = cgutils.alloca_once_value(builder, begin)
         return state._getvalue()
 
-    return _SpansType(SpanType(whole.literal_value))(types.int64, types.int64, mask, whole), emit
+    kind = _SpansType(which.literal_value)
+    return kind(types.int64, types.int64, mask, which), emit
 
 
-# `whole_spans(start, stop)` has no mask and leaves out the tail, so its loop is compiled once.
-whole_spans = spans
+# `whole_spans(start, stop)` has no mask and leaves out the tail, as suits a table of whole vectors.
+fast_spans = whole_spans = spans
 
 
 @lower_builtin("iternext", _SpansType)
@@ -93,7 +95,10 @@ def _next_span(context: Any, builder: Any, signature: Any, args: Any, result: An
     span.index = index = builder.load(state.next)
     span.tail, span.mask = state.tail, state.mask
     span.full = builder.icmp_signed("<", index, state.full_stop)
-    builder.store(hidden(builder, builder.add(index, I64(LANES))), state.next)
+    following = hidden(builder, builder.add(index, I64(LANES)))
+    if signature.args[0].which == REST:  # shows LLVM that without a mask this is no loop
+        following = builder.select(cgutils.is_null(builder, state.mask), state.stop, following)
+    builder.store(following, state.next)
     result.set_valid(builder.icmp_signed("<", index, state.stop))
     result.yield_(span._getvalue())
 
@@ -124,18 +129,33 @@ def where(_: Any, at: Any, vector: Any, other: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if at.whole:
             return args[1]
-        valid = valid_lanes(context, builder, unpack(context, builder, args[0]))
+        valid = valid_lanes(builder, unpack(context, builder, args[0]))
         return builder.select(valid, args[1], as_vector(context, builder, args[2], other, vector))
 
     return vector(at, vector, other), emit
 
 
+def _valid_bits(context: Any, builder: Any, span: Any) -> Any:
+    valid = valid_lanes(builder, unpack(context, builder, span))
+    return builder.zext(builder.bitcast(valid, ir.IntType(LANES)), I64)
+
+
 @intrinsic
 def count_valid(_: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if at.whole:
-            return I64(LANES)
-        valid = valid_lanes(context, builder, unpack(context, builder, args[0]))
-        return builder.zext(builder.ctpop(builder.bitcast(valid, ir.IntType(LANES))), I64)
+        return I64(LANES) if at.whole else builder.ctpop(_valid_bits(context, builder, args[0]))
+
+    return types.int64(at), emit
+
+
+@intrinsic
+def valid_stop(_: Any, at: Any) -> Any:
+    """The index after a span's last valid element, or 0 if it has none."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = _valid_bits(context, builder, args[0])
+        end = builder.add(unpack(context, builder, args[0]).index, I64(64))
+        stop = builder.sub(end, builder.ctlz(bits, cgutils.false_bit))
+        return builder.select(cgutils.is_null(builder, bits), I64(0), stop)
 
     return types.int64(at), emit

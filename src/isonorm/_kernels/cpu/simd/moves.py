@@ -23,10 +23,8 @@ from .vectors import (
     suffix,
 )
 
-
-def _has_lane_masks(context: Any) -> bool:
-    """With AVX-512 any move can be masked, at no cost, and a tail needs no branch."""
-    return host.has(context, "avx512bw", "avx512vl")
+# With AVX-512 any move can be masked, at no cost, and a tail needs no branch.
+_HAS_LANE_MASKS = host.has("avx512bw", "avx512vl")
 
 
 def _inside(builder: Any, span: Any) -> Any:
@@ -65,7 +63,7 @@ def _store_lanes(builder: Any, value: Any, address: Any, lanes: Any) -> None:
     call_llvm(builder, name, ir.VoidType(), value, address, I32(1), lanes)
 
 
-def read(context: Any, builder: Any, base: Any, span: Any, whole: bool = False) -> Any:
+def read(builder: Any, base: Any, span: Any, whole: bool = False) -> Any:
     """Load a span's stored elements. Nothing past its end is touched, and those lanes are 0."""
     vector = lanes_of(base.type.pointee)
     address = builder.gep(base, [span.index])
@@ -89,10 +87,10 @@ def read(context: Any, builder: Any, base: Any, span: Any, whole: bool = False) 
 
     if whole:
         return full()
-    return masked_move() if _has_lane_masks(context) else branch(builder, span.full, full, tail)
+    return masked_move() if _HAS_LANE_MASKS else branch(builder, span.full, full, tail)
 
 
-def write(context: Any, builder: Any, base: Any, span: Any, whole: bool, value: Any) -> None:
+def write(builder: Any, base: Any, span: Any, whole: bool, value: Any) -> None:
     """Store a span's elements, valid or not. Nothing past its end is touched."""
     address = builder.gep(base, [span.index])
 
@@ -112,17 +110,17 @@ def write(context: Any, builder: Any, base: Any, span: Any, whole: bool, value: 
 
     if whole:
         full()
-    elif _has_lane_masks(context):
+    elif _HAS_LANE_MASKS:
         _store_lanes(builder, value, address, _inside(builder, span))
     else:
         branch(builder, span.full, full, tail)
 
 
-def valid_lanes(context: Any, builder: Any, span: Any) -> Any:
+def valid_lanes(builder: Any, span: Any) -> Any:
     """The lanes that are inside the span and not masked out."""
 
     def flags() -> Any:
-        return read(context, builder, span.mask, span)
+        return read(builder, span.mask, span)
 
     def nonzero(flags: Any) -> Any:
         return builder.icmp_unsigned("!=", flags, constant(flags.type, 0))
@@ -131,6 +129,6 @@ def valid_lanes(context: Any, builder: Any, span: Any) -> Any:
         return builder.sext(_first_lanes(builder, hidden(builder, span.tail)), lanes_of(I8))
 
     has_mask = cgutils.is_not_null(builder, span.mask)
-    if _has_lane_masks(context):
+    if _HAS_LANE_MASKS:
         return branch(builder, has_mask, lambda: nonzero(flags()), lambda: _inside(builder, span))
     return nonzero(branch(builder, has_mask, flags, tail))

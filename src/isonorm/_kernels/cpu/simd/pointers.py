@@ -5,7 +5,7 @@
 """
 
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -13,8 +13,9 @@ from numba.extending import intrinsic, models, register_model
 
 from . import lanes, moves
 from .formats import COMPUTED, STORED, decode, encode
-from .vectors import I32, I64, VectorType, as_vector, branch, call_llvm, define, hidden
+from .vectors import I32, I64, VectorType, as_vector, call_llvm, define, hidden
 
+Pointer: TypeAlias = Any
 CACHE_LINE = 64
 AHEAD = 1024  # how many elements ahead of its use a stream is best fetched
 
@@ -45,24 +46,22 @@ def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     pointer, index = signature.args
     if isinstance(index, lanes.SpanType):
         span = lanes.unpack(context, builder, args[1])
-        stored = moves.read(context, builder, args[0], span, index.whole)
+        stored = moves.read(builder, args[0], span, index.whole)
     else:
         stored = builder.load(builder.gep(args[0], [args[1]]))
-    return decode(context, builder, pointer.dtype, stored)
+    return decode(builder, pointer.dtype, stored)
 
 
 def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
     pointer, index, given = signature.args
     if isinstance(index, lanes.SpanType):
         value = as_vector(context, builder, args[2], given, VectorType(pointer.element))
-        stored = encode(context, builder, pointer.dtype, value)
+        stored = encode(builder, pointer.dtype, value)
         span = lanes.unpack(context, builder, args[1])
-        moves.write(context, builder, args[0], span, index.whole, stored)
+        moves.write(builder, args[0], span, index.whole, stored)
     else:
         value = context.cast(builder, args[2], given, pointer.element)
-        builder.store(
-            encode(context, builder, pointer.dtype, value), builder.gep(args[0], [args[1]])
-        )
+        builder.store(encode(builder, pointer.dtype, value), builder.gep(args[0], [args[1]]))
 
 
 def _move(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -87,13 +86,22 @@ define(
     _move,
     (PointerType, types.Integer),
 )
-for truth, test in (bool, cgutils.is_not_null), (operator.not_, cgutils.is_null):
-    define(
-        truth,
-        lambda pointer=None: types.boolean if isinstance(pointer, PointerType) else None,
-        lambda context, builder, signature, args, test=test: test(builder, args[0]),
-        (PointerType,),
-    )
+
+
+def _is_present(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """An operand is taken to be likely, which keeps the loop that has it free of jumps."""
+    present = cgutils.is_not_null(builder, args[0])
+    if signature.args[0].dtype == "bool":
+        return present
+    return call_llvm(builder, "llvm.expect.i1", present.type, present, cgutils.true_bit)
+
+
+def _truth_type(pointer: Any = None) -> Any:
+    return types.boolean if isinstance(pointer, PointerType) else None
+
+
+define(bool, _truth_type, _is_present, (PointerType,))
+define(operator.not_, _truth_type, lambda *call: call[1].not_(_is_present(*call)), (PointerType,))
 
 
 @intrinsic
@@ -135,37 +143,21 @@ def move(_: Any, to: Any, to_step: Any, source: Any, source_step: Any, count: An
     return types.none(to, types.int64, to, types.int64, types.int64), emit
 
 
-@intrinsic
-def clear(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
-    """`pointer[start:stop] = 0`."""
+def _byte_filler(byte: int) -> Any:
+    def typer(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            size = I64(context.get_abi_sizeof(STORED[pointer.dtype]))
+            with builder.if_then(builder.icmp_signed("<", args[1], args[2])):
+                length = builder.mul(builder.sub(args[2], args[1]), size)
+                cgutils.memset(builder, builder.gep(args[0], [args[1]]), length, byte)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        size = I64(context.get_abi_sizeof(STORED[pointer.dtype]))
-        with builder.if_then(builder.icmp_signed("<", args[1], args[2])):
-            length = builder.mul(builder.sub(args[2], args[1]), size)
-            cgutils.memset(builder, builder.gep(args[0], [args[1]]), length, 0)
+        return types.none(pointer, types.int64, types.int64), emit
 
-    return types.none(pointer, types.int64, types.int64), emit
+    return intrinsic(typer)
 
 
-@intrinsic
-def valid_prefix(_: Any, mask: Any, size: Any) -> Any:
-    """How many of `size` flags are set, if those all come first, or else −1."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        flags, count = args
-        zero = call_llvm(builder, "memchr", flags.type, flags, I32(0), count)
-
-        def if_all_later_are_zero() -> Any:
-            length = builder.sub(builder.ptrtoint(zero, I64), builder.ptrtoint(flags, I64))
-            later = builder.sub(builder.sub(count, length), I64(1))
-            order = call_llvm(builder, "memcmp", I32, zero, builder.gep(zero, [I64(1)]), later)
-            return builder.select(cgutils.is_null(builder, order), length, I64(-1))
-
-        is_padded = cgutils.is_not_null(builder, zero)
-        return branch(builder, is_padded, if_all_later_are_zero, lambda: count)
-
-    return types.int64(mask, types.int64), emit
+clear = _byte_filler(0)  # clear(pointer, start, stop) is `pointer[start:stop] = 0`
+set_flags = _byte_filler(1)  # and this is `mask[start:stop] = True`
 
 
 @intrinsic

@@ -182,6 +182,12 @@ def wide(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def unfused(_: Any, product: Any) -> Any:
+    """The same vector, rounded before anything is added to it."""
+    return product(product), lambda context, builder, signature, args: fenced(builder, args[0])
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of a vector's lanes."""
 

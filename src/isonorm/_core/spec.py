@@ -1,0 +1,84 @@
+"""What every call is reduced to: a spec, its operands and its results.
+
+The reference and both backends of kernels take these, and nothing else.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .statistics import CENTRED
+
+CHANNEL, ROW, SOFTMAX = "channel", "row", "softmax"
+# The input of these two families is statistics: a table to update running statistics from, or the
+# tables of all ranks, stacked, to merge.
+RUNNING, MERGE = "running", "merge"
+
+# The stages of a call. Without REDUCE, what it would have found comes as an operand.
+REDUCE = 1  # find the statistics, or in backward the projections
+APPLY = 2  # write the output, or in backward the input's gradient
+RECORD = 4  # return what REDUCE found
+TRACK = 8  # update the running statistics, or without those, record all that an update needs
+
+
+class Spec(NamedTuple):
+    """What to compute."""
+
+    family: str
+    dims: tuple[int, ...] = ()  # that a row or a softmax spans, ascending and non-negative
+    groups: int | None = None  # of a channel norm. None is a statistic per channel of the batch
+    rule: int = CENTRED
+    eps: float = 0.0
+    stages: int = REDUCE | APPLY
+    frozen: bool = False  # the statistics are the running ones, and constants in backward
+    momentum: float | None = None  # None is a cumulative average over `batches`
+    log: bool = False  # of a softmax
+    gaps: bool = False  # a softmax's REDUCE also finds Σ weight · (peak − x)
+    backward: bool = False
+    parameter_grads: torch.dtype | None = None  # their dtype, if backward returns them
+
+    def with_stages(self, stages: int) -> "Spec":
+        fields: list[Any] = [*self[:5], stages, *self[6:]]  # the compiler cannot follow `_replace`
+        return Spec(*fields)
+
+
+class Operands(NamedTuple):
+    """A call's tensors. The valid data is given by `mask` or by `lengths`, or is all of `x`."""
+
+    x: Tensor  # in a softmax's own backward, its output
+    mask: Tensor | None = None  # bool, of the rank of `x`
+    lengths: Any = None  # once checked, an int64 tensor (N · k,) for k padded dimensions
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    batches: Tensor | None = None
+    statistics: Any = None
+    projections: Tensor | None = None
+    grad: Tensor | None = None
+
+
+class Results(NamedTuple):
+    out: Tensor | None = None  # of APPLY
+    table: Any = None  # of RECORD
+    weight_grad: Tensor | None = None
+    bias_grad: Tensor | None = None
+
+
+def table_shape(
+    spec: Spec, shape: tuple[int, ...], dtype: torch.dtype, backward: bool = False
+) -> tuple[int, ...]:
+    """The shape of the statistics of an input of `shape`, or of backward's projections."""
+    rows = 3 if spec.family == SOFTMAX else 2 if backward else 4
+    if rows == 4 and dtype == torch.float32 and spec.stages & TRACK:
+        rows = 5
+    if spec.family == MERGE:
+        return rows, *shape[2:]
+    if spec.family == CHANNEL:
+        return (rows, shape[1]) if spec.groups is None else (rows, shape[0], spec.groups)
+    return (rows, *(1 if d in spec.dims else size for d, size in enumerate(shape)))
+
+
+def parameter_shape(spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[1],) if spec.family == CHANNEL else tuple(shape[d] for d in spec.dims)

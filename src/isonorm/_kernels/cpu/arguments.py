@@ -1,0 +1,89 @@
+"""What every CPU kernel is told. It reads these as the attributes of its argument `a`."""
+
+from typing import NamedTuple
+
+# Each pointer, and what it points to. It is null if the call has no such tensor.
+POINTERS = {
+    # The operands and results. "data", "parameter" and "running" are dtypes of a `Variant`.
+    "x": "data",
+    "mask": "bool",
+    "lengths": "int64",  # see `padding`
+    "boxes": "int64",
+    "weight": "parameter",
+    "bias": "parameter",
+    "running_mean": "running",
+    "running_var": "running",
+    "batches": "int64",
+    "grad": "data",
+    "statistics": "float64",
+    "projections": "float64",
+    "out": "data",
+    "table": "float64",
+    "weight_grad": "parameter",
+    "bias_grad": "parameter",
+    # Scratch memory, which starts as zeros. "real" is the precision that the data is computed in.
+    "partials": "float64",  # what each part of a task has summed: see `tasks`
+    "line_sums": "float64",  # a strided worker's, where several lines make a statistic
+    "terms": "real",  # a strided worker's coefficients
+    "totals": "float64",  # see `parameter_grads`
+    "recent": "real",
+    "powers": "real",  # where a softmax's exponentials wait for their sum
+}
+
+
+class Variant(NamedTuple):
+    """What is compiled in. A kernel is compiled once for each variant that it is used with."""
+
+    data: str = "float32"
+    parameter: str = "float32"
+    running: str = "float32"
+    per_channel: bool = False  # parameters belong to lines, and not to their columns
+    padded: bool = False
+
+
+class Numbers(NamedTuple):
+    # From the spec:
+    eps: float
+    momentum: float
+    cumulative: bool
+    rule: int
+    frozen: bool
+    log: bool
+    gaps: bool
+    # From the geometry:
+    outer: int
+    width: int
+    inner: int
+    channels: int  # or the width, if parameters lie along that
+    group_size: int
+    pooled: bool
+    all_statistics: int
+    # From the mask's layout. `box` is the padded sizes, outermost first.
+    mask_period: int
+    mask_heads: int
+    mask_tail: int
+    mask_width: int
+    mask_inner: int
+    box_rank: int = 0
+    box_depth: int = 1
+    box_height: int = 1
+    box_width: int = 1
+    # How the work is cut: see `tasks`.
+    tasks: int = 1
+    batch: int = 1
+    pitch: int = 0  # from one row to the next, of a table with an entry per statistic
+    line_pitch: int = 0  # and of one with an entry per line
+    lines: int = 1  # that share a statistic
+    parts: int = 1
+    part_lines: int = 1
+    part_width: int = 0
+    pieces: int = 1  # the parts along one line
+    split: bool = False
+    joined: bool = False  # the lines of a statistic are neighbours, and are padded alike
+    ahead: int = 0  # how far the data is that a task had best fetch while it writes
+    fold: int = 1  # see `norm_strided`
+    powers_size: int = 0  # a worker's share of `powers`
+    total_slots: int = 0
+    # Of one launch:
+    workers: int = 1
+    stages: int = 0

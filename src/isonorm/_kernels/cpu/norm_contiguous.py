@@ -1,0 +1,279 @@
+"""Norms of contiguous lines: rows, and channels-first data. Vectors run along a line.
+
+A statistic has one line, a group's lines in one sample, or a channel's lines in all samples. A part
+is several whole lines, or a piece of a long one.
+"""
+
+from typing import Any
+
+from isonorm._core.statistics import CENTRED
+
+from .compiler import inline
+from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
+from .padding import pad, valid_columns
+from .parameter_grads import carry, totals_of
+from .simd.lanes import count_valid, fast_spans, where
+from .simd.pointers import AHEAD, clear, filled, on_stack, only_if, prefetch, rounded
+from .simd.vectors import LANES, both_totals
+from .tasks import (
+    BLOCK,
+    BLOCK_STEPS,
+    PARTIAL_ROWS,
+    SUM,
+    WRITE,
+    Task,
+    columns_of,
+    contiguous_task,
+    parts_of,
+    tasks_of,
+)
+from .terms import TERM_ROWS, Terms, find_backward_terms, find_forward_terms, read_terms, terms_in
+
+_PARTIALS_ROOM, _TERMS_ROOM = PARTIAL_ROWS * LANES, TERM_ROWS * LANES
+
+
+@inline
+def part_of(a: Any, part: int) -> tuple[range, range]:
+    """Which of a statistic's lines a part has, and which columns of those."""
+    if not a.per_channel:
+        return range(1), columns_of(a, part)
+    first = part // a.pieces * a.part_lines
+    return range(first, min(first + a.part_lines, a.lines)), columns_of(a, part % a.pieces)
+
+
+@inline
+def line_of(a: Any, statistic: int, index: int) -> int:
+    if not a.per_channel:
+        return statistic
+    return index * a.channels + statistic if a.pooled else statistic * a.lines + index
+
+
+@inline
+def first_parameter(a: Any, line: int) -> int:
+    """That of a row's first column. Rows that are the groups of an (N, C) input take turns."""
+    return line * a.width % a.channels if a.channels > a.width else 0
+
+
+@inline
+def sum_moments(
+    a: Any, task: Task, entry: int, lines: range, columns: range, sums: Moments
+) -> None:
+    """Short lines share a block, whose sums stay in vectors until it is full."""
+    rescale, shift = rounded(a.x, sums.rescale[entry]), rounded(a.x, sums.shift[entry])
+    deviations = squares = others = filled(a.x, 0.0)
+    size, sum1, sum2, room, index = 0, 0.0, 0.0, BLOCK, lines.start
+    while index < lines.stop:
+        line = line_of(a, task.first + entry, index)
+        x, start, (stop, holes) = (
+            a.x + line * a.width,
+            columns.start,
+            valid_columns(a, line, columns),
+        )
+        if a.per_channel and a.joined and stop == a.width and not holes:
+            stop, index = (lines.stop - index) * a.width, lines.stop
+        index += 1
+        while True:
+            end = min(start + room, stop)
+            for at in fast_spans(start, end, holes):
+                prefetch(x + AHEAD, at)
+                deviation = where(at, x[at] * rescale - shift, 0.0)
+                size, room = size + count_valid(at), room - LANES
+                deviations += deviation
+                squares, others = others, squares + deviation * deviation  # two chains overlap
+            if room <= 0 or index >= lines.stop:
+                more1, more2 = both_totals(deviations, squares + others)
+                sum1, sum2, room = sum1 + more1, sum2 + more2, BLOCK
+                deviations = squares = others = filled(a.x, 0.0)
+            if end == stop:
+                break
+            start = end
+    sums.size[entry], sums.sum2[entry] = size, sum2
+    sums.sum1[entry] = sum1 if a.rule == CENTRED else 0.0
+
+
+@inline
+def runs_of(a: Any, task: Task, lines: range) -> tuple[range, int, int]:
+    """A task's part as runs of neighbouring lines: the runs, their first channel and their size.
+
+    They are taken in the order of memory. The statistic changes after every `group_size` lines.
+    """
+    if not a.per_channel:
+        return range(1), 0, task.size
+    if a.pooled:
+        return lines, task.first, task.size
+    channel = (task.first * a.lines + lines.start) % a.channels
+    return range(lines.start, lines.start + 1), channel, task.size * (lines.stop - lines.start)
+
+
+@inline
+def next_line(a: Any, entry: int, member: int, channel: int) -> tuple[int, int, int]:
+    """The next line's statistic in the task, its place in that group, and its channel."""
+    if not a.per_channel:
+        return entry + 1, 0, 0
+    channel = channel + 1 if channel + 1 < a.channels else 0
+    return (entry, member + 1, channel) if member + 1 < a.group_size else (entry + 1, 0, channel)
+
+
+@inline
+def write_output(a: Any, task: Task, part: int, terms: Terms) -> None:
+    lines, columns = part_of(a, part)
+    runs, first_channel, size = runs_of(a, task, lines)
+    for run in runs:
+        entry, member, channel, first = 0, 0, first_channel, line_of(a, task.first, run)
+        for line in range(first, first + size):
+            x, y = a.x + line * a.width, a.out + line * a.width
+            stop, holes = valid_columns(a, line, columns)
+            rescale, centre = terms.rescale[entry], terms.centre[entry]
+            slope, intercept = terms.slope[entry], terms.intercept[entry]
+            if a.per_channel and a.weight:
+                slope, intercept = slope * a.weight[channel], intercept * a.weight[channel]
+            if a.per_channel and a.bias:
+                intercept += a.bias[channel]
+            if not a.per_channel:
+                weight, bias = (
+                    a.weight + first_parameter(a, line),
+                    a.bias + first_parameter(a, line),
+                )
+            for at in fast_spans(columns.start, stop, holes):
+                prefetch(y + AHEAD, at)
+                prefetch(x + a.ahead, at)
+                value = (x[at] * rescale - centre) * slope + intercept
+                if not a.per_channel and a.weight:
+                    value *= weight[at]
+                if not a.per_channel and a.bias:
+                    value += bias[at]
+                y[at] = where(at, value, 0.0)
+            pad(a, y, stop, columns.stop, 0.0)
+            entry, member, channel = next_line(a, entry, member, channel)
+
+
+def forward(first_worker: int, last_worker: int, a: Any) -> None:
+    room, terms = on_stack(None, _PARTIALS_ROOM), terms_in(on_stack(a.terms, _TERMS_ROOM), LANES)
+    for worker in range(first_worker, last_worker):
+        parts = parts_of(a, worker)
+        for number in tasks_of(a, worker):
+            task = contiguous_task(a, worker, number, room)
+            for part in parts if a.stages & SUM else range(0):
+                (lines, columns), sums = part_of(a, part), moments_in(task.partials, part, LANES)
+                reset(sums, LANES)
+                for attempt in range(1, ATTEMPTS + 1):
+                    for entry in range(task.size):
+                        sum_moments(a, task, entry, lines, columns, sums)
+                    if attempt == ATTEMPTS or not recalibrate(a, sums, LANES):
+                        break
+            if a.stages != SUM:
+                find_forward_terms(a, task, a.parts, terms)
+            for part in parts if a.stages & WRITE else range(0):
+                write_output(a, task, part, terms)
+
+
+@inline
+def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: Terms) -> None:
+    """Σg·w and Σg·w·d. A channel's sums also go to the gradients of its parameters."""
+    rescale, centre, statistic = terms.rescale[entry], terms.centre[entry], task.first + entry
+    (lines, columns), (grad_sums, grad_dots) = part_of(a, part), totals_of(a, a.totals, worker)
+    first_channel = statistic * a.group_size % a.channels if a.per_channel else 0
+    sums = dots = others = filled(a.x, 0.0)
+    sum1, sum2, room = 0.0, 0.0, BLOCK
+    for index in lines:
+        line = line_of(a, statistic, index)
+        x, grad, start = a.x + line * a.width, a.grad + line * a.width, columns.start
+        stop, holes = valid_columns(a, line, columns)
+        if not a.per_channel:
+            weights = a.weight + first_parameter(a, line)
+        while True:
+            end = min(start + room, stop)
+            for at in fast_spans(start, end, holes):
+                prefetch(x + AHEAD, at)
+                prefetch(grad + AHEAD, at)
+                g, room = grad[at], room - LANES
+                if not a.per_channel and a.weight:
+                    g *= weights[at]
+                g = where(at, g, 0.0)
+                sums += g
+                dots, others = others, dots + g * where(at, x[at] * rescale - centre, 0.0)
+            if room <= 0 or not a.pooled or index + 1 == lines.stop:
+                grad_sum, grad_dot = both_totals(sums, dots + others)
+                sums = dots = others = filled(a.x, 0.0)
+                weight, room = 1.0, BLOCK
+                if a.per_channel:
+                    channel = first_channel if a.pooled else first_channel + index
+                    if a.weight:
+                        weight = a.weight[channel]
+                    if a.totals:
+                        grad_sums[channel] += grad_sum
+                        grad_dots[channel] += (
+                            1.0 * grad_dot * terms.slope[entry]
+                            + 1.0 * grad_sum * terms.intercept[entry]
+                        )
+                sum1, sum2 = sum1 + weight * grad_sum, sum2 + weight * grad_dot
+            if end == stop:
+                break
+            start = end
+    partial = moments_in(task.partials, part, LANES)
+    partial.sum1[entry], partial.sum2[entry] = sum1, sum2
+
+
+@inline
+def write_gradient(a: Any, worker: int, task: Task, part: int, terms: Terms) -> None:
+    """Write dx, and add a row's g and g·x̂ to its parameters' gradients: each if it is asked for."""
+    (lines, columns), recent = part_of(a, part), totals_of(a, a.recent, worker)
+    runs, first_channel, size = runs_of(a, task, lines)
+    for run in runs:
+        entry, member, channel, first = 0, 0, first_channel, line_of(a, task.first, run)
+        for line in range(first, first + size):
+            x, grad, dx = a.x + line * a.width, a.grad + line * a.width, a.out + line * a.width
+            stop, holes = valid_columns(a, line, columns)
+            rescale, centre, rstd = terms.rescale[entry], terms.centre[entry], terms.rstd[entry]
+            grad_slope, grad_intercept = terms.grad_slope[entry], terms.grad_intercept[entry]
+            if a.per_channel:
+                weight = a.weight[channel] if a.weight else rounded(x, 1.0)
+            else:
+                slope, intercept = terms.slope[entry], terms.intercept[entry]
+                channel = first_parameter(a, line)
+                weights, dots = a.weight + channel, recent[1] + channel
+                sums = only_if(a.rule == CENTRED, recent[0] + channel)
+            for at in fast_spans(columns.start, stop, holes):
+                prefetch(x + a.ahead, at)
+                prefetch(grad + a.ahead, at)
+                prefetch(dx + AHEAD, at)
+                g, deviation = grad[at], x[at] * rescale - centre
+                if a.per_channel:
+                    g *= weight
+                else:
+                    if a.recent:
+                        dots[at] += where(at, g * (deviation * slope + intercept), 0.0)
+                        if sums:
+                            sums[at] += where(at, g, 0.0)
+                    if a.weight:
+                        g *= weights[at]
+                if not (a.per_channel and a.frozen):
+                    g -= deviation * grad_slope + grad_intercept
+                if a.per_channel or a.out:
+                    dx[at] = where(at, g * rstd, 0.0)
+            pad(a, dx, stop, columns.stop if a.out else 0, 0.0)
+            entry, member, channel = next_line(a, entry, member, channel)
+
+
+def backward(first_worker: int, last_worker: int, a: Any) -> None:
+    room, terms = on_stack(None, _PARTIALS_ROOM), terms_in(on_stack(a.terms, _TERMS_ROOM), LANES)
+    clear(room, 0, _PARTIALS_ROOM)
+    period = max(BLOCK_STEPS // a.batch * (a.channels // a.width), 1)  # the tasks between carries
+    for worker in range(first_worker, last_worker):
+        parts, tasks = parts_of(a, worker), tasks_of(a, worker)
+        for number in tasks:
+            task = contiguous_task(a, worker, number, room)
+            read_terms(a, task, terms)
+            for part in parts if a.stages & SUM else range(0):
+                for entry in range(task.size):
+                    sum_gradient(a, worker, task, entry, part, terms)
+            if a.stages != SUM:
+                find_backward_terms(a, task, a.parts, terms)
+            for part in parts if a.stages & WRITE else range(0):
+                write_gradient(a, worker, task, part, terms)
+                if not a.per_channel and a.recent and (number - tasks.start + 1) % period == 0:
+                    carry(
+                        a,
+                        worker,
+                        range(a.channels) if a.channels > a.width else columns_of(a, part),
+                    )

@@ -1,0 +1,295 @@
+"""Norms of lines that lie side by side: channels-last data, and rows such as NCHW's channels.
+
+A task is a strip, and a part is some of its rows. Where several lines share a statistic, each
+counts as a further part of it. Where few channels would leave lanes empty, the plan has folded
+`fold` rows into one, whose lanes go through the channels that many times.
+"""
+
+import math
+from typing import Any
+
+from isonorm._core.statistics import CENTRED
+
+from .compiler import helper, inline
+from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
+from .padding import pad
+from .parameter_grads import totals_of
+from .simd.functions import at_least, choose, magnitude
+from .simd.lanes import fast_spans, in_full, masked, spans, where, whole_spans
+from .simd.pointers import Pointer, clear, filled, move, prefetch
+from .simd.vectors import both_totals
+from .strips import Strip, is_skipped, next_block, rows_ahead, strip_of
+from .tasks import (
+    PARTIAL_ROWS,
+    SUM,
+    WRITE,
+    Task,
+    columns_of,
+    in_vectors,
+    parts_of,
+    strided_task,
+    tasks_of,
+)
+from .terms import TERM_ROWS, Terms, find_backward_terms, find_forward_terms, read_terms, terms_in
+
+_GUESSES = 20
+
+
+@inline
+def terms_of(a: Any, worker: int) -> tuple[Terms, Terms, Pointer]:
+    """A worker's terms of each statistic, those of each line, and room for each line's weight."""
+    pitch = a.line_pitch
+    own = a.terms + worker * (TERM_ROWS * a.pitch + (TERM_ROWS + 1) * pitch)
+    of_lines = own + TERM_ROWS * a.pitch
+    of_statistics = terms_in(own if a.lines > 1 else of_lines, a.pitch)
+    return of_statistics, terms_in(of_lines, pitch), of_lines + TERM_ROWS * pitch
+
+
+@inline
+def sums_of(a: Any, worker: int, task: Task, part: int) -> Moments:
+    """Where the sums of each line go."""
+    if a.per_channel and a.lines > 1:
+        return moments_in(a.line_sums, worker, a.line_pitch)
+    return moments_in(task.partials, part, a.pitch)
+
+
+@inline
+def first_lane(a: Any, task: Task, member: int) -> int:
+    """That of the first statistic's line of this number. The others' follow, a group apart."""
+    return member // a.group_size * task.size * a.group_size + member % a.group_size
+
+
+@helper
+def gather_sums(a: Any, task: Task, part: int, sums: Moments, first_row: int) -> None:
+    """Sort the sums of lines into partials of their statistics."""
+    for member in range(a.lines if a.lines > 1 else 0):
+        to = moments_in(task.partials, part * a.lines + member, a.pitch).size
+        source = sums.size + first_lane(a, task, member)
+        for row in range(first_row, PARTIAL_ROWS):
+            move(to + row * a.pitch, 1, source + row * a.line_pitch, a.group_size, task.size)
+
+
+@helper
+def spread_terms(a: Any, task: Task, source: Terms, to: Terms, rows: range) -> None:
+    """Give each line the terms of its statistic."""
+    for member in range(a.lines if a.lines > 1 else 0):
+        lanes = to.rescale + first_lane(a, task, member)
+        for row in rows:
+            move(
+                lanes + row * a.line_pitch,
+                a.group_size,
+                source.rescale + row * a.pitch,
+                1,
+                task.size,
+            )
+
+
+@helper
+def guess_shifts(a: Any, strip: Strip, rows: range, sums: Moments) -> None:
+    """The means of a few rows. Among many channels, some mean is nearly always far from 0."""
+    for column in spans(0, strip.lanes, strip.lane_mask):
+        count = total = none = filled(a.x, 0.0)
+        row, step = rows.start, (rows.stop - rows.start) // _GUESSES | 1
+        while row < rows.stop:
+            if not is_skipped(strip, row):
+                at = masked(column, row * strip.mask_step)
+                count += where(at, none + 1.0, 0.0)
+                total += where(at, (a.x + (strip.start + row * a.inner))[at], 0.0)
+            row += step
+        sums.shift[in_full(column)] = choose(
+            magnitude(total) < math.inf, total / at_least(count, 1.0), 0.0
+        )
+
+
+@inline
+def sum_moments(a: Any, strip: Strip, rows: range, sums: Moments) -> None:
+    for at in whole_spans(0, in_vectors(strip.lanes)):
+        sums.size[at] = 0.0 if a.padded else rows.stop - rows.start
+        sums.sum1[at] = sums.sum2[at] = 0.0
+    block = next_block(a, strip, rows.start, rows.stop)
+    while block.start < block.stop:
+        ahead = (block.stop - block.start) * a.inner
+        for column in fast_spans(0, strip.lanes, strip.lane_mask):
+            entry, none = in_full(column), filled(a.x, 0.0)
+            rescale, shift = filled(a.x, sums.rescale[entry]), filled(a.x, sums.shift[entry])
+            count, deviations, squares, others = none + (block.stop - block.start), none, none, none
+            for row in block:
+                at, x = masked(column, row * strip.mask_step), a.x + (strip.start + row * a.inner)
+                prefetch(x + ahead, at)
+                deviation = where(at, x[at] * rescale - shift, 0.0)
+                if a.padded:
+                    count -= where(at, none, 1.0)
+                deviations += deviation
+                squares, others = others, squares + deviation * deviation
+            if a.padded:
+                sums.size[entry] += count
+            sums.sum2[entry] += squares + others
+            if a.per_channel or a.rule == CENTRED:
+                sums.sum1[entry] += deviations
+        block = next_block(a, strip, block.stop, rows.stop)
+
+
+@helper
+def apply_parameters(a: Any, strip: Strip, terms: Terms) -> None:
+    channels = strip.lanes // a.fold
+    for repeat in range(a.fold):
+        slope, intercept = terms.slope + repeat * channels, terms.intercept + repeat * channels
+        for at in spans(0, channels, None):
+            weight = (a.weight + strip.first)[at] if a.weight else filled(a.x, 1.0)
+            bias = (a.bias + strip.first)[at] if a.bias else filled(a.x, 0.0)
+            slope[at], intercept[at] = slope[at] * weight, intercept[at] * weight + bias
+
+
+@inline
+def write_output(a: Any, strip: Strip, rows: range, terms: Terms) -> None:
+    ahead = rows_ahead(a, strip)
+    for row in rows:
+        x, y = a.x + (strip.start + row * a.inner), a.out + (strip.start + row * a.inner)
+        stop = 0 if is_skipped(strip, row) else strip.lanes
+        if not a.per_channel:
+            weight, bias = a.weight[row] if a.weight else 1.0, a.bias[row] if a.bias else 0.0
+        for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
+            entry = in_full(at)
+            prefetch(x + ahead, at)
+            prefetch(y + ahead, at)
+            deviation = x[at] * terms.rescale[entry] - terms.centre[entry]
+            value = deviation * terms.slope[entry] + terms.intercept[entry]
+            y[at] = where(at, value if a.per_channel else value * weight + bias, 0.0)
+        pad(a, y, stop, strip.lanes, 0.0)
+
+
+def forward(first_worker: int, last_worker: int, a: Any) -> None:
+    for worker in range(first_worker, last_worker):
+        parts, (of_statistics, terms, _) = parts_of(a, worker), terms_of(a, worker)
+        for number in tasks_of(a, worker):
+            task = strided_task(a, worker, number)
+            strip = strip_of(a, task)
+            for part in parts if a.stages & SUM else range(0):
+                sums = sums_of(a, worker, task, part)
+                reset(sums, strip.lanes)
+                if a.per_channel:
+                    guess_shifts(a, strip, columns_of(a, part), sums)
+                for attempt in range(1, ATTEMPTS + 1):
+                    sum_moments(a, strip, columns_of(a, part), sums)
+                    if attempt == ATTEMPTS or not recalibrate(a, sums, strip.lanes):
+                        break
+                if a.per_channel:
+                    gather_sums(a, task, part, sums, 0)
+            if a.stages != SUM:
+                find_forward_terms(a, task, a.parts * a.lines, of_statistics)
+            if a.stages & WRITE:
+                if a.per_channel:
+                    spread_terms(a, task, of_statistics, terms, range(4))
+                    apply_parameters(a, strip, terms)
+                for part in parts:
+                    write_output(a, strip, columns_of(a, part), terms)
+
+
+@inline
+def sum_gradient(a: Any, strip: Strip, rows: range, terms: Terms, sums: Moments) -> None:
+    """Σg and Σg·d, in which a row norm's g has the weight already."""
+    clear(sums.sum1, 0, in_vectors(strip.lanes))
+    clear(sums.sum2, 0, in_vectors(strip.lanes))
+    block = next_block(a, strip, rows.start, rows.stop)
+    while block.start < block.stop:
+        ahead = (block.stop - block.start) * a.inner
+        for column in fast_spans(0, strip.lanes, strip.lane_mask):
+            entry = in_full(column)
+            rescale, centre = terms.rescale[entry], terms.centre[entry]
+            grad_sum = grad_dot = others = filled(a.x, 0.0)
+            for row in block:
+                at, start = masked(column, row * strip.mask_step), strip.start + row * a.inner
+                prefetch(a.x + (start + ahead), at)
+                prefetch(a.grad + (start + ahead), at)
+                g = (a.grad + start)[at]
+                if not a.per_channel and a.weight:
+                    g *= a.weight[row]
+                g = where(at, g, 0.0)
+                grad_sum += g
+                deviation = where(at, (a.x + start)[at] * rescale - centre, 0.0)
+                grad_dot, others = others, grad_dot + g * deviation
+            sums.sum1[entry] += grad_sum
+            sums.sum2[entry] += grad_dot + others
+        block = next_block(a, strip, block.stop, rows.stop)
+
+
+@helper
+def weigh_sums(
+    a: Any, worker: int, strip: Strip, terms: Terms, weights: Pointer, sums: Moments
+) -> None:
+    """Add the channels' sums to their parameters' gradients, and multiply them by the weight."""
+    channels, (grad_sums, grad_dots) = strip.lanes // a.fold, totals_of(a, a.totals, worker)
+    for repeat in range(a.fold):
+        sum1, sum2 = sums.sum1 + repeat * channels, sums.sum2 + repeat * channels
+        for at in spans(0, channels, None):
+            grad_sum, grad_dot = sum1[at], sum2[at]
+            if a.totals:
+                (grad_sums + strip.first)[at] += grad_sum
+                (grad_dots + strip.first)[at] += (
+                    grad_dot * terms.slope[at] + grad_sum * terms.intercept[at]
+                )
+            sum1[at], sum2[at] = grad_sum * weights[at], grad_dot * weights[at]
+
+
+@inline
+def write_gradient(
+    a: Any, worker: int, strip: Strip, rows: range, terms: Terms, weights: Pointer
+) -> None:
+    """Write dx, and add a row's g and g·x̂ to its parameters' gradients: each if it is asked for."""
+    ahead, (grad_sums, grad_dots) = rows_ahead(a, strip), totals_of(a, a.totals, worker)
+    for row in rows:
+        start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
+        x, grad, dx = a.x + start, a.grad + start, a.out + start
+        if not a.per_channel:
+            weight = a.weight[row] if a.weight else 1.0
+            sums = dots = filled(a.x, 0.0)
+        for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
+            entry = in_full(at)
+            prefetch(x + ahead, at)
+            prefetch(grad + ahead, at)
+            prefetch(dx + ahead, at)
+            g, deviation = grad[at], x[at] * terms.rescale[entry] - terms.centre[entry]
+            if not a.per_channel:
+                sums += where(at, g, 0.0)
+                dots += where(
+                    at, g * (deviation * terms.slope[entry] + terms.intercept[entry]), 0.0
+                )
+            g = g * weights[entry] if a.per_channel else g * weight
+            if not (a.per_channel and a.frozen):
+                g -= deviation * terms.grad_slope[entry] + terms.grad_intercept[entry]
+            if a.per_channel or a.out:
+                dx[at] = where(at, g * terms.rstd[entry], 0.0)
+        pad(a, dx, stop, strip.lanes if a.out else 0, 0.0)
+        if not a.per_channel and a.totals:
+            grad_sum, grad_dot = both_totals(sums, dots)
+            grad_sums[row] += grad_sum
+            grad_dots[row] += grad_dot
+
+
+def backward(first_worker: int, last_worker: int, a: Any) -> None:
+    for worker in range(first_worker, last_worker):
+        parts, (of_statistics, terms, weights) = parts_of(a, worker), terms_of(a, worker)
+        for number in tasks_of(a, worker):
+            task = strided_task(a, worker, number)
+            strip = strip_of(a, task)
+            read_terms(a, task, of_statistics)
+            if a.per_channel:
+                spread_terms(a, task, of_statistics, terms, range(5))
+                channels = strip.lanes // a.fold
+                for repeat in range(a.fold):
+                    for at in spans(0, channels, None):
+                        weight = (a.weight + strip.first)[at] if a.weight else filled(a.x, 1.0)
+                        (weights + repeat * channels)[at] = weight
+            for part in parts if a.stages & SUM else range(0):
+                sums = sums_of(a, worker, task, part)
+                sum_gradient(a, strip, columns_of(a, part), terms, sums)
+                if a.per_channel:
+                    weigh_sums(a, worker, strip, terms, weights, sums)
+                    gather_sums(a, task, part, sums, 3)
+            if a.stages != SUM:
+                find_backward_terms(a, task, a.parts * a.lines, of_statistics)
+            if a.stages & WRITE:
+                if a.per_channel:
+                    spread_terms(a, task, of_statistics, terms, range(5, TERM_ROWS))
+                for part in parts:
+                    write_gradient(a, worker, strip, columns_of(a, part), terms, weights)

@@ -1,0 +1,76 @@
+"""Where a line's valid elements are.
+
+Contiguous lines read `lengths`, one for each row of the mask's layout. Only padding lies beyond a
+length, and a negative one says that the mask has holes before it too. Lengths along one dimension
+come as the user gave them, and those of a mask are found by `scan`.
+
+Strided lines read the mask. `fill` makes one from lengths, which it takes as `boxes`.
+"""
+
+from typing import Any
+
+from .compiler import inline
+from .simd.lanes import count_valid, fast_spans, spans, valid_stop
+from .simd.pointers import AHEAD, Pointer, only_if, prefetch, set_flags
+from .tasks import in_vectors, share
+
+
+@inline
+def mask_row(a: Any, outer: int) -> int:
+    row = outer // a.mask_period
+    if row >= a.mask_heads:
+        row = row % a.mask_heads
+    return row * a.mask_tail + outer % a.mask_tail if a.mask_tail > 1 else row
+
+
+@inline
+def valid_columns(a: Any, line: int, columns: range) -> tuple[int, Pointer]:
+    """In some columns of a contiguous line: where only padding is left, and any mask before it."""
+    if not a.padded:
+        return columns.stop, only_if(False, a.mask)
+    row = mask_row(a, line)
+    length = a.lengths[row] if a.lengths else a.width * a.mask[row]
+    stop = max(min(max(length, -length), columns.stop), columns.start)
+    return stop, only_if(length < 0, a.mask + row * a.width)
+
+
+@inline
+def strided_mask(a: Any, outer: int, first_line: int) -> tuple[Pointer, int]:
+    """The flags of a strip's first row, and the step to the next row's."""
+    if not a.padded:
+        return only_if(False, a.mask), 0
+    start = mask_row(a, outer) * a.mask_width * a.mask_inner
+    step = a.mask_inner if a.mask_width > 1 else 0
+    return a.mask + (start + first_line if a.mask_inner > 1 else start), step
+
+
+@inline
+def pad(a: Any, out: Pointer, start: int, stop: int, value: float) -> None:
+    """`out[start:stop] = value`."""
+    if a.padded and start < stop:
+        for at in fast_spans(start, stop, None):
+            prefetch(out + AHEAD, at)
+            out[at] = value
+
+
+def scan(first_worker: int, last_worker: int, a: Any) -> None:
+    for worker in range(first_worker, last_worker):
+        for row in share(a, worker, a.mask_heads * a.mask_tail):
+            count = stop = 0
+            for at in spans(0, a.width, a.mask + row * a.width):
+                count, stop = count + count_valid(at), max(stop, valid_stop(at))
+            a.lengths[row] = stop if count == stop else -in_vectors(stop)
+
+
+def fill(first_worker: int, last_worker: int, a: Any) -> None:
+    size = a.box_depth * a.box_height * a.box_width
+    samples = a.mask_heads * a.mask_tail * a.mask_width // size
+    for worker in range(first_worker, last_worker):
+        for sample in share(a, worker, samples):
+            end = a.boxes + (sample + 1) * a.box_rank
+            depth = min(end[-3], a.box_depth) if a.box_rank > 2 else 1
+            height = min(end[-2], a.box_height) if a.box_rank > 1 else 1
+            for z in range(depth):
+                for y in range(height):
+                    start = sample * size + (z * a.box_height + y) * a.box_width
+                    set_flags(a.mask + start, 0, min(end[-1], a.box_width))

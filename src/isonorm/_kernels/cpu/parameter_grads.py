@@ -1,0 +1,50 @@
+"""The gradients of weight and bias: each worker sums its own, and those are added in order.
+
+`totals` is (slots, 2, channels) in float64. A contiguous row norm adds to them in every element, so
+it keeps its last few rows' sums in `recent`, which is laid out alike but as narrow as the data.
+"""
+
+from typing import Any
+
+from isonorm._core.statistics import CENTRED
+
+from .compiler import inline
+from .simd.lanes import in_full, spans, whole_spans
+from .simd.pointers import Pointer
+from .simd.vectors import LANES, wide
+from .tasks import in_vectors, share
+
+
+@inline
+def totals_of(a: Any, room: Pointer, worker: int) -> tuple[Pointer, Pointer]:
+    """A worker's Σg and Σg·x̂. Workers that own different columns share one slot."""
+    size, slot = in_vectors(a.channels), min(worker, a.total_slots - 1)
+    return room + 2 * slot * size, room + (2 * slot + 1) * size
+
+
+@inline
+def carry(a: Any, worker: int, columns: range) -> None:
+    (last_sums, last_dots), (sums, dots) = (
+        totals_of(a, a.recent, worker),
+        totals_of(a, a.totals, worker),
+    )
+    for at in whole_spans(columns.start, in_vectors(columns.stop)):
+        if a.rule == CENTRED:
+            sums[at] += last_sums[at]
+        dots[at] += last_dots[at]
+        last_sums[at] = last_dots[at] = 0.0
+
+
+def collect(first_worker: int, last_worker: int, a: Any) -> None:
+    for worker in range(first_worker, last_worker):
+        vectors = share(a, worker, in_vectors(a.channels) // LANES)
+        for at in spans(vectors.start * LANES, min(vectors.stop * LANES, a.channels), None):
+            grad_sum = grad_dot = wide(0.0)
+            for slot in range(a.total_slots):
+                sums, dots = totals_of(a, a.totals, slot)
+                grad_sum, grad_dot = grad_sum + sums[in_full(at)], grad_dot + dots[in_full(at)]
+                if a.recent:
+                    last_sums, last_dots = totals_of(a, a.recent, slot)
+                    grad_sum += last_sums[in_full(at)]
+                    grad_dot += last_dots[in_full(at)]
+            a.weight_grad[at], a.bias_grad[at] = grad_dot, grad_sum

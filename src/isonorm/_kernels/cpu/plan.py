@@ -1,0 +1,164 @@
+"""Choose the CPU kernels for a call, their rounds and their scratch memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, RUNNING, SOFTMAX, TRACK
+from isonorm._core.statistics import computed_dtype
+
+from ..problem import Launch, Problem
+from . import (
+    norm_contiguous,
+    norm_strided,
+    padding,
+    parameter_grads,
+    running,
+    schedule,
+    softmax_contiguous,
+    softmax_staged,
+    softmax_strided,
+)
+from .arguments import Numbers, Variant
+from .launch import Round, launcher
+from .schedule import count_workers
+from .tasks import MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
+from .terms import TERM_ROWS
+
+# The most exponentials that a worker keeps outside the output. More would leave the cache.
+MOST_POWERS = 1 << 17
+
+
+def prepare(problem: Problem) -> Launch:
+    spec, program = problem.spec, _Program(_groups_as_rows(problem))
+    if program.variant.padded:
+        program.find_padding()
+    if spec.family == RUNNING:
+        program.rename("x", "table")
+    elif spec.family == SOFTMAX:
+        program.softmax()
+    else:
+        program.norm()
+    if spec.stages & TRACK and "running_mean" in problem.forms:
+        program.add(running.track, Variant(running=program.variant.running), workers=1)
+    return launcher(program.tensors, program.scratch, program.rounds)
+
+
+def _groups_as_rows(problem: Problem) -> Problem:
+    """The groups of an (N, C) input are short contiguous rows, whose parameters take turns."""
+    geometry, size = problem.geometry, problem.geometry.group_size
+    if geometry.width > 1 or not 1 < size <= schedule.PART or problem.is_padded:
+        return problem
+    rows = geometry._replace(outer=geometry.statistics, width=size, inner=1, group_size=1)
+    return problem._replace(spec=problem.spec._replace(family=ROW), geometry=rows)
+
+
+class _Program:
+    """The rounds of a call, and the memory that they point to, while those are put together."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.spec, self.shape = problem.spec, problem.geometry.shape
+        self.tensors = list(problem.forms)
+        self.scratch: dict[str, int] = {}  # in bytes
+        self.rounds: list[Round] = []
+        self.variant, self.numbers = _variant_of(problem), _numbers_of(problem)
+        self.real = computed_dtype(problem.forms["x"].dtype)
+
+    def rename(self, name: str, pointer: str) -> None:
+        self.tensors[self.tensors.index(name)] = pointer
+
+    def add(self, kernel: Callable[..., None], variant: Variant, **numbers: Any) -> None:
+        self.rounds.append(Round(kernel, variant, self.numbers._replace(**numbers)))
+
+    def find_padding(self) -> None:
+        n, sizes = self.numbers, self.shape[2:]
+        rows = n.mask_heads * n.mask_tail
+        workers = min(count_workers(rows * n.mask_width // 4), rows)
+        if "lengths" in self.tensors:
+            if n.inner == 1 and (rows, n.width) == (self.shape[0], *sizes):
+                return
+            self.rename("lengths", "boxes")
+            self.scratch["mask"] = rows * n.mask_width
+            box = dict(zip(("box_width", "box_height", "box_depth"), sizes[::-1], strict=False))
+            self.add(padding.fill, Variant(), workers=workers, box_rank=len(sizes), **box)
+        if n.inner == 1 and n.mask_width > 1:
+            self.scratch["lengths"] = 8 * rows
+            self.add(padding.scan, Variant(), workers=workers)
+
+    def norm(self) -> None:
+        spec, n = self.spec, self.numbers
+        sums, has_totals = bool(spec.stages & REDUCE), spec.parameter_grads is not None
+        column_totals = has_totals and spec.family == ROW  # these are found while dx is written
+        if n.inner == 1:
+            n = schedule.contiguous(n, sums, by_columns=column_totals)
+        elif spec.family == ROW:
+            n = schedule.strided_rows(n)
+        else:
+            n = schedule.channels_last(n, sums, spec.groups is not None, self.variant.padded)
+        self.numbers = n = n._replace(total_slots=1 if n.split and column_totals else n.workers)
+
+        if n.inner > 1:
+            terms = TERM_ROWS * n.pitch + (TERM_ROWS + 1) * n.line_pitch
+            self.scratch["terms"] = n.workers * terms * self.real.itemsize
+            if sums and n.lines > 1:
+                self.scratch["line_sums"] = n.workers * PARTIAL_ROWS * n.line_pitch * 8
+        if spec.stages & TRACK and "table" not in self.tensors:
+            self.scratch["table"] = 4 * n.all_statistics * 8
+        writes = bool(spec.stages & APPLY) or column_totals
+        self.run(norm_contiguous if n.inner == 1 else norm_strided, sums, writes)
+        if has_totals:
+            size = n.total_slots * 2 * in_vectors(n.channels)
+            self.scratch["totals"] = size * 8
+            if column_totals and n.inner == 1:
+                self.scratch["recent"] = size * self.real.itemsize
+            variant = Variant(_name(self.real), self.variant.parameter)
+            self.add(parameter_grads.collect, variant, workers=count_workers(size // 2))
+
+    def softmax(self) -> None:
+        spec, n, is_staged = self.spec, self.numbers, self.spec.stages != REDUCE | APPLY
+        if n.inner == 1:
+            self.numbers = n = schedule.contiguous(n, sums=True, in_parts=not is_staged)
+        else:
+            self.numbers = n = schedule.strided_rows(n)
+            self.scratch["terms"] = n.workers * 2 * n.pitch * self.real.itemsize
+        if is_staged:
+            self.add(softmax_staged.KERNELS[bool(spec.stages & APPLY)][n.inner > 1], self.variant)
+            return
+        size = in_vectors(n.width * (n.batch if n.inner == 1 else n.pitch))
+        fits_output = n.inner == 1 and self.variant.data == _name(self.real)
+        if not (spec.backward or spec.log or fits_output or n.split) and size <= MOST_POWERS:
+            self.numbers = n._replace(powers_size=size)
+            self.scratch["powers"] = n.workers * size * self.real.itemsize
+        self.run(softmax_contiguous if n.inner == 1 else softmax_strided, True, True)
+
+    def run(self, kernels: Any, sums: bool, writes: bool) -> None:
+        n, kernel = self.numbers, kernels.backward if self.spec.backward else kernels.forward
+        if sums and (n.parts > 1 or n.inner > 1):
+            partials = n.parts * (n.lines if n.inner > 1 else 1) * PARTIAL_ROWS * n.pitch
+            self.scratch["partials"] = (n.tasks if n.split else n.workers) * partials * 8
+        stages = (SUM | MERGE) * sums | WRITE * writes
+        for round_stages in (SUM, stages - SUM) if n.split and sums else (stages,):
+            self.add(kernel, self.variant, stages=round_stages)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _variant_of(problem: Problem) -> Variant:
+    dtypes = {name: _name(form.dtype) for name, form in problem.forms.items()}
+    parameter = next(filter(None, map(dtypes.get, ("weight", "bias", "weight_grad", "x"))))
+    running, is_channel = dtypes.get("running_mean", parameter), problem.spec.family == CHANNEL
+    return Variant(dtypes["x"], parameter, running, is_channel, problem.is_padded)
+
+
+def _numbers_of(problem: Problem) -> Numbers:
+    spec, geometry, mask, forms = problem
+    cumulative = spec.momentum is None and "batches" in forms
+    numbers: list[Any] = [spec.eps, spec.momentum or 0.0, cumulative, spec.rule, spec.frozen]
+    numbers += spec.log, spec.gaps, geometry.outer, geometry.width, geometry.inner
+    numbers += geometry.channels or geometry.width, geometry.group_size, geometry.pooled
+    numbers += geometry.statistics, mask.period if problem.is_padded else geometry.outer, *mask[2:]
+    return Numbers(*numbers)._replace(workers=count_workers(math.prod(geometry.shape)))

@@ -1,5 +1,0 @@
-"""Layer, RMS and L2 norm."""
-
-from .primitives import gradients, normalize
-
-__all__ = ["gradients", "normalize"]

@@ -1,0 +1,36 @@
+"""The update of running statistics: a dozen small torch calls would cost more than many a norm."""
+
+from typing import Any
+
+from isonorm._core.statistics import COUNT, MEAN, STD
+
+from .compiler import inline
+from .simd.functions import choose, every
+from .simd.lanes import spans
+from .simd.vectors import unfused, wide
+
+
+@inline
+def moved_toward(old: Any, sums: Any, samples: Any, momentum: float) -> Any:
+    """It rounds as the reference does, which another rank may be using."""
+    new = unfused((1.0 - momentum) * old) + unfused(momentum * (sums / samples))
+    return choose(samples > 0.0, new, old)
+
+
+def track(first_worker: int, last_worker: int, a: Any) -> None:
+    """Move them toward the average of the samples' statistics that have two values."""
+    momentum = 1.0 / (a.batches[0] + 1) if a.cumulative else a.momentum
+    rows, moved = a.all_statistics, False
+    for at in spans(0, a.channels, None):
+        samples = mean = var = wide(0.0)
+        for sample in range(rows // a.channels):
+            row = a.table + sample * a.channels
+            count, std = (row + COUNT * rows)[at], (row + STD * rows)[at]
+            samples += choose(count > 1.0, 1.0, 0.0)
+            mean += choose(count > 1.0, (row + MEAN * rows)[at], 0.0)
+            var += choose(count > 1.0, std * std * count / (count - 1.0), 0.0)
+        a.running_mean[at] = moved_toward(wide(a.running_mean[at]), mean, samples, momentum)
+        a.running_var[at] = moved_toward(wide(a.running_var[at]), var, samples, momentum)
+        moved |= not every(samples == 0.0)
+    if moved and a.batches:
+        a.batches[0] += 1

@@ -1,5 +1,0 @@
-"""Softmax and its logarithm."""
-
-from .primitives import distribute, gradient, normalize, reduce, subtract
-
-__all__ = ["distribute", "gradient", "normalize", "reduce", "subtract"]

@@ -1,0 +1,127 @@
+"""Every input as (outer, width, inner), which is how the kernels of both backends see it.
+
+A *line* spans `width`. It is a row of a row norm or softmax, or one channel of one sample. Lines
+are contiguous if `inner` is 1, and otherwise lie side by side. Line `o · inner + i` starts at
+`[o, 0, i]`, so in both layouts channel c of sample n is line n · C + c.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm._core.spec import CHANNEL, Spec
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # in which the dimensions larger than 1 are stored, outermost first
+    outer: int
+    width: int
+    inner: int
+    channels: int | None = None  # None if parameters lie along the width
+    group_size: int = 1  # the neighbouring lines that share a statistic
+    pooled: bool = False  # a channel's lines in all samples share one
+
+    @property
+    def lines(self) -> int:
+        return self.outer * self.inner
+
+    @property
+    def statistics(self) -> int:
+        return self.channels if self.pooled and self.channels else self.lines // self.group_size
+
+
+def geometry_of(spec: Spec, x: Tensor, has_parameters: bool) -> Geometry:
+    """That of `x` as it is stored if kernels can take it so, and otherwise that of a copy."""
+    shape = tuple(x.shape)
+    order = [d for d, size in enumerate(shape) if size != 1]
+    if not x.is_contiguous():
+        strides = torch.empty_like(x, device="meta").stride()
+        order.sort(key=lambda d: -strides[d])
+    if spec.family == CHANNEL:
+        return _of_channels(shape, order, spec.groups)
+    return _of_rows(shape, order, spec.dims, has_parameters)
+
+
+def _size(shape: Sequence[int], dims: Sequence[int]) -> int:
+    return math.prod(shape[d] for d in dims)
+
+
+def _of_channels(shape: tuple[int, ...], order: list[int], groups: int | None) -> Geometry:
+    """In batch norm, samples and positions are interchangeable, so any order will do."""
+    channels, is_last = shape[1], order[-1:] == [1]
+    if groups is not None and (groups < 1 or channels % groups):
+        raise RuntimeError(f"a kernel cannot split {channels} channels in {groups} groups.")
+    if groups is None:
+        samples = 1 if is_last or channels == 1 else _size(shape, order[: order.index(1)])
+    else:
+        samples = shape[0]
+        order = sorted(order, key=lambda d: 0 if d == 0 else 1 if d == 1 and not is_last else 2)
+    width = math.prod(shape) // (samples * channels)
+    outer, inner = (samples, channels) if is_last else (samples * channels, 1)
+    group_size, pooled = channels // (groups or channels), groups is None and samples > 1
+    return Geometry(shape, tuple(order), outer, width, inner, channels, group_size, pooled)
+
+
+def _of_rows(
+    shape: tuple[int, ...], order: list[int], dims: tuple[int, ...], has_parameters: bool
+) -> Geometry:
+    """The normalized dimensions must be neighbours, and in order if parameters lie along them."""
+    spanned = [d for d in order if d in dims]
+    first = order.index(spanned[0]) if spanned else 0
+    if order[first : first + len(spanned)] != (sorted(spanned) if has_parameters else spanned):
+        first = len(order) - len(spanned)
+        order = [d for d in order if d not in dims] + sorted(spanned)
+    outer, width = _size(shape, order[:first]), _size(shape, spanned)
+    return Geometry(shape, tuple(order), outer, width, math.prod(shape) // (outer * width))
+
+
+def has_plain_lengths(geometry: Geometry) -> bool:
+    """Whether a position's place in its sample gives its coordinates, of which there are few."""
+    order = [d for d in geometry.order if d != 1]
+    return len(geometry.shape) <= 5 and order == sorted(order)
+
+
+class MaskLayout(NamedTuple):
+    """A mask as (rows, `width` or 1, `inner` or 1).
+
+    Outer index o has the row `o // period % heads · tail + o % tail`. So outer dimensions stay
+    broadcast as far as two strides can say, and an attention mask is not copied for every head.
+    """
+
+    shape: tuple[int, ...] = ()  # to store it in
+    period: int = 1
+    heads: int = 1
+    tail: int = 1
+    width: int = 1
+    inner: int = 1
+
+
+def mask_layout(geometry: Geometry, given: Sequence[int]) -> MaskLayout:
+    shape, order, outer, width = geometry[:4]
+    parts: list[list[int]] = [[], [], []]  # the dimensions of outer, width and inner
+    seen = 1
+    for d in order:
+        parts[(seen >= outer) + (seen >= outer * width)].append(d)
+        seen *= shape[d]
+
+    def is_broadcast(d: int) -> bool:
+        return given[d] == 1
+
+    # From the inside out: a tail that varies, a run that is broadcast, and heads that vary.
+    runs = [list(run) for _, run in itertools.groupby(reversed(parts[0]), is_broadcast)]
+    tail = runs.pop(0) if len(runs) > 1 and not is_broadcast(runs[0][0]) else []
+    skipped = runs.pop(0) if runs and is_broadcast(runs[0][0]) else []
+    if runs and is_broadcast(runs[-1][0]):
+        runs.pop()
+    heads = [d for run in runs for d in run]
+    along, across = ([] if all(map(is_broadcast, dims)) else dims for dims in parts[1:])
+
+    kept = tail + heads + along + across
+    stored = tuple(size if d in kept else 1 for d, size in enumerate(shape))
+    sizes = (_size(shape, dims) for dims in (tail + skipped, heads, tail, along, across))
+    return MaskLayout(stored, *sizes)

@@ -1,0 +1,108 @@
+"""A norm's forward: one kernel if its statistics fit in registers, and otherwise two.
+
+Loops are `while` loops throughout: with NumPy 2.4, Triton 3.6 cannot interpret `range(tensor)`.
+"""
+
+import triton
+import triton.language as tl
+
+from .arguments import Data, View
+from .arithmetic import added, program
+from .launch import kernel
+from .moments import SMALL, deviations, estimates, merged_partials, moments_about
+from .running import count_batch
+from .terms import Terms, finalized, frozen, record, recorded, standardized, table_rows, terms_of
+from .tiles import (
+    Lines,
+    Tile,
+    blank,
+    lines_at,
+    over_group,
+    parameter,
+    place,
+    read,
+    steps_of,
+    tile_at,
+    total,
+    weighted,
+    write,
+    write_partials,
+)
+
+
+@triton.jit
+def _write_normalized(
+    view: View, data: Data, lines: Lines, tile: Tile, values: tl.tensor, terms: Terms
+) -> None:
+    values = weighted(view, data, lines, tile, standardized(view, values, terms))
+    if data.bias is not None:
+        values += parameter(view, lines, tile, data.bias)
+    write(data, tile, values)
+
+
+@kernel
+def normalize(first: tl.int64, view: View, data: Data) -> None:
+    """Whole statistics, which stay in registers from the load to the store."""
+    block, step = place(first, view, True)
+    lines = lines_at(view, block)
+    tiles = [tile_at(view, data, lines, step + piece) for piece in view.PIECES]
+    values = [read(view, tile, data.x) for tile in tiles]
+
+    peaks = tl.abs(values[0])
+    for piece in tl.static_range(1, len(values)):
+        peaks = tl.maximum(peaks, tl.abs(values[piece]))
+    count = over_group(view, added([tile.size for tile in tiles]))
+    rescale, shift = estimates(view, count, peaks, added([value * SMALL for value in values]))
+    shifted = [deviations(view, tiles[i], values[i], rescale, shift) for i in view.PIECES]
+    sum1, sum2 = total(view, added(shifted)), total(view, added([d * d for d in shifted]))
+    moments = moments_about(view, count, rescale, shift, sum1, sum2)
+
+    found, terms = finalized(view, moments)
+    record(view, data, lines, found, True)
+    for piece in tl.static_range(len(tiles)):
+        _write_normalized(view, data, lines, tiles[piece], values[piece], terms)
+
+
+@kernel
+def sum_moments(first: tl.int64, view: View, data: Data) -> None:
+    """The moments of a part of each line. It is small enough to be read again from the cache."""
+    block, part = place(first, view)
+    lines = lines_at(view, block)
+    start, stop = steps_of(view, part)
+    count, peaks, sums, step = tl.zeros([view.LINES], tl.float32), blank(view), blank(view), start
+    while step < stop:
+        tile = tile_at(view, data, lines, step)
+        values = read(view, tile, data.x)
+        peaks, sums = tl.maximum(peaks, tl.abs(values)), sums + values * SMALL
+        count, step = count + tile.size, step + 1
+    rescale, shift = estimates(view, count, peaks, sums)
+    sum1, sum2, step = blank(view), blank(view), start
+    while step < stop:
+        tile = tile_at(view, data, lines, step)
+        deviation = deviations(view, tile, read(view, tile, data.x), rescale, shift)
+        sum1, sum2, step = sum1 + deviation, sum2 + deviation * deviation, step + 1
+    moments = moments_about(view, count, rescale, shift, total(view, sum1), total(view, sum2))
+    write_partials(view, data, lines, part, moments)
+
+
+@kernel
+def write_output(first: tl.int64, view: View, data: Data) -> None:
+    """By a table of statistics, by running statistics, or by partials that it merges itself."""
+    block, part = place(first, view)
+    lines = lines_at(view, block)
+    step, stop = steps_of(view, part)
+    if data.partials is not None:
+        found, terms = finalized(view, merged_partials(view, data, lines))
+    else:
+        found = (
+            frozen(view, data, lines) if data.statistics is None else recorded(view, data, lines)
+        )
+        terms = terms_of(view, found)
+    record(view, data, lines, found, part == 0)
+    if data.batches is not None:
+        if program(first) == 0:
+            count_batch(data.batches, data.statistics, table_rows(view))
+    while step < stop:
+        tile = tile_at(view, data, lines, step)
+        _write_normalized(view, data, lines, tile, read(view, tile, data.x), terms)
+        step += 1
