@@ -19,6 +19,8 @@ SUITES = (
     "padded",
     "ranks",
     "heads",
+    "fallback",
+    "without_gpu",
 )
 
 

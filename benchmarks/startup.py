@@ -7,7 +7,7 @@ import tempfile
 
 PROGRAM = """
 import time, torch, isonorm
-x = torch.randn(4, 32, 50).bfloat16()
+x = torch.randn(4, 32, 50)
 x = (x.mT.contiguous().mT if {channels_last} else x).requires_grad_()
 layer, start = isonorm.{layer}, time.perf_counter()
 layer(x).sum().backward()
@@ -17,7 +17,7 @@ print(time.perf_counter() - start)
 
 def run() -> None:
     print("| Layer | Cold cache, s | Warm cache, s |\n| --- | ---: | ---: |")
-    for layer in "BatchNorm1d(32)", "LayerNorm(50)", "Softmax(-1)":
+    for layer in "BatchNorm1d(32)", "GroupNorm(4, 32)", "LayerNorm(50)", "Softmax(-1)":
         for channels_last in False, True:
             program = PROGRAM.format(layer=layer, channels_last=channels_last)
             with tempfile.TemporaryDirectory() as cache:

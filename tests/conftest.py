@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import zlib
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import isonorm
 
 pytest.register_assert_rewrite("tests.support")
 
-# In these modules, `kernels` and `backend` take the Triton kernels too. `--cuda` runs no others.
+# In these modules, `kernels` and `backend` take Triton and the fallback too. `--cuda` runs no others.
 SHARED = {
     f"test_{name}.py"
     for name in ["accuracy", "derivatives", "huge", "layouts", "modules", "padding", "properties"]
@@ -55,7 +56,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_generate_tests(metafunc):
     path = metafunc.definition.path
-    names = ["cpu", "triton"] if path.name in SHARED and HAS_TRITON else ["cpu"]
+    names = ["cpu", "fallback", *["triton"] * HAS_TRITON] if path.name in SHARED else ["cpu"]
     if "kernels" in metafunc.fixturenames:
         names = ["triton"] if path.parent.name == "gpu" else names
         metafunc.parametrize("kernels", names, indirect=True)
@@ -68,13 +69,21 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if "triton" not in (parameters.get("kernels"), parameters.get("backend")):
-            return not cuda or item.path.parent.name == "gpu"
-        if item.get_closest_marker("float64") or parameters.get("dtype") is torch.float64:
+        name = parameters.get("kernels") or parameters.get("backend")
+        is_float64 = item.get_closest_marker("float64") or parameters.get("dtype") is torch.float64
+        if is_float64 and name in ("triton", "fallback"):
             return False
+        if name == "fallback" and item.get_closest_marker("fused"):
+            return False
+        if name != "triton":
+            return not cuda or item.path.parent.name == "gpu"
         if item.get_closest_marker("huge"):
             return cuda
-        return cuda or config.getoption("--thorough") or not item.get_closest_marker("large")
+        if cuda or config.getoption("--thorough"):
+            return True
+        if item.get_closest_marker("sampled"):
+            return zlib.crc32(item.name.encode()) % 3 == 0
+        return not item.get_closest_marker("large")
 
     items[:] = filter(is_wanted, items)
 

@@ -74,6 +74,7 @@ def test_tiny_values_without_eps(layout, dtype, scale, call, backend):
 @each_layout
 @each_dtype
 @pytest.mark.parametrize("value", [0.1, -12345.678, "largest"])
+@pytest.mark.sampled
 def test_constant_input_gives_exactly_the_bias(norm, layout, dtype, value, backend):
     value = torch.finfo(dtype).max if value == "largest" else value
     x = laid_out(torch.full((2, 6, 301), value, dtype=dtype), layout)

@@ -34,12 +34,14 @@ def test_every_dense_layout_is_kept(norm, start, backend):
 @each()
 @each_layout
 @pytest.mark.parametrize("shape", [(3, 4, 21), (3, 4, 5, 7)], ids=str)
+@pytest.mark.fused
 def test_both_layouts_run_without_a_copy(norm, layout, shape, kernels):
     x, grad = (laid_out(torch.randn(shape), layout) for _ in range(2))
     assert count_copies(norm, x, grad, make_mask("right", shape)) == 0
 
 
 @each()
+@pytest.mark.fused
 def test_other_strides_get_one_copy(norm, kernels):
     assert count_copies(norm, with_gaps(torch.randn(3, 4, 21)), torch.randn(3, 4, 21)) == 1
 

@@ -47,7 +47,7 @@ OPTIONS = [
 
 @each_layer(REPLACEMENTS + OPTIONS)
 def test_training_and_eval_match_torch(spec, backend):
-    dtype = torch.float32 if backend == "triton" else torch.float64
+    dtype = torch.float32 if backend in ("triton", "fallback") else torch.float64
     ours, theirs = spec.build(dtype=dtype), spec.build(nn, torch.float64)
     for training in True, True, False:
         x = torch.randn(spec.shape, dtype=dtype) * 2 + 1

@@ -27,6 +27,7 @@ from .support.oracle import check, run
     [pytest.param(d, marks=[pytest.mark.large] * (d is torch.float16)) for d in DTYPES],
     ids=str,
 )
+@pytest.mark.sampled
 def test_every_kind_of_mask(norm, layout, dtype, backend):
     for kind in MASKS:
         for shape in (2, 18, 35), (3, 2, 4, 5):
@@ -56,6 +57,7 @@ def test_every_tail_length(norm, layout, dtype, kernels):
 @pytest.mark.parametrize(
     "kind", [*MASKS[1::2], *(pytest.param(k, marks=pytest.mark.large) for k in MASKS[2::2])]
 )
+@pytest.mark.sampled
 def test_padding_changes_no_bit(norm, layout, kind, backend):
     x, grad = (laid_out(torch.randn(3, 18, 41), layout) for _ in range(2))
     mask, parameters = make_mask(kind, x.shape), norm.parameters(x)

@@ -73,6 +73,7 @@ def installed(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_edit_recompiles_the_kernels_that_are_made_from_it(installed):
     variables = {"PYTHONPATH": installed.parent, "NUMBA_CACHE_DIR": installed.parent / "cache"}
     finish(start(SOFTMAX, "float32", **variables))

@@ -13,12 +13,12 @@ from torch import Tensor
 from isonorm import distributed, functional
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
-from isonorm._core.spec import Operands
-from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype
+from isonorm._core.spec import CHANNEL, Operands
+from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype, wide_dtype
 from isonorm._nn.channel import BatchNorm1d
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, check_operand, checked_eps
-from isonorm._ops.routing import route
+from isonorm._ops.routing import Route, route
 from isonorm.distributed import _norms, _ranking, _softmax
 
 __all__ = [
@@ -165,7 +165,7 @@ def instance_norm(
     (tensor([[3.]]), tensor([[0.5000]]))
     """
     x = _as_nchw(input, order, scale=scale, bias=bias)
-    chosen, dtype = route(x, scale, bias), computed_dtype(x.dtype)
+    chosen, dtype = _route(x, scale, bias), computed_dtype(x.dtype)
     statistics = stages.moments(chosen, Operands(x), x.shape[1], checked_eps(epsilon))
     y = stages.apply(chosen, Operands(x, weight=scale, bias=bias, statistics=statistics))
     mean, inv_stdev = (statistics[row].to(dtype, copy=True) for row in (MEAN, RSTD))
@@ -200,7 +200,7 @@ def instance_norm_gradient(
         )
     given = {name: t for name, t in (("mean", mean), ("inv_stdev", inv_stdev)) if t is not None}
     _check_shapes(input, x.shape[:2], **given)
-    grad, chosen = output_grad.movedim(order.index("C"), 1), route(x, scale, output_grad)
+    grad, chosen = output_grad.movedim(order.index("C"), 1), _route(x, scale, output_grad)
 
     if mean is None or inv_stdev is None:
         statistics = stages.moments(chosen, Operands(x), x.shape[1], checked_eps(epsilon))
@@ -217,6 +217,11 @@ def instance_norm_gradient(
     projections, scale_grad, bias_grad = stages.grad_sums(chosen, operands)
     dx = stages.grad_apply(chosen, operands._replace(projections=projections))
     return dx.movedim(1, order.index("C")), scale_grad.to(scale.dtype), bias_grad.to(bias.dtype)
+
+
+def _route(x: Tensor, *others: Tensor) -> Route | None:
+    """A backend's stages exchange float64 tables."""
+    return route(CHANNEL, x, *others) if wide_dtype(x.device) == torch.float64 else None
 
 
 def _as_nchw(input: Tensor, order: str, **parameters: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ def test_ddp_follows_the_single_process_loss_curve():
     assert float(output.split()[-1]) < 1e-9
 
 
+@pytest.mark.slow
 def test_arcface_learns_digits_and_resumes_on_fewer_ranks(tmp_path):
     script = EXAMPLES / "train_arcface.py", "--checkpoints", tmp_path
     assert "epoch  3" in python(*TORCHRUN, *script, "--epochs=3")

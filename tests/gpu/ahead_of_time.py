@@ -22,9 +22,11 @@ from triton.backends.compiler import GPUTarget
 from isonorm._core.spec import (
     APPLY,
     CHANNEL,
+    MERGE,
     RECORD,
     REDUCE,
     ROW,
+    RUNNING,
     SOFTMAX,
     TRACK,
     Operands,
@@ -36,9 +38,12 @@ from isonorm._kernels.triton import tiles
 from isonorm._ops import stages
 from isonorm._ops.autograd import run
 from isonorm._ops.routing import Route
+from isonorm.distributed._exchange import Exchange
+from isonorm.distributed._fused_loss import FusedLoss, Options
 
 TRITON = Route("triton", as_op=False)
-F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+LAYER_NORM = Spec(ROW, (1,), eps=1e-5)
+F64, F32, BF16, F16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
 MASKS = "none", "coarse", "fine"
 
 
@@ -131,11 +136,8 @@ def run_softmax(strided, dtype, mask, aligned, shrink, affine):
 
 def run_the_rest():
     """Common rows, running statistics, boxes, each shape of a merge, and 64-bit line numbers."""
-    layer_norm = Spec(ROW, (1,), eps=1e-5)
-    for dtype, width in (F32, 4096), (BF16, 4096), (BF16, 768), (BF16, 5120), (F32, 6144):
-        x = empty(8, width, dtype=dtype)
-        forward(layer_norm, x, weight=x[0], bias=x[0])
-        backward(layer_norm, x, x[0])
+    for dtype, width in (F32, 4096), (BF16, 5120), (F32, 6144):
+        run_layer_norm(dtype, width)
     x, boxes = empty(4, 8, 14, 16, dtype=BF16), empty(8, dtype=torch.int64)
     for dtype, momentum, groups in (F32, 0.1, None), (BF16, None, None), (torch.float64, 0.1, 8):
         mean, var = empty(2, 8, dtype=dtype)
@@ -151,7 +153,35 @@ def run_the_rest():
         stages.grad_sums(TRITON, Operands(x, statistics=statistics, grad=x))
         stages.reduce(TRITON, empty(channels, 40_000), None, 1, None, True)
     x = empty(2**31, 128, dtype=BF16)
-    backward(layer_norm, x, x[0], mask=empty(2**31, 1, dtype=torch.bool))
+    backward(LAYER_NORM, x, x[0], mask=empty(2**31, 1, dtype=torch.bool))
+    run(Spec(MERGE, eps=1e-5, stages=RECORD | TRACK), Operands(empty(8, 4, 64, dtype=F64)), TRITON)
+    running = dict(running_mean=empty(64), running_var=empty(64))
+    run(Spec(RUNNING, stages=TRACK, momentum=0.1), Operands(empty(5, 64), **running), TRITON)
+
+
+def run_layer_norm(dtype, width):
+    x = empty(16_384, width, dtype=dtype)
+    forward(LAYER_NORM, x, weight=x[0], bias=x[0])
+    backward(LAYER_NORM, x, x[0])
+
+
+def run_sequences():
+    """A batch norm's training steps on every length from 200 to 1,600."""
+    weight, lengths = empty(256), empty(16, dtype=torch.int64)
+    spec = Spec(CHANNEL, eps=1e-5, stages=REDUCE | APPLY | TRACK, momentum=0.1)
+    running = dict(running_mean=weight, running_var=weight, batches=empty(dtype=torch.int64))
+    for length in range(200, 1601):
+        x = empty(16, 256, length, dtype=BF16)
+        forward(spec, x, lengths=lengths, weight=weight, bias=weight, **running)
+        backward(Spec(CHANNEL, eps=1e-5), x, weight, lengths=lengths)
+
+
+def run_loss():
+    """On one rank, since more only lengthen a loop."""
+    x, target = empty(8, 5000, dtype=BF16).requires_grad_(), empty(8, 1, dtype=torch.int64)
+    for weight, smoothing, reduction in (None, 0.0, "mean"), (empty(5000), 0.1, "none"):
+        options = Options(0, -100, smoothing, reduction, F32)
+        FusedLoss.apply(x, target, weight, Exchange(x, None), options).sum().backward()
 
 
 def settings(target, thorough):
@@ -161,10 +191,9 @@ def settings(target, thorough):
         yield from itertools.product((BF16,), MASKS, (True,), (2, 16), (True,))
         yield from itertools.product((F32,), MASKS, (False,), (64,), (False,))
         return
-    if target != "80":  # sm_80 and sm_90 share these four, which halves the suite's longest test
-        yield F16, "coarse", True, 4, True
+    yield F16, "coarse", True, 4, True
+    if target != "90":  # which is the one that every run of the tests compiles for
         yield BF16, "fine", True, 1, True
-    if target != "90":
         yield F32, "none", True, 1, True
         yield BF16, "coarse", False, 1, False
 
@@ -199,6 +228,11 @@ def describe(compiled, arguments):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
+        if view and view.FULL and view.RULE == CENTRED:  # straight code, which runs once
+            code = subprocess.check_output([command[0], "-sass", cubin.name], text=True)
+            instructions = len(re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP)\S", code))
+            elements = view.LINES.value * view.BLOCK.value * len(view.PIECES)
+            facts["per element"] = instructions * 32 * compiled.metadata.num_warps / elements
     facts["spills"] = int(re.search(r"STACK:(\d+)", usage)[1])
     facts["registers"] = int(re.search(r"REG:(\d+)", usage)[1])
     return facts
@@ -239,7 +273,14 @@ def main():
     parser.add_argument("--thorough", action="store_true")
     options, case = parser.parse_args(), {}
     with compiling_for(options.target, lambda facts: print(json.dumps(case | facts), flush=True)):
+        for width in 768, 4096:
+            case.update(case=f"layer norm {width}")
+            run_layer_norm(BF16, width)
+        case.update(case="sequences")
+        run_sequences()
+        case.update(case="the rest")
         run_the_rest()
+        run_loss()
         chosen = settings(options.target, options.thorough)
         for setting, strided in itertools.product(chosen, (False, True)):
             case.update(case=repr(setting), aligned=setting[2])

@@ -56,6 +56,37 @@ def test_what_they_cannot_serve_is_refused(options, reason):
 
 @pytest.mark.skipif("config.getoption('--cuda')", reason="`make bench-gpu` is the real thing")
 def test_the_benchmark_runs():
-    options = "--device cpu --megabytes 0.001 --shapes 1 --steps 1 --seconds 0 --dtypes float32"
-    table = run("-m", "benchmarks.gpu", "rms", "--quick", *options.split(), TRITON_INTERPRET="1")
-    assert "| rms 2×768 float32" in table
+    options = "--device cpu --match RMS.*.1×1×4096 --steps 1 --seconds 0 --dtypes float32 --quick"
+    table = run("-m", "benchmarks.gpu", *options.split(), TRITON_INTERPRET="1")
+    assert "| RMSNorm 1×1×4096, Llama-7B decode, training" in table
+
+
+@pytest.mark.skipif("config.getoption('--cuda')", reason="it brings a driver of its own")
+def test_direct_launches_hand_the_driver_what_triton_would():
+    """Triton's real launcher parses them. Every tensor is kept, so its address is its own."""
+    program = """
+import torch, triton, isonorm
+from torch.utils._pytree import tree_flatten
+from benchmarks.stub_driver import stub_gpu
+
+def arguments_of(x, layer):
+    calls.clear()
+    y = layer(x)
+    grads = torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
+    known = [t.data_ptr() for t in (x, y, *layer.parameters(), *grads)]
+    def plain(value):
+        value = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        if type(value) is int and value > 1 << 32:
+            return known.index(value) if value in known else "scratch"
+        return value
+    return [[*call[:8], *map(plain, tree_flatten(call[-1])[0])] for call in calls]
+
+with stub_gpu() as launches:
+    utils, calls, layer = triton.runtime.driver.active.utils, [], isonorm.LayerNorm(64)
+    real, utils.launch = utils.launch, lambda *call: (calls.append(call), real(*call))
+    first, second = (arguments_of(torch.randn(2, 64).requires_grad_(), layer) for _ in range(2))
+    assert not any(map(torch.is_tensor, tree_flatten([call[-1] for call in calls])[0]))
+    assert first == second, (first, second)
+    print(launches.value)
+"""
+    assert run("-c", program) == "6\n"

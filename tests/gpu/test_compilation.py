@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from isonorm._kernels import triton as backend
+import isonorm
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif("config.getoption('--cuda')", reason="the GPU compiles for itself")
@@ -26,14 +26,14 @@ def compiled_for(target, thorough):
 
 @pytest.fixture(params=["80", "90", "100", "gfx942"])
 def variants(request):
-    thorough, is_usual = request.config.getoption("--thorough"), request.param in ("80", "90")
+    thorough, is_usual = request.config.getoption("--thorough"), request.param == "90"
     if not (thorough or is_usual):
         pytest.skip("runs only with --thorough")
     return compiled_for(request.param, thorough and is_usual)
 
 
 def test_no_kernel_is_left_out(variants):
-    sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(isonorm.__file__).parent.rglob("*.py"))
     names = {source.partition("(")[0] for source in sources.split("\n@kernel\ndef ")[1:]}
     assert {variant["kernel"] for variant in variants} == names
 
@@ -56,6 +56,22 @@ def test_aligned_data_is_loaded_16_bytes_at_a_time(variants):
 
 def test_no_atomics_and_no_float64_near_the_data(variants):
     assert [variant for variant in variants if variant["atomics"] or variant.get("float64")] == []
+
+
+@pytest.mark.parametrize("width", [768, 4096])
+def test_layer_norm_takes_few_instructions_per_element(width, request):
+    variants = compiled_for("90", request.config.getoption("--thorough"))
+    forward, backward = (
+        variant["per element"]
+        for variant in variants
+        if variant["case"] == f"layer norm {width}" and "per element" in variant
+    )
+    assert forward <= 22
+    assert backward <= 32
+
+
+def test_sequences_of_any_length_compile_few_variants(variants):
+    assert 0 < sum(variant["case"] == "sequences" for variant in variants) <= 12
 
 
 def test_other_sizes_of_one_tile_do_not_recompile(variants):

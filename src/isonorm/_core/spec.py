@@ -29,7 +29,7 @@ class Spec(NamedTuple):
     dims: tuple[int, ...] = ()  # that a row or a softmax spans, ascending and non-negative
     groups: int | None = None  # of a channel norm. None is a statistic per channel of the batch
     rule: int = CENTRED
-    eps: float = 0.0
+    eps: float = 0  # a compiler makes a float symbolic, and cannot share one between Functions
     stages: int = REDUCE | APPLY
     frozen: bool = False  # the statistics are the running ones, and constants in backward
     momentum: float | None = None  # None is a cumulative average over `batches`

@@ -34,6 +34,18 @@ def computed_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+_LACK_FLOAT64 = ("mps",)
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """Float64, except on a device that lacks it."""
+    return torch.float32 if device.type in _LACK_FLOAT64 else torch.float64
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor.device))
+
+
 def narrowed(statistics: Tensor) -> Tensor:
     """A norm's float64 statistics, in float32."""
     count, mean, std, rstd = statistics.float()

@@ -3,13 +3,10 @@
 import functools
 import importlib
 import importlib.util
-import warnings
 from types import ModuleType
 
 import torch
 from torch.torch_version import TorchVersion
-
-from isonorm._core.torch_internals import evaluated_while_compiling
 
 from . import cpu
 
@@ -18,21 +15,24 @@ _OLDEST_TRITON, _OLDEST_GPU = "3.6", (8, 0)
 
 class _Backends(dict[str, ModuleType]):
     def __missing__(self, name: str) -> ModuleType:
-        self[name] = importlib.import_module(f"{__package__}.{name}")
+        self[name] = importlib.import_module(
+            "isonorm._fallback" if name == "fallback" else f"{__package__}.{name}"
+        )
         return self[name]
 
 
 KERNELS = _Backends(cpu=cpu)
 
 
-@evaluated_while_compiling
 def obstacle_for(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a backend's kernels cannot take such an input, if they cannot."""
     if backend == "cpu":
         return cpu.OBSTACLE if device.type == "cpu" else f"the input is on {device}"
+    if device.type == "meta":
+        return "the input is on meta"
     if dtype == torch.float64:
         return "they take float32, bfloat16 and float16, and the input is float64"
-    return triton_obstacle(device)
+    return triton_obstacle(device) if backend == "triton" else None
 
 
 @functools.cache
@@ -54,7 +54,5 @@ def triton_obstacle(device: torch.device) -> str | None:
             return f"they need compute capability {_OLDEST_GPU} or later"
         triton.runtime.driver.active.get_current_target()  # builds its driver, with a C compiler
     except Exception as error:
-        obstacle = f"Triton failed to start: {error!r}"
-        warnings.warn(f"isonorm runs {device} on its slower reference. {obstacle}", stacklevel=1)
-        return obstacle
+        return f"Triton failed to start: {error!r}"
     return None

@@ -21,8 +21,8 @@ if _HUGE_PAGES is not None:
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def output_like(x: Tensor) -> Tensor:
-    return _on_huge_pages(torch.empty_like(x))
+def output_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _on_huge_pages(torch.empty_like(x, dtype=dtype))
 
 
 def _on_huge_pages(tensor: Tensor) -> Tensor:

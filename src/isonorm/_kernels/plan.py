@@ -26,7 +26,7 @@ from isonorm._core.spec import (
     parameter_shape,
     table_shape,
 )
-from isonorm._core.statistics import computed_dtype, narrowed, widened
+from isonorm._core.statistics import computed_dtype, narrowed, wide_dtype, widened
 
 from .backends import KERNELS
 from .cache import arranger, picker, remember, variants_of
@@ -60,10 +60,10 @@ def parameter_dtype(operands: Operands) -> torch.dtype:
     return dtype if is_same else computed_dtype(dtype)
 
 
-def table_dtype(spec: Spec, backend: str) -> torch.dtype:
+def table_dtype(spec: Spec, backend: str, device: torch.device) -> torch.dtype:
     """What is saved for backward is the backend's own. A stage's table goes to other ranks."""
     is_own = spec.stages & APPLY or spec.family == MERGE
-    return KERNELS[backend].TABLE_DTYPE if is_own else torch.float64
+    return KERNELS[backend].TABLE_DTYPE if is_own else wide_dtype(device)
 
 
 class Plan:
@@ -83,7 +83,7 @@ class Plan:
             self.copies["lengths"] = forms["lengths"] = _mask_form(problem, x)
             forms = {"mask" if name == "lengths" else name: form for name, form in forms.items()}
         results = {"out": forms["x"]} if spec.stages & APPLY else {}
-        results |= _table_forms(problem, x, table_dtype(spec, backend))
+        results |= _table_forms(problem, x, table_dtype(spec, backend, x.device))
 
         self.operands, self.results = list(given), list(results)
         self._present = picker([Operands._fields.index(name) for name in given])

@@ -21,7 +21,7 @@ from isonorm._core.spec import (
     Spec,
     parameter_shape,
 )
-from isonorm._core.statistics import widened
+from isonorm._core.statistics import wide_dtype, widened
 from isonorm._core.torch_internals import is_watched
 from isonorm._kernels.cache import Variants, arranger, picker, remember
 from isonorm._kernels.plan import Plan, parameter_dtype, plan_for
@@ -60,7 +60,7 @@ def as_op(spec: Spec, operands: Operands, backend: str) -> Tensor | None:
     if not spec.stages & TRACK:
         return registered.call(spec, operands, backend).out
     results = registered.call(spec, Operands(*operands[:5]), backend)
-    reference.track(spec, operands, widened(results.table))
+    reference.track(spec, operands, widened(results.table, wide_dtype(operands.x.device)))
     return results.out
 
 

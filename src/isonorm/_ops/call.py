@@ -62,7 +62,7 @@ def prepared(check: Callable[..., Call | Tensor]) -> Callable[..., Tensor]:
             return checked
         spec, given = checked
         operands = _with_checked_padding(spec, given)
-        found = route(*operands)
+        found = route(spec.family, *operands)
         if found is None:
             return reference.compute(spec, operands).out
         if found.as_op:

@@ -39,7 +39,7 @@ def unpacked(arguments: Sequence[Any]) -> tuple[Spec, Operands, str]:
 
 def _blank_results(*arguments: Any) -> tuple[Tensor, ...]:
     spec, (x, *_), backend = unpacked(arguments)
-    dtype = table_dtype(spec, backend) if spec.stages & RECORD else x.dtype
+    dtype = table_dtype(spec, backend, x.device) if spec.stages & RECORD else x.dtype
     table = table_shape(spec, x.shape, dtype, spec.backward) if spec.stages & RECORD else 0
     parameter = 0 if spec.parameter_grads is None else parameter_shape(spec, x.shape)
     return (

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -15,7 +16,9 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.values import surely
 from isonorm._kernels.backends import obstacle_for
 
-_BACKENDS = ("reference", "cpu", "triton")
+from .selfcheck import fault_of
+
+_BACKENDS = ("reference", "cpu", "triton", "fallback")
 
 
 class _Choice(threading.local):
@@ -30,14 +33,15 @@ chosen = _Choice()
 def use_backend(name: str) -> Iterator[None]:
     """Run the calls that this thread makes inside the block on one backend.
 
-    A call that the named kernels cannot serve raises, where it would otherwise fall back to the
-    reference. Backward runs where its forward ran. Higher derivatives always use the reference.
+    A call that the named kernels cannot serve raises, where it would otherwise run in plain
+    torch. Backward runs where its forward ran. Higher derivatives always use the reference.
     Activation checkpointing and the heads run forward again, so call their backward inside the
     block too.
 
     Args:
-        name: "reference" (plain torch), "cpu" or "triton". The Triton kernels take CUDA tensors,
-            or CPU tensors in their interpreter if `TRITON_INTERPRET=1` is set.
+        name: "cpu" or "triton", for those kernels. "fallback" is the plain torch in float32 that
+            devices without them use, and "reference" is the specification, in float64. The Triton
+            kernels take CUDA tensors, or CPU tensors if `TRITON_INTERPRET=1` is set.
 
     >>> import isonorm
     >>> with isonorm.use_backend("reference"):
@@ -62,28 +66,46 @@ class Route(NamedTuple):
     as_op: bool  # a compiler or a dispatch mode is watching, and must see a registered op
 
 
-def route(x: Tensor, *others: Tensor | None, obstacle: str | None = None) -> Route | None:
-    """The kernels for a call on these tensors, or None for the reference.
+def route(family: str, x: Tensor, *others: Any, obstacle: str | None = None) -> Route | None:
+    """The backend for a call of this family on these tensors, or None for the reference.
 
     `obstacle` is the caller's own reason, if it has one, why no kernel can serve.
     """
     name, compiling = chosen.backend, torch.compiler.is_dynamo_compiling()
     if name == "reference":
         return None
-    backend = name or ("triton" if x.is_cuda else "cpu")
-    obstacle = (
-        obstacle or _obstacle(compiling, x, others) or obstacle_for(backend, x.device, x.dtype)
-    )
-    if obstacle is not None:
-        if name is None:
-            return None
+    backend, obstacle = name, obstacle or _obstacle(compiling, x, others)
+    if obstacle is None:
+        backend, obstacle = _backend_for(name, family, x.device, x.dtype)
+    if obstacle is not None and name not in (None, "fallback"):
         raise RuntimeError(
             f"the {name} kernels cannot serve this call: {obstacle}. "
-            "Outside use_backend() it runs on the reference."
+            "Outside use_backend() it runs in plain torch."
         )
-    if surely(x.numel() == 0):
+    if obstacle is not None or backend is None or surely(x.numel() == 0):
         return None
     return Route(backend, compiling or torch_internals.dispatch_mode_active())
+
+
+@torch_internals.evaluated_while_compiling
+def _backend_for(
+    name: str | None, family: str, device: torch.device, dtype: torch.dtype
+) -> tuple[str, str | None]:
+    """The backend of that name or else the device's own, and why it cannot serve if it cannot."""
+    backend = name or ("cpu" if device.type == "cpu" else "triton")
+    obstacle = obstacle_for(backend, device, dtype)
+    if backend == "triton" and obstacle is None:
+        obstacle = fault_of(family, device)
+    if name or backend == "cpu" or obstacle is None or obstacle_for("fallback", device, dtype):
+        return backend, obstacle
+    if device not in _warned:
+        _warned.add(device)
+        message = f"isonorm runs {device} in plain torch, which is slower than Triton: {obstacle}."
+        warnings.warn(message, stacklevel=2)
+    return "fallback", None
+
+
+_warned: set[torch.device] = set()
 
 
 def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:

@@ -82,7 +82,7 @@ def normalize(
     mask = None if mask is None else checked_mask(x, mask)
     if x.dim() == 0:
         return normalize(x[None], None if mask is None else mask[None], p, 0, eps, eps_mode)[0]
-    route(x, obstacle=f"they normalize real input with p=2, not {x.dtype} with p={p}")
+    route(ROW, x, obstacle=f"they normalize real input with p=2, not {x.dtype} with p={p}")
     return reference.normalize(x, mask, None, None, dims, rule, eps, p)
 
 

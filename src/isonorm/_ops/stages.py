@@ -12,6 +12,7 @@ from isonorm import _reference as reference
 from isonorm._core.spec import (
     APPLY,
     CHANNEL,
+    MERGE,
     RECORD,
     REDUCE,
     RUNNING,
@@ -20,7 +21,8 @@ from isonorm._core.spec import (
     Operands,
     Spec,
 )
-from isonorm._core.statistics import COUNT, computed_dtype, groups_of
+from isonorm._core.statistics import COUNT, computed_dtype, groups_of, merged_moments, widened
+from isonorm._kernels.plan import parameter_dtype
 
 from .autograd import run
 from .routing import Route, route
@@ -44,7 +46,9 @@ def grad_sums(chosen: Route | None, operands: Operands) -> tuple[Tensor, Tensor,
         groups=_groups(operands),
         stages=REDUCE | RECORD,
         backward=True,
-        parameter_grads=computed_dtype(operands.x.dtype),
+        parameter_grads=computed_dtype(operands.x.dtype)
+        if operands.weight is None
+        else parameter_dtype(operands),
     )
     return run(spec, operands, chosen)[1:]
 
@@ -60,12 +64,26 @@ def _groups(operands: Operands) -> int | None:
     return groups_of(operands.statistics)
 
 
+def merge(tables: Tensor, spec: Spec, like: Tensor) -> Tensor:
+    """The statistics of all ranks' tables together: in float64, or else the backend's own.
+
+    Ranks must agree, so the route depends on nothing about the input but its dtype and device.
+    """
+    chosen = route(CHANNEL, like.new_empty(1), tables)
+    if chosen is None or chosen.backend != "triton" or chosen.as_op or not tables.numel():
+        return merged_moments(tables, spec.eps)
+    spec = Spec(MERGE, eps=spec.eps, stages=RECORD | spec.stages & TRACK)
+    return run(spec, Operands(tables), chosen)[1]
+
+
 def track(spec: Spec, operands: Operands, statistics: Tensor, always_count: bool) -> None:
-    """Update running statistics by a route that does not depend on the input: ranks must agree."""
+    """Update running statistics, again by a route that does not depend on the input."""
     running: Any = operands[5:8]
-    (mean, var, batches), chosen = running, route(*running, statistics)
+    (mean, var, batches), chosen = running, route(CHANNEL, *running, statistics)
     if chosen is None or chosen.as_op or (always_count and not statistics[COUNT, 0]):
-        reference.channel.track(statistics, mean, var, batches, spec.momentum, always_count)
+        reference.channel.track(
+            widened(statistics), mean, var, batches, spec.momentum, always_count
+        )
     else:
         spec = Spec(RUNNING, stages=TRACK, momentum=spec.momentum)
         run(spec, Operands(statistics, None, None, None, None, *running), chosen)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.spec import Operands
-from isonorm._core.statistics import merged_exponentials
+from isonorm._core.statistics import merged_exponentials, wide
 from isonorm._ops import stages
 from isonorm._ops.autograd import backward_route
 from isonorm._reference.common import nonzero, select
@@ -47,7 +47,7 @@ def cross_entropy_of_rows(
     """The loss of each row, from the tables of all ranks. `weights` is each rank's Σ weight."""
     peak, mass = merged_exponentials(peaks, masses)
     log_mass = nonzero(mass).log()
-    at_target, spread = (1 - smoothing) * target_weight, smoothing / classes.clamp_min(1).double()
+    at_target, spread = (1 - smoothing) * target_weight, smoothing / wide(classes.clamp_min(1))
     losses = at_target * (peak - logit + log_mass) if smoothing < 1 else torch.zeros_like(peak)
     if smoothing > 0:
         # Each rank measured its gaps from its own peak, or from 0 if it has no finite logit.
@@ -67,25 +67,31 @@ class CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, valid, index, owned, logit, *rest = ctx.saved_tensors
-        peak, _, whole, at_target, spread = terms = Terms(*rest)
-        dim, smoothed, chosen, group = ctx.settings
-        grad = collectives.share(grad, group)
-        if torch.is_grad_enabled():
-            per_class = (
-                spread if weight is None else spread * weight.view(-1, *[1] * (x.dim() - dim - 1))
-            )
-            dx = probabilities(x, valid, dim, peak, 0.0, group) * whole - per_class
-            if x.shape[dim] > 0:
-                dx = dx.scatter_add(dim, index, torch.where(owned, -at_target, 0.0))
-            return select(valid, dx * grad).to(x.dtype), *[None] * 12
+        tensors = ctx.saved_tensors
+        saved = *tensors[:6], Terms(*tensors[6:])
+        return logits_gradient(grad, saved, ctx.settings), *[None] * 12
 
-        chosen = backward_route(chosen, grad)
-        scale, offset = terms.factors(grad)
-        operands = Operands(x, valid, weight=weight if smoothed else None)
-        dx = stages.distribute(chosen, operands, dim, peak, scale, offset if smoothed else None)
-        if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
-            own_weight = 1.0 if weight is None else weight.take(index)
-            entry = terms.target_gradient(grad, logit, own_weight).to(x.dtype)
-            dx.scatter_(dim, index, torch.where(owned, entry, dx.gather(dim, index)))
-        return dx, *[None] * 12
+
+def logits_gradient(grad: Tensor, saved: tuple[Any, ...], settings: tuple[Any, ...]) -> Tensor:
+    """From the gradient of each row's loss."""
+    (x, weight, valid, index, owned, logit, terms), (dim, smoothed, chosen, group) = saved, settings
+    peak, _, whole, at_target, spread = terms
+    grad = collectives.share(grad, group)
+    if torch.is_grad_enabled():
+        per_class = (
+            spread if weight is None else spread * weight.view(-1, *[1] * (x.dim() - dim - 1))
+        )
+        dx = probabilities(x, valid, dim, peak, 0.0, group) * whole - per_class
+        if x.shape[dim] > 0:
+            dx = dx.scatter_add(dim, index, torch.where(owned, -at_target, 0.0))
+        return select(valid, dx * grad).to(x.dtype)
+
+    chosen = backward_route(chosen, grad)
+    scale, offset = terms.factors(grad)
+    operands = Operands(x, valid, weight=weight if smoothed else None)
+    dx = stages.distribute(chosen, operands, dim, peak, scale, offset if smoothed else None)
+    if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
+        own_weight = 1.0 if weight is None else weight.take(index)
+        entry = terms.target_gradient(grad, logit, own_weight).to(x.dtype)
+        dx.scatter_(dim, index, torch.where(owned, entry, dx.gather(dim, index)))
+    return dx

@@ -4,6 +4,7 @@ A rank that raised by itself would leave the others waiting. So it keeps its err
 the collective with a blank table, and sends the message along.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from isonorm._core import collectives, torch_internals, values
 from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import wide, wide_dtype
 
 # What checking a call's arguments can raise.
 FAULTS = (TypeError, ValueError, IndexError, RuntimeError)
 
-# A header is a fault flag, the input's dtype, the settings, and the bytes of an error message.
-_SETTINGS, _MESSAGE = slice(2, 16), slice(16, 64)
+# A header is 1 if the rank has no fault, the input's dtype, the settings, and an error's message.
+FACTS, HEADER = 16, 64
 _MAX_DIMS = 16
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
@@ -36,30 +38,57 @@ class Exchange:
         self.x, self.group = x, group
         self.error: Exception | None = None
         self.settings: dict[str, float] = {}
-        self._unread: list[Tensor] = []
+        self._ok: Tensor | None = None  # the checks that could not be read
 
     def require(self, ok: Tensor, culprits: Tensor, rule: str, fix: str) -> None:
         """`values.require`, except that a check which cannot be read now travels as a flag."""
         if values.values_at_hand(ok):
             values.require(ok, culprits, rule, fix)
         else:
-            self._unread.append(~ok.all())
+            self._ok = ok.all() if self._ok is None else ok.all() & self._ok
 
     def gather(self, *tables: Tensor | Sequence[float], wait: bool = False) -> list[Tensor]:
-        """All ranks' tables in one collective, each as float64 with the rank as a new first dim.
+        """All ranks' tables in one collective, each wide and with the rank as a new first dim.
 
         Raises if any rank has an error, or another dtype or settings. Off the CPU that is an
-        asynchronous assertion, unless the caller is going to `wait` for the device anyway.
+        asynchronous assertion, unless the caller will `wait` for the tables to reach the CPU.
         """
-        device, parts = self.x.device, [self._header(), *tables]
-        pieces = [
-            part.detach().double()
+        pieces = self.pieces(*tables, place=_copied if wait else _constant)
+        gathered = self.send(pieces)
+        return self.received(gathered.cpu() if wait else gathered, pieces, wait)
+
+    def pieces(self, *tables: Tensor | Sequence[float], place: Any = None) -> list[Tensor]:
+        """The header, and the tables as tensors."""
+        facts = [self.error is None, _DTYPE_CODES[self.x.dtype], *self.settings.values()]
+        header, *pieces = (
+            wide(part.detach())
             if isinstance(part, Tensor)
-            else torch.tensor(part, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
-            for part in parts
-        ]
-        gathered = collectives.gather(torch.cat([piece.flatten() for piece in pieces]), self.group)
-        gathered = self._checked(gathered, wait)
+            else (place or _constant)(part, self.x.device)
+            for part in (facts + [0] * (HEADER - len(facts)), *tables)
+        )
+        if self.error is not None:
+            header = header.clone()
+            room = header[FACTS:].view(torch.uint8)
+            text = list(str(self.error).encode()[: len(room)])
+            room[: len(text)] = torch.tensor(text, device="cpu")
+        return [header, *pieces]
+
+    def send(self, pieces: list[Tensor]) -> Tensor:
+        """(ranks, all their numbers), unchecked."""
+        header, *tables = (piece.flatten() for piece in pieces)
+        is_unread = self._ok is not None and self.error is None
+        start = [self._ok.view(1), header[1:]] if is_unread else [header]  # type: ignore[union-attr]
+        return collectives.gather(torch.cat([*start, *tables]), self.group)
+
+    def received(self, gathered: Tensor, pieces: list[Tensor], wait: bool = False) -> list[Tensor]:
+        if wait or self.error is not None or values.values_at_hand(gathered):
+            self._check(gathered)
+        else:
+            ok = (gathered[:, :FACTS] == pieces[0][:FACTS]).all()
+            torch_internals.assert_async(
+                ok, "a rank has a bad mask, length or argument, or another dtype or settings."
+            )
+            gathered = torch.where(ok, gathered, 0.0)  # so that no state changes meanwhile
         columns = gathered.split([piece.numel() for piece in pieces], dim=1)
         return [c.view(len(c), *p.shape) for c, p in zip(columns[1:], pieces[1:], strict=True)]
 
@@ -78,39 +107,38 @@ class Exchange:
             )
         return [shape[dim] for shape in shapes], any(flag for (flag,) in flags)
 
-    def _header(self) -> Tensor:
-        numbers = [self.error is not None, _DTYPE_CODES[self.x.dtype], *self.settings.values()]
-        numbers += [0] * (_MESSAGE.stop - len(numbers))
-        header = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        if self.error is not None:
-            room = header[_MESSAGE].view(torch.uint8)
-            text = list(str(self.error).encode()[: len(room)])
-            room[: len(text)] = torch.tensor(text, device="cpu")
-        header = header.to(self.x.device, non_blocking=True)
-        if self._unread:
-            header = torch.cat([header[:1] + torch.stack(self._unread).any(), header[1:]])
-        return header
-
-    def _checked(self, gathered: Tensor, wait: bool) -> Tensor:
+    def _check(self, gathered: Tensor) -> None:
         if self.error is not None and len(gathered) == 1:
             raise self.error
-        facts = gathered[:, : _SETTINGS.stop]
-        if not (wait or self.error is not None or values.values_at_hand(gathered)):
-            ok = (facts == facts[0]).all() & (facts[0, 0] == 0)
-            torch_internals.assert_async(
-                ok, "a rank has a bad mask, length or argument, or another dtype or settings."
-            )
-            return torch.where(ok, gathered, 0.0)  # so that no state changes meanwhile
-        faults, dtypes, *settings = zip(*facts.tolist(), strict=True)
-        for rank, fault in enumerate(faults):
-            if fault:
-                text = bytes(gathered[rank, _MESSAGE].view(torch.uint8).tolist()).rstrip(b"\0")
+        oks, dtypes, *settings = zip(*gathered[:, :FACTS].tolist(), strict=True)
+        for rank, ok in enumerate(oks):
+            if not ok:
+                text = bytes(gathered[rank, FACTS:HEADER].view(torch.uint8).tolist()).rstrip(b"\0")
                 message = text.decode(errors="ignore") or "a bad mask, length or target."
                 raise ArgumentError(f"on rank {rank}: {message}") from self.error
         _require_equal("the input's dtype", [_DTYPES[int(code)] for code in dtypes])
         for name, column in zip(self.settings, settings, strict=False):
             _require_equal(name, column)
-        return gathered
+
+
+def _constant(numbers: Sequence[float], device: torch.device) -> Tensor:
+    """Numbers on the device. They are copied there once, so that a CUDA graph can hold the call."""
+    if torch_internals.is_watched() or torch.compiler.is_compiling():
+        return _copied(numbers, device)
+    tensor = _kept(tuple(numbers), device)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _captured[id(tensor)] = tensor  # a graph keeps its address, and not the tensor
+    return tensor
+
+
+def _copied(numbers: Sequence[float], device: torch.device, waits: bool = False) -> Tensor:
+    tensor = torch.tensor(numbers, dtype=wide_dtype(device), device="cpu")
+    return tensor.to(device, non_blocking=not waits)
+
+
+# A later call may be on another stream, so this copy must be complete.
+_kept = functools.lru_cache(maxsize=1024)(functools.partial(_copied, waits=True))
+_captured: dict[int, Tensor] = {}
 
 
 def _require_equal(name: str, found: Sequence[Any]) -> None:

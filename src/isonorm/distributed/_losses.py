@@ -6,7 +6,8 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import computed_dtype
+from isonorm._core.spec import SOFTMAX
+from isonorm._core.statistics import computed_dtype, wide
 from isonorm._core.torch_internals import transform_active
 from isonorm._ops import stages
 from isonorm._ops.autograd import needs_grad
@@ -17,6 +18,7 @@ from isonorm._reference.common import nonzero, select
 from . import _shards as shards
 from ._cross_entropy import CrossEntropy, cross_entropy_of_rows
 from ._exchange import FAULTS, Exchange
+from ._fused_loss import FusedLoss, Options, is_fused
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -101,7 +103,7 @@ def _loss(
         if weight is not None:
             _check_weight(x, dim, weight)
         shards.check_offset(class_offset)
-        chosen = route(x, target, weight) if of_logits else None
+        chosen = route(SOFTMAX, x, target, weight) if of_logits else None
     except FAULTS as error:
         exchange.error = error
     offset = shards.resolve_offset(exchange, dim, class_offset)
@@ -111,16 +113,20 @@ def _loss(
         target, weight, chosen = x.new_zeros(rows, dtype=torch.int64), None, None
         ignore_index, smoothing = 0, 0.0
 
+    if is_fused(x, chosen):
+        options = Options(offset, ignore_index, float(smoothing), reduction, loss_dtype(x))
+        return FusedLoss.apply(x, target, weight, exchange, options)
+
     valid, width = target != ignore_index, x.shape[dim]
     picked = shards.pick(x.detach() if of_logits else x, dim, target, offset, valid)
-    target_weight = picked.owned.double()
+    target_weight = wide(picked.owned)
     if weight is not None and width > 0:
-        target_weight = torch.where(picked.owned, weight.double().take(picked.column), 0.0)
+        target_weight = torch.where(picked.owned, wide(weight).take(picked.column), 0.0)
     local = [target, picked.value, target_weight]
     if of_logits:
         local += stages.reduce(chosen, x.detach(), valid, dim, weight, smoothing > 0).unbind()
 
-    all_weight = [width] if weight is None else weight.double().sum(0, keepdim=True)
+    all_weight = [width] if weight is None else wide(weight).sum(0, keepdim=True)
     found, weights, targets, values, target_weights, *softmax = exchange.gather(
         [offset, width], all_weight, *local
     )
@@ -129,7 +135,7 @@ def _loss(
 
     value, target_weight = values.sum(0), target_weights.sum(0)
     if not of_logits:
-        losses = -target_weight * collectives.sum_once(picked.value.double(), group, value)
+        losses = -target_weight * collectives.sum_once(wide(picked.value), group, value)
     else:
         losses, terms = cross_entropy_of_rows(
             value, target_weight, weights, classes, smoothing, *softmax

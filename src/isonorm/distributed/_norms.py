@@ -8,9 +8,10 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
+from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, channel_mask, checked_padding
-from isonorm._core.spec import Operands, Spec
-from isonorm._core.statistics import COUNT, merged_moments
+from isonorm._core.spec import CHANNEL, Operands, Spec
+from isonorm._core.statistics import COUNT, wide_dtype, widened
 from isonorm._core.torch_internals import function_output
 from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
@@ -94,7 +95,7 @@ def batch_norm(
         return channel.batch_norm(
             x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps
         )
-    exchange, chosen = Exchange(x, group), None
+    exchange, chosen = _exchange_for(x, group), None
     try:
         operands = Operands(x, mask, lengths, weight, bias, mean, var, batches)
         spec, operands = channel.checked_batch_norm(operands, True, momentum, eps)
@@ -109,7 +110,7 @@ def batch_norm(
 
     is_padded = mask is not None or lengths is not None
     tables, masked, wanted = exchange.gather(local, [is_padded], [needs_grad(x)])
-    statistics = merged_moments(tables, eps)
+    statistics = stages.merge(tables, spec, x)
     unmasked = values_at_hand(masked) and not masked.any()
     if unmasked and statistics[COUNT, :1].tolist() == [1]:
         raise channel.too_few("value per channel", "1 over all ranks")
@@ -133,7 +134,7 @@ def group_norm(
 ) -> Tensor:
     if collectives.world_size(group) == 1:
         return channel.group_norm(x, mask, lengths, weight, bias, groups, eps)
-    exchange, chosen = Exchange(x, group), None
+    exchange, chosen = _exchange_for(x, group), None
     try:
         operands = Operands(x, mask, lengths, weight, bias)
         spec, operands = channel.checked_group_norm(operands, groups, eps)
@@ -143,7 +144,7 @@ def group_norm(
         rows = len(x) * max(groups, 0) if x.dim() > 0 and isinstance(groups, int) else 0
         exchange.error, local = error, _blank(x, rows)
     tables, wanted = exchange.gather(local, [needs_grad(x)])
-    statistics = merged_moments(tables, eps)
+    statistics = stages.merge(tables, spec, x)
     x = _joining_backward(operands.x, wanted)
     return _Norm.apply(x, *operands[1:5], statistics, eps, chosen, group)
 
@@ -152,13 +153,23 @@ rule(batch_norm)(padded_norms.channel_norm)
 rule(group_norm)(padded_norms.per_sample_norm)
 
 
+def _exchange_for(x: Tensor, group: Group) -> Exchange:
+    exchange = Exchange(x, group)
+    if wide_dtype(x.device) != torch.float64:
+        raise ArgumentError(
+            f"ranks merge their statistics in float64: got an input on {x.device}, which has none. "
+            "Use a norm that is not synced."
+        )
+    return exchange
+
+
 def _local_moments(
     exchange: Exchange, spec: Spec, operands: Operands
 ) -> tuple[Operands, Route | None, Tensor]:
     """The operands with their padding checked, their route, and this rank's statistics."""
     x, mask, lengths, *others = operands
     operands = Operands(x, *checked_padding(x, mask, lengths, (1,), exchange.require), *others)
-    chosen = route(*operands[:5])
+    chosen = route(CHANNEL, *operands[:5])
     return operands, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
 
 
@@ -171,6 +182,10 @@ def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
 
 def _blank(x: Tensor, rows: int) -> Tensor:
     return torch.zeros(4, rows, dtype=torch.float64, device=x.device)
+
+
+def _for(chosen: Route | None, statistics: Tensor) -> Tensor:
+    return widened(statistics) if chosen is None else statistics
 
 
 class _Norm(torch.autograd.Function):
@@ -191,7 +206,7 @@ class _Norm(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, mask, lengths, weight, statistics)
         ctx.settings = eps, chosen, group, None if bias is None else bias.shape
-        operands = Operands(x, mask, lengths, weight, bias, statistics=statistics)
+        operands = Operands(x, mask, lengths, weight, bias, statistics=_for(chosen, statistics))
         return function_output(stages.apply(chosen, operands))
 
     @staticmethod
@@ -206,21 +221,23 @@ class _Norm(torch.autograd.Function):
                 return reference.refine(
                     x,
                     channel_mask(x, mask, lengths),
-                    statistics,
+                    widened(statistics),
                     weight,
                     bias,
                     eps,
                     lambda t: collectives.sum_shared(t, group),
                 )
 
-            bias = statistics.new_zeros(bias_shape) if for_bias else None
+            bias = x.new_zeros(bias_shape, dtype=torch.float64) if for_bias else None
             dx, dw, db = differentiate(norm, (x, weight, bias), (True, for_weight, for_bias), grad)
             return dx if for_input else None, None, None, dw, db, *[None] * 4
 
         chosen = backward_route(chosen, grad)
-        operands = Operands(x, mask, lengths, weight, grad=grad, statistics=statistics)
+        operands = Operands(
+            x, mask, lengths, weight, grad=grad, statistics=_for(chosen, statistics)
+        )
         projections, dw, db = stages.grad_sums(chosen, operands)
-        projections = collectives.gather(projections, group).sum(0)
+        projections = collectives.gather(projections, group).sum(0, dtype=operands.statistics.dtype)
         return (
             stages.grad_apply(chosen, Operands(*operands[:-2], projections, grad))
             if for_input

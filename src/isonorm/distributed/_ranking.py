@@ -9,6 +9,7 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import wide, wide_dtype
 from isonorm._core.values import require
 from isonorm._ops.checks import check_input, checked_dim
 from isonorm._ops.routing import overridable
@@ -54,7 +55,7 @@ def sharded_accuracy(
     tensor([0.5000, 1.0000])
     """
     correct, counted = count_correct(input, target, topk, ignore_index, class_offset, process_group)
-    return (correct.double() / counted.clamp_min(1)).float()
+    return (wide(correct) / counted.clamp_min(1)).float()
 
 
 @overridable
@@ -136,9 +137,9 @@ def _best(
 def candidates(
     x: Tensor, dim: int, k: int, offset: int, blank: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The k largest values of a shard or a tile, as float64, and their classes, in no order."""
+    """The k largest values of a shard or a tile, widened, and their classes, in no order."""
     shape = (*x.shape[:dim], max(k, 0), *x.shape[dim:][1:])
-    values = torch.full(shape, -torch.inf, dtype=torch.float64, device=x.device)
+    values = torch.full(shape, -torch.inf, dtype=wide_dtype(x.device), device=x.device)
     classes = torch.full_like(values, _NO_CLASS, dtype=torch.int64)
     count = 0 if blank else min(k, x.shape[dim])
     if count > 0:

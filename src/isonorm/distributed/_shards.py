@@ -15,6 +15,10 @@ from isonorm._ops.checks import check_input
 
 from ._exchange import Exchange
 
+# Ranks exchange targets as floats, and float32 counts this far.
+MOST_NARROW_CLASSES = 1 << 24
+NARROW_RULE = f"a device without float64 takes up to {MOST_NARROW_CLASSES} classes"
+
 
 def class_range(num_classes: int, process_group: Group = None) -> range:
     """The classes of this rank, split as `torch.chunk` splits. The last ranks may get none.
@@ -99,7 +103,10 @@ def count_classes(shards: Tensor) -> Tensor:
         "each class_offset must be the number of classes before that shard",
         "Pass class_range(num_classes).start, or leave class_offset out.",
     )
-    return width.sum()
+    total = width.sum()
+    if shards.dtype != torch.float64:
+        require(total <= MOST_NARROW_CLASSES, total, NARROW_RULE, "Use the CPU.")
+    return total
 
 
 def check_targets(targets: Tensor, classes: Tensor, ignore_index: int) -> None:

@@ -9,8 +9,8 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
-from isonorm._core.spec import Operands
-from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._core.spec import SOFTMAX, Operands
+from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._core.torch_internals import function_output
 from isonorm._ops import stages
 from isonorm._ops.autograd import backward_route
@@ -51,7 +51,7 @@ def log_softmax(
         check_input(x)
         (x,) = autocast(x, ("cuda", "xpu", "mps"))
         mask = None if mask is None else checked_mask(x, mask, (), exchange.require)
-        chosen = route(x, mask)
+        chosen = route(SOFTMAX, x, mask)
         local = stages.reduce(chosen, x.detach(), mask, dim, None, False)[:2]
     except FAULTS as error:
         exchange.error, local = error, torch.zeros(2, *row_shape(x, dim), device=x.device)
@@ -91,7 +91,7 @@ class _LogSoftmax(torch.autograd.Function):
         x, mask, peak, mass = ctx.saved_tensors
         dim, extra_mass, chosen, group = ctx.settings
         mask = mass != 0 if mask is None else mask & (mass != 0)  # a row of −inf has no gradient
-        local = select(mask, grad).sum(dim, keepdim=True, dtype=computed_dtype(x.dtype)).double()
+        local = wide(select(mask, grad).sum(dim, keepdim=True, dtype=computed_dtype(x.dtype)))
         if torch.is_grad_enabled():
             pull = collectives.sum_gradient(local, group)
             dx = select(mask, grad - probabilities(x, mask, dim, peak, extra_mass, group) * pull)

@@ -45,7 +45,11 @@ class Round(NamedTuple):
 
 
 def launcher(
-    names: list[str], scratch: dict[str, int], rounds: list[Round], device: torch.device
+    names: list[str],
+    scratch: dict[str, int],
+    rounds: list[Round],
+    device: torch.device,
+    record: Any = Data,
 ) -> Launch:
     """For given tensors of these names, and float32 scratch of these sizes.
 
@@ -57,7 +61,7 @@ def launcher(
         for size in scratch.values()
     ]
     grids = [
-        (one, first, min(one.programs - first, MOST_PROGRAMS), _pointers_of(one, names))
+        (one, first, min(one.programs - first, MOST_PROGRAMS), _pointers_of(one, names, record))
         for one in rounds
         for first in range(0, one.programs, MOST_PROGRAMS)
     ]
@@ -68,7 +72,7 @@ def launcher(
         ready = []
         with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
             for one, first, programs, pointers_of in grids:
-                data = Data(*pointers_of((*tensors, None)))
+                data = record(*pointers_of((*tensors, None)))
                 compiled = one.kernel[(programs,)](first, one.sizes, data, **_options(one, device))
                 if hasattr(compiled, "packed_metadata"):
                     head = compiled.function, compiled.packed_metadata, None, None, None
@@ -95,10 +99,10 @@ def launcher(
     return launch
 
 
-def _pointers_of(one: Round, names: list[str]) -> Callable[[Any], Any]:
-    """From the values of the names and then a None, to the fields of `Data`."""
+def _pointers_of(one: Round, names: list[str], record: Any) -> Callable[[Any], Any]:
+    """From the values of the names and then a None, to the fields of the record."""
     sources = {entry.split("=")[0]: entry.split("=")[-1] for entry in one.pointers.split()}
-    return arranger(names, [sources.get(field) for field in Data._fields])
+    return arranger(names, [sources.get(field) for field in record._fields])
 
 
 def _options(one: Round, device: torch.device) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def tiling_of(problem: Problem) -> Tiling:
         (*map(tl.constexpr, range(pieces)),),
     )
     warps = max(lines * block // (per_thread * WARP), 1)
-    registers = 255 if pieces > 1 and spec.backward else 168 if is_wide or by_line else 128
+    registers = 255 if is_wide or (pieces > 1 and spec.backward) else 168 if by_line else 128
     return Tiling(
         View(*fields), whole, outer * inner, blocks, tiles, steps, parts, warps, registers
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives, torch_internals
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import computed_dtype
+from isonorm._core.statistics import computed_dtype, wide, wide_dtype
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_input, check_operand
 from isonorm._reference.common import select
@@ -22,7 +22,7 @@ from .._losses import checked_options, loss_dtype, reduced
 from . import randomness
 from .loss import Problem, TiledLoss
 from .storage import ShardedModule
-from .tiles import Geometry, tiles
+from .tiles import Geometry, sample_with_targets, tiles
 
 
 class Head(ShardedModule):
@@ -86,17 +86,19 @@ class Head(ShardedModule):
         target = join(target.long(), 0, sizes, group) if self.batch == "split" else target.long()
         valid, index = target != self.ignore_index, target - self.classes.start
         index = torch.where(valid & (index >= 0) & (index < len(self.classes)), index, -1)
-        sampled = None
-        if samples:
-            key = self._seed, self._steps
-            sampled = randomness.sample(self.classes, self.sample_rate, index[index >= 0], *key)
+        sample = None
+        if samples and self.classes:
+            drawn = randomness.sample(
+                self.classes, self.sample_rate, x.device, self._seed, self._steps
+            )
+            sample = sample_with_targets(drawn, index)
 
         x, geometry = self._prepare(select(valid[:, None], x), self._matmul_dtype(input))
-        problem = Problem(geometry, self.label_smoothing, group, target, valid, index, sampled)
+        problem = Problem(geometry, self.label_smoothing, group, target, valid, index, sample)
         losses = TiledLoss.apply(x, self.weight, self.bias, problem)
         self._steps += samples
         if self.reduction != "none":
-            losses = reduced(losses, valid.sum().double(), self.reduction)
+            losses = reduced(losses, wide(valid.sum()), self.reduction)
         elif self.batch == "split":
             losses = collectives.share(losses, group)[own]
         return losses.to(loss_dtype(input), copy=True)
@@ -157,6 +159,8 @@ class Head(ShardedModule):
                 "Flatten any other dimensions into N."
             )
         check_operand("weight", self.weight, x, torch.is_autocast_enabled(x.device.type))
+        if wide_dtype(x.device) != torch.float64 and self.num_classes > shards.MOST_NARROW_CLASSES:
+            raise ArgumentError(f"{shards.NARROW_RULE}: got {self.num_classes}. Use the CPU.")
         if "k" in settings:
             if not 0 <= operator.index(settings["k"]) <= self.num_classes:
                 raise ArgumentError(f"k must be from 0 to {self.num_classes}: got {settings['k']}.")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.spec import Operands
-from isonorm._core.statistics import computed_dtype, merged_exponentials
+from isonorm._core.spec import SOFTMAX, Operands
+from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._kernels.memory import output_like
 from isonorm._ops import stages
 from isonorm._ops.routing import route
@@ -19,7 +19,7 @@ from isonorm._reference.common import select
 from .. import _shards as shards
 from .._cross_entropy import Terms, cross_entropy_of_rows
 from .._exchange import Exchange
-from .tiles import Geometry, tiles, unit_rows
+from .tiles import Geometry, Sample, Tile, tiles, unit_rows
 
 _TABLES_KEPT = 64  # merging after every tile would cost more than the tile's exponentials
 
@@ -33,54 +33,56 @@ class Problem(NamedTuple):
     target: Tensor
     valid: Tensor
     local: Tensor  # the target's index in this shard, or −1
-    sampled: Tensor | None
-
-    @property
-    def columns(self) -> Tensor:
-        if self.sampled is None:
-            return self.local
-        return torch.where(self.local < 0, -1, torch.searchsorted(self.sampled, self.local))
+    sample: Sample | None
 
 
 def _target_logits(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> tuple[Tensor, Tensor]:
     """Of each row with its own class's weight and bias: the plain logit, and the final one."""
-    weight = unit_rows(weight) if geometry.normalized else weight.double()
-    plain = (x.double() * weight).sum(1) + (0.0 if bias is None else bias.double())
+    weight = unit_rows(weight) if geometry.normalized else wide(weight)
+    plain = (wide(x) * weight).sum(1) + (0.0 if bias is None else wide(bias))
     return plain, geometry.target_logit(plain)
 
 
+def _of_targets(parameter: Tensor, local: Tensor) -> Tensor:
+    """For each row, that of its target. One that this shard lacks gets its first class."""
+    if len(parameter) == 0:
+        return parameter.new_zeros(len(local), *parameter.shape[1:])
+    return parameter[local.clamp_min(0)]
+
+
 def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) -> list[Tensor]:
-    """Per row, over this shard: the target's logit or 0, the peak, the mass and the gaps."""
-    (rows,) = (problem.local >= 0).nonzero(as_tuple=True)
-    own = problem.local[rows]
-    plain, final = _target_logits(
-        x[rows], weight[own], None if bias is None else bias[own], problem.geometry
-    )
-    logit = x.new_zeros(len(x), dtype=torch.float64).index_put((rows,), final)
-    tables = [
-        torch.stack([torch.where(problem.local < 0, -torch.inf, logit), torch.ones_like(logit)])
-    ]
+    """Per row, over this shard: the target's logit or 0, the peak, the mass and the gaps.
+
+    Before those comes the number of classes that it used.
+    """
+    local, owned = problem.local, problem.local >= 0
+    own_bias = None if bias is None else _of_targets(bias, local)
+    both = _target_logits(x, _of_targets(weight, local), own_bias, problem.geometry)
+    plain, logit = (select(owned, logits) for logits in both)
+    tables = [torch.stack([select(owned, logit, -torch.inf), torch.ones_like(logit)])]
 
     def merged() -> Tensor:
         peak, mass = merged_exponentials(*torch.stack(tables).unbind(1))
         return torch.stack([torch.where(mass == 0, -torch.inf, peak), mass])
 
     # Smoothing needs the sum of all logits, which is linear in the weights.
-    count, weight_sum, bias_sum = 0, logit.new_zeros(x.shape[1]), logit.new_zeros(())
-    for tile in tiles(x, weight.detach(), bias, problem.geometry, problem.sampled, problem.columns):
-        tables.append(
-            stages.reduce(route(tile.logits), tile.logits, None, 1, None, False)[:2, :, 0]
-        )
+    weight_sum, bias_sum, sample = logit.new_zeros(x.shape[1]), logit.new_zeros(()), problem.sample
+    for tile in tiles(x, weight.detach(), bias, problem.geometry, sample, local):
+        chosen = route(SOFTMAX, tile.logits)
+        tables.append(stages.reduce(chosen, tile.logits, None, 1, None, False)[:2, :, 0])
         tables = [merged()] if len(tables) > _TABLES_KEPT else tables
-        count += len(tile.weight)
         if problem.smoothing > 0:
-            weight_sum += tile.operand.sum(0, dtype=computed_dtype(weight.dtype))
-            bias_sum += 0.0 if bias is None else bias[tile.classes].sum(dtype=torch.float64)
+            used = None if tile.unused is None else ~tile.unused
+            weight_sum += select(used, tile.operand.T).sum(1, dtype=computed_dtype(weight.dtype))
+            if bias is not None:
+                bias_sum += select(used, bias[tile.classes]).sum(dtype=logit.dtype)
     peak, mass = merged()
-    logit_sum = (x.double() @ weight_sum + bias_sum).index_add(0, rows, final - plain)
-    return [logit, peak, mass, count * torch.where(peak == -torch.inf, 0.0, peak) - logit_sum]
+    count = logit.new_full((), len(weight)) if sample is None else wide((~sample.unused).sum())
+    logit_sum = wide(x) @ weight_sum + bias_sum + (logit - plain)
+    gaps = count * torch.where(peak == -torch.inf, 0.0, peak) - logit_sum
+    return [count.view(1), logit, peak, mass, gaps]
 
 
 class TiledLoss(torch.autograd.Function):
@@ -95,14 +97,11 @@ class TiledLoss(torch.autograd.Function):
     ) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             local = _reduce(x, weight, bias, problem)
-        count = len(weight if problem.sampled is None else problem.sampled)
-        counts, targets, logits, *tables = Exchange(x, problem.group).gather(
-            [count], problem.target, *local
-        )
+        targets, counts, logits, *tables = Exchange(x, problem.group).gather(problem.target, *local)
         shards.check_same_targets(targets)
         logit = logits.sum(0)
         losses, terms = cross_entropy_of_rows(
-            logit, problem.valid.double(), counts, counts.sum(), problem.smoothing, *tables
+            logit, wide(problem.valid), counts, counts.sum(), problem.smoothing, *tables
         )
         ctx.save_for_backward(x, weight, bias, logit, *terms)
         ctx.problem = problem
@@ -127,6 +126,14 @@ class TiledLoss(torch.autograd.Function):
         return grads.dx, grads.dw, grads.db, None
 
 
+def _put(total: Tensor, tile: Tile, values: Tensor) -> None:
+    """An unused place repeats a class, so it must add its zeros and not write them."""
+    if tile.unused is None:
+        total[tile.classes] = values
+    else:
+        total.index_add_(0, tile.classes, values)  # type: ignore[arg-type]
+
+
 class _Gradients:
     """The gradients that are needed, summed from those of the logits."""
 
@@ -144,52 +151,58 @@ class _Gradients:
         self.dw = None
         if needed[1]:
             self.dw = output_like(weight)
-            if problem.sampled is not None:
+            if problem.sample is not None:
                 self.dw.zero_()
         self.db = torch.zeros_like(bias) if needed[2] and bias is not None else None
 
     def add_other_classes(self, peak: Tensor, scale: Tensor, offset: Tensor) -> None:
         """The gradient of a logit is exp(logit − peak) · scale − offset."""
-        geometry, sampled = self.problem.geometry, self.problem.sampled
+        geometry, sample = self.problem.geometry, self.problem.sample
         x, real = self.x.to(geometry.dtype), computed_dtype(geometry.dtype)
         # The target's float64 logit may be the peak, which no tile's precision could hold. If it
         # is rounded up by as much as 40, every other logit is too far below to matter.
         shift = peak.to(real)
         scale = (scale * (shift - peak).clamp_max(40).exp()).to(real)
         terms = shift, scale, offset.to(real)
-        for tile in tiles(x, self.weight, self.bias, geometry, sampled, self.problem.columns):
-            dl = stages.distribute(route(tile.logits), Operands(tile.logits), 1, *terms)
-            if tile.targets is not None:
-                dl[tile.targets] = 0
+        for tile in tiles(x, self.weight, self.bias, geometry, sample, self.problem.local):
+            dl = stages.distribute(route(SOFTMAX, tile.logits), Operands(tile.logits), 1, *terms)
+            tile.leave_out(dl, 0.0)
             if self.dx is not None:
                 self.dx += dl @ tile.operand.to(geometry.dtype)
             if self.db is not None:
-                self.db[tile.classes] = dl.sum(0, dtype=real).to(self.db.dtype)
+                _put(self.db, tile, dl.sum(0, dtype=real).to(self.db.dtype))
             if self.dw is None:
                 continue
-            if sampled is None and not geometry.normalized and self.dw.dtype == geometry.dtype:
+            if sample is None and not geometry.normalized and self.dw.dtype == geometry.dtype:
                 torch.mm(dl.T, x, out=self.dw[tile.classes])
                 continue
             dw = (dl.T @ x).to(self.dw.dtype)
             if geometry.normalized:
                 (dw,) = torch.autograd.grad(tile.operand, tile.weight, dw)
-            self.dw[tile.classes] = dw
+            _put(self.dw, tile, dw)
 
     def add_targets(self, grad: Tensor) -> None:
-        (rows,) = (self.problem.local >= 0).nonzero(as_tuple=True)
-        # Rows that share a class are summed in float64, and added to its gradient once.
-        classes, which = self.problem.local[rows].unique(return_inverse=True)
-        bias = self.x.new_zeros(len(classes)) if self.bias is None else self.bias[classes]
-        leaves = [t.double().requires_grad_() for t in (self.x[rows], self.weight[classes], bias)]
+        if len(self.weight) == 0:
+            return
+        # Rows that share a class are summed wide, and each writes the same total to its gradient.
+        local, classes = self.problem.local, self.problem.local.clamp_min(0)
+        ascending = classes.sort().values
+        which = torch.searchsorted(ascending, classes)
+        bias = self.x.new_zeros(len(classes)) if self.bias is None else self.bias[ascending]
+        leaves = [wide(t).detach().requires_grad_() for t in (self.x, self.weight[ascending], bias)]
         with torch.enable_grad():
-            x, weight, bias = leaves[0], leaves[1][which], leaves[2][which]
+            x, weight, bias = (
+                select(local[:, None] >= 0, leaves[0]),
+                leaves[1][which],
+                leaves[2][which],
+            )
             _, logits = _target_logits(x, weight, bias, self.problem.geometry)
-        parts = torch.autograd.grad(logits, leaves, grad[rows])
-        for total, index, part in zip(
-            (self.dx, self.dw, self.db), (rows, classes, classes), parts, strict=True
-        ):
+        dx, *parts = torch.autograd.grad(logits, leaves, select(local >= 0, grad))
+        if self.dx is not None:
+            self.dx.copy_(self.dx + dx)
+        for total, part in zip((self.dw, self.db), parts, strict=True):
             if total is not None:
-                total[index] = (total[index] + part).to(total.dtype)
+                total[classes] = (total[classes] + part[which]).to(total.dtype)
 
     def spread_overflow(self) -> None:
         """Make an overflow in one shard show on every rank: each has a `GradScaler` of its own."""

@@ -40,10 +40,11 @@ def initialize(shard: Tensor, classes: range, draw: Callable[..., Tensor], *key:
         shard[start : start + len(rows)] = rows
 
 
-def sample(classes: range, rate: float, positives: Tensor, *key: object) -> Tensor:
-    """Ascending indices into `classes`: the `positives`, and each other with probability `rate`."""
-    chosen = [positives.cpu()]
+def sample(classes: range, rate: float, device: torch.device, *key: object) -> Tensor:
+    """Ascending indices into `classes`, each with probability `rate`."""
+    chosen = [torch.empty(0, dtype=torch.int64, device="cpu")]
     for generator, part, start in _blocks(classes, _SAMPLED_BLOCK, *key):
         draws = torch.rand(_SAMPLED_BLOCK, generator=generator, dtype=torch.float32, device="cpu")
         chosen.append((draws[part] < rate).nonzero()[:, 0] + start)
-    return torch.cat(chosen).unique().to(positives.device)
+    drawn = torch.cat(chosen)
+    return (drawn.pin_memory() if device.type == "cuda" else drawn).to(device, non_blocking=True)

@@ -1,6 +1,5 @@
 """A shard's logits, one tile of classes at a time."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from isonorm import functional
-from isonorm._core.statistics import L2_CLAMP
+from isonorm._core.statistics import L2_CLAMP, wide
 from isonorm._reference import row as reference
 
 # On a CPU a tile should stay in cache. Elsewhere it must be large enough to fill the device.
@@ -24,17 +23,53 @@ class Geometry(NamedTuple):
     target_logit: Callable[[Tensor], Tensor]  # from the plain logit
 
 
+class Sample(NamedTuple):
+    """The classes of a step that samples. Its size is known on the host, so nothing waits."""
+
+    classes: Tensor  # of the shard: those that were drawn, and then a place for each row's target
+    unused: Tensor  # the places whose class is there already, or belongs to another rank
+    columns: Tensor  # where each row's target is, or −1
+
+
+def sample_with_targets(drawn: Tensor, local: Tensor) -> Sample:
+    """`drawn` is ascending. `local` is each row's target, or −1."""
+
+    def find(ascending: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        place = torch.searchsorted(ascending, values)
+        return place, torch.searchsorted(ascending, values, right=True) > place
+
+    targets = local.sort().values
+    is_repeat = find(targets, targets)[0] < torch.arange(len(targets), device=local.device)
+    unused = (targets < 0) | is_repeat | find(drawn, targets)[1]
+    place, is_drawn = find(drawn, local)
+    columns = torch.where(is_drawn, place, len(drawn) + find(targets, local)[0])
+    return Sample(
+        torch.cat([drawn, targets.clamp_min(0)]),
+        torch.cat([torch.zeros_like(drawn, dtype=torch.bool), unused]),
+        torch.where(local < 0, -1, columns),
+    )
+
+
 class Tile(NamedTuple):
     classes: slice | Tensor  # of the shard
     weight: Tensor  # as it is stored
     operand: Tensor  # as it is multiplied; if that differs, autograd links the two
     logits: Tensor  # overwritten by the next tile
-    targets: tuple[Tensor, Tensor] | None  # the rows and columns of those that lie here
+    columns: Tensor | None  # (rows, 1): each target's, counted from this tile's first
+    unused: Tensor | None
+
+    def leave_out(self, values: Tensor, fill: float) -> Tensor:
+        """Overwrite the targets' entries and the unused columns of a matrix like the logits."""
+        if self.columns is not None:
+            inside = self.columns.clamp(0, values.shape[1] - 1)
+            kept = values.gather(1, inside)
+            values.scatter_(1, inside, kept.masked_fill_(inside == self.columns, fill))
+        return values if self.unused is None else values.masked_fill_(self.unused, fill)
 
 
 def unit_rows(rows: Tensor) -> Tensor:
-    """A row for each sample, normalized in float64, which not every backend's kernels take."""
-    return reference.normalize(rows.double(), None, None, None, (1,), L2_CLAMP, 1e-12)
+    """A row for each sample, normalized in a wide dtype, which not every backend's kernels take."""
+    return reference.normalize(wide(rows), None, None, None, (1,), L2_CLAMP, 1e-12)
 
 
 def tiles(
@@ -42,25 +77,24 @@ def tiles(
     weight: Tensor,
     bias: Tensor | None,
     geometry: Geometry,
-    sampled: Tensor | None = None,
-    columns: Tensor | None = None,
+    sample: Sample | None = None,
+    local: Tensor | None = None,
 ) -> Iterator[Tile]:
-    """Walk over the `sampled` classes, or all. `columns` places each row's target among those.
+    """Walk over the sampled classes, or all. `local` is each row's target in the shard, or −1.
 
     A target's logit is −inf here. It has a margin, and decides the loss, so the caller computes it
-    apart and in float64. A column of −1 is no target.
+    apart and in float64.
     """
-    count, (rows, features) = len(weight if sampled is None else sampled), x.shape
+    count, (rows, features) = len(weight if sample is None else sample.classes), x.shape
     budget = _CPU_TILE if x.is_cpu else _DEVICE_TILE
     width = max(budget // max(rows, features, 1) // 64 * 64, _FEWEST_CLASSES)
-    places = defaultdict(list)
-    for row, column in enumerate([] if columns is None else columns.tolist()):
-        places[column // width].append((row, column % width))
+    columns = local if sample is None else sample.columns
 
     x = x.to(geometry.dtype)
     room = x.new_empty(rows * min(width, count))
-    for number, start in enumerate(range(0, count, width)):
-        classes = slice(start, start + width) if sampled is None else sampled[start : start + width]
+    for start in range(0, count, width):
+        span = slice(start, start + width)
+        classes = span if sample is None else sample.classes[span]
         stored = operand = weight.detach()[classes]
         if geometry.normalized:
             with torch.enable_grad():
@@ -71,9 +105,9 @@ def tiles(
             torch.mm(x, factor, out=logits)
         else:
             torch.addmm(bias[classes].to(geometry.dtype), x, factor, out=logits)
-        targets = None
-        if number in places:
-            at_rows, at_columns = torch.tensor(places[number], device=x.device).unbind(1)
-            targets = at_rows, at_columns
-            logits[targets] = -torch.inf
-        yield Tile(classes, stored, operand, logits, targets)
+        own = None if columns is None else (columns - start).unsqueeze(1)
+        has_targets = sample is not None and start + width > count - rows
+        unused = sample.unused[span] if sample is not None and has_targets else None
+        tile = Tile(classes, stored, operand, logits, own, unused)
+        tile.leave_out(logits, -torch.inf)
+        yield tile

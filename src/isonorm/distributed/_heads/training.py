@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from isonorm._core import collectives, torch_internals
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import wide_dtype
 
 from .base import Head
 
@@ -74,11 +75,13 @@ def clip_grad_norm_(
         # In slices, each summed in float64: one float32 sum over a million classes would drift.
         grads = [p.grad for p in owners if p.grad is not None and p.numel() > 0]
         parts = [
-            torch.linalg.vector_norm(part, order, dtype=torch.float64).to(parameters[0].device)
+            torch.linalg.vector_norm(part, order, dtype=wide_dtype(part.device)).to(
+                parameters[0].device
+            )
             for grad in grads
             for part in grad.flatten().split(1 << 20)
         ]
-        zero = parameters[0].new_zeros((), dtype=torch.float64)
+        zero = parameters[0].new_zeros((), dtype=wide_dtype(parameters[0].device))
         return torch.linalg.vector_norm(torch.stack([zero, *parts]), order)
 
     sharded = {parameter: head for head in heads for parameter in head.parameters()}

@@ -1,0 +1,95 @@
+"""The sharded cross entropy on a GPU: a handful of launches, and no wait for the device."""
+
+import importlib
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isonorm._core import collectives, torch_internals
+from isonorm._core.spec import APPLY, SOFTMAX, Operands, Spec
+from isonorm._core.values import values_at_hand
+from isonorm._ops import stages
+from isonorm._ops.autograd import backward_route, run
+from isonorm._ops.routing import Route
+
+from . import _shards as shards
+from ._cross_entropy import Terms, logits_gradient
+from ._exchange import Exchange
+
+
+class Options(NamedTuple):
+    offset: int
+    ignore_index: int
+    smoothing: float
+    reduction: str
+    dtype: torch.dtype
+
+
+def is_fused(x: Tensor, route: Route | None) -> bool:
+    """A compiler fuses the torch operations by itself."""
+    if route is None or route.as_op or route.backend != "triton":
+        return False
+    return x.is_contiguous() or x.movedim(shards.class_dim(x), -1).is_contiguous()
+
+
+def _launch(name: str, x: Tensor, options: Options, ranks: int, /, **tensors: Any) -> None:
+    kernels, dim = importlib.import_module(f"{__package__}._triton_loss"), shards.class_dim(x)
+    width, positions = x.shape[dim], math.prod(x.shape[dim + 1 :])
+    strides = (positions, 1) if x.is_contiguous() else (1, width)
+    sizes = x.numel() // width, positions, width, width * positions, *strides, *options[:2], ranks
+    kernels.launch(getattr(kernels, name), (*sizes, *options[2:4]), **tensors)
+
+
+class FusedLoss(torch.autograd.Function):
+    """It sends what the unfused loss sends, which a rank with a fault or no classes uses."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, weight: Any, exchange: Exchange, options: Options
+    ) -> Tensor:
+        x, route, dim = logits.resolve_neg(), Route("triton", False), shards.class_dim(logits)
+        width, ranks = x.shape[dim], collectives.world_size(exchange.group)
+        weight = None if weight is None else weight.resolve_neg().contiguous()
+        valid = x.new_empty(target.shape, dtype=torch.bool)
+        picked = x.new_empty((3, *target.shape), dtype=torch.float64)
+        inputs = dict(x=x, target=target.contiguous(), weight=weight)
+        _launch("pick", x, options, ranks, **inputs, valid=valid, picked=picked)
+        table = stages.reduce(route, x, valid, dim, weight, options.smoothing > 0)
+        weights = [width] if weight is None else weight.sum(0, keepdim=True, dtype=torch.float64)
+        tables = exchange.pieces([options.offset, width], weights, picked, table)
+        gathered = exchange.send(tables)
+
+        terms, share = picked.new_empty((6, *target.shape)), picked.new_empty(())
+        rows = target.squeeze(dim).shape if options.reduction == "none" else ()
+        loss, ok = x.new_empty(rows, dtype=options.dtype), valid.new_empty(())
+        shared = dict(gathered=gathered, sums=picked.new_empty(target.numel() + 3), loss=loss)
+        _launch("merge_ranks", x, options, ranks, **shared, terms=terms)
+        _launch("finish", x, options, ranks, **shared, share=share, ok=ok)
+        if values_at_hand(ok) and not ok:  # find out what is wrong, to say so
+            found, _, everyones, _ = exchange.received(gathered, tables)
+            shards.check_targets(everyones[:, 0], shards.count_classes(found), options.ignore_index)
+        torch_internals.assert_async(ok, "a rank has a bad target, class_offset or argument.")
+        ctx.save_for_backward(logits, weight, valid, picked, terms, share)
+        ctx.settings = options, exchange.group, ranks
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, valid, picked, terms, share = ctx.saved_tensors
+        (options, group, ranks), dim = ctx.settings, shards.class_dim(x)
+        route, smoothed = backward_route(Route("triton", False), grad), options.smoothing > 0
+        if route is None or not is_fused(x, route):
+            own = shards.pick(x.detach(), dim, picked[0].long(), options.offset, valid)
+            rows = grad.unsqueeze(dim) if options.reduction == "none" else grad
+            saved = x, weight, valid, own.column, own.owned, terms[5], Terms(*terms[:5])
+            dx = logits_gradient(rows.double() * share, saved, (dim, smoothed, route, group))
+            return dx, None, None, None, None
+        table = terms.new_empty((3, *valid.shape), dtype=torch.float32)
+        shared = dict(grad=grad.resolve_neg().contiguous(), terms=terms, share=share)
+        _launch("scale_gradient", x, options, ranks, **shared, table=table)
+        operands = Operands(x, valid, weight=weight if smoothed else None, statistics=table)
+        dx = run(Spec(SOFTMAX, (dim,), stages=APPLY), operands, route)[0]
+        _launch("scale_gradient", dx, options, ranks, **shared, x=dx, weight=weight, picked=picked)
+        return dx, None, None, None, None
