@@ -64,8 +64,9 @@ def main() -> None:
     is_real = options.device != "cpu"
     hardware = torch.cuda.get_device_name(options.device) if is_real else "Triton's interpreter"
     versions = [f"{module.__name__} {module.__version__}" for module in (torch, triton)]
+    versions.append(f"CUDA {torch.version.cuda}")
     print(
-        f"{hardware}, {', '.join(versions)}, CUDA {torch.version.cuda}. Times are for {options.steps} steps."
+        f"{hardware}, {', '.join(versions)}. Times are for {options.steps} steps."
     )
     with isonorm.use_backend("triton"):
         for dtype in options.dtypes:

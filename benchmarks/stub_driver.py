@@ -1,4 +1,4 @@
-"""A CUDA driver that accepts everything and runs nothing, under Triton's real compiler and launcher.
+"""A CUDA driver that accepts all and runs nothing, under Triton's real compiler and launcher.
 
 Inside `stub_gpu()`, CPU tensors go the whole way to `cuLaunchKernelEx`. Their results are junk.
 """
@@ -47,8 +47,8 @@ def stub_gpu() -> Iterator[ctypes.c_long]:
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
     with (
-        mock.patch.object(backends, "triton_obstacle", lambda device: None),
-        mock.patch.object(routing, "fault_of", lambda family, device: None),
+        mock.patch.object(backends, "triton_obstacle", return_value=None),
+        mock.patch.object(routing, "fault_of", return_value=None),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
         isonorm.use_backend("triton"),
     ):

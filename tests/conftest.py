@@ -10,7 +10,7 @@ import isonorm
 
 pytest.register_assert_rewrite("tests.support")
 
-# In these modules, `kernels` and `backend` take Triton and the fallback too. `--cuda` runs no others.
+# Here, `kernels` and `backend` take Triton and the fallback too. `--cuda` runs no other modules.
 SHARED = {
     f"test_{name}.py"
     for name in ["accuracy", "derivatives", "huge", "layouts", "modules", "padding", "properties"]

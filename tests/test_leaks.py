@@ -15,7 +15,7 @@ from isonorm.distributed import ShardedMarginHead, sharded_cross_entropy
 from .support.layers import KINDS, finite
 
 STEPS, WARM_UP = 10_000, 4000  # enough to fill every cache of plans
-MOST_BYTES, MOST_OBJECTS = 1 << 20, 600  # what the full caches hold varies by some 300 objects
+MOST_BYTES, MOST_OBJECTS = 1 << 20, 600
 
 
 class Heap(ctypes.Structure):
@@ -37,7 +37,8 @@ def footprint():
 
 
 def growth(step, steps, warm_up):
-    for number in range(warm_up):
+    """Both runs end on the same steps, so that the full caches hold the same plans."""
+    for number in range(steps - warm_up, steps):
         step(number)
     before = footprint()
     for number in range(steps):
@@ -48,11 +49,11 @@ def growth(step, steps, warm_up):
 def test_training_leaks_nothing(kernels):
     layers, head = [spec.build() for spec in KINDS], ShardedMarginHead(7, 5)
     parameters = [p for module in (*layers, head) for p in module.parameters()]
-    optimizer, draw = torch.optim.SGD(parameters, 1e-4), random.Random(0).randint
-    data = torch.randn(3, 4, 700, 7)
+    optimizer, data = torch.optim.SGD(parameters, 1e-4), torch.randn(3, 4, 700, 7)
 
     def step(number):
         """The layers take turns. Every 5th step is on a PaddedTensor, and some end in a head."""
+        draw = random.Random(number).randint
         samples, size, layer = draw(2, 3), draw(2, 700), layers[number % len(layers)]
         x = data[:samples, :, :size].clone().requires_grad_()
         lengths = [size, *(draw(1, size) for _ in range(samples - 1))]

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # as it is imported it takes stock of Tensor, which must not be mocked then
 from torch.profiler import profile
 from torch.testing import assert_close
 

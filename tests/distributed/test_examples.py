@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from ..support.ranks import LOOPBACK
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # as it is imported it takes stock of Tensor, which must not be mocked then
 from torch.profiler import profile
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -20,9 +21,9 @@ from ..support.ranks import on_ranks
 pytestmark = pytest.mark.skipif("config.getoption('--cuda')", reason="these count interpreted")
 
 # Allocations and views, which queue nothing.
-FREE = """alias as_strided contiguous detach empty empty_like empty_strided expand flatten lift_fresh
-movedim narrow new_empty new_empty_strided permute reshape resolve_conj resolve_neg select slice
-split split_with_sizes squeeze to transpose unbind unflatten unsqueeze view view_as"""
+FREE = """alias as_strided contiguous detach empty empty_like empty_strided expand flatten
+lift_fresh movedim narrow new_empty new_empty_strided permute reshape resolve_conj resolve_neg
+select slice split split_with_sizes squeeze to transpose unbind unflatten unsqueeze view view_as"""
 
 
 @contextlib.contextmanager
