@@ -22,8 +22,8 @@ demo: $(VENV)/demo
 test: $(VENV)/dev
 	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# Adds every combination of settings, Triton on large inputs, and the long compilations.
-test-all: $(VENV)/dev
+# Adds every combination of settings, Triton on large inputs, the long compilations, and other CPUs.
+test-all: $(VENV)/dev test-generic
 	$(PYTEST) --dist loadfile --no-loadscope-reorder --thorough $(ARGS)
 
 test-long: SEEDS ?= 400

@@ -65,9 +65,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name(options.device) if is_real else "Triton's interpreter"
     versions = [f"{module.__name__} {module.__version__}" for module in (torch, triton)]
     versions.append(f"CUDA {torch.version.cuda}")
-    print(
-        f"{hardware}, {', '.join(versions)}. Times are for {options.steps} steps."
-    )
+    print(f"{hardware}, {', '.join(versions)}. Times are for {options.steps} steps.")
     with isonorm.use_backend("triton"):
         for dtype in options.dtypes:
             for masked in False, True:

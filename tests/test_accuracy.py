@@ -199,3 +199,12 @@ def test_a_momentum_near_one_keeps_its_share_of_the_past(backend):
     mean, var = torch.full((1,), 1e3), torch.ones(1)
     F.batch_norm(torch.tensor([[-1.0], [1.0]]), mean, var, training=True, momentum=0.999)
     assert abs(mean.item() - 1) < 1e-6
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-26, 1e-30])
+def test_values_far_below_eps_keep_their_relative_accuracy(scale, backend):
+    x = torch.tensor([[1.0, 2.0, -3.0, 4.0]]) * scale
+    for name in "layer_norm", "rms_norm":
+        got = getattr(isonorm.functional, name)(x, (4,), eps=1e-6)
+        wanted = getattr(torch.nn.functional, name)(x.double(), (4,), eps=1e-6)
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=1e-6 * 4e3 * scale)

@@ -127,3 +127,17 @@ class Doubled(isonorm.LayerNorm):
 def test_a_weight_that_is_computed(build):
     layer = build()
     assert_close(layer(X), nn.functional.layer_norm(X, [7], layer.weight, layer.bias))
+
+
+def test_a_setting_that_holds_a_tensor_is_read_in_every_call():
+    x, dim = torch.randn(2, 3, 4), torch.tensor(1)
+    F.normalize(x, dim=(dim,))
+    dim.fill_(2)
+    assert torch.equal(F.normalize(x, dim=(dim,)), F.normalize(x, dim=2))
+
+
+def test_an_attribute_of_the_instance_hides_a_parameter_as_in_torch():
+    layer, x = isonorm.LayerNorm(4), torch.randn(2, 4)
+    wanted = 2 * layer(x)
+    layer.__dict__["weight"] = torch.full((4,), 2.0)
+    assert torch.equal(layer(x), wanted)

@@ -206,3 +206,14 @@ def test_python_threads_share_the_kernels():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(work, jobs)), list(map(work, jobs)))
+
+
+def test_a_cpu_without_lane_masks_sums_whole_vectors(tmp_path):
+    """Before AVX-512, which lanes count is found in another way."""
+    program = """
+import torch, isonorm.distributed
+x = torch.randn(1, 4, 20)
+torch.testing.assert_close(isonorm.distributed.sharded_log_softmax(x, 1), x.log_softmax(1))
+"""
+    variables = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)

@@ -1,5 +1,6 @@
 """Across real processes, each interpreting the Triton kernels."""
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -42,11 +43,11 @@ def test_synced_batch_norm(rank, size):
 def test_sharded_cross_entropy(rank, size, cut, shape, weighted, options):
     x, target = torch.randn(shape) * 3 + 100, torch.randint(37, (shape[0], *shape[2:]))
     own, weight = slice(cut, 37) if rank else slice(0, cut), torch.rand(37)
-    target[1] = -100
+    target[1], offset = -100, numpy.uint8(own.start)
     mine, whole = leaf(laid_out(x[:, own], "last" if rank else "first")), leaf(x, torch.float64)
     ours, theirs = (weight[own], weight.double()) if weighted else (None, None)
     with isonorm.use_backend("triton"):
-        loss = sharded_cross_entropy(mine, target, weight=ours, class_offset=own.start, **options)
+        loss = sharded_cross_entropy(mine, target, weight=ours, class_offset=offset, **options)
     wanted = nn.functional.cross_entropy(whole, target, theirs, **options)
     ((loss + wanted) * torch.rand(loss.shape)).sum().backward()
     assert_near(loss, wanted, torch.float32)

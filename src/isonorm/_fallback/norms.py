@@ -80,7 +80,8 @@ def _measure(spec: Spec, t: Any, axes: _Axes, room: Tensor) -> tuple[list[Tensor
     x, mask = valid(t.x, t.mask), axes.view(t.mask)
     floor = math.copysign(abs(spec.eps) ** 0.5, spec.eps) if spec.rule <= RMS else spec.eps
     high, low = (axes.reduced(extreme, axes.view(x)) for extreme in (torch.amax, torch.amin))
-    rescale = _rescale_for(torch.maximum(high, -low).float().clamp_min(abs(floor)))
+    largest = torch.maximum(high, -low).float()
+    rescale = _rescale_for(largest.clamp_min(abs(floor)))
     count = torch.full_like(rescale, math.prod(axes.shape[d] for d in axes.dims))
     if mask is not None:
         sizes = [axes.shape[d] if d in axes.dims else size for d, size in enumerate(mask.shape)]
@@ -97,7 +98,7 @@ def _measure(spec: Spec, t: Any, axes: _Axes, room: Tensor) -> tuple[list[Tensor
     excess = sum1 - count * step
     squares = (sum2 - step * (sum1 + excess) - excess * excess * share).clamp_min(0)
     # With no spread only eps is left, and the rescale of a large constant would flush it to 0.
-    is_flat = squares == 0
+    is_flat = (squares == 0) & (largest * rescale > 2.0**-35)  # below that, squares underflow
     own = torch.where(is_flat, 2.0 ** -max(min(math.frexp(floor)[1], 126), -126), rescale)
     least = own * floor
     if spec.rule <= RMS:

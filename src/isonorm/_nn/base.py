@@ -11,15 +11,15 @@ PLAIN_LAYERS: set[type] = set()
 class Layer(nn.Module):
     def _affine(self) -> tuple[Any, Any]:
         """`self.weight` and `self.bias`. torch's lookup would take a sixth of a small call."""
-        own = self._parameters
+        own, get = self._parameters, self.__dict__.get
         if type(self) in PLAIN_LAYERS and "weight" in own and "bias" in own:
-            return own["weight"], own["bias"]
+            return get("weight", own["weight"]), get("bias", own["bias"])
         return self.weight, self.bias
 
     def _running(self) -> tuple[Any, Any]:
-        own = self._buffers
+        own, get = self._buffers, self.__dict__.get
         if type(self) in PLAIN_LAYERS and "running_mean" in own and "running_var" in own:
-            return own["running_mean"], own["running_var"]
+            return get("running_mean", own["running_mean"]), get("running_var", own["running_var"])
         return self.running_mean, self.running_var
 
     def __init_subclass__(cls, **options: Any) -> None:

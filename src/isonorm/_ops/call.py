@@ -69,13 +69,18 @@ def prepared(check: Callable[..., Call | Tensor]) -> Callable[..., Tensor]:
             return as_op(spec, operands, found.backend)
         step = step_for(spec, operands, found)
         is_as_it_came = all(map(is_, given, as_operands((*args, None))))
-        if variants is not None and is_as_it_came and not any(map(torch.is_tensor, args[count:])):
+        if variants is not None and is_as_it_came and not _holds_tensor(args[count:]):
             is_checked = given.lengths is None and operands.mask is given.mask
             checking = None if is_checked else _padding_check(spec, args[:count])
             remember(variants, args, (step, checking))
         return step(tuple(t for t in operands if t is not None))[0]
 
     return renamed(call)
+
+
+def _holds_tensor(value: Any) -> bool:
+    """Such a setting would still be the same key after a change in place."""
+    return any(map(_holds_tensor, value)) if isinstance(value, tuple) else torch.is_tensor(value)
 
 
 def _padding_check(spec: Spec, example: tuple[Any, ...]) -> Callable[[Any], tuple[Any, ...]]:

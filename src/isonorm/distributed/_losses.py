@@ -114,7 +114,9 @@ def _loss(
         ignore_index, smoothing = 0, 0.0
 
     if is_fused(x, chosen):
-        options = Options(offset, ignore_index, float(smoothing), reduction, loss_dtype(x))
+        options = Options(
+            int(offset), int(ignore_index), float(smoothing), reduction, loss_dtype(x)
+        )
         return FusedLoss.apply(x, target, weight, exchange, options)
 
     valid, width = target != ignore_index, x.shape[dim]

@@ -51,11 +51,8 @@ def finalized(view: View, moments: Moments) -> tuple[Statistics, Terms]:
         variance = squares / tl.maximum(count, 1.0)
         std = variance * reciprocal_root(variance) * unit
     found = Statistics(divisor, centre * unit, remainder * unit, slope * own, std)
-    slope = (
-        tl.where(squares == 0.0, tl.where(slope == slope, 0.0, slope), slope)
-        if view.RULE == CENTRED
-        else slope
-    )
+    if view.RULE == CENTRED:
+        slope = tl.where((own != rescale) & (slope == slope), 0.0, slope)
     return found, Terms(rescale, centre, slope, -remainder * slope)
 
 

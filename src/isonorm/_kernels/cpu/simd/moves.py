@@ -125,10 +125,11 @@ def valid_lanes(builder: Any, span: Any) -> Any:
     def nonzero(flags: Any) -> Any:
         return builder.icmp_unsigned("!=", flags, constant(flags.type, 0))
 
-    def tail() -> Any:  # without a mask, only a tail is not whole
-        return builder.sext(_first_lanes(builder, hidden(builder, span.tail)), lanes_of(I8))
+    def inside() -> Any:
+        count = hidden(builder, builder.select(span.full, I64(LANES), span.tail))
+        return builder.sext(_first_lanes(builder, count), lanes_of(I8))
 
     has_mask = cgutils.is_not_null(builder, span.mask)
     if _HAS_LANE_MASKS:
         return branch(builder, has_mask, lambda: nonzero(flags()), lambda: _inside(builder, span))
-    return nonzero(branch(builder, has_mask, flags, tail))
+    return nonzero(branch(builder, has_mask, flags, inside))
