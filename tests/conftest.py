@@ -75,15 +75,15 @@ def pytest_collection_modifyitems(config, items):
             return False
         if name == "fallback" and item.get_closest_marker("fused"):
             return False
+        is_whole = cuda or config.getoption("--thorough") or name in ("cpu", "reference")
+        is_drawn = zlib.crc32(item.name.encode()) % 3 == 0
+        if item.get_closest_marker("sampled") and not (is_whole or is_drawn):
+            return False
         if name != "triton":
             return not cuda or item.path.parent.name == "gpu"
         if item.get_closest_marker("huge"):
             return cuda
-        if cuda or config.getoption("--thorough"):
-            return True
-        if item.get_closest_marker("sampled"):
-            return zlib.crc32(item.name.encode()) % 3 == 0
-        return not item.get_closest_marker("large")
+        return cuda or config.getoption("--thorough") or not item.get_closest_marker("large")
 
     items[:] = filter(is_wanted, items)
 

@@ -67,6 +67,7 @@ def test_gradients_pass_where_no_cast_ends_a_stage(rank, size):
         assert_close(*(step(nn.Identity(), x, call=call) for call in (compiled, forward)))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_bad_length_on_one_rank_stops_all(rank, size):
     torch.compiler.reset()

@@ -32,6 +32,7 @@ def python(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_ddp_follows_the_single_process_loss_curve():
     output = python(*TORCHRUN, EXAMPLES / "train_synced.py")
     losses = list(map(float, re.findall(r"synced (\S+)", output)))

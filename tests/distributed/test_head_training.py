@@ -92,6 +92,7 @@ def plain_run(kind, steps):
     ]
 
 
+@pytest.mark.sampled
 @on_ranks(1, 2, 3)
 @each_kind
 def test_ddp_training_equals_one_plain_process(rank, size, kind):

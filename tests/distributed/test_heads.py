@@ -45,6 +45,7 @@ def compare(head, x, target, rank, size, empty=False, classes=None):
         )
 
 
+@pytest.mark.sampled
 @on_ranks(1, 2, 3)
 @each_kind
 @pytest.mark.parametrize("batch", ["split", "replicated"])
@@ -197,6 +198,7 @@ def test_frozen_parts_ignored_rows_and_no_rows(rank, size, kind):
         torch.autograd.grad(head(mine, target), mine, create_graph=True)
 
 
+@pytest.mark.sampled
 @on_ranks(1, 2, 3)
 @each_kind
 @pytest.mark.parametrize("batch", ["split", "replicated"])

@@ -48,6 +48,7 @@ def problem(shape, dtype=torch.float64):
     return x, target
 
 
+@pytest.mark.sampled
 @on_ranks(1, 2, 3)
 @each_split
 @each_dtype

@@ -46,6 +46,7 @@ def padded(clips, frames, dtype):
     return batch
 
 
+@pytest.mark.sampled
 @on_ranks(1, 2, 3)
 @pytest.mark.parametrize("split", SPLITS)
 @each_layout

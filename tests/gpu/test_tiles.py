@@ -41,6 +41,7 @@ def too_long(norm, layout, fill=torch.randn):
     return laid_out(fill((1, length, 2) if over_channels else (1, 2, length)), layout)
 
 
+@pytest.mark.sampled
 @each()
 @each_layout
 def test_statistics_too_long_for_the_chip(norm, layout):
@@ -49,6 +50,7 @@ def test_statistics_too_long_for_the_chip(norm, layout):
     check(norm, laid_out(x, layout), torch.rand(1, *x.shape[1:]) < 0.9)
 
 
+@pytest.mark.sampled
 @each()
 @each_layout
 @pytest.mark.usefixtures("small_tiles")
