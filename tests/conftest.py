@@ -13,7 +13,16 @@ pytest.register_assert_rewrite("tests.support")
 # Here, `kernels` and `backend` take Triton and the fallback too. `--cuda` runs no other modules.
 SHARED = {
     f"test_{name}.py"
-    for name in ["accuracy", "derivatives", "huge", "layouts", "modules", "padding", "properties"]
+    for name in [
+        "accuracy",
+        "derivatives",
+        "fused_steps",
+        "huge",
+        "layouts",
+        "modules",
+        "padding",
+        "properties",
+    ]
 }
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 

@@ -9,7 +9,10 @@ from torch import nn
 import isonorm
 from isonorm import compat, distributed, functional
 
-CHANNEL = {"forward": "(input, mask=None, *, lengths=None)"}
+STEPS = "residual=None, return_residual=False, scale=None, shift=None, gate=None"
+FUSED, ROW_OPTIONS = f"{STEPS}, activation=None", "dim=None, weight_offset=0.0"
+CHANNEL = {"forward": f"(input, mask=None, *, lengths=None, {STEPS})"}
+FUSED_ROW = {"forward": f"(input, mask=None, *, {STEPS})"}
 ROW = {"forward": "(input, mask=None)"}
 HEAD = {
     "forward": "(input, target)",
@@ -25,25 +28,25 @@ GROUP_NORM = "input, num_groups, weight=None, bias=None, eps=1e-05, *, mask=None
 LOSS = "input, target, *, weight=None, ignore_index=-100, reduction='mean'"
 SHARD = "class_offset=None, process_group=None"
 
-# A function has its signature. A class has its base, its constructor's signature or None for that
-# of the base, and its members.
+# A function has its signature. A class has its base, its constructor's signature or the options
+# that it adds to that of the base, and its members.
 API = {
     isonorm: {
-        "BatchNorm1d": (nn.BatchNorm1d, None, CHANNEL),
-        "BatchNorm2d": (nn.BatchNorm2d, None, CHANNEL),
-        "BatchNorm3d": (nn.BatchNorm3d, None, CHANNEL),
+        "BatchNorm1d": (nn.BatchNorm1d, ["activation=None"], CHANNEL),
+        "BatchNorm2d": (nn.BatchNorm2d, ["activation=None"], CHANNEL),
+        "BatchNorm3d": (nn.BatchNorm3d, ["activation=None"], CHANNEL),
         "SyncBatchNorm": (
             nn.modules.batchnorm._BatchNorm,
             "(num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
-            "process_group=None, device=None, dtype=None, *, bias=True)",
+            "process_group=None, device=None, dtype=None, *, bias=True, activation=None)",
             CHANNEL,
         ),
-        "InstanceNorm1d": (nn.InstanceNorm1d, None, CHANNEL),
-        "InstanceNorm2d": (nn.InstanceNorm2d, None, CHANNEL),
-        "InstanceNorm3d": (nn.InstanceNorm3d, None, CHANNEL),
-        "GroupNorm": (nn.GroupNorm, None, CHANNEL),
-        "LayerNorm": (nn.LayerNorm, None, ROW),
-        "RMSNorm": (nn.RMSNorm, None, ROW),
+        "InstanceNorm1d": (nn.InstanceNorm1d, ["activation=None"], CHANNEL),
+        "InstanceNorm2d": (nn.InstanceNorm2d, ["activation=None"], CHANNEL),
+        "InstanceNorm3d": (nn.InstanceNorm3d, ["activation=None"], CHANNEL),
+        "GroupNorm": (nn.GroupNorm, ["activation=None"], CHANNEL),
+        "LayerNorm": (nn.LayerNorm, ["activation=None", ROW_OPTIONS], FUSED_ROW),
+        "RMSNorm": (nn.RMSNorm, ["activation=None", ROW_OPTIONS], FUSED_ROW),
         "Softmax": (nn.Softmax, None, ROW),
         "LogSoftmax": (nn.LogSoftmax, None, ROW),
         "L2Norm": (nn.Module, "(p=2.0, dim=1, eps=1e-12, *, eps_mode='clamp')", ROW),
@@ -64,12 +67,14 @@ API = {
         **dict.fromkeys(["compat", "distributed", "functional"], "module"),
     },
     functional: {
-        "batch_norm": f"({BATCH_NORM})",
+        "batch_norm": f"({BATCH_NORM}, {FUSED})",
         "instance_norm": "(input, running_mean=None, running_var=None, weight=None, bias=None, "
-        "use_input_stats=True, momentum=0.1, eps=1e-05, *, mask=None, lengths=None)",
-        "group_norm": f"({GROUP_NORM})",
-        "layer_norm": "(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, mask=None)",
-        "rms_norm": "(input, normalized_shape, weight=None, eps=None, *, mask=None)",
+        f"use_input_stats=True, momentum=0.1, eps=1e-05, *, mask=None, lengths=None, {FUSED})",
+        "group_norm": f"({GROUP_NORM}, {FUSED})",
+        "layer_norm": "(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, mask=None, "
+        f"{FUSED}, {ROW_OPTIONS})",
+        "rms_norm": "(input, normalized_shape, weight=None, eps=None, *, mask=None, "
+        f"{FUSED}, {ROW_OPTIONS})",
         "normalize": "(input, p=2.0, dim=1, eps=1e-12, *, mask=None, eps_mode='clamp')",
         "softmax": "(input, dim=None, *, dtype=None, mask=None)",
         "log_softmax": "(input, dim=None, *, dtype=None, mask=None)",
@@ -77,8 +82,8 @@ API = {
     distributed: {
         "all_cat": "(input, dim=0, process_group=None)",
         "all_sum": "(input, process_group=None)",
-        "sync_batch_norm": f"({BATCH_NORM}, process_group=None)",
-        "sync_group_norm": f"({GROUP_NORM}, process_group=None)",
+        "sync_batch_norm": f"({BATCH_NORM}, process_group=None, {FUSED})",
+        "sync_group_norm": f"({GROUP_NORM}, process_group=None, {FUSED})",
         "class_range": "(num_classes, process_group=None)",
         "sharded_log_softmax": "(input, dim=1, *, mask=None, process_group=None)",
         "sharded_nll_loss": f"({LOSS}, {SHARD})",
@@ -104,7 +109,7 @@ API = {
     compat: {
         "MaskedBatchNorm1d": (
             nn.BatchNorm1d,
-            None,
+            ["activation=None"],
             {"forward": "(inp, mask=None)", "distributed_sync": "False"},
         ),
         "all_cat": "(inputs, dim=0, rank=0, world_size=1)",
@@ -150,6 +155,9 @@ def test_signatures(module, name):
         return
     base, constructor, members = wanted
     assert issubclass(value, base)
+    if isinstance(constructor, list):
+        inherited = described(base.__init__)[:-1]
+        constructor = ", ".join([inherited, *["*"] * ("*" not in inherited), *constructor]) + ")"
     assert described(value.__init__) == (constructor or described(base.__init__))
     added = {member for member in dir(value) if member[0] != "_" and not hasattr(base, member)}
     assert {m: described(getattr(value, m)) for m in added | members.keys()} == members

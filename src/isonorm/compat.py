@@ -56,10 +56,10 @@ class MaskedBatchNorm1d(BatchNorm1d):
         if not (self.distributed_sync and self.training):  # or one rank might raise alone
             super()._check_input_dim(input)
 
-    def _normalize(self, *arguments: Any) -> Tensor:
+    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
         if self.distributed_sync and self.training:
-            return _norms.batch_norm(*arguments, None)  # type: ignore[call-arg]
-        return super()._normalize(*arguments)
+            return _norms.batch_norm(*arguments, None, *steps)
+        return super()._normalize(arguments, steps)
 
 
 def all_cat(inputs: Tensor, dim: int = 0, rank: int = 0, world_size: int = 1) -> Tensor:
@@ -214,9 +214,13 @@ def instance_norm_gradient(
         statistics[RSTD] = inv_stdev
 
     operands = Operands(x, weight=scale, grad=grad, statistics=statistics)
-    projections, scale_grad, bias_grad = stages.grad_sums(chosen, operands)
-    dx = stages.grad_apply(chosen, operands._replace(projections=projections))
-    return dx.movedim(1, order.index("C")), scale_grad.to(scale.dtype), bias_grad.to(bias.dtype)
+    sums: Any = stages.grad_sums(chosen, operands)
+    dx = stages.grad_apply(chosen, operands._replace(projections=sums.table))
+    return (
+        dx.movedim(1, order.index("C")),
+        sums.weight_grad.to(scale.dtype),
+        sums.bias_grad.to(bias.dtype),
+    )
 
 
 def _route(x: Tensor, *others: Tensor) -> Route | None:

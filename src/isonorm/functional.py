@@ -2,6 +2,16 @@
 
 A mask is True or 1 where a value is valid, and may be bool, integer or float. Padding enters no
 statistic, whatever it holds, and its outputs and gradients are exactly 0.
+
+Batch, instance, group, layer and RMS norm also take the steps around them, and run all in one pass:
+
+    h = input + residual
+    z = norm(h) · scale + shift
+    y = activation(z), or with a gate, z · activation(gate)
+
+`residual` and `gate` have the input's shape. `scale` and `shift` have its rank, and are broadcast.
+`activation` is a name such as "relu", "gelu" or "silu", or a module. With `return_residual=True`
+the result is (y, h).
 """
 
 from collections.abc import Sequence
@@ -13,6 +23,7 @@ from torch import Tensor
 from isonorm._core.masks import Lengths
 from isonorm._ops import channel, row
 from isonorm._ops.softmax import softmax as _softmax
+from isonorm._ops.steps import Activation, steps_of
 
 __all__ = [
     "batch_norm",
@@ -38,7 +49,13 @@ def batch_norm(
     *,
     mask: Tensor | None = None,
     lengths: Lengths | None = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+) -> Any:
     """Normalize each channel over the valid positions of the whole batch.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
@@ -54,6 +71,13 @@ def batch_norm(
         eps: Added to the variance.
         mask: (N, *S), (N, 1, *S) or (N, C, *S), where any size may be 1.
         lengths: Instead of a mask: (N,), or (N, k) for k dimensions in S.
+        residual: Added to the input first. The sum has this dtype: the input's, or float32.
+        return_residual: Return the output and that sum.
+        scale: Multiplies the normalized result. It has the input's rank, and any size may be 1.
+        shift: Added after that, and shaped likewise. A ResNet's skip connection is a shift.
+        gate: Of the input's shape. The result is multiplied by `activation(gate)`.
+        activation: "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish",
+            "sigmoid", "tanh", or torch's module for one. Any other callable runs unfused.
 
     >>> x = torch.tensor([[[1.0, 3.0, 99.0]], [[1.0, 3.0, torch.nan]]])
     >>> batch_norm(x, None, None, training=True, lengths=[2, 2]).round()
@@ -61,9 +85,10 @@ def batch_norm(
     <BLANKLINE>
             [[-1.,  1.,  0.]]])
     """
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
     running = running_mean, running_var, None
     return channel.batch_norm(
-        input, mask, lengths, weight, bias, *running, training, float(momentum), eps
+        input, mask, lengths, weight, bias, *running, training, float(momentum), eps, *steps
     )
 
 
@@ -79,21 +104,28 @@ def instance_norm(
     *,
     mask: Tensor | None = None,
     lengths: Lengths | None = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+) -> Any:
     """Normalize each channel of each sample over its valid positions.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
 
-    Shapes are as in `batch_norm`. Running statistics follow the average over the samples that have
-    two valid values or more, and are used when `use_input_stats` is False.
+    Shapes and fused steps are as in `batch_norm`. Running statistics follow the average over the
+    samples that have two valid values or more, and are used when `use_input_stats` is False.
 
     >>> x = torch.tensor([[[10.0, 30.0, 0.0, 0.0]]])
     >>> instance_norm(x, mask=torch.tensor([[1, 1, 0, 0]]))
     tensor([[[-1.0000,  1.0000,  0.0000,  0.0000]]])
     """
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
     running = running_mean, running_var
     return channel.instance_norm(
-        input, mask, lengths, weight, bias, *running, use_input_stats, float(momentum), eps
+        input, mask, lengths, weight, bias, *running, use_input_stats, float(momentum), eps, *steps
     )
 
 
@@ -106,19 +138,26 @@ def group_norm(
     *,
     mask: Tensor | None = None,
     lengths: Lengths | None = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+) -> Any:
     """Normalize each group of consecutive channels of each sample over its valid positions.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
 
-    Shapes are as in `batch_norm`, and `num_groups` must divide C.
+    Shapes and fused steps are as in `batch_norm`, and `num_groups` must divide C.
 
     >>> x = torch.tensor([[[10.0, 7.0], [30.0, 7.0]]])
     >>> group_norm(x, 1, lengths=[1])
     tensor([[[-1.0000,  0.0000],
              [ 1.0000,  0.0000]]])
     """
-    return channel.group_norm(input, mask, lengths, weight, bias, num_groups, eps)
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    return channel.group_norm(input, mask, lengths, weight, bias, num_groups, eps, *steps)
 
 
 def layer_norm(
@@ -129,7 +168,15 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+) -> Any:
     """Normalize over the valid values in the last dimensions.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
@@ -141,12 +188,18 @@ def layer_norm(
         bias: (*normalized_shape).
         eps: Added to the variance.
         mask: (*B), where whole rows are padding, or of the input's rank. Any size may be 1.
+        dim: The first normalized dimension, if they are not the last: 1 for the channels of NCHW.
+        weight_offset: Added to `weight`, in float32 or wider. Without a weight it has no effect.
+
+    The fused steps are as in `batch_norm`.
 
     >>> layer_norm(torch.tensor([[10.0, 30.0], [5.0, 6.0]]), (2,), mask=torch.tensor([1, 0]))
     tensor([[-1.0000,  1.0000],
             [ 0.0000,  0.0000]])
     """
-    return row.layer_norm(input, mask, weight, bias, _hashable(normalized_shape), eps)
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    shape = _hashable(normalized_shape)
+    return row.layer_norm(input, mask, weight, bias, shape, dim, eps, weight_offset, *steps)
 
 
 def rms_norm(
@@ -156,18 +209,28 @@ def rms_norm(
     eps: float | None = None,
     *,
     mask: Tensor | None = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+) -> Any:
     """Divide by the root mean square of the valid values in the last dimensions.
 
         y = x / sqrt(mean(x²) + eps) · weight
 
-    Shapes are as in `layer_norm`. `eps` defaults to the epsilon of float32, or of float64 for
-    float64 input.
+    Shapes and options are as in `layer_norm`. `eps` defaults to the epsilon of float32, or of
+    float64 for float64 input.
 
     >>> rms_norm(torch.tensor([3e30, -3e30]), (2,)).round()
     tensor([ 1., -1.])
     """
-    return row.rms_norm(input, mask, weight, _hashable(normalized_shape), eps)
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    shape = _hashable(normalized_shape)
+    return row.rms_norm(input, mask, weight, shape, dim, eps, weight_offset, *steps)
 
 
 def normalize(

@@ -68,7 +68,7 @@ def widths(strided, dtype, mask, aligned, shrink):
 
 def forward(spec, x, **operands):
     """The table that it saves."""
-    spec = spec if spec.family == SOFTMAX else spec.with_stages(spec.stages | RECORD)
+    spec = spec if spec.family == SOFTMAX else spec._replace(stages=spec.stages | RECORD)
     return run(spec, Operands(x, **operands), TRITON)[1]
 
 

@@ -18,7 +18,7 @@ def run(norm, x, weight, bias, mask, grad):
     return y.detach(), *torch.autograd.grad(y, [t for t in leaves if t is not None], grad)
 
 
-def _normalized(norm, x, valid):
+def normalized(norm, x, valid):
     """The plain formula's result, and for each element the elements that share its statistic."""
     index = torch.arange(x.numel()).view(x.shape)
     members = [row[keep] for row, keep in zip(norm.rows(index), norm.rows(valid), strict=True)]
@@ -58,7 +58,7 @@ def check(norm, x, mask=None, *, grad=None, parameters=None):
         for t in (x, weight, bias)
     ]
     shape = [-1 if d == (norm.parameter_dim or 0) % x.dim() else 1 for d in range(x.dim())]
-    unit, per_statistic = _normalized(norm, wide[0], valid)
+    unit, per_statistic = normalized(norm, wide[0], valid)
     gain = 1.0 if weight is None else wide[1].view(shape)
     wanted = unit * gain + (0.0 if bias is None else wide[2].view(shape))
     g = grad.double().where(valid, 0.0)

@@ -3,7 +3,7 @@
 The reference and both backends of kernels take these, and nothing else.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ APPLY = 2  # write the output, or in backward the input's gradient
 RECORD = 4  # return what REDUCE found
 TRACK = 8  # update the running statistics, or without those, record all that an update needs
 
+ACTIVATIONS = (
+    *("relu", "relu6", "leaky_relu", "hardswish"),
+    *("gelu", "gelu_tanh", "silu", "sigmoid", "tanh"),
+)
+
 
 class Spec(NamedTuple):
     """What to compute."""
@@ -37,16 +42,20 @@ class Spec(NamedTuple):
     gaps: bool = False  # a softmax's REDUCE also finds Σ weight · (peak − x)
     backward: bool = False
     parameter_grads: torch.dtype | None = None  # their dtype, if backward returns them
-
-    def with_stages(self, stages: int) -> "Spec":
-        fields: list[Any] = [*self[:5], stages, *self[6:]]  # the compiler cannot follow `_replace`
-        return Spec(*fields)
+    weight_offset: float = 0
+    activation: str | None = None  # of the gate if there is one, and otherwise of the output
+    negative_slope: float = 0
+    returns_stream: bool = False
+    step_grads: str = ""  # those of "scale shift gate" whose gradients backward's REDUCE returns
 
 
 class Operands(NamedTuple):
-    """A call's tensors. The valid data is given by `mask` or by `lengths`, or is all of `x`."""
+    """A call's tensors. The valid data is given by `mask` or by `lengths`, or is all of `x`.
 
-    x: Tensor  # in a softmax's own backward, its output
+    The *stream* is `x + residual`, in the residual's dtype. It is what a norm normalizes.
+    """
+
+    x: Tensor  # in backward, a norm's stream if it has one, and a softmax's output
     mask: Tensor | None = None  # bool, of the rank of `x`
     lengths: Any = None  # once checked, an int64 tensor (N · k,) for k padded dimensions
     weight: Tensor | None = None
@@ -54,8 +63,13 @@ class Operands(NamedTuple):
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     batches: Tensor | None = None
+    residual: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    gate: Tensor | None = None
     statistics: Any = None
     projections: Tensor | None = None
+    stream_grad: Tensor | None = None
     grad: Tensor | None = None
 
 
@@ -64,6 +78,21 @@ class Results(NamedTuple):
     table: Any = None  # of RECORD
     weight_grad: Tensor | None = None
     bias_grad: Tensor | None = None
+    stream: Tensor | None = None  # in backward, `out` in the stream's dtype, if that is another
+    scale_grad: Tensor | None = None
+    shift_grad: Tensor | None = None
+    gate_grad: Tensor | None = None
+
+
+OUTPUT_STEPS = "scale", "shift", "gate"
+_Record = TypeVar("_Record", Spec, Operands)
+
+
+def replaced(record: _Record, **changes: Any) -> _Record:
+    """`record._replace(**changes)`, which the compiler cannot follow."""
+    fields = zip(record._fields, record, strict=True)
+    values: list[Any] = [changes.get(name, value) for name, value in fields]
+    return type(record)(*values)
 
 
 def table_shape(
@@ -80,5 +109,14 @@ def table_shape(
     return (rows, *(1 if d in spec.dims else size for d, size in enumerate(shape)))
 
 
+def parameter_dims(spec: Spec) -> tuple[int, ...]:
+    return (1,) if spec.family == CHANNEL else spec.dims
+
+
 def parameter_shape(spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (shape[1],) if spec.family == CHANNEL else tuple(shape[d] for d in spec.dims)
+    return tuple(shape[d] for d in parameter_dims(spec))
+
+
+def shape_along(dims: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of a tensor that varies along `dims`, and is broadcast along the others."""
+    return tuple(size if d in dims else 1 for d, size in enumerate(shape))

@@ -10,6 +10,7 @@ from isonorm._core import statistics
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, Spec
 from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS, wide_dtype
 from isonorm._reference import channel as reference
+from isonorm._reference import has_output_steps, steps
 
 from .buffers import clear_padding, finish, new_room, room_for, valid
 
@@ -17,7 +18,7 @@ from .buffers import clear_padding, finish, new_room, room_for, valid
 class _Axes:
     """A tensor with its groups as a dimension, and what is summed over in that view."""
 
-    def __init__(self, spec: Spec, x: Tensor) -> None:
+    def __init__(self, spec: Spec, x: Tensor, weight: Tensor | None) -> None:
         self.groups, rank = spec.groups, x.dim() + (spec.groups is not None)
         self.shape = self.view(x).shape
         if spec.family != CHANNEL:
@@ -26,6 +27,9 @@ class _Axes:
             self.dims, self.own = (0, *range(2, rank)), (1,)
         else:
             self.dims, self.own = tuple(range(2, rank)), (1, 2)  # `own` are the parameters'
+        if weight is not None and weight.numel() > math.prod(self.shape[d] for d in self.own):
+            sizes = self.view(weight).shape  # each sample has its own
+            self.own = tuple(d for d in range(rank) if d in self.own or sizes[d] > 1)
         self.shared = [d for d in self.dims if d not in self.own]
         self.table_shape = [1 if d in self.dims else size for d, size in enumerate(self.shape)]
 
@@ -122,7 +126,10 @@ def _terms_of(mean: Tensor, remainder: Tensor, rstd: Tensor) -> _Terms:
 
 
 def forward(spec: Spec, t: Any) -> None:
-    axes, room = _Axes(spec, t.x), room_for(t)
+    axes, room = _Axes(spec, t.x, t.weight), room_for(t)
+    if t.residual is not None:
+        stream = torch.empty_like(t.residual) if t.stream is None else t.stream
+        t.x = clear_padding(torch.add(t.x, t.residual, out=stream), t.mask)
     if spec.stages & REDUCE:
         rows, slope, intercept = _measure(spec, t, axes, room)
     else:
@@ -142,10 +149,15 @@ def forward(spec: Spec, t: Any) -> None:
             _track(spec, t, table.view(5, -1, t.x.shape[1]))
     if not spec.stages & APPLY:
         return
-    y, (weight, bias) = (
-        axes.view(room),
-        (None if p is None else axes.parameter(p) for p in (t.weight, t.bias)),
-    )
+    _affine(spec, t, axes, axes.view(room), slope, intercept)
+    finish(t, steps.output(spec, t, room, None))
+
+
+def _affine(spec: Spec, t: Any, axes: _Axes, y: Tensor, slope: Tensor, intercept: Tensor) -> None:
+    """From deviations to x̂ · weight + bias, in place."""
+    weight: Any
+    bias: Any
+    weight, bias = (None if p is None else axes.parameter(p) for p in (t.weight, t.bias))
     if spec.family == CHANNEL:  # the parameters fold into the terms
         slope, intercept = (
             (slope, intercept) if weight is None else (slope * weight, intercept * weight)
@@ -157,7 +169,6 @@ def forward(spec: Spec, t: Any) -> None:
             torch.addcmul(bias, y, weight, out=y)
         elif weight is not None or bias is not None:
             y.add_(bias) if weight is None else y.mul_(weight)
-    finish(t, room)
 
 
 def _store(table: Tensor, narrow: Tensor) -> None:
@@ -167,16 +178,14 @@ def _store(table: Tensor, narrow: Tensor) -> None:
 
 def backward(spec: Spec, t: Any) -> None:
     """dx = rstd · (g·w − mean(g·w) − x̂ · mean(g·w·x̂))."""
-    axes, room = _Axes(spec, t.x), room_for(t)
+    axes, room = _Axes(spec, t.x, t.weight), room_for(t)
     count, mean, remainder, rstd, *_ = axes.rows(t.statistics)
-    g, weight = (
-        axes.view(valid(t.grad, t.mask).float()),
-        None if t.weight is None else axes.parameter(t.weight),
-    )
+    terms = rescale, centre, slope, intercept = _terms_of(mean, remainder, rstd)
+    g = axes.view(_upstream(spec, t, axes, terms))
+    weight = None if t.weight is None else axes.parameter(t.weight)
     if spec.frozen and not spec.stages & REDUCE:
         torch.mul(g, rstd if weight is None else rstd * weight, out=axes.view(room))
-        return finish(t, room)
-    rescale, centre, slope, intercept = _terms_of(mean, remainder, rstd)
+        return _finish_gradient(t, room)
     deviations = _deviations(axes, t.x, rescale, centre if spec.rule == CENTRED else None, room)
     if spec.stages & REDUCE:
         products = torch.mul(
@@ -190,15 +199,14 @@ def backward(spec: Spec, t: Any) -> None:
         if t.weight_grad is not None:
             others = [d for d in range(g.dim()) if d not in axes.own]
             t.weight_grad.copy_(axes.reduced(torch.sum, dots, others).reshape(t.weight_grad.shape))
-            if spec.rule == CENTRED:
+            if spec.rule == CENTRED or t.bias is not None:
                 t.bias_grad.copy_(axes.reduced(torch.sum, sums, others).reshape(t.bias_grad.shape))
-        along_output = axes.reduced(
-            torch.sum, dots if weight is None else dots.mul_(weight)
-        ) * _inverse(count)
+        own_mask = None if axes.shared else axes.view(t.mask)  # a padded column's weight may be NaN
         if weight is not None:
-            sums = clear_padding(
-                torch.mul(sums, weight, out=dots), None if axes.shared else axes.view(t.mask)
-            )
+            clear_padding(dots.mul_(weight), own_mask)
+        along_output = axes.reduced(torch.sum, dots) * _inverse(count)
+        if weight is not None:
+            sums = clear_padding(torch.mul(sums, weight, out=dots), own_mask)
             g, weight = (g, weight) if axes.shared else (sums, None)
         along_ones = (
             axes.reduced(torch.sum, sums) * _inverse(count) if spec.rule == CENTRED else count * 0
@@ -214,7 +222,25 @@ def backward(spec: Spec, t: Any) -> None:
     else:
         deviations.mul_(-along_output * slope).sub_(along_ones + along_output * intercept)
     (deviations.add_(g) if weight is None else deviations.addcmul_(g, weight)).mul_(rstd)
-    finish(t, room)
+    _finish_gradient(t, room)
+
+
+def _upstream(spec: Spec, t: Any, axes: _Axes, terms: _Terms) -> Tensor:
+    """The gradient of x̂ · weight + bias. Those of the fused steps' operands are written."""
+    if not has_output_steps(spec, t):
+        return valid(t.grad, t.mask).float()
+    u, centre = new_room(t.x), terms.centre if spec.rule == CENTRED else None
+    _affine(spec, t, axes, _deviations(axes, t.x, terms.rescale, centre, u), *terms[2:])
+    g, grads = steps.gradients(spec, t, u, t.mask)
+    for name, grad in grads.items():
+        getattr(t, name).copy_(grad)
+    return g
+
+
+def _finish_gradient(t: Any, room: Tensor) -> None:
+    finish(t, room if t.stream_grad is None else room.add_(t.stream_grad))
+    if t.stream is not None:
+        t.stream.copy_(room)
 
 
 def _track(spec: Spec, t: Any, table: Tensor) -> None:

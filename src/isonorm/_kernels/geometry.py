@@ -25,10 +25,16 @@ class Geometry(NamedTuple):
     channels: int | None = None  # None if parameters lie along the width
     group_size: int = 1  # the neighbouring lines that share a statistic
     pooled: bool = False  # a channel's lines in all samples share one
+    sets: int = 1  # of weight and bias. Outer index o of a row norm has set o // period % sets
+    period: int = 1
 
     @property
     def lines(self) -> int:
         return self.outer * self.inner
+
+    @property
+    def parameters(self) -> int:
+        return self.sets * (self.channels or self.width)
 
     @property
     def statistics(self) -> int:
@@ -45,6 +51,21 @@ def geometry_of(spec: Spec, x: Tensor, has_parameters: bool) -> Geometry:
     if spec.family == CHANNEL:
         return _of_channels(shape, order, spec.groups)
     return _of_rows(shape, order, spec.dims, has_parameters)
+
+
+def with_sample_dims(geometry: Geometry, spec: Spec, dims: Sequence[int]) -> Geometry | None:
+    """With parameters that also vary along `dims`, if the kernels can find a line's set of them."""
+    shape, order = geometry[:2]
+    if not dims:
+        return geometry
+    if spec.family == CHANNEL:
+        return geometry._replace(sets=shape[0]) if spec.groups and list(dims) == [0] else None
+    first = order.index(dims[0])
+    stop = first + len(dims)
+    if order[first:stop] != tuple(dims) or dims[-1] > spec.dims[0]:
+        return None
+    period, rest = divmod(geometry.outer, _size(shape, order[:stop]))
+    return None if rest else geometry._replace(sets=_size(shape, dims), period=period)
 
 
 def _size(shape: Sequence[int], dims: Sequence[int]) -> int:

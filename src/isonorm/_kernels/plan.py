@@ -4,6 +4,7 @@ This is the part that the backends share. It vouches for every size that a kerne
 the operands that no kernel can address as they are, and allocates the results.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from isonorm._core.masks import channel_mask
 from isonorm._core.spec import (
     APPLY,
     MERGE,
+    OUTPUT_STEPS,
     RECORD,
     RUNNING,
     SOFTMAX,
@@ -23,14 +25,17 @@ from isonorm._core.spec import (
     Operands,
     Results,
     Spec,
+    parameter_dims,
     parameter_shape,
+    shape_along,
     table_shape,
 )
 from isonorm._core.statistics import computed_dtype, narrowed, wide_dtype, widened
 
 from .backends import KERNELS
+from .broadcast import Broadcast, is_broadcast
 from .cache import arranger, picker, remember, variants_of
-from .geometry import Geometry, MaskLayout, geometry_of, mask_layout
+from .geometry import Geometry, MaskLayout, geometry_of, mask_layout, with_sample_dims
 from .memory import LARGE, Form, dense_strides, output_like
 from .problem import Launch, Problem
 
@@ -38,6 +43,7 @@ Tensors: TypeAlias = tuple[Tensor, ...]
 Run: TypeAlias = Callable[[Tensors], Tensors]
 
 _RUNNING = "running_mean", "running_var", "batches"
+_LIKE_INPUT = "x", "residual", *OUTPUT_STEPS, "stream_grad", "grad"
 
 
 def plan_for(spec: Spec, operands: Operands, backend: str) -> "Plan":
@@ -60,6 +66,17 @@ def parameter_dtype(operands: Operands) -> torch.dtype:
     return dtype if is_same else computed_dtype(dtype)
 
 
+def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
+    """Those of APPLY's results. A stream that nobody wants is summed in the output, if it fits."""
+    x, residual = operands.x, operands.residual
+    if spec.backward:
+        dtype = _dtype_of("grad", spec, operands)
+        return {"out": dtype} if dtype == x.dtype else {"out": dtype, "stream": x.dtype}
+    if residual is None or (residual.dtype == x.dtype and not spec.returns_stream):
+        return {"out": x.dtype}
+    return {"out": x.dtype, "stream": residual.dtype}
+
+
 def table_dtype(spec: Spec, backend: str, device: torch.device) -> torch.dtype:
     """What is saved for backward is the backend's own. A stage's table goes to other ranks."""
     is_own = spec.stages & APPLY or spec.family == MERGE
@@ -74,51 +91,93 @@ class Plan:
     """
 
     def __init__(self, spec: Spec, operands: Operands, backend: str) -> None:
-        kernels, x = KERNELS[backend], operands.x
         given = {name: t for name, t in operands._asdict().items() if t is not None}
+        self.operands = list(given)
+        self.copies: dict[str, Form] = {}
+        prepare = self._broadcasting if is_broadcast(spec, operands) else self._launching
+        self.run, self.results = prepare(spec, given, backend)
+        self._present = picker([Operands._fields.index(name) for name in given])
+        self._arranged = arranger(self.results, Results._fields)
+
+    def __call__(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        return self._arranged((*self.run(self._present(operands)), None))
+
+    def _launching(self, spec: Spec, given: dict[str, Any], backend: str) -> tuple[Run, list[str]]:
+        kernels, x, operands = KERNELS[backend], given["x"], Operands(**given)
         problem = _problem_of(spec, operands)
         forms = {name: _form_of(name, problem, operands, kernels.TABLE_DTYPE) for name in given}
         self.copies = {name: form for name, form in forms.items() if not form.fits(given[name])}
         if "lengths" in given and not kernels.reads_lengths(problem.geometry):
             self.copies["lengths"] = forms["lengths"] = _mask_form(problem, x)
             forms = {"mask" if name == "lengths" else name: form for name, form in forms.items()}
-        results = {"out": forms["x"]} if spec.stages & APPLY else {}
-        results |= _table_forms(problem, x, table_dtype(spec, backend, x.device))
+        dtypes = output_dtypes(spec, operands) if spec.stages & APPLY else {}
+        outputs = {name: forms["x"]._replace(dtype=dtype) for name, dtype in dtypes.items()}
+        outputs |= {f"{name}_grad": forms[name] for name in spec.step_grads.split()}
+        tables = _table_forms(problem, x, table_dtype(spec, backend, x.device))
 
-        self.operands, self.results = list(given), list(results)
-        self._present = picker([Operands._fields.index(name) for name in given])
-        self._arranged = arranger(self.results, Results._fields)
-        self.run = _allocating(
-            kernels.prepare(problem._replace(forms=forms | results)), results, "grad" in self.copies
-        )
+        launch = kernels.prepare(problem._replace(forms=forms | outputs | tables))
+        run = _allocating(launch, x.dtype, outputs, tables, "grad" in self.copies and bool(dtypes))
         if self.copies:
-            self.run = _on_copies(self.run, spec, self.operands, self.copies)
+            run = _on_copies(run, spec, self.operands, self.copies, len(dtypes))
+        return run, [*outputs, *tables]
 
-    def __call__(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        return self._arranged((*self.run(self._present(operands)), None))
+    def _broadcasting(
+        self, spec: Spec, given: dict[str, Any], backend: str
+    ) -> tuple[Run, list[str]]:
+        broadcast, operands = Broadcast(spec, Operands(**given)), self.operands
+        with torch.no_grad():
+            plan = Plan(broadcast.spec, Operands(**broadcast.operands(given)), backend)
+        names = [name for name in plan.results if not name.endswith("_grad")]
+        names += [f"{name}_grad" for name in spec.step_grads.split()]
+        names += ["weight_grad", "bias_grad"] * (spec.parameter_grads is not None)
+
+        def run(tensors: Tensors) -> Tensors:
+            given = dict(zip(operands, tensors, strict=True))
+            results = plan.run((*map(broadcast.operands(given).__getitem__, plan.operands),))
+            found = broadcast.results(given, dict(zip(plan.results, results, strict=True)))
+            return (*map(found.__getitem__, names),)
+
+        return run, names
 
 
-def _allocating(launch: Launch, results: dict[str, Form], reuses_grad: bool) -> Run:
-    tables = [form.allocator() for name, form in results.items() if name != "out"]
-    out = results.get("out")
-    new_out = output_like if out is not None and out.nbytes >= LARGE else torch.empty_like
+def _allocating(
+    launch: Launch,
+    dtype: torch.dtype,
+    outputs: dict[str, Form],
+    tables: dict[str, Form],
+    reuses_grad: bool,
+) -> Run:
+    """`outputs` are laid out like the input, which has this dtype."""
+    new_outputs: list[Callable[[Tensor], Tensor]] = [
+        torch.empty_like
+        if form.dtype == dtype and form.nbytes < LARGE
+        else functools.partial(output_like, dtype=form.dtype)
+        for form in list(outputs.values())[reuses_grad:]
+    ]
+    new_tables = [form.allocator() for form in tables.values()]
 
     def for_output_alone(tensors: Tensors) -> Tensors:
-        results = (new_out(tensors[0]),)
+        results = (new_outputs[0](tensors[0]),)
         launch(tensors + results)
         return results
 
     def for_any(tensors: Tensors) -> Tensors:
-        results = (*map(operator.call, tables),)
-        if out is not None:  # a gradient is read before it is overwritten, so its copy has room
-            results = (tensors[-1] if reuses_grad else new_out(tensors[0]), *results)
+        # A gradient is read before it is overwritten, so its copy has room for the first output.
+        results = tensors[-1:] if reuses_grad else ()
+        for new in new_outputs:
+            results += (new(tensors[0]),)
+        results += (*map(operator.call, new_tables),)
         launch(tensors + results)
         return results
 
-    return for_any if tables or out is None or reuses_grad else for_output_alone
+    return for_any if tables or len(outputs) != 1 or reuses_grad else for_output_alone
 
 
-def _on_copies(run: Run, spec: Spec, names: list[str], copies: dict[str, Form]) -> Run:
+def _on_copies(
+    run: Run, spec: Spec, names: list[str], copies: dict[str, Form], outputs: int
+) -> Run:
+    """The first so many results get the layout of the input as it was given."""
+
     def on_copies(tensors: Tensors) -> Tensors:
         given = dict(zip(names, tensors, strict=True))
         fitted = dict(given)
@@ -132,9 +191,7 @@ def _on_copies(run: Run, spec: Spec, names: list[str], copies: dict[str, Form]) 
         results = run(tuple(fitted.values()))
         for name in copies.keys() & _RUNNING if spec.stages & TRACK else ():
             given[name].detach().copy_(fitted[name])
-        if spec.stages & APPLY:
-            return laid_out_like(results[0], given["x"]), *results[1:]
-        return results
+        return *(laid_out_like(t, given["x"]) for t in results[:outputs]), *results[outputs:]
 
     return on_copies
 
@@ -148,11 +205,28 @@ def _problem_of(spec: Spec, operands: Operands) -> Problem:
     else:
         has_parameters = weight is not None or bias is not None or spec.parameter_grads is not None
         geometry = geometry_of(spec, x, has_parameters)
+        if weight is not None and spec.family != SOFTMAX and weight.dim() == x.dim():
+            dims = _sample_dims(spec, x, weight)
+            geometry = with_sample_dims(geometry, spec, dims) or geometry
     if lengths is not None:
         return Problem(spec, geometry, mask_layout(geometry, (len(x), 1, *x.shape[2:])), {})
     return Problem(
         spec, geometry, MaskLayout() if mask is None else mask_layout(geometry, mask.shape), {}
     )
+
+
+def _sample_dims(spec: Spec, x: Tensor, weight: Tensor) -> list[int]:
+    """Those along which a weight that `Broadcast` has made varies, beside a parameter's own."""
+    own = parameter_dims(spec)
+    dims = [d for d, size in enumerate(weight.shape) if size > 1 and d not in own]
+    return dims if weight.shape == shape_along((*own, *dims), x.shape) else []
+
+
+def _dtype_of(name: str, spec: Spec, operands: Operands) -> torch.dtype:
+    """That in which kernels read an operand of the input's shape: its own, if they can."""
+    dtype, own = operands.x.dtype, getattr(operands, name).dtype
+    is_free = spec.family != SOFTMAX and name != "stream_grad"
+    return own if is_free and computed_dtype(own) == computed_dtype(dtype) else dtype
 
 
 def _form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtype) -> Form:
@@ -161,10 +235,12 @@ def _form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtyp
     x, tensor = operands.x, getattr(operands, name)
     if name == "mask":
         return _mask_form(problem, x)
-    if name in ("x", "grad", "statistics", "projections"):
+    if name in (*_LIKE_INPUT, "statistics", "projections"):
         shape: tuple[int, ...] = x.shape
-        form = Form(shape, dense_strides(shape, geometry.order), x.dtype, x.device)
-        if name not in ("x", "grad"):
+        if name in _LIKE_INPUT:
+            dtype = _dtype_of(name, spec, operands)
+            form = Form(shape, dense_strides(shape, geometry.order), dtype, x.device)
+        else:
             form = _table_form(problem, x, tables, name == "projections")
             if name == "statistics" and spec.family != SOFTMAX and tables == torch.float32:
                 rows = 5 if tensor.dtype != tables else max(len(tensor), 4)
@@ -177,12 +253,12 @@ def _form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtyp
         if tensor.shape != shape:
             raise RuntimeError(f"{name} must have shape {tuple(shape)}: got {tuple(tensor.shape)}.")
         return form
-    size, dtype = geometry.channels or geometry.width, parameter_dtype(operands)
+    size, dtype = geometry.parameters, parameter_dtype(operands)
     if name in ("lengths", "batches"):
         size, dtype = 1 if name == "batches" else x.shape[0] * (x.dim() - 2), torch.int64
     elif name in _RUNNING:
         is_same = operands.running_mean.dtype == operands.running_var.dtype  # type: ignore[union-attr]
-        dtype = tensor.dtype if is_same else torch.float64
+        size, dtype = size // geometry.sets, tensor.dtype if is_same else torch.float64
     elif spec.parameter_grads is not None:
         dtype = spec.parameter_grads
     if tensor.numel() != size:
@@ -203,12 +279,13 @@ def _table_form(problem: Problem, x: Tensor, dtype: torch.dtype, backward: bool)
 
 
 def _table_forms(problem: Problem, x: Tensor, dtype: torch.dtype) -> dict[str, Form]:
-    """Those of all results but `out`."""
+    """Those of the results that are not laid out like the input."""
     spec, forms = problem.spec, {}
     if spec.stages & RECORD:
         forms["table"] = _table_form(problem, x, dtype, spec.backward)
     if spec.parameter_grads is not None:
-        shape = parameter_shape(spec, x.shape)
+        sets, shape = problem.geometry.sets, parameter_shape(spec, x.shape)
+        shape = shape if sets == 1 else (sets, *shape)
         form = Form(shape, dense_strides(shape), spec.parameter_grads, x.device)
         forms |= {"weight_grad": form, "bias_grad": form}
     return forms

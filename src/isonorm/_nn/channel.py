@@ -1,6 +1,8 @@
-"""Batch, instance and group norm. Constructors, parameters and state dicts are torch's."""
+"""Batch, instance and group norm. Constructors, parameters and state dicts are torch's.
 
-import functools
+Each also takes an `activation` in its constructor, and the other fused steps in its call.
+"""
+
 import warnings
 from typing import Any
 
@@ -8,20 +10,40 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules import batchnorm, instancenorm
 
-from isonorm import functional
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._ops import channel
+from isonorm._ops.steps import Activation, steps_of
 
-from .base import Layer
+from .base import Layer, extending
 
 
 class _BatchNorm(batchnorm._BatchNorm, Layer):
+    @extending(batchnorm._BatchNorm.__init__)
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._take_options(activation=activation)
+
+    def extra_repr(self) -> str:
+        return self._with_options(super().extra_repr())
+
     def forward(
-        self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None
-    ) -> Tensor:
+        self,
+        input: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        residual: Tensor | None = None,
+        return_residual: bool = False,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask, lengths=lengths)
+            return self._record_as_leaf(
+                input, mask, residual, return_residual, scale, shift, gate, lengths=lengths
+            )
+        steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
         (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
@@ -29,22 +51,15 @@ class _BatchNorm(batchnorm._BatchNorm, Layer):
             batches = self.num_batches_tracked
         elif self.training:
             mean = var = None
-        return self._normalize(
-            input,
-            mask,
-            lengths,
-            weight,
-            bias,
-            mean,
-            var,
-            batches,
-            use_batch,
-            self.momentum,
-            self.eps,
-        )
+        is_tracked = mean is not None
+        tensors = input, mask, lengths, weight, bias, mean, var, batches if is_tracked else None
+        y = self._normalize((*tensors, use_batch, self.momentum, self.eps), steps)
+        if batches is not None and not is_tracked:  # torch counts even without running statistics
+            batches.add_(1)
+        return y
 
-    def _normalize(self, *arguments: Any) -> Tensor:
-        return channel.batch_norm(*arguments)
+    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
+        return channel.batch_norm(*arguments, *steps)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
@@ -82,21 +97,41 @@ class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
 
 
 class _InstanceNorm(instancenorm._InstanceNorm, Layer):
+    @extending(instancenorm._InstanceNorm.__init__)
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._take_options(activation=activation)
+
+    def extra_repr(self) -> str:
+        return self._with_options(super().extra_repr())
+
     def forward(
-        self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | int | None = None
-    ) -> Tensor:
+        self,
+        input: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | int | None = None,
+        residual: Tensor | None = None,
+        return_residual: bool = False,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask, lengths=lengths)
+            return self._record_as_leaf(
+                input, mask, residual, return_residual, scale, shift, gate, lengths=lengths
+            )
+        steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
         unbatched = input.dim() == self._get_no_batch_dim()
         self._check_features(input, 0 if unbatched else 1)
         if not unbatched:
-            return self._normalize(input, mask, lengths)
-        if isinstance(mask, Tensor):
-            mask = mask.unsqueeze(0)
+            return self._normalize(input, mask, lengths, *steps)
         if lengths is not None:
             lengths = torch.as_tensor(lengths).reshape(1, -1)
-        return self._normalize(input.unsqueeze(0), mask, lengths).squeeze(0)
+        x, mask, *others = (t[None] if isinstance(t, Tensor) else t for t in (input, mask, *steps))
+        y = self._normalize(x, mask, lengths, *others)  # type: ignore[arg-type]
+        return tuple(t.squeeze(0) for t in y) if return_residual else y.squeeze(0)
 
     def _check_features(self, input: Tensor, dim: int) -> None:
         if input.size(dim) == self.num_features:
@@ -112,19 +147,11 @@ class _InstanceNorm(instancenorm._InstanceNorm, Layer):
             stacklevel=3,
         )
 
-    def _normalize(self, input: Tensor, mask: Tensor | None, lengths: Any) -> Tensor:
-        return functional.instance_norm(
-            input,
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
-            self.training or not self.track_running_stats,
-            self.momentum or 0.0,
-            self.eps,
-            mask=mask,
-            lengths=lengths,
-        )
+    def _normalize(self, input: Tensor, mask: Any, lengths: Any, *steps: Any) -> Any:
+        tensors = input, mask, lengths, *self._affine(), *self._running()
+        use_input_stats = self.training or not self.track_running_stats
+        momentum = float(self.momentum or 0.0)
+        return channel.instance_norm(*tensors, use_input_stats, momentum, self.eps, *steps)
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
@@ -170,15 +197,40 @@ class GroupNorm(nn.GroupNorm, Layer):
     True
     """
 
-    @functools.wraps(nn.GroupNorm.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, num_groups: int, num_channels: int, *args: Any, **kwargs: Any) -> None:
+    @extending(nn.GroupNorm.__init__)
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        *args: Any,
+        activation: Activation = None,
+        **kwargs: Any,
+    ) -> None:
         channel.check_groups(num_groups, num_channels)
         super().__init__(num_groups, num_channels, *args, **kwargs)
+        self._take_options(activation=activation)
+
+    def extra_repr(self) -> str:
+        return self._with_options(super().extra_repr())
 
     def forward(
-        self, input: Tensor, mask: Tensor | None = None, *, lengths: Lengths | None = None
-    ) -> Tensor:
+        self,
+        input: Tensor,
+        mask: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        residual: Tensor | None = None,
+        return_residual: bool = False,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask, lengths=lengths)
+            return self._record_as_leaf(
+                input, mask, residual, return_residual, scale, shift, gate, lengths=lengths
+            )
+        steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         weight, bias = self._affine()
-        return channel.group_norm(input, mask, lengths, weight, bias, self.num_groups, self.eps)
+        return channel.group_norm(
+            input, mask, lengths, weight, bias, self.num_groups, self.eps, *steps
+        )

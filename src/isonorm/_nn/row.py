@@ -1,20 +1,52 @@
 """Layer, RMS and L2 norm. Constructors, parameters and state dicts are torch's."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, fx, nn
 
 from isonorm._ops import row
+from isonorm._ops.steps import Activation, steps_of
 
-from .base import Layer
+from .base import Layer, extending
 
 
-class LayerNorm(nn.LayerNorm, Layer):
+def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
+    """`nn.TransformerEncoderLayer` would read the weight and skip the call, but for a hook."""
+
+
+class _RowNorm(Layer):
+    """The options of layer and RMS norm."""
+
+    def _take_row_options(self, activation: Activation, dim: int | None, offset: float) -> None:
+        offset = row.checked_weight_offset(offset, self.weight is not None)
+        dim = None if dim is None else operator.index(dim)
+        self._take_options(activation=activation, dim=dim, weight_offset=offset or None)
+        if self._option_names:
+            self.register_forward_pre_hook(_no_fast_path)
+            self.reset_parameters()
+
+    def _settings(self) -> tuple[Any, Any, Any]:
+        return self._option("activation"), self._option("dim"), self._option("weight_offset", 0)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        if "weight_offset" in self._option_names:
+            nn.init.constant_(self.weight, 1 - self._option("weight_offset"))  # type: ignore[arg-type]
+
+    def extra_repr(self) -> str:
+        return self._with_options(super().extra_repr())
+
+
+class LayerNorm(_RowNorm, nn.LayerNorm):
     """`nn.LayerNorm` over the valid values in the last dimensions.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
 
     Call it as `layer(input, mask)`, with the shapes of `functional.layer_norm`.
+    Of that function's options, the constructor takes `activation`, `dim` and `weight_offset`, and
+    the call takes the others. The weight starts at 1 − `weight_offset`.
 
     >>> import torch
     >>> tokens, attention_mask = torch.randn(1, 3, 8), torch.tensor([[1, 1, 0]])
@@ -22,29 +54,81 @@ class LayerNorm(nn.LayerNorm, Layer):
     tensor([[8, 8, 0]])
     """
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    @extending(nn.LayerNorm.__init__)
+    def __init__(
+        self,
+        *args: Any,
+        activation: Activation = None,
+        dim: int | None = None,
+        weight_offset: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._take_row_options(activation, dim, weight_offset)
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
+        return_residual: bool = False,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask)
+            return self._record_as_leaf(input, mask, residual, return_residual, scale, shift, gate)
+        activation, dim, offset = self._settings() if self._option_names else (None, None, 0)
+        steps = steps_of(residual, return_residual, scale, shift, gate, activation)
         weight, bias = self._affine()
-        return row.layer_norm(input, mask, weight, bias, self.normalized_shape, self.eps)
+        return row.layer_norm(
+            input, mask, weight, bias, self.normalized_shape, dim, self.eps, offset, *steps
+        )
 
 
-class RMSNorm(nn.RMSNorm, Layer):
+class RMSNorm(_RowNorm, nn.RMSNorm):
     """`nn.RMSNorm` over the valid values in the last dimensions.
 
         y = x / sqrt(mean(x²) + eps) · weight
 
-    Call it as `layer(input, mask)`, with the shapes of `functional.layer_norm`.
+    Call it as `layer(input, mask)`, with the shapes and options of `LayerNorm`.
 
     >>> import torch
     >>> RMSNorm(3)(torch.tensor([[7.0, -7.0, 99.0]]), torch.tensor([[1, 1, 0]])).tolist()
     [[1.0, -1.0, 0.0]]
     """
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    @extending(nn.RMSNorm.__init__)
+    def __init__(
+        self,
+        *args: Any,
+        activation: Activation = None,
+        dim: int | None = None,
+        weight_offset: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._take_row_options(activation, dim, weight_offset)
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
+        return_residual: bool = False,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask)
-        return row.rms_norm(input, mask, self.weight, self.normalized_shape, self.eps)
+            return self._record_as_leaf(input, mask, residual, return_residual, scale, shift, gate)
+        activation, dim, offset = self._settings() if self._option_names else (None, None, 0)
+        steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+        return row.rms_norm(
+            input, mask, self.weight, self.normalized_shape, dim, self.eps, offset, *steps
+        )
 
 
 class L2Norm(Layer):

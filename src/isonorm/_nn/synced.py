@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.collectives import Group, copy_sharing_group
+from isonorm._ops.steps import Activation
 from isonorm.distributed import _norms
 
 from .channel import _BatchNorm
@@ -35,8 +36,18 @@ class SyncBatchNorm(_BatchNorm):
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
+        activation: Activation = None,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(
+            num_features,
+            eps,
+            momentum,
+            affine,
+            track_running_stats,
+            device,
+            dtype,
+            activation=activation,
+        )
         self.process_group = process_group
         if not bias:
             self.register_parameter("bias", None)
@@ -44,10 +55,10 @@ class SyncBatchNorm(_BatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         """Left to the call, which tells the other ranks."""
 
-    def _normalize(self, *arguments: Any) -> Tensor:
+    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
         if self.training:
-            return _norms.batch_norm(*arguments, self.process_group)  # type: ignore[call-arg]
-        return super()._normalize(*arguments)
+            return _norms.batch_norm(*arguments, self.process_group, *steps)
+        return super()._normalize(arguments, steps)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
         return copy_sharing_group(self, memo)

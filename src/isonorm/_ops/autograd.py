@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import eq, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,68 +12,85 @@ from torch.compiler import is_dynamo_compiling
 from isonorm import _reference as reference
 from isonorm._core import torch_internals
 from isonorm._core.layouts import laid_out_like
+from isonorm._core.masks import channel_mask
 from isonorm._core.spec import (
     APPLY,
+    OUTPUT_STEPS,
     RECORD,
     REDUCE,
     SOFTMAX,
     TRACK,
     Operands,
+    Results,
     Spec,
     parameter_shape,
+    replaced,
 )
 from isonorm._core.statistics import wide_dtype, widened
 from isonorm._core.torch_internals import is_watched
+from isonorm._core.values import surely
 from isonorm._kernels.cache import Variants, arranger, picker, remember
 from isonorm._kernels.plan import Plan, parameter_dtype, plan_for
-from isonorm._reference.common import working_dtype
+from isonorm._reference.common import select, working_dtype
 
 from . import registered
 from .routing import Route
 
-# Runs a checked call. It takes the operands that are present, and its first result is the output.
+# Runs a checked call. It takes the operands that are present, and its first result is the call's.
 Step: TypeAlias = Callable[[tuple[Any, ...]], Sequence[Any]]
 
-_DIFFERENTIABLE, _SAVED = ("x", "weight", "bias"), ("x", "mask", "lengths", "weight", "table")
+_DIFFERENTIABLE = "x", "weight", "bias", "residual", *OUTPUT_STEPS
+_SAVED = "mask", "lengths", "weight", "bias", *OUTPUT_STEPS  # at most, beside input and statistics
 
 
 def step_for(spec: Spec, operands: Operands, route: Route) -> Step:
     """How kernels run a whole forward call on such operands, with gradients if any are needed."""
-    needed = needs_grad(operands.x, operands.weight, operands.bias)
-    plan = plan_for(_recording(spec) if needed else spec, operands, route.backend)
+    needed = needs_grad(*operands)
+    plan = plan_for(_recording(spec, operands) if needed else spec, operands, route.backend)
+    has_stream = operands.residual is not None and (needed or spec.returns_stream)
+    outputs_of = itemgetter(0, plan.results.index("stream")) if has_stream else itemgetter(0)
     if not needed:
-        return plan.run
-    if "x" in plan.copies:  # here autograd sees the copy, so that it is saved and not made again
+        return (lambda tensors: (outputs_of(plan.run(tensors)),)) if has_stream else plan.run
+    if "x" in plan.copies and not has_stream:
         return functools.partial(_on_a_copy, spec, route, plan)
-    names = [*plan.operands, *plan.results]
-    saved = [name for name in _SAVED if name in names]
-    backward = _backward_of(spec, operands, route, saved, [None, *plan.operands])
-    # As in torch, a softmax saves its output: what comes next usually saves it too.
-    kept = ["out", *saved[1:]] if spec.family == SOFTMAX else saved
-    prepared = plan.run, picker([names.index(name) for name in kept]), backward
+    backward, names = _backward_of(spec, operands, route, [None, *plan.operands])
+    saved_of = picker([[*plan.operands, *plan.results].index(name) for name in names])
+    prepared = plan.run, saved_of, outputs_of, backward
+    if has_stream and not spec.returns_stream:
+        return lambda tensors: _apply(prepared, *tensors)
     return lambda tensors: (_apply(prepared, *tensors),)
 
 
-def as_op(spec: Spec, operands: Operands, backend: str) -> Tensor | None:
+def as_op(spec: Spec, operands: Operands, backend: str) -> Results:
     """An op with a gradient may write to no argument, so the graph updates the running ones."""
-    if spec.stages & TRACK or needs_grad(operands.x, operands.weight, operands.bias):
-        spec = _recording(spec)
+    if spec.stages & TRACK or needs_grad(*operands):
+        spec = _recording(spec, operands)
     if not spec.stages & TRACK:
-        return registered.call(spec, operands, backend).out
-    results = registered.call(spec, Operands(*operands[:5]), backend)
+        return registered.call(spec, operands, backend)
+    untracked = replaced(operands, running_mean=None, running_var=None, batches=None)
+    results = registered.call(spec, untracked, backend)
     reference.track(spec, operands, widened(results.table, wide_dtype(operands.x.device)))
-    return results.out
+    return results
+
+
+def returned(spec: Spec, results: Results) -> Any:
+    """What the caller of a norm gets."""
+    return (results.out, results.stream) if spec.returns_stream else results.out
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _recording(spec: Spec) -> Spec:
-    return spec if spec.family == SOFTMAX else spec.with_stages(spec.stages | RECORD)
+def _recording(spec: Spec, operands: Operands) -> Spec:
+    """A saved stream is an output even if no caller wants it, so higher derivatives can pass."""
+    if spec.family == SOFTMAX:
+        return spec
+    return replaced(spec, stages=spec.stages | RECORD, returns_stream=operands.residual is not None)
 
 
 def _on_a_copy(spec: Spec, route: Route, plan: Plan, tensors: tuple[Tensor, ...]) -> tuple[Tensor]:
+    """Here autograd sees the copy of the input, so that it is saved and not made again."""
     x, *others = tensors
     tensors = plan.copies["x"].copy_of(x), *others
     operands = Operands(**dict(zip(plan.operands, tensors, strict=True)))
@@ -84,97 +102,158 @@ class _Backward(NamedTuple):
 
     spec: Spec
     route: Route
-    needed: dict[str, torch.Size]  # the shapes of the operands that get a gradient
-    saved: list[str]  # the names of the saved tensors
-    inputs: list[str | None]  # those of forward's arguments
-    variants: Variants  # see `_Norm.backward`
+    dtype: torch.dtype  # the output's
+    sources: dict[str, str]  # for each operand that gets a gradient, the result that holds it
+    shapes: dict[str, torch.Size]  # of the parameters among those
+    saved: list[str]  # the operands that the saved tensors are to it
+    inputs: list[str | None]  # the names of forward's arguments
+    variants: tuple[Variants, Variants]  # see `_Norm.backward`
 
 
 def _backward_of(
-    spec: Spec, operands: Operands, route: Route, saved: list[str], inputs: list[Any]
-) -> _Backward:
-    tensors = {name: getattr(operands, name) for name in _DIFFERENTIABLE}
-    needed = {name: t.shape for name, t in tensors.items() if t is not None and t.requires_grad}
-    dtype = parameter_dtype(operands) if needed.keys() - {"x"} else None
-    stages = (APPLY if "x" in needed else 0) | (0 if spec.frozen and dtype is None else REDUCE)
-    spec = spec._replace(stages=stages, momentum=None, backward=True, parameter_grads=dtype)
-    saved = ["statistics" if name == "table" else name for name in saved]
-    return _Backward(spec, route, needed, saved, inputs, [])
+    spec: Spec, operands: Any, route: Route, inputs: list[Any]
+) -> tuple[_Backward, list[str]]:
+    """And the names of what it needs saved, among forward's operands and results."""
+    x, residual, shift = operands.x, operands.residual, operands.shift
+    given = {name: t for name, t in operands._asdict().items() if t is not None}
+    needed = [name for name in _DIFFERENTIABLE if name in given and given[name].requires_grad]
+    sources = {name: "out" if name == "x" else f"{name}_grad" for name in needed}
+    if "residual" in sources:
+        sources["residual"] = "out" if residual.dtype == x.dtype else "stream"
+    is_linear = spec.activation is None and "gate" not in given
+    is_padded = "mask" in given or "lengths" in given
+    if "shift" in sources and is_linear and not is_padded and _are_alike(shift, x):
+        sources["shift"] = "grad"  # that of the output, as for any sum
+    shapes: Any = {name: given[name].shape for name in ("weight", "bias") if name in sources}
+    step_grads = [name for name in OUTPUT_STEPS if sources.get(name) == f"{name}_grad"]
+
+    unused = ["bias"] if is_linear and "scale" not in step_grads else []
+    unused += ["shift"] if is_linear and "shift" not in step_grads else []
+    saved = [name for name in _SAVED if name in given and name not in unused]
+    # As in torch, a softmax saves its output: what comes next usually saves it too.
+    first = "out" if spec.family == SOFTMAX else "x" if residual is None else "stream"
+    tables = {} if spec.family == SOFTMAX else {"statistics": "table"}
+
+    applies = "x" in sources or "residual" in sources
+    reduces = bool(shapes or step_grads) or not spec.frozen
+    spec = spec._replace(
+        stages=APPLY * applies | REDUCE * reduces,
+        momentum=None,
+        backward=True,
+        parameter_grads=parameter_dtype(operands) if shapes else None,
+        returns_stream=False,
+        step_grads=" ".join(step_grads),
+    )
+    names = ["x", *saved, *tables]
+    backward = _Backward(spec, route, x.dtype, sources, shapes, names, inputs, ([], []))
+    return backward, [first, *saved, *tables.values()]
 
 
-def _gradients(backward: _Backward, tensors: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-    """One for each of forward's arguments, from the saved tensors and the output's gradient."""
-    spec, needed = backward.spec, backward.needed
-    operands = Operands(**dict(zip([*backward.saved, "grad"], tensors, strict=True)))
-    route = backward_route(backward.route, tensors[-1])
-    if route is None and spec.family != SOFTMAX:
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    return one.dtype == other.dtype and all(map(surely, map(eq, one.shape, other.shape)))
+
+
+def _gradients(
+    backward: _Backward, saved: tuple[Any, ...], grad: Tensor | None, stream_grad: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """One for each of forward's arguments."""
+    spec, sources = backward.spec, backward.sources
+    grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else grad
+    tensors = dict(zip(backward.saved, saved, strict=True))
+    operands = Operands(**tensors, stream_grad=stream_grad, grad=grad)
+    route = backward_route(backward.route, grad)
+    route = route if stream_grad is None else backward_route(route, stream_grad)
+    if all(source == "grad" for source in sources.values()):
+        found: dict[str, Any] = {}
+    elif route is None and spec.family != SOFTMAX:
         found = _differentiate_reference(backward, operands)
     else:
-        dx, _, dw, db = run(spec, operands, route)
-        found = {"x": dx, "weight": dw, "bias": db}
-        found = {name: shaped(found[name], shape) for name, shape in needed.items()}
-    if route is not None and not route.as_op:
-        _remember_plan(backward, plan_for(spec, operands, route.backend), tensors)
-    return tuple(found[name] if name in needed else None for name in backward.inputs)
+        found = dict(zip(Results._fields, run(spec, operands, route), strict=True))
+        for name, shape in backward.shapes.items():
+            found[sources[name]] = shaped(found[sources[name]], shape)
+        if route is not None and not route.as_op:
+            _remember_plan(backward, plan_for(spec, operands, route.backend), operands)
+    found["grad"] = grad
+    return tuple(found[sources[name]] if name in sources else None for name in backward.inputs)
 
 
-def _differentiate_reference(backward: _Backward, operands: Operands) -> dict[str, Any]:
-    spec, needed, (x, mask, lengths, weight) = backward.spec, backward.needed, operands[:4]
-    forward = Spec(*spec[:5], APPLY if spec.frozen else REDUCE | APPLY)
+def _differentiate_reference(backward: _Backward, operands: Any) -> dict[str, Any]:
+    """The results of backward, by name, from differentiable operations."""
+    spec, x = backward.spec, operands.x
+    forward = spec._replace(stages=APPLY if spec.frozen else REDUCE | APPLY, backward=False)
     statistics = widened(operands.statistics, working_dtype(x)) if spec.frozen else None
+    operands = operands._replace(statistics=statistics)
+    if operands.bias is None and "bias" in backward.shapes:  # no gradient depends on it
+        bias = x.new_zeros(backward.shapes["bias"], dtype=spec.parameter_grads)
+        operands = operands._replace(bias=bias)
+    names = ["x"] * bool(spec.stages & APPLY) + [*backward.shapes, *spec.step_grads.split()]
 
-    def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
-        again = Operands(x, mask, lengths, weight, bias, statistics=statistics)
-        return reference.compute(forward, again).out
+    def norm(*tensors: Tensor) -> Tensor:
+        again = operands._replace(**dict(zip(names, tensors, strict=True)))
+        again = again._replace(x=again.x.to(torch.promote_types(x.dtype, backward.dtype)))
+        return reference.compute(forward, again).out.to(backward.dtype)  # type: ignore[union-attr]
 
-    # No gradient depends on the bias, so it was not saved.
-    bias = x.new_zeros(needed["bias"], dtype=spec.parameter_grads) if "bias" in needed else None
-    wanted = [name in needed for name in _DIFFERENTIABLE]
-    grads = differentiate(norm, (x, weight, bias), wanted, operands.grad)
-    return dict(zip(_DIFFERENTIABLE, grads, strict=True))
+    inputs = [getattr(operands, name) for name in names]
+    grads = differentiate(norm, inputs, [True] * len(names), operands.grad)
+    found: dict[str, Any] = {f"{name}_grad": grad for name, grad in zip(names, grads, strict=True)}
+    if "x" in names:
+        dx = found["x_grad"]
+        if operands.stream_grad is not None:
+            dx = dx + select(channel_mask(*operands[:3]), operands.stream_grad)
+        found |= {"out": dx.to(backward.dtype), "stream": dx}
+    return found
 
 
-def _remember_plan(backward: _Backward, plan: Plan, tensors: tuple[Tensor, ...]) -> None:
-    shape = parameter_shape(backward.spec, tensors[0].shape)
-    if all(name == "x" or own == shape for name, own in backward.needed.items()):
-        results = {"x": "out", "weight": "weight_grad", "bias": "bias_grad"}
-        wanted = [results[name] if name in backward.needed else None for name in backward.inputs]
-        remember(backward.variants, tensors, (plan.run, arranger(plan.results, wanted)))
+def _remember_plan(backward: _Backward, plan: Plan, operands: Operands) -> None:
+    shape = parameter_shape(backward.spec, operands.x.shape)
+    if all(own == shape for own in backward.shapes.values()):
+        wanted = [None if name is None else backward.sources.get(name) for name in backward.inputs]
+        kept = plan.run, arranger([*plan.results, "grad"], wanted)
+        tensors = [tensor for tensor in operands if tensor is not None]
+        remember(backward.variants[operands.stream_grad is not None], tensors, kept)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, prepared: Any, *tensors: Tensor) -> Tensor:
-        run, saved_of, ctx.backward_call = prepared
+    def forward(ctx: Any, prepared: Any, *tensors: Tensor) -> Any:
+        run, saved_of, outputs_of, ctx.backward_call = prepared
         results = run(tensors)
         ctx.save_for_backward(*saved_of(tensors + results))
-        return results[0]
+        outputs = outputs_of(results)
+        if type(outputs) is tuple:
+            ctx.set_materialize_grads(False)
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Any, stream_grad: Any = None) -> tuple[Tensor | None, ...]:
         """Like forward, it launches at once if it has seen such tensors before."""
-        backward, tensors = ctx.backward_call, (*ctx.saved_tensors, grad)
-        if not (is_watched() or torch.is_grad_enabled()):
-            for _, matches, (run, arranged) in backward.variants:
+        backward, saved = ctx.backward_call, ctx.saved_tensors
+        if not (is_watched() or torch.is_grad_enabled() or grad is None):
+            tensors = (*saved, grad) if stream_grad is None else (*saved, stream_grad, grad)
+            for _, matches, (run, arranged) in backward.variants[stream_grad is not None]:
                 if matches(*tensors):
-                    return arranged((*run(tensors), None))
-        return _gradients(backward, tensors)
+                    return arranged((*run(tensors), grad, None))
+        return _gradients(backward, saved, grad, stream_grad)
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     spec, operands, backend = registered.unpacked(inputs)
-    names = [*Operands._fields, *[None] * (len(inputs) - len(operands))]
-    ctx.backward_call = _backward_of(spec, operands, Route(backend, True), list(_SAVED), names)
-    x, table = (output[0], None) if spec.family == SOFTMAX else (operands.x, output[1])
-    ctx.save_for_backward(x, *operands[1:4], table)
-    ctx.mark_non_differentiable(*output[1:])
+    names, results = [*Operands._fields, *[None] * (len(inputs) - len(operands))], Results(*output)
+    ctx.backward_call, saved = _backward_of(spec, operands, Route(backend, True), names)
+    tensors = operands._asdict() | results._asdict()
+    ctx.save_for_backward(*(tensors[name] for name in saved))
+    outputs = ("out", "stream") if spec.returns_stream else ("out",)
+    ctx.mark_non_differentiable(*(tensors[name] for name in Results._fields if name not in outputs))
+    ctx.set_materialize_grads(False)
+
+
+def _op_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    given = Results(*grads)
+    return _gradients(ctx.backward_call, ctx.saved_tensors, given.out, given.stream)
 
 
 _apply = torch_internals.direct_apply(_Norm)
-registered.forward_op.register_autograd(
-    lambda ctx, grad, *_: _gradients(ctx.backward_call, (*ctx.saved_tensors, grad)),
-    setup_context=_save_for_op,
-)
+registered.forward_op.register_autograd(_op_backward, setup_context=_save_for_op)
 
 
 def run(spec: Spec, operands: Operands, route: Route | None) -> Any:

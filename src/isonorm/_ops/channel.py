@@ -12,8 +12,15 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec
 from isonorm._core.values import surely
 
-from .call import Call, prepared
-from .checks import autocast, check_input, check_operand, checked_eps, only_torch_takes
+from .call import Call, Torchs, prepared
+from .checks import (
+    autocast,
+    check_input,
+    check_operand,
+    checked_eps,
+    exports_as_torchs,
+    only_torch_takes,
+)
 
 
 @prepared
@@ -29,20 +36,23 @@ def batch_norm(
     training: bool,
     momentum: float | None,
     eps: float,
-) -> Call | Tensor:
+) -> Call | Torchs:
+    def torchs(x: Tensor) -> Tensor:
+        if batches is not None:
+            batches.add_(1)
+        rate = momentum or 0.0
+        return F.batch_norm(x, running_mean, running_var, weight, bias, training, rate, eps)
+
     if not training and lengths is None and only_torch_takes(x, mask):
-        return F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, eps)
+        return torchs
     if isinstance(x, Tensor) and x.dim() == 1 and x.numel() == 0:  # torch lets this one through
-        return x.clone()
+        return Tensor.clone
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var, batches)
     call = checked_batch_norm(operands, training, momentum, eps)
     if training and _is_unpadded(operands) and surely(x.shape[0] * math.prod(x.shape[2:]) == 1):
         raise too_few("value per channel", x.size())
-    if running_mean is None and batches is not None:  # torch counts even without running statistics
-        y = batch_norm(*operands[:7], None, training, momentum, eps)
-        batches.add_(1)
-        return y
-    return call
+    is_cumulative = momentum is None and batches is not None  # no graph of torch's own has that
+    return torchs if exports_as_torchs(mask, lengths) and not is_cumulative else call
 
 
 def checked_batch_norm(
@@ -70,13 +80,16 @@ def instance_norm(
     use_input_stats: bool,
     momentum: float,
     eps: float,
-) -> Call:
+) -> Call | Torchs:
     _check_channels(x, weight=weight, bias=bias)
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var)
     groups = x.shape[1] if use_input_stats and x.shape[1] > 0 else None
     spec = _with_running(operands, groups, checked_eps(eps), use_input_stats, momentum, True)
     if use_input_stats and _is_unpadded(operands) and surely(math.prod(x.shape[2:]) == 1):
         raise too_few("spatial element", x.size())
+    if exports_as_torchs(mask, lengths):
+        settings = use_input_stats, momentum, eps
+        return lambda x: F.instance_norm(x, running_mean, running_var, weight, bias, *settings)
     return spec, operands
 
 
@@ -89,10 +102,12 @@ def group_norm(
     bias: Tensor | None,
     groups: int,
     eps: float,
-) -> Call:
+) -> Call | Torchs:
     spec, operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), groups, eps)
     if _is_unpadded(operands) and surely(x.numel() == groups):
         raise too_few("value per channel", [1, groups, *x.shape[2:]])
+    if exports_as_torchs(mask, lengths):
+        return lambda x: F.group_norm(x, groups, weight, bias, eps)
     return spec, operands
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.layouts import axis
+from isonorm._core.torch_internals import exporting
 
 _NARROW = (torch.bfloat16, torch.float16)
 _FLOATING = (torch.float32, *_NARROW, torch.float64)
@@ -17,6 +18,12 @@ _FLOATING = (torch.float32, *_NARROW, torch.float64)
 def only_torch_takes(x: Tensor, mask: object) -> bool:
     """Nested and MKL-DNN tensors go to torch's own function. A converted model may make them."""
     return isinstance(x, Tensor) and (x.is_nested or x.is_mkldnn) and mask is None
+
+
+def exports_as_torchs(mask: object, lengths: object = None) -> bool:
+    """Runtimes, and the passes that fold and quantize, know torch's operators and not ours."""
+    is_exported = exporting() or (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export())  # type: ignore[attr-defined]
+    return is_exported and mask is None and lengths is None
 
 
 def check_input(x: Tensor, complex_too: bool = False) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.layouts import laid_out_like
 from isonorm._core.spec import (
     APPLY,
     RECORD,
@@ -16,14 +17,16 @@ from isonorm._core.spec import (
     parameter_shape,
     table_shape,
 )
-from isonorm._kernels.plan import plan_for, table_dtype
+from isonorm._kernels.plan import output_dtypes, plan_for, table_dtype
 
 _OPERANDS = ", ".join(f"Tensor{'?' * (name != 'x')} {name}" for name in Operands._fields)
 _SPEC = (
     "str family, int[] dims, SymInt? groups, int rule, float eps, int stages, bool frozen, "
-    "float? momentum, bool log, bool gaps, bool backward, ScalarType? parameter_grads"
+    "float? momentum, bool log, bool gaps, bool backward, ScalarType? parameter_grads, "
+    "float weight_offset, str? activation, float negative_slope, bool returns_stream, "
+    "str step_grads"
 )
-_SCHEMA = f"({_OPERANDS}, {_SPEC}, str backend) -> (Tensor, Tensor, Tensor, Tensor)"
+_SCHEMA = f"({_OPERANDS}, {_SPEC}, str backend) -> ({', '.join(['Tensor'] * len(Results._fields))})"
 
 
 def call(spec: Spec, operands: Operands, backend: str) -> Results:
@@ -38,31 +41,39 @@ def unpacked(arguments: Sequence[Any]) -> tuple[Spec, Operands, str]:
 
 
 def _blank_results(*arguments: Any) -> tuple[Tensor, ...]:
-    spec, (x, *_), backend = unpacked(arguments)
-    dtype = table_dtype(spec, backend, x.device) if spec.stages & RECORD else x.dtype
-    table = table_shape(spec, x.shape, dtype, spec.backward) if spec.stages & RECORD else 0
-    parameter = 0 if spec.parameter_grads is None else parameter_shape(spec, x.shape)
-    return (
-        torch.empty_like(x) if spec.stages & APPLY else x.new_empty(0),
-        x.new_empty(table, dtype=dtype),
-        *(x.new_empty(parameter, dtype=spec.parameter_grads) for _ in range(2)),
-    )
+    spec, operands, backend = unpacked(arguments)
+    x, results = operands.x, {}
+    if spec.stages & APPLY:
+        results = {
+            name: torch.empty_like(x, dtype=dtype)
+            for name, dtype in output_dtypes(spec, operands).items()
+        }
+    if spec.stages & RECORD:
+        dtype = table_dtype(spec, backend, x.device)
+        results["table"] = x.new_empty(
+            table_shape(spec, x.shape, dtype, spec.backward), dtype=dtype
+        )
+    for name in ("weight_grad", "bias_grad") if spec.parameter_grads is not None else ():
+        results[name] = x.new_empty(parameter_shape(spec, x.shape), dtype=spec.parameter_grads)
+    for name in spec.step_grads.split():
+        results[f"{name}_grad"] = torch.empty_like(getattr(operands, name))
+    return tuple(results[name] if name in results else x.new_empty(0) for name in Results._fields)
 
 
 def _run(*arguments: Any) -> tuple[Tensor, ...]:
     spec, operands, backend = unpacked(arguments)
     x = operands.x
     if x.numel() == 0:  # a compiled graph may learn this only as it runs
-        out, table, *grads = (t.zero_() for t in _blank_results(*arguments))
+        out, table, *others = (t.zero_() for t in _blank_results(*arguments))
         if spec.family == SOFTMAX and spec.stages & RECORD:
             table[0] = -torch.inf
-        return out, table, *grads
-    out, table, *grads = plan_for(spec, operands, backend)(operands)
-    return (
-        x.new_empty(0) if out is None else out,
-        x.new_empty(0) if table is None else table.contiguous(),
-        *(x.new_empty(0) if grad is None else grad for grad in grads),
-    )
+        return out, table, *others
+    results = dict(zip(Results._fields, plan_for(spec, operands, backend)(operands), strict=True))
+    if spec.stages & RECORD:
+        results["table"] = results["table"].contiguous()
+    for name in spec.step_grads.split():
+        results[f"{name}_grad"] = laid_out_like(results[f"{name}_grad"], getattr(operands, name))
+    return tuple(x.new_empty(0) if result is None else result for result in results.values())
 
 
 def _register(name: str) -> Any:

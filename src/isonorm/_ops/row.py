@@ -1,25 +1,29 @@
 """Check the arguments of layer, RMS and L2 norm, and describe each call."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
+from isonorm._core.layouts import axis
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import ROW, Operands, Spec
 from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS, computed_dtype
 from isonorm._core.torch_internals import autocast_devices
 from isonorm._reference import row as reference
 
-from .call import Call, prepared
+from .call import Call, Torchs, prepared
 from .checks import (
     autocast,
     check_input,
     check_operand,
     checked_dims,
     checked_eps,
+    exports_as_torchs,
     only_torch_takes,
 )
 from .routing import route
@@ -34,16 +38,24 @@ def layer_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     normalized_shape: Sequence[int],
+    dim: int | None,
     eps: float,
-) -> Call | Tensor:
+    weight_offset: float,
+) -> Call | Torchs:
+    def torchs(x: Tensor, shape: list[int], weight: Tensor | None) -> Tensor:
+        return F.layer_norm(x, shape, weight, bias, eps)
+
     if only_torch_takes(x, mask):
-        return F.layer_norm(x, normalized_shape, weight, bias, eps)
+        return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
     check_input(x)
     x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
-    dims, shape = _trailing_dims(x, normalized_shape)
+    dims, shape = normalized_dims(x, normalized_shape, dim)
     _check_parameter("weight", weight, x, shape)
     _check_parameter("bias", bias, x, shape)
-    spec = Spec(ROW, dims, rule=CENTRED, eps=checked_eps(eps))
+    eps, weight_offset = checked_eps(eps), checked_weight_offset(weight_offset, weight is not None)
+    if exports_as_torchs(mask):
+        return _left_to(torchs, weight, shape, dim, weight_offset)
+    spec = Spec(ROW, dims, rule=CENTRED, eps=eps, weight_offset=weight_offset)
     return spec, Operands(x, mask, weight=weight, bias=bias)
 
 
@@ -53,16 +65,43 @@ def rms_norm(
     mask: Tensor | None,
     weight: Tensor | None,
     normalized_shape: Sequence[int],
+    dim: int | None,
     eps: float | None,
-) -> Call | Tensor:
+    weight_offset: float,
+) -> Call | Torchs:
+    def torchs(x: Tensor, shape: list[int], weight: Tensor | None) -> Tensor:
+        return F.rms_norm(x, shape, weight, eps)
+
     if only_torch_takes(x, mask):
-        return F.rms_norm(x, list(normalized_shape), weight, eps)
+        return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
     check_input(x)
     x, weight = autocast(x, _RMS_AUTOCAST, weight)
-    dims, shape = _trailing_dims(x, normalized_shape)
+    dims, shape = normalized_dims(x, normalized_shape, dim)
     _check_parameter("weight", weight, x, shape, any_float=True)
     eps = torch.finfo(computed_dtype(x.dtype)).eps if eps is None else checked_eps(eps)
-    return Spec(ROW, dims, rule=RMS, eps=eps), Operands(x, mask, weight=weight)
+    weight_offset = checked_weight_offset(weight_offset, weight is not None)
+    if exports_as_torchs(mask):
+        return _left_to(torchs, weight, shape, dim, weight_offset)
+    spec = Spec(ROW, dims, rule=RMS, eps=eps, weight_offset=weight_offset)
+    return spec, Operands(x, mask, weight=weight)
+
+
+def _left_to(
+    norm: Callable[..., Tensor], weight: Tensor | None, shape: Any, dim: int | None, offset: float
+) -> Torchs:
+    """torch's `norm(x, shape, weight)`, which knows neither `dim` nor an offset."""
+
+    def torchs(x: Tensor) -> Tensor:
+        sizes = [shape] if isinstance(shape, int) else list(shape)
+        if weight is not None and offset != 0:
+            wide = weight.to(computed_dtype(weight.dtype)) + offset
+            return _left_to(norm, wide, sizes, dim, 0)(x.to(wide.dtype)).to(x.dtype)
+        if dim is None:
+            return norm(x, sizes, weight)
+        dims, last = normalized_dims(x, sizes, dim)[0], tuple(range(-len(sizes), 0))
+        return norm(x.movedim(dims, last), sizes, weight).movedim(last, dims)
+
+    return torchs
 
 
 @prepared
@@ -73,17 +112,20 @@ def normalize(
     dim: int | Sequence[int] | None,
     eps: float,
     eps_mode: str,
-) -> Call | Tensor:
+) -> Call | Torchs:
     check_input(x, complex_too=True)
     (x,) = autocast(x, ("cuda", "xpu", "mps"))
     dims, rule, eps = checked_dims(x, dim), checked_eps_mode(eps_mode), checked_eps(eps)
+    if rule == L2_CLAMP and eps > 0 and exports_as_torchs(mask):
+        return lambda _: F.normalize(x, p, dim, eps)  # type: ignore[arg-type]
     if x.dim() > 0 and p in (2, "fro", None) and not x.is_complex():
         return Spec(ROW, dims, rule=rule, eps=eps), Operands(x, mask)
     mask = None if mask is None else checked_mask(x, mask)
     if x.dim() == 0:
-        return normalize(x[None], None if mask is None else mask[None], p, 0, eps, eps_mode)[0]
+        mask = None if mask is None else mask[None]
+        return lambda _: normalize(x[None], mask, p, 0, eps, eps_mode)[0]
     route(ROW, x, obstacle=f"they normalize real input with p=2, not {x.dtype} with p={p}")
-    return reference.normalize(x, mask, None, None, dims, rule, eps, p)
+    return lambda _: reference.normalize(x, mask, None, None, dims, rule, eps, p)
 
 
 def checked_eps_mode(eps_mode: str) -> int:
@@ -95,20 +137,30 @@ def checked_eps_mode(eps_mode: str) -> int:
     return L2_CLAMP if eps_mode == "clamp" else L2_ADD
 
 
-def _trailing_dims(
-    x: Tensor, normalized_shape: Sequence[int]
+def checked_weight_offset(offset: float, has_weight: bool) -> float:
+    if isinstance(offset, Tensor) or offset is None:
+        raise TypeError(f"weight_offset must be a number: got {offset!r}.")
+    if not -math.inf < offset < math.inf:
+        raise ArgumentError(f"weight_offset must be a finite number: got {offset}.")
+    return float(offset) if offset != 0 and has_weight else 0
+
+
+def normalized_dims(
+    x: Tensor, normalized_shape: Sequence[int], dim: int | None
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The dimensions, and their sizes."""
     shape = normalized_shape
     if type(shape) is not tuple:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
     sizes = x.shape
-    first = len(sizes) - len(shape)
-    if not shape or first < 0 or sizes[first:] != shape:
+    first = len(sizes) - len(shape) if dim is None else axis(dim, len(sizes))
+    if not shape or first < 0 or sizes[first : first + len(shape)] != shape:
+        which = "last sizes" if dim is None else f"sizes from dim={dim} on"
         raise ArgumentError(
-            f"normalized_shape must be one or more of the input's last sizes: got {shape} for an "
-            f"input of shape {tuple(sizes)}. Permute the dimensions to normalize to the end."
+            f"normalized_shape must be one or more of the input's {which}: got {shape} for an "
+            f"input of shape {tuple(sizes)}. Give the first dimension to normalize as dim."
         )
-    return (first,) if len(shape) == 1 else tuple(range(first, len(sizes))), shape
+    return (first,) if len(shape) == 1 else tuple(range(first, first + len(shape))), shape
 
 
 def _check_parameter(

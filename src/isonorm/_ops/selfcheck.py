@@ -68,7 +68,7 @@ def _differentiable(operands: Operands) -> dict[str, Any]:
 def _on_kernels(spec: Spec, operands: Operands, device: torch.device) -> list[Tensor]:
     operands = Operands(*(None if t is None else t.to(device) for t in operands))  # type: ignore[arg-type]
     is_norm, grad = spec.family != SOFTMAX, operands.x.cos()
-    forward = spec.with_stages(spec.stages | RECORD * is_norm)
+    forward = spec._replace(stages=spec.stages | RECORD * is_norm)
     y, table, *_ = plan_for(forward, operands, "triton")(operands)
     spec = spec._replace(backward=True, parameter_grads=torch.float32 if is_norm else None)
     operands = operands._replace(

@@ -9,28 +9,38 @@ from torch import Tensor
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 
-from .call import Call, prepared
-from .checks import autocast, check_input, checked_dim, only_torch_takes
+from .call import Call, Torchs, prepared
+from .checks import autocast, check_input, checked_dim, exports_as_torchs, only_torch_takes
 
 
 @prepared
 def softmax(
     x: Tensor, mask: Tensor | None, dim: int | None, dtype: torch.dtype | None, log: bool
-) -> Call | Tensor:
+) -> Call | Torchs:
     if only_torch_takes(x, mask):
-        return (F.log_softmax if log else F.softmax)(x, dim, dtype=dtype)
+        return lambda x: (F.log_softmax if log else F.softmax)(x, dim, dtype=dtype)
     if dtype is not None:
         x = x.to(dtype)
     check_input(x)
     if dtype is None:
         (x,) = autocast(x, ("cuda", "xpu", "mps"))
     if dim is None:
-        return softmax(x, mask, _implicit_dim(x, log), dtype, log)
+        dim = _implicit_dim(x, log)
+        return lambda _: softmax(x, mask, dim, dtype, log)  # never prepared, so it warns each time
     dim = checked_dim(x, dim)
     if x.dim() == 0:
         mask = None if mask is None else checked_mask(x, mask)[None]
-        return softmax(x[None], mask, 0, x.dtype, log)[0]
+        return lambda _: softmax(x[None], mask, 0, x.dtype, log)[0]
+    if exports_as_torchs(mask):
+        return lambda _: _exported(x, dim, log)
     return Spec(SOFTMAX, (dim,), log=log), Operands(x, mask)
+
+
+def _exported(x: Tensor, dim: int, log: bool) -> Tensor:
+    """torch's own gives NaN for a row of nothing but −inf."""
+    is_empty = (x == -torch.inf).all(dim, keepdim=True)
+    y = (F.log_softmax if log else F.softmax)(x.masked_fill(is_empty, 0.0), dim)
+    return y.masked_fill(is_empty, -torch.inf if log else 0.0)
 
 
 def _implicit_dim(x: Tensor, log: bool) -> int:

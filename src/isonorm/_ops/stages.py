@@ -19,13 +19,17 @@ from isonorm._core.spec import (
     SOFTMAX,
     TRACK,
     Operands,
+    Results,
     Spec,
+    replaced,
 )
 from isonorm._core.statistics import COUNT, computed_dtype, groups_of, merged_moments, widened
 from isonorm._kernels.plan import parameter_dtype
 
 from .autograd import run
 from .routing import Route, route
+
+_NO_STEPS = Spec(CHANNEL)
 
 
 def moments(chosen: Route | None, operands: Operands, groups: int | None, eps: float) -> Tensor:
@@ -34,34 +38,40 @@ def moments(chosen: Route | None, operands: Operands, groups: int | None, eps: f
     return run(spec, Operands(operands.x.detach(), *operands[1:3]), chosen)[1]
 
 
-def apply(chosen: Route | None, operands: Operands) -> Tensor:
-    """Normalize by the given statistics."""
-    return run(Spec(CHANNEL, groups=_groups(operands), stages=APPLY), operands, chosen)[0]
+def apply(chosen: Route | None, operands: Operands, steps: Spec = _NO_STEPS) -> Tensor:
+    """Normalize by the given statistics. `steps` names the activation, here and below."""
+    return run(_by_statistics(operands, steps, APPLY), operands, chosen)[0]
 
 
-def grad_sums(chosen: Route | None, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
-    """The projections, and the gradients of weight and bias."""
-    spec = Spec(
-        CHANNEL,
-        groups=_groups(operands),
-        stages=REDUCE | RECORD,
+def grad_sums(
+    chosen: Route | None, operands: Operands, steps: Spec = _NO_STEPS, step_grads: str = ""
+) -> Results:
+    """The projections as the table, and the gradients of weight, bias and those steps."""
+    has_weight = operands.weight is not None
+    spec = replaced(
+        _by_statistics(operands, steps, REDUCE | RECORD),
         backward=True,
-        parameter_grads=computed_dtype(operands.x.dtype)
-        if operands.weight is None
-        else parameter_dtype(operands),
+        parameter_grads=parameter_dtype(operands)
+        if has_weight
+        else computed_dtype(operands.x.dtype),
+        step_grads=step_grads,
     )
-    return run(spec, operands, chosen)[1:]
+    return Results(*run(spec, operands, chosen))
 
 
-def grad_apply(chosen: Route | None, operands: Operands) -> Tensor:
+def grad_apply(chosen: Route | None, operands: Operands, steps: Spec = _NO_STEPS) -> Tensor:
     """The input's gradient, from the given projections."""
-    spec = Spec(CHANNEL, groups=_groups(operands), stages=APPLY, backward=True)
-    return run(spec, operands, chosen)[0]
+    return run(replaced(_by_statistics(operands, steps, APPLY), backward=True), operands, chosen)[0]
 
 
-def _groups(operands: Operands) -> int | None:
-    assert operands.statistics is not None
-    return groups_of(operands.statistics)
+def _by_statistics(operands: Operands, steps: Spec, stages: int) -> Spec:
+    return Spec(
+        CHANNEL,
+        groups=groups_of(operands.statistics),
+        stages=stages,
+        activation=steps.activation,
+        negative_slope=steps.negative_slope,
+    )
 
 
 def merge(tables: Tensor, spec: Spec, like: Tensor) -> Tensor:
@@ -120,7 +130,7 @@ def distribute(
 ) -> Tensor:
     """exp(x − peak) · scale − offset · weight + grad: the form of every gradient of a softmax."""
     table = _per_row(peak, scale, torch.zeros_like(peak) if offset is None else offset)
-    operands = Operands(*operands[:8], statistics=table, grad=operands.grad)
+    operands = replaced(operands, statistics=table)
     return run(Spec(SOFTMAX, (dim,), stages=APPLY), operands, chosen)[0]
 
 

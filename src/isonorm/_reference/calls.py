@@ -1,21 +1,39 @@
 """Any call that the kernels take, computed by the reference. Forward is differentiable."""
 
+from collections.abc import Callable
 from typing import Any
 
-from isonorm._core.masks import channel_mask
-from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, TRACK, Operands, Results, Spec
+from torch import Tensor
 
-from . import channel, row, softmax
+from isonorm._core.masks import channel_mask
+from isonorm._core.spec import APPLY, CHANNEL, REDUCE, SOFTMAX, TRACK, Operands, Results, Spec
+
+from . import channel, row, softmax, steps
+from .common import finished, working_dtype
 
 
 def compute(spec: Spec, operands: Operands) -> Results:
-    if spec.family == CHANNEL:
-        return (_channel_backward if spec.backward else _channel_forward)(spec, operands)
-    x, mask, _, weight, bias = operands[:5]
-    if spec.family != ROW:
+    if spec.family == SOFTMAX:
         return _softmax(spec, operands)
-    assert not spec.backward, "autograd differentiates forward instead"
-    return Results(row.normalize(x, mask, weight, bias, spec.dims, spec.rule, spec.eps))
+    mask = channel_mask(operands.x, operands.mask, operands.lengths)
+    if spec.backward:
+        assert spec.family == CHANNEL, "autograd differentiates a row norm's forward instead"
+        return _channel_backward(spec, operands, mask)
+    norm = _channel_forward if spec.family == CHANNEL else _row_forward
+    return around(lambda x: norm(spec, operands, x, mask), spec, operands, mask)
+
+
+def around(
+    norm: Callable[[Tensor], tuple[Tensor, Any]], spec: Spec, operands: Operands, mask: Any
+) -> Results:
+    """The steps around `norm`, which gives an output of its input's dtype, and a table."""
+    x, residual = operands.x, operands.residual
+    if residual is None and not has_output_steps(spec, operands):
+        return Results(*norm(x))
+    stream = x if residual is None else steps.stream_of(x, residual, mask)
+    u, table = norm(stream.to(working_dtype(x)))
+    y = finished(steps.output(spec, operands, u, mask), x, mask)
+    return Results(y, table, stream=None if residual is None else stream)
 
 
 def track(spec: Spec, operands: Any, statistics: Any) -> None:
@@ -24,27 +42,41 @@ def track(spec: Spec, operands: Any, statistics: Any) -> None:
     channel.track(statistics, mean, var, batches, spec.momentum, always_count=is_unpadded)
 
 
-def _channel_forward(spec: Spec, operands: Any) -> Results:
-    x, weight, bias, statistics = operands.x, operands.weight, operands.bias, operands.statistics
-    mask = channel_mask(x, operands.mask, operands.lengths)
+def has_output_steps(spec: Spec, t: Operands) -> bool:
+    return not (spec.activation is None and t.scale is None and t.shift is None and t.gate is None)
+
+
+def _row_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, None]:
+    weight = operands.weight
+    if weight is not None and spec.weight_offset != 0:
+        weight = weight.to(working_dtype(x)) + spec.weight_offset
+    return row.normalize(x, mask, weight, operands.bias, spec.dims, spec.rule, spec.eps), None
+
+
+def _channel_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    weight, bias, statistics = operands.weight, operands.bias, operands.statistics
     if not spec.stages & REDUCE:
         if statistics is None:
             statistics = channel.frozen(x, operands.running_mean, operands.running_var, spec.eps)
-        return Results(channel.apply(x, mask, statistics, weight, bias), statistics)
+        return channel.apply(x, mask, statistics, weight, bias), statistics
     y, statistics = channel.normalize(x, mask, weight, bias, spec.groups, spec.eps)
     if spec.stages & TRACK:
         track(spec, operands, statistics)
-    return Results(y, statistics)
+    return y, statistics
 
 
-def _channel_backward(spec: Spec, operands: Any) -> Results:
-    mask = channel_mask(operands.x, operands.mask, operands.lengths)
-    inputs = operands.grad, operands.x, mask, operands.statistics, operands.weight
+def _channel_backward(spec: Spec, operands: Any, mask: Any) -> Results:
+    x, grad, statistics, weight = operands.x, operands.grad, operands.statistics, operands.weight
     projections, dw, db = operands.projections, None, None
+    step_grads: dict[str, Tensor] = {}
+    if has_output_steps(spec, operands):
+        u = channel.apply(x.to(working_dtype(x)), mask, statistics, weight, operands.bias)
+        grad, step_grads = steps.gradients(spec, operands, u, mask)
+    inputs = grad, x, mask, statistics, weight
     if projections is None:
         projections, dw, db = channel.grad_sums(*inputs)
     dx = channel.grad_apply(*inputs, projections) if spec.stages & APPLY else None
-    return Results(dx, projections, dw, db)
+    return Results(dx, projections, dw, db, **step_grads)
 
 
 def _softmax(spec: Spec, operands: Any) -> Results:

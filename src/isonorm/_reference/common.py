@@ -38,9 +38,11 @@ def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequenc
     return y
 
 
-def finished(y: Tensor, x: Tensor, mask: Tensor | None, fill: float = 0.0) -> Tensor:
-    """`y` with its padding filled, in the dtype and layout of `x`."""
-    return laid_out_like(select(mask, y, fill).to(x.dtype), x)
+def finished(
+    y: Tensor, x: Tensor, mask: Tensor | None, fill: float = 0.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`y` with its padding filled, in the layout of `x`, and by default in its dtype."""
+    return laid_out_like(select(mask, y, fill).to(dtype or x.dtype), x)
 
 
 def count_valid(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from isonorm._core.spec import shape_along
 from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS
 
 from .common import (
@@ -35,7 +36,7 @@ def normalize(
         y = _by_root_mean_square(wide, mask, dims, eps)
     else:
         y = _by_norm(wide, mask, dims, rule, eps, p)
-    return finished(affine(y, weight, bias, x.shape[dims[0] :]), x, mask)
+    return finished(affine(y, weight, bias, shape_along(dims, x.shape)), x, mask)
 
 
 def _by_root_mean_square(

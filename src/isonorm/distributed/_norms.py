@@ -1,25 +1,27 @@
 """Batch and group norm over data that is split across ranks: one collective each way."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from isonorm import _reference as reference
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, channel_mask, checked_padding
-from isonorm._core.spec import CHANNEL, Operands, Spec
+from isonorm._core.spec import CHANNEL, OUTPUT_STEPS, Operands, Spec, replaced
 from isonorm._core.statistics import COUNT, wide_dtype, widened
 from isonorm._core.torch_internals import function_output
 from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
 from isonorm._ops.autograd import backward_route, differentiate, needs_grad, shaped
 from isonorm._ops.routing import Route, overridable, route
+from isonorm._ops.steps import Activation, Steps, check_steps, finish, steps_of, with_steps
 from isonorm._padded.registry import rule
 from isonorm._padded.rules import norms as padded_norms
-from isonorm._reference import channel as reference
 
 from ._exchange import FAULTS, Exchange
 
@@ -37,7 +39,13 @@ def sync_batch_norm(
     mask: Tensor | None = None,
     lengths: Lengths | None = None,
     process_group: Group = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+) -> Any:
     """`functional.batch_norm` of the batch that all ranks hold together.
 
     Ranks may differ in batch size and padded size, and may have no samples or only padding. All end
@@ -48,9 +56,10 @@ def sync_batch_norm(
     >>> sync_batch_norm(x, None, None, training=True).flatten()
     tensor([-1.0000,  1.0000])
     """
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
     running, rate = (running_mean, running_var, None), math.nan if momentum is None else momentum
     return batch_norm(
-        input, mask, lengths, weight, bias, *running, training, rate, eps, process_group
+        input, mask, lengths, weight, bias, *running, training, rate, eps, process_group, *steps
     )
 
 
@@ -64,7 +73,13 @@ def sync_group_norm(
     mask: Tensor | None = None,
     lengths: Lengths | None = None,
     process_group: Group = None,
-) -> Tensor:
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+) -> Any:
     """`functional.group_norm` of samples whose positions are split across ranks.
 
     All ranks have the same N and C, and any number of positions. `mask` and `lengths` describe this
@@ -73,7 +88,8 @@ def sync_group_norm(
     >>> sync_group_norm(torch.tensor([[[10.0, 30.0]]]), 1)
     tensor([[[-1.0000,  1.0000]]])
     """
-    return group_norm(input, mask, lengths, weight, bias, num_groups, eps, process_group)
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    return group_norm(input, mask, lengths, weight, bias, num_groups, eps, process_group, *steps)
 
 
 @overridable
@@ -90,16 +106,18 @@ def batch_norm(
     momentum: float | None,
     eps: float,
     group: Group,
-) -> Tensor:
+    *tail: Any,
+) -> Any:
     if not training or collectives.world_size(group) == 1:
         return channel.batch_norm(
-            x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps
+            x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps, *tail
         )
-    exchange, chosen = _exchange_for(x, group), None
+    exchange, chosen, steps = _exchange_for(x, group), None, Steps(*tail) if tail else None
     try:
         operands = Operands(x, mask, lengths, weight, bias, mean, var, batches)
         spec, operands = channel.checked_batch_norm(operands, True, momentum, eps)
-        operands, chosen, local = _local_moments(exchange, spec, operands)
+        output = operands.x
+        spec, operands, chosen, local = _local_moments(exchange, spec, operands, steps, x)
         rate = 0.0 if mean is None else -1.0 if spec.momentum is None else spec.momentum
         exchange.settings = {"eps": spec.eps, "momentum": rate}
     except FAULTS as error:
@@ -109,13 +127,13 @@ def batch_norm(
         exchange.error, local = error, _blank(x, max(counts, key=counts.count, default=0))
 
     is_padded = mask is not None or lengths is not None
-    tables, masked, wanted = exchange.gather(local, [is_padded], [needs_grad(x)])
+    tables, masked, wanted = exchange.gather(local, [is_padded], [needs_grad(x, *tail[:1])])
     statistics = stages.merge(tables, spec, x)
     unmasked = values_at_hand(masked) and not masked.any()
     if unmasked and statistics[COUNT, :1].tolist() == [1]:
         raise channel.too_few("value per channel", "1 over all ranks")
-    x = _joining_backward(operands.x, wanted)
-    y = _Norm.apply(x, *operands[1:5], statistics, eps, chosen, group)
+    joined = replaced(operands, x=_joining_backward(operands.x, wanted), statistics=statistics)
+    y = _normalized(spec, joined, chosen, group, steps, output)
     if mean is not None:
         stages.track(spec, operands, statistics, unmasked)
     return y
@@ -131,22 +149,24 @@ def group_norm(
     groups: int,
     eps: float,
     group: Group,
-) -> Tensor:
+    *tail: Any,
+) -> Any:
     if collectives.world_size(group) == 1:
-        return channel.group_norm(x, mask, lengths, weight, bias, groups, eps)
-    exchange, chosen = _exchange_for(x, group), None
+        return channel.group_norm(x, mask, lengths, weight, bias, groups, eps, *tail)
+    exchange, chosen, steps = _exchange_for(x, group), None, Steps(*tail) if tail else None
     try:
         operands = Operands(x, mask, lengths, weight, bias)
         spec, operands = channel.checked_group_norm(operands, groups, eps)
-        operands, chosen, local = _local_moments(exchange, spec, operands)
+        output = operands.x
+        spec, operands, chosen, local = _local_moments(exchange, spec, operands, steps, x)
         exchange.settings = {"eps": float(eps), "num_groups": groups, "the channels": x.shape[1]}
     except FAULTS as error:
         rows = len(x) * max(groups, 0) if x.dim() > 0 and isinstance(groups, int) else 0
         exchange.error, local = error, _blank(x, rows)
-    tables, wanted = exchange.gather(local, [needs_grad(x)])
+    tables, wanted = exchange.gather(local, [needs_grad(x, *tail[:1])])
     statistics = stages.merge(tables, spec, x)
-    x = _joining_backward(operands.x, wanted)
-    return _Norm.apply(x, *operands[1:5], statistics, eps, chosen, group)
+    joined = replaced(operands, x=_joining_backward(operands.x, wanted), statistics=statistics)
+    return _normalized(spec, joined, chosen, group, steps, output)
 
 
 rule(batch_norm)(padded_norms.channel_norm)
@@ -164,13 +184,19 @@ def _exchange_for(x: Tensor, group: Group) -> Exchange:
 
 
 def _local_moments(
-    exchange: Exchange, spec: Spec, operands: Operands
-) -> tuple[Operands, Route | None, Tensor]:
-    """The operands with their padding checked, their route, and this rank's statistics."""
+    exchange: Exchange, spec: Spec, operands: Operands, steps: Steps | None, given: Tensor
+) -> tuple[Spec, Operands, Route | None, Tensor]:
+    """The call with its padding checked and its residual added, its route, and its statistics."""
     x, mask, lengths, *others = operands
     operands = Operands(x, *checked_padding(x, mask, lengths, (1,), exchange.require), *others)
-    chosen = route(CHANNEL, *operands[:5])
-    return operands, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
+    if steps is not None:
+        check_steps(steps, given)
+        spec, operands = with_steps(spec, operands, steps)
+        if steps.residual is not None:
+            stream = reference.steps.stream_of(x, steps.residual, channel_mask(*operands[:3]))
+            operands = replaced(operands, x=stream, residual=None)
+    chosen = route(CHANNEL, *operands[:5], operands.scale, operands.shift, operands.gate)
+    return spec, operands, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
 
 
 def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
@@ -184,67 +210,93 @@ def _blank(x: Tensor, rows: int) -> Tensor:
     return torch.zeros(4, rows, dtype=torch.float64, device=x.device)
 
 
-def _for(chosen: Route | None, statistics: Tensor) -> Tensor:
-    return widened(statistics) if chosen is None else statistics
+def _for(chosen: Route | None, operands: Operands) -> Operands:
+    return operands if chosen else replaced(operands, statistics=widened(operands.statistics))
+
+
+def _normalized(
+    spec: Spec,
+    operands: Operands,
+    chosen: Route | None,
+    group: Group,
+    steps: Steps | None,
+    x: Tensor,
+) -> Any:
+    """`operands` have the stream as their input, and the statistics of all ranks."""
+    tensors = (getattr(operands, name) for name in _Norm.TENSORS)
+    y = _Norm.apply((spec, chosen, group), *tensors)
+    if steps is None:
+        return y
+    stream = None if steps.residual is None else operands.x
+    return finish((y.to(x.dtype), stream), operands, steps)
 
 
 class _Norm(torch.autograd.Function):
     """Normalize by the statistics of all ranks, and differentiate through those too."""
 
+    TENSORS = "x", "mask", "lengths", "weight", "bias", *OUTPUT_STEPS, "statistics"
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        mask: Tensor | None,
-        lengths: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        statistics: Tensor,
-        eps: float,
-        chosen: Route | None,
-        group: Group,
-    ) -> Tensor:
-        ctx.save_for_backward(x, mask, lengths, weight, statistics)
-        ctx.settings = eps, chosen, group, None if bias is None else bias.shape
-        operands = Operands(x, mask, lengths, weight, bias, statistics=_for(chosen, statistics))
-        return function_output(stages.apply(chosen, operands))
+    def forward(ctx: Any, settings: tuple[Spec, Route | None, Group], *tensors: Any) -> Tensor:
+        spec, chosen, _ = ctx.settings = settings
+        given = dict(zip(_Norm.TENSORS, tensors, strict=True))
+        ctx.bias_shape = None if given["bias"] is None else given["bias"].shape
+        operands = _for(chosen, Operands(**given))
+        if not reference.has_output_steps(spec, operands):
+            given["bias"] = None
+        ctx.save_for_backward(*given.values())
+        return function_output(stages.apply(chosen, operands, spec))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, mask, lengths, weight, statistics = ctx.saved_tensors
-        eps, chosen, group, bias_shape = ctx.settings
-        for_input, _, _, for_weight, for_bias = ctx.needs_input_grad[:5]
-        # Every rank takes part, since another may need its input's gradient if this one does not.
+        """Every rank takes part, since another may need a gradient that this one does not."""
+        spec, chosen, group = ctx.settings
+        operands = Operands(**dict(zip(_Norm.TENSORS, ctx.saved_tensors, strict=True)), grad=grad)
+        needs = dict(zip(_Norm.TENSORS, ctx.needs_input_grad[1:], strict=True))
         if torch.is_grad_enabled():
-
-            def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-                return reference.refine(
-                    x,
-                    channel_mask(x, mask, lengths),
-                    widened(statistics),
-                    weight,
-                    bias,
-                    eps,
-                    lambda t: collectives.sum_shared(t, group),
+            if needs["bias"] and operands.bias is None:  # no gradient depends on it
+                bias = operands.x.new_zeros(ctx.bias_shape, dtype=torch.float64)
+                operands = replaced(operands, bias=bias)
+            found = _differentiate_reference(spec, operands, needs | {"x": True}, group)
+        else:
+            chosen = backward_route(chosen, grad)
+            operands = _for(chosen, operands)
+            step_grads = " ".join(name for name in OUTPUT_STEPS if needs[name])
+            sums = stages.grad_sums(chosen, operands, spec, step_grads)
+            found = {
+                name: getattr(sums, f"{name}_grad") for name in ("weight", "bias", *OUTPUT_STEPS)
+            }
+            projections = collectives.gather(sums.table, group).sum(
+                0, dtype=operands.statistics.dtype
+            )
+            if needs["x"]:
+                found["x"] = stages.grad_apply(
+                    chosen, replaced(operands, projections=projections), spec
                 )
+            if needs["weight"]:
+                found["weight"] = shaped(found["weight"], operands.weight.shape)  # type: ignore[union-attr]
+            if needs["bias"]:
+                found["bias"] = shaped(found["bias"], ctx.bias_shape)
+        return None, *(found[name] if needs[name] else None for name in _Norm.TENSORS)
 
-            bias = x.new_zeros(bias_shape, dtype=torch.float64) if for_bias else None
-            dx, dw, db = differentiate(norm, (x, weight, bias), (True, for_weight, for_bias), grad)
-            return dx if for_input else None, None, None, dw, db, *[None] * 4
 
-        chosen = backward_route(chosen, grad)
-        operands = Operands(
-            x, mask, lengths, weight, grad=grad, statistics=_for(chosen, statistics)
-        )
-        projections, dw, db = stages.grad_sums(chosen, operands)
-        projections = collectives.gather(projections, group).sum(0, dtype=operands.statistics.dtype)
-        return (
-            stages.grad_apply(chosen, Operands(*operands[:-2], projections, grad))
-            if for_input
-            else None,
-            None,
-            None,
-            shaped(dw, weight.shape) if for_weight else None,
-            shaped(db, bias_shape) if for_bias else None,
-            *[None] * 4,
-        )
+def _differentiate_reference(
+    spec: Spec, operands: Operands, needs: dict[str, bool], group: Group
+) -> dict[str, Any]:
+    mask, statistics = channel_mask(*operands[:3]), widened(operands.statistics)
+
+    def call(*tensors: Tensor) -> Any:
+        t = Operands(**dict(zip(needs, tensors, strict=True)))
+
+        def norm(x: Tensor) -> tuple[Tensor, None]:
+            shared = functools.partial(collectives.sum_shared, group=group)
+            return reference.channel.refine(
+                x, mask, statistics, t.weight, t.bias, spec.eps, shared
+            ), None
+
+        return reference.around(norm, spec, t, mask).out
+
+    inputs = [getattr(operands, name) for name in needs]
+    return dict(
+        zip(needs, differentiate(call, inputs, list(needs.values()), operands.grad), strict=True)
+    )

@@ -2,10 +2,17 @@
 
 from typing import NamedTuple
 
+from isonorm._core.spec import ACTIVATIONS
+
 # Each pointer, and what it points to. It is null if the call has no such tensor.
 POINTERS = {
-    # The operands and results. "data", "parameter" and "running" are dtypes of a `Variant`.
-    "x": "data",
+    # The operands and results. Words such as "data" and "output" name a dtype of the `Variant`.
+    "x": "data",  # with a residual, the stream: see `pointwise`
+    "addend": "output",
+    "residual": "data",
+    "scale": "scale",
+    "shift": "shift",
+    "gate": "gate",
     "mask": "bool",
     "lengths": "int64",  # see `padding`
     "boxes": "int64",
@@ -14,10 +21,16 @@ POINTERS = {
     "running_mean": "running",
     "running_var": "running",
     "batches": "int64",
-    "grad": "data",
+    "stream_grad": "data",
+    "grad": "output",
     "statistics": "float64",
     "projections": "float64",
-    "out": "data",
+    "out": "output",
+    "stream": "data",
+    "scale_grad": "scale",
+    "shift_grad": "shift",
+    "gate_grad": "gate",
+    "stash": "real",  # one of these, in which a gradient waits between backward's two passes
     "table": "float64",
     "weight_grad": "parameter",
     "bias_grad": "parameter",
@@ -39,6 +52,22 @@ class Variant(NamedTuple):
     running: str = "float32"
     per_channel: bool = False  # parameters belong to lines, and not to their columns
     padded: bool = False
+    # The fused steps. An empty dtype is that of the data, or means that there is no such operand.
+    output: str = ""
+    scale: str = ""
+    shift: str = ""
+    gate: str = ""
+    activation: str = ""
+    adds: bool = False  # there is a residual
+    stashes: bool = False
+
+    def flags(self) -> dict[str, bool]:
+        """What a kernel can ask, as in `if a.gated`."""
+        flags = {name: value for name, value in self._asdict().items() if type(value) is bool}
+        steps = {"scaled": bool(self.scale), "shifted": bool(self.shift), "gated": bool(self.gate)}
+        flags |= steps | {"stepped": any(steps.values()) or bool(self.activation)}
+        flags |= {name: name == self.activation for name in ACTIVATIONS}
+        return flags | {"float64": self.data == "float64", "narrow": self.data.endswith("16")}
 
 
 class Numbers(NamedTuple):
@@ -50,11 +79,13 @@ class Numbers(NamedTuple):
     frozen: bool
     log: bool
     gaps: bool
+    negative_slope: float
     # From the geometry:
     outer: int
     width: int
     inner: int
-    channels: int  # or the width, if parameters lie along that
+    channels: int  # or the width, if parameters lie along that. Of all their sets together
+    period: int
     group_size: int
     pooled: bool
     all_statistics: int

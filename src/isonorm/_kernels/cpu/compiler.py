@@ -106,12 +106,12 @@ def _machine_code(kernel: Callable[..., None], variant: Variant) -> bytes:
 
 def _arguments_type(variant: Variant) -> ArgumentsType:
     dtypes = variant._asdict() | {"real": COMPUTED[variant.data].name}
-    fields = {name: PointerType(dtypes.get(kind, kind)) for name, kind in POINTERS.items()}
+    fields = {
+        name: PointerType(dtypes.get(kind, kind) or variant.data) for name, kind in POINTERS.items()
+    }
     for name, kind in Numbers.__annotations__.items():
         fields[name] = numba.float64 if kind is float else numba.int64
-    flags = {name: value for name, value in variant._asdict().items() if type(value) is bool}
-    flags |= {"float64": variant.data == "float64", "narrow": variant.data != dtypes["real"]}
-    return ArgumentsType("_".join(map(str, variant)), fields, flags)
+    return ArgumentsType("_".join(map(str, variant)), fields, variant.flags())
 
 
 @contextlib.contextmanager

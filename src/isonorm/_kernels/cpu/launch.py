@@ -32,14 +32,17 @@ class Round(NamedTuple):
     numbers: Numbers
 
 
-def launcher(tensors: list[str], scratch: dict[str, int], rounds: list[Round]) -> Launch:
+def launcher(
+    tensors: list[str], scratch: dict[str, int], aliases: dict[str, str], rounds: list[Round]
+) -> Launch:
     """For the pointers of these names: given tensors, and zeroed memory of so many bytes.
 
-    The caller vouches for each size and dtype.
+    An alias points where another name does. The caller vouches for each size and dtype.
     """
-    names = [*tensors, *scratch]
-    in_order = picker([names.index(name) for name in POINTERS if name in names])
-    pack = _layout("".join("q" if name in names else "8x" for name in POINTERS)).pack
+    places = {name: place for place, name in enumerate([*tensors, *scratch])}
+    places |= {alias: places[name] for alias, name in aliases.items()}
+    in_order = picker([places[name] for name in POINTERS if name in places])
+    pack = _layout("".join("q" if name in places else "8x" for name in POINTERS)).pack
     sizes = [(size + CACHE_LINE + 7) // 8 for size in scratch.values()]
     runs = [(_runner(*one[:2], one.numbers.workers), _NUMBERS.pack(*one.numbers)) for one in rounds]
 

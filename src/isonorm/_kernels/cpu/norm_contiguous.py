@@ -11,19 +11,31 @@ from isonorm._core.statistics import CENTRED
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
 from .padding import pad, valid_columns
-from .parameter_grads import carry, totals_of
+from .parameter_grads import carry, is_due, sums_bias, totals_of
+from .pointwise import (
+    add_residual,
+    fetch_operands,
+    first_gradient,
+    output,
+    pad_gradient,
+    pad_operand_grads,
+    second_gradient,
+    store_gradient,
+)
 from .simd.lanes import count_valid, fast_spans, where
 from .simd.pointers import AHEAD, clear, filled, on_stack, only_if, prefetch, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
+    ADD,
     BLOCK,
-    BLOCK_STEPS,
+    MERGE,
     PARTIAL_ROWS,
     SUM,
     WRITE,
     Task,
     columns_of,
     contiguous_task,
+    first_parameter,
     parts_of,
     tasks_of,
 )
@@ -49,9 +61,35 @@ def line_of(a: Any, statistic: int, index: int) -> int:
 
 
 @inline
-def first_parameter(a: Any, line: int) -> int:
-    """That of a row's first column. Rows that are the groups of an (N, C) input take turns."""
-    return line * a.width % a.channels if a.channels > a.width else 0
+def add_residuals(a: Any, task: Task, part: int) -> None:
+    lines, columns = part_of(a, part)
+    runs, _, size = runs_of(a, task, lines)
+    for run in runs:
+        first = line_of(a, task.first, run)
+        for line in range(first, first + size):
+            stop, holes = valid_columns(a, line, columns)
+            add_residual(a, line * a.width, columns, stop, holes)
+
+
+@inline
+def affine_terms(a: Any, terms: Terms, entry: int, channel: int) -> tuple[Any, Any]:
+    """A line's slope and intercept. A channel's have its weight and bias in them."""
+    slope, intercept = terms.slope[entry], terms.intercept[entry]
+    if a.per_channel and a.weight:
+        slope, intercept = slope * a.weight[channel], intercept * a.weight[channel]
+    if a.per_channel and a.bias:
+        intercept += a.bias[channel]
+    return slope, intercept
+
+
+@inline
+def by_columns(a: Any, first: int, at: Any, value: Any) -> Any:
+    """Apply a row's weight and bias, which start at `first`."""
+    if not a.per_channel and a.weight:
+        value *= (a.weight + first)[at]
+    if not a.per_channel and a.bias:
+        value += (a.bias + first)[at]
+    return value
 
 
 @inline
@@ -124,24 +162,17 @@ def write_output(a: Any, task: Task, part: int, terms: Terms) -> None:
             x, y = a.x + line * a.width, a.out + line * a.width
             stop, holes = valid_columns(a, line, columns)
             rescale, centre = terms.rescale[entry], terms.centre[entry]
-            slope, intercept = terms.slope[entry], terms.intercept[entry]
-            if a.per_channel and a.weight:
-                slope, intercept = slope * a.weight[channel], intercept * a.weight[channel]
-            if a.per_channel and a.bias:
-                intercept += a.bias[channel]
-            if not a.per_channel:
-                weight, bias = (
-                    a.weight + first_parameter(a, line),
-                    a.bias + first_parameter(a, line),
-                )
+            slope, intercept = affine_terms(a, terms, entry, channel)
+            parameters = 0 if a.per_channel else first_parameter(a, line)
             for at in fast_spans(columns.start, stop, holes):
                 prefetch(y + AHEAD, at)
                 prefetch(x + a.ahead, at)
-                value = (x[at] * rescale - centre) * slope + intercept
-                if not a.per_channel and a.weight:
-                    value *= weight[at]
-                if not a.per_channel and a.bias:
-                    value += bias[at]
+                value = by_columns(
+                    a, parameters, at, (x[at] * rescale - centre) * slope + intercept
+                )
+                if a.stepped:
+                    fetch_operands(a, line * a.width + AHEAD, at)
+                    value = output(a, line * a.width, at, value)
                 y[at] = where(at, value, 0.0)
             pad(a, y, stop, columns.stop, 0.0)
             entry, member, channel = next_line(a, entry, member, channel)
@@ -153,7 +184,12 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
         parts = parts_of(a, worker)
         for number in tasks_of(a, worker):
             task = contiguous_task(a, worker, number, room)
+            if a.adds and not a.stages & SUM:
+                for part in parts if a.stages & ADD else range(0):
+                    add_residuals(a, task, part)
             for part in parts if a.stages & SUM else range(0):
+                if a.adds:
+                    add_residuals(a, task, part)
                 (lines, columns), sums = part_of(a, part), moments_in(task.partials, part, LANES)
                 reset(sums, LANES)
                 for attempt in range(1, ATTEMPTS + 1):
@@ -161,7 +197,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                         sum_moments(a, task, entry, lines, columns, sums)
                     if attempt == ATTEMPTS or not recalibrate(a, sums, LANES):
                         break
-            if a.stages != SUM:
+            if a.stages & (MERGE | WRITE):
                 find_forward_terms(a, task, a.parts, terms)
             for part in parts if a.stages & WRITE else range(0):
                 write_output(a, task, part, terms)
@@ -179,25 +215,31 @@ def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: 
         line = line_of(a, statistic, index)
         x, grad, start = a.x + line * a.width, a.grad + line * a.width, columns.start
         stop, holes = valid_columns(a, line, columns)
+        channel = first_channel if a.pooled else first_channel + index
         if not a.per_channel:
-            weights = a.weight + first_parameter(a, line)
+            channel = first_parameter(a, line)
+        if a.stepped:
+            slope, intercept = affine_terms(a, terms, entry, channel)
+            pad_operand_grads(a, line * a.width + stop, line * a.width + columns.stop)
         while True:
             end = min(start + room, stop)
             for at in fast_spans(start, end, holes):
                 prefetch(x + AHEAD, at)
                 prefetch(grad + AHEAD, at)
-                g, room = grad[at], room - LANES
+                g, deviation, room = grad[at], x[at] * rescale - centre, room - LANES
+                if a.stepped:
+                    u = by_columns(a, channel, at, deviation * slope + intercept)
+                    g = first_gradient(a, line * a.width, at, u, AHEAD)
                 if not a.per_channel and a.weight:
-                    g *= weights[at]
+                    g *= (a.weight + channel)[at]
                 g = where(at, g, 0.0)
                 sums += g
-                dots, others = others, dots + g * where(at, x[at] * rescale - centre, 0.0)
+                dots, others = others, dots + g * where(at, deviation, 0.0)
             if room <= 0 or not a.pooled or index + 1 == lines.stop:
                 grad_sum, grad_dot = both_totals(sums, dots + others)
                 sums = dots = others = filled(a.x, 0.0)
                 weight, room = 1.0, BLOCK
                 if a.per_channel:
-                    channel = first_channel if a.pooled else first_channel + index
                     if a.weight:
                         weight = a.weight[channel]
                     if a.totals:
@@ -226,18 +268,21 @@ def write_gradient(a: Any, worker: int, task: Task, part: int, terms: Terms) -> 
             stop, holes = valid_columns(a, line, columns)
             rescale, centre, rstd = terms.rescale[entry], terms.centre[entry], terms.rstd[entry]
             grad_slope, grad_intercept = terms.grad_slope[entry], terms.grad_intercept[entry]
+            slope, intercept = affine_terms(a, terms, entry, channel)
             if a.per_channel:
                 weight = a.weight[channel] if a.weight else rounded(x, 1.0)
             else:
-                slope, intercept = terms.slope[entry], terms.intercept[entry]
                 channel = first_parameter(a, line)
                 weights, dots = a.weight + channel, recent[1] + channel
-                sums = only_if(a.rule == CENTRED, recent[0] + channel)
+                sums = only_if(sums_bias(a), recent[0] + channel)
             for at in fast_spans(columns.start, stop, holes):
                 prefetch(x + a.ahead, at)
                 prefetch(grad + a.ahead, at)
                 prefetch(dx + AHEAD, at)
                 g, deviation = grad[at], x[at] * rescale - centre
+                if a.stepped:
+                    u = by_columns(a, channel, at, deviation * slope + intercept)
+                    g = second_gradient(a, line * a.width, at, u, AHEAD)
                 if a.per_channel:
                     g *= weight
                 else:
@@ -250,18 +295,19 @@ def write_gradient(a: Any, worker: int, task: Task, part: int, terms: Terms) -> 
                 if not (a.per_channel and a.frozen):
                     g -= deviation * grad_slope + grad_intercept
                 if a.per_channel or a.out:
-                    dx[at] = where(at, g * rstd, 0.0)
-            pad(a, dx, stop, columns.stop if a.out else 0, 0.0)
+                    store_gradient(a, line * a.width, at, g * rstd)
+            pad_gradient(a, line * a.width + stop, line * a.width + columns.stop)
+            if not a.per_channel and a.recent and is_due(a, line):
+                carry(a, worker, range(channel + columns.start, channel + columns.stop))
             entry, member, channel = next_line(a, entry, member, channel)
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
     room, terms = on_stack(None, _PARTIALS_ROOM), terms_in(on_stack(a.terms, _TERMS_ROOM), LANES)
     clear(room, 0, _PARTIALS_ROOM)
-    period = max(BLOCK_STEPS // a.batch * (a.channels // a.width), 1)  # the tasks between carries
     for worker in range(first_worker, last_worker):
-        parts, tasks = parts_of(a, worker), tasks_of(a, worker)
-        for number in tasks:
+        parts = parts_of(a, worker)
+        for number in tasks_of(a, worker):
             task = contiguous_task(a, worker, number, room)
             read_terms(a, task, terms)
             for part in parts if a.stages & SUM else range(0):
@@ -271,9 +317,3 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
                 find_backward_terms(a, task, a.parts, terms)
             for part in parts if a.stages & WRITE else range(0):
                 write_gradient(a, worker, task, part, terms)
-                if not a.per_channel and a.recent and (number - tasks.start + 1) % period == 0:
-                    carry(
-                        a,
-                        worker,
-                        range(a.channels) if a.channels > a.width else columns_of(a, part),
-                    )

@@ -6,7 +6,7 @@ counts as a further part of it. Where few channels would leave lanes empty, the 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from isonorm._core.statistics import CENTRED
 
@@ -14,12 +14,24 @@ from .compiler import helper, inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
 from .padding import pad
 from .parameter_grads import totals_of
+from .pointwise import (
+    add_residual,
+    fetch_operands,
+    first_gradient,
+    output,
+    pad_gradient,
+    pad_operand_grads,
+    second_gradient,
+    store_gradient,
+)
 from .simd.functions import at_least, choose, magnitude
 from .simd.lanes import fast_spans, in_full, masked, spans, where, whole_spans
-from .simd.pointers import Pointer, clear, filled, move, prefetch
+from .simd.pointers import Pointer, clear, filled, move, prefetch, rounded
 from .simd.vectors import both_totals
 from .strips import Strip, is_skipped, next_block, rows_ahead, strip_of
 from .tasks import (
+    ADD,
+    MERGE,
     PARTIAL_ROWS,
     SUM,
     WRITE,
@@ -35,14 +47,28 @@ from .terms import TERM_ROWS, Terms, find_backward_terms, find_forward_terms, re
 _GUESSES = 20
 
 
+class Affine(NamedTuple):
+    """Each channel's weight, and its slope and intercept with the weight and bias in them."""
+
+    weight: Pointer
+    slope: Pointer
+    intercept: Pointer
+
+
+LINE_ROWS = TERM_ROWS + len(Affine._fields)
+
+
 @inline
-def terms_of(a: Any, worker: int) -> tuple[Terms, Terms, Pointer]:
-    """A worker's terms of each statistic, those of each line, and room for each line's weight."""
+def terms_of(a: Any, worker: int) -> tuple[Terms, Terms, Affine]:
+    """A worker's room for the terms of each statistic, and for those of each line."""
     pitch = a.line_pitch
-    own = a.terms + worker * (TERM_ROWS * a.pitch + (TERM_ROWS + 1) * pitch)
+    own = a.terms + worker * (TERM_ROWS * a.pitch + LINE_ROWS * pitch)
     of_lines = own + TERM_ROWS * a.pitch
-    of_statistics = terms_in(own if a.lines > 1 else of_lines, a.pitch)
-    return of_statistics, terms_in(of_lines, pitch), of_lines + TERM_ROWS * pitch
+    of_statistics, rest = (
+        terms_in(own if a.lines > 1 else of_lines, a.pitch),
+        of_lines + TERM_ROWS * pitch,
+    )
+    return of_statistics, terms_in(of_lines, pitch), Affine(rest, rest + pitch, rest + 2 * pitch)
 
 
 @inline
@@ -130,40 +156,76 @@ def sum_moments(a: Any, strip: Strip, rows: range, sums: Moments) -> None:
 
 
 @helper
-def apply_parameters(a: Any, strip: Strip, terms: Terms) -> None:
+def apply_parameters(a: Any, strip: Strip, terms: Terms, affine: Affine) -> None:
     channels = strip.lanes // a.fold
     for repeat in range(a.fold):
-        slope, intercept = terms.slope + repeat * channels, terms.intercept + repeat * channels
+        first = repeat * channels
         for at in spans(0, channels, None):
-            weight = (a.weight + strip.first)[at] if a.weight else filled(a.x, 1.0)
-            bias = (a.bias + strip.first)[at] if a.bias else filled(a.x, 0.0)
-            slope[at], intercept[at] = slope[at] * weight, intercept[at] * weight + bias
+            weight = (a.weight + strip.parameter)[at] if a.weight else filled(a.x, 1.0)
+            bias = (a.bias + strip.parameter)[at] if a.bias else filled(a.x, 0.0)
+            (affine.weight + first)[at] = weight
+            (affine.slope + first)[at] = (terms.slope + first)[at] * weight
+            (affine.intercept + first)[at] = (terms.intercept + first)[at] * weight + bias
 
 
 @inline
-def write_output(a: Any, strip: Strip, rows: range, terms: Terms) -> None:
+def row_parameters(a: Any, strip: Strip, row: int) -> tuple[Any, Any]:
+    """A row norm's weight and bias."""
+    weight, bias = rounded(a.x, 1.0), rounded(a.x, 0.0)
+    if not a.per_channel and a.weight:
+        weight = a.weight[strip.parameter + row]
+    if not a.per_channel and a.bias:
+        bias = a.bias[strip.parameter + row]
+    return weight, bias
+
+
+@inline
+def affine_of(a: Any, terms: Terms, affine: Affine, at: Any, deviation: Any, own: Any) -> Any:
+    """x̂ · weight + bias, where `own` are the row's parameters."""
+    entry = in_full(at)
+    if a.per_channel:
+        return deviation * affine.slope[entry] + affine.intercept[entry]
+    return (deviation * terms.slope[entry] + terms.intercept[entry]) * own[0] + own[1]
+
+
+@inline
+def add_residuals(a: Any, strip: Strip, rows: range) -> None:
+    for row in rows:
+        stop, mask = (
+            0 if is_skipped(strip, row) else strip.lanes,
+            strip.lane_mask + row * strip.mask_step,
+        )
+        add_residual(a, strip.start + row * a.inner, range(strip.lanes), stop, mask)
+
+
+@inline
+def write_output(a: Any, strip: Strip, rows: range, terms: Terms, affine: Affine) -> None:
     ahead = rows_ahead(a, strip)
     for row in rows:
-        x, y = a.x + (strip.start + row * a.inner), a.out + (strip.start + row * a.inner)
-        stop = 0 if is_skipped(strip, row) else strip.lanes
-        if not a.per_channel:
-            weight, bias = a.weight[row] if a.weight else 1.0, a.bias[row] if a.bias else 0.0
+        start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
+        x, y, own = a.x + start, a.out + start, row_parameters(a, strip, row)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
             entry = in_full(at)
             prefetch(x + ahead, at)
             prefetch(y + ahead, at)
             deviation = x[at] * terms.rescale[entry] - terms.centre[entry]
-            value = deviation * terms.slope[entry] + terms.intercept[entry]
-            y[at] = where(at, value if a.per_channel else value * weight + bias, 0.0)
+            value = affine_of(a, terms, affine, at, deviation, own)
+            if a.stepped:
+                fetch_operands(a, start + ahead, at)
+                value = output(a, start, at, value)
+            y[at] = where(at, value, 0.0)
         pad(a, y, stop, strip.lanes, 0.0)
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
     for worker in range(first_worker, last_worker):
-        parts, (of_statistics, terms, _) = parts_of(a, worker), terms_of(a, worker)
+        parts, (of_statistics, terms, affine) = parts_of(a, worker), terms_of(a, worker)
         for number in tasks_of(a, worker):
             task = strided_task(a, worker, number)
             strip = strip_of(a, task)
+            if a.adds:
+                for part in parts if a.stages & ADD else range(0):
+                    add_residuals(a, strip, columns_of(a, part))
             for part in parts if a.stages & SUM else range(0):
                 sums = sums_of(a, worker, task, part)
                 reset(sums, strip.lanes)
@@ -175,21 +237,27 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                         break
                 if a.per_channel:
                     gather_sums(a, task, part, sums, 0)
-            if a.stages != SUM:
+            if a.stages & (MERGE | WRITE):
                 find_forward_terms(a, task, a.parts * a.lines, of_statistics)
             if a.stages & WRITE:
                 if a.per_channel:
                     spread_terms(a, task, of_statistics, terms, range(4))
-                    apply_parameters(a, strip, terms)
+                    apply_parameters(a, strip, terms, affine)
                 for part in parts:
-                    write_output(a, strip, columns_of(a, part), terms)
+                    write_output(a, strip, columns_of(a, part), terms, affine)
 
 
 @inline
-def sum_gradient(a: Any, strip: Strip, rows: range, terms: Terms, sums: Moments) -> None:
+def sum_gradient(
+    a: Any, strip: Strip, rows: range, terms: Terms, affine: Affine, sums: Moments
+) -> None:
     """Σg and Σg·d, in which a row norm's g has the weight already."""
     clear(sums.sum1, 0, in_vectors(strip.lanes))
     clear(sums.sum2, 0, in_vectors(strip.lanes))
+    if a.stepped and a.padded:
+        for row in rows:
+            start = strip.start + row * a.inner
+            pad_operand_grads(a, start, start + strip.lanes * is_skipped(strip, row))
     block = next_block(a, strip, rows.start, rows.stop)
     while block.start < block.stop:
         ahead = (block.stop - block.start) * a.inner
@@ -201,13 +269,14 @@ def sum_gradient(a: Any, strip: Strip, rows: range, terms: Terms, sums: Moments)
                 at, start = masked(column, row * strip.mask_step), strip.start + row * a.inner
                 prefetch(a.x + (start + ahead), at)
                 prefetch(a.grad + (start + ahead), at)
-                g = (a.grad + start)[at]
-                if not a.per_channel and a.weight:
-                    g *= a.weight[row]
-                g = where(at, g, 0.0)
+                g, deviation = (a.grad + start)[at], (a.x + start)[at] * rescale - centre
+                own = row_parameters(a, strip, row)
+                if a.stepped:
+                    u = affine_of(a, terms, affine, at, deviation, own)
+                    g = first_gradient(a, start, at, u, ahead)
+                g = where(at, g if a.per_channel else g * own[0], 0.0)
                 grad_sum += g
-                deviation = where(at, (a.x + start)[at] * rescale - centre, 0.0)
-                grad_dot, others = others, grad_dot + g * deviation
+                grad_dot, others = others, grad_dot + g * where(at, deviation, 0.0)
             sums.sum1[entry] += grad_sum
             sums.sum2[entry] += grad_dot + others
         block = next_block(a, strip, block.stop, rows.stop)
@@ -224,8 +293,8 @@ def weigh_sums(
         for at in spans(0, channels, None):
             grad_sum, grad_dot = sum1[at], sum2[at]
             if a.totals:
-                (grad_sums + strip.first)[at] += grad_sum
-                (grad_dots + strip.first)[at] += (
+                (grad_sums + strip.parameter)[at] += grad_sum
+                (grad_dots + strip.parameter)[at] += (
                     grad_dot * terms.slope[at] + grad_sum * terms.intercept[at]
                 )
             sum1[at], sum2[at] = grad_sum * weights[at], grad_dot * weights[at]
@@ -233,15 +302,15 @@ def weigh_sums(
 
 @inline
 def write_gradient(
-    a: Any, worker: int, strip: Strip, rows: range, terms: Terms, weights: Pointer
+    a: Any, worker: int, strip: Strip, rows: range, terms: Terms, affine: Affine
 ) -> None:
     """Write dx, and add a row's g and g·x̂ to its parameters' gradients: each if it is asked for."""
     ahead, (grad_sums, grad_dots) = rows_ahead(a, strip), totals_of(a, a.totals, worker)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         x, grad, dx = a.x + start, a.grad + start, a.out + start
+        own = row_parameters(a, strip, row)
         if not a.per_channel:
-            weight = a.weight[row] if a.weight else 1.0
             sums = dots = filled(a.x, 0.0)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
             entry = in_full(at)
@@ -249,42 +318,41 @@ def write_gradient(
             prefetch(grad + ahead, at)
             prefetch(dx + ahead, at)
             g, deviation = grad[at], x[at] * terms.rescale[entry] - terms.centre[entry]
+            if a.stepped:
+                u = affine_of(a, terms, affine, at, deviation, own)
+                g = second_gradient(a, start, at, u, ahead)
             if not a.per_channel:
                 sums += where(at, g, 0.0)
                 dots += where(
                     at, g * (deviation * terms.slope[entry] + terms.intercept[entry]), 0.0
                 )
-            g = g * weights[entry] if a.per_channel else g * weight
+            g = g * affine.weight[entry] if a.per_channel else g * own[0]
             if not (a.per_channel and a.frozen):
                 g -= deviation * terms.grad_slope[entry] + terms.grad_intercept[entry]
             if a.per_channel or a.out:
-                dx[at] = where(at, g * terms.rstd[entry], 0.0)
-        pad(a, dx, stop, strip.lanes if a.out else 0, 0.0)
+                store_gradient(a, start, at, g * terms.rstd[entry])
+        pad_gradient(a, start + stop, start + strip.lanes)
         if not a.per_channel and a.totals:
             grad_sum, grad_dot = both_totals(sums, dots)
-            grad_sums[row] += grad_sum
-            grad_dots[row] += grad_dot
+            grad_sums[strip.parameter + row] += grad_sum
+            grad_dots[strip.parameter + row] += grad_dot
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
     for worker in range(first_worker, last_worker):
-        parts, (of_statistics, terms, weights) = parts_of(a, worker), terms_of(a, worker)
+        parts, (of_statistics, terms, affine) = parts_of(a, worker), terms_of(a, worker)
         for number in tasks_of(a, worker):
             task = strided_task(a, worker, number)
             strip = strip_of(a, task)
             read_terms(a, task, of_statistics)
             if a.per_channel:
                 spread_terms(a, task, of_statistics, terms, range(5))
-                channels = strip.lanes // a.fold
-                for repeat in range(a.fold):
-                    for at in spans(0, channels, None):
-                        weight = (a.weight + strip.first)[at] if a.weight else filled(a.x, 1.0)
-                        (weights + repeat * channels)[at] = weight
+                apply_parameters(a, strip, terms, affine)
             for part in parts if a.stages & SUM else range(0):
                 sums = sums_of(a, worker, task, part)
-                sum_gradient(a, strip, columns_of(a, part), terms, sums)
+                sum_gradient(a, strip, columns_of(a, part), terms, affine, sums)
                 if a.per_channel:
-                    weigh_sums(a, worker, strip, terms, weights, sums)
+                    weigh_sums(a, worker, strip, terms, affine.weight, sums)
                     gather_sums(a, task, part, sums, 3)
             if a.stages != SUM:
                 find_backward_terms(a, task, a.parts * a.lines, of_statistics)
@@ -292,4 +360,4 @@ def backward(first_worker: int, last_worker: int, a: Any) -> None:
                 if a.per_channel:
                     spread_terms(a, task, of_statistics, terms, range(5, TERM_ROWS))
                 for part in parts:
-                    write_gradient(a, worker, strip, columns_of(a, part), terms, weights)
+                    write_gradient(a, worker, strip, columns_of(a, part), terms, affine)

@@ -9,10 +9,10 @@ from typing import Any
 from isonorm._core.statistics import CENTRED
 
 from .compiler import inline
-from .simd.lanes import in_full, spans, whole_spans
+from .simd.lanes import fast_spans, in_full, spans
 from .simd.pointers import Pointer
 from .simd.vectors import LANES, wide
-from .tasks import in_vectors, share
+from .tasks import BLOCK_STEPS, in_vectors, share
 
 
 @inline
@@ -23,13 +23,28 @@ def totals_of(a: Any, room: Pointer, worker: int) -> tuple[Pointer, Pointer]:
 
 
 @inline
+def sums_bias(a: Any) -> bool:
+    """An RMS norm has a bias only if a shift was folded into one."""
+    return a.rule == CENTRED or bool(a.bias)
+
+
+@inline
+def is_due(a: Any, line: int) -> bool:
+    """Whether the set of parameters that this row has must now be carried."""
+    uses = line
+    if a.channels > a.width:
+        uses = line // (a.period * a.channels // a.width) * a.period + line % a.period
+    return (uses + 1) & (BLOCK_STEPS - 1) == 0
+
+
+@inline
 def carry(a: Any, worker: int, columns: range) -> None:
     (last_sums, last_dots), (sums, dots) = (
         totals_of(a, a.recent, worker),
         totals_of(a, a.totals, worker),
     )
-    for at in whole_spans(columns.start, in_vectors(columns.stop)):
-        if a.rule == CENTRED:
+    for at in fast_spans(columns.start, columns.stop, None):
+        if sums_bias(a):
             sums[at] += last_sums[at]
         dots[at] += last_dots[at]
         last_sums[at] = last_dots[at] = 0.0

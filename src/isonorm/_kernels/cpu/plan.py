@@ -21,10 +21,11 @@ from . import (
     softmax_staged,
     softmax_strided,
 )
+from .activations import COSTLY
 from .arguments import Numbers, Variant
 from .launch import Round, launcher
 from .schedule import count_workers
-from .tasks import MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
+from .tasks import ADD, MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
 from .terms import TERM_ROWS
 
 # The most exponentials that a worker keeps outside the output. More would leave the cache.
@@ -40,10 +41,11 @@ def prepare(problem: Problem) -> Launch:
     elif spec.family == SOFTMAX:
         program.softmax()
     else:
+        program.place_steps(problem)
         program.norm()
     if spec.stages & TRACK and "running_mean" in problem.forms:
         program.add(running.track, Variant(running=program.variant.running), workers=1)
-    return launcher(program.tensors, program.scratch, program.rounds)
+    return launcher(program.tensors, program.scratch, program.aliases, program.rounds)
 
 
 def _groups_as_rows(problem: Problem) -> Problem:
@@ -62,6 +64,7 @@ class _Program:
         self.spec, self.shape = problem.spec, problem.geometry.shape
         self.tensors = list(problem.forms)
         self.scratch: dict[str, int] = {}  # in bytes
+        self.aliases: dict[str, str] = {}
         self.rounds: list[Round] = []
         self.variant, self.numbers = _variant_of(problem), _numbers_of(problem)
         self.real = computed_dtype(problem.forms["x"].dtype)
@@ -87,6 +90,19 @@ class _Program:
             self.scratch["lengths"] = 8 * rows
             self.add(padding.scan, Variant(), workers=workers)
 
+    def place_steps(self, problem: Problem) -> None:
+        """Say where the stream is summed, and where a gradient is stashed if that pays."""
+        spec, forms, variant = self.spec, problem.forms, self.variant
+        if "residual" in forms:
+            self.rename("x", "addend")
+            self.aliases["x"] = "stream" if "stream" in forms else "out"
+        is_costly = variant.activation in COSTLY or variant.scale or variant.shift or variant.gate
+        if spec.backward and spec.stages & REDUCE and is_costly:
+            names = ["shift_grad"] * (not variant.scale) + ["out", "stream"]
+            rooms = [name for name in names if name in forms and forms[name].dtype == self.real]
+            if rooms:
+                self.aliases["stash"], self.variant = rooms[0], variant._replace(stashes=True)
+
     def norm(self) -> None:
         spec, n = self.spec, self.numbers
         sums, has_totals = bool(spec.stages & REDUCE), spec.parameter_grads is not None
@@ -100,7 +116,7 @@ class _Program:
         self.numbers = n = n._replace(total_slots=1 if n.split and column_totals else n.workers)
 
         if n.inner > 1:
-            terms = TERM_ROWS * n.pitch + (TERM_ROWS + 1) * n.line_pitch
+            terms = TERM_ROWS * n.pitch + norm_strided.LINE_ROWS * n.line_pitch
             self.scratch["terms"] = n.workers * terms * self.real.itemsize
             if sums and n.lines > 1:
                 self.scratch["line_sums"] = n.workers * PARTIAL_ROWS * n.line_pitch * 8
@@ -138,8 +154,8 @@ class _Program:
         if sums and (n.parts > 1 or n.inner > 1):
             partials = n.parts * (n.lines if n.inner > 1 else 1) * PARTIAL_ROWS * n.pitch
             self.scratch["partials"] = (n.tasks if n.split else n.workers) * partials * 8
-        stages = (SUM | MERGE) * sums | WRITE * writes
-        for round_stages in (SUM, stages - SUM) if n.split and sums else (stages,):
+        first, second = ADD * ("addend" in self.tensors) | SUM * sums, MERGE * sums | WRITE * writes
+        for round_stages in (first, second) if n.split and sums else (first | second,):
             self.add(kernel, self.variant, stages=round_stages)
 
 
@@ -151,14 +167,35 @@ def _variant_of(problem: Problem) -> Variant:
     dtypes = {name: _name(form.dtype) for name, form in problem.forms.items()}
     parameter = next(filter(None, map(dtypes.get, ("weight", "bias", "weight_grad", "x"))))
     running, is_channel = dtypes.get("running_mean", parameter), problem.spec.family == CHANNEL
-    return Variant(dtypes["x"], parameter, running, is_channel, problem.is_padded)
+    data = dtypes.get("residual", dtypes["x"])
+    output = dtypes.get("grad", dtypes["x"])
+    return Variant(
+        *(data, parameter, running, is_channel, problem.is_padded),
+        output="" if output == data else output,
+        scale=dtypes.get("scale", ""),
+        shift=dtypes.get("shift", ""),
+        gate=dtypes.get("gate", ""),
+        activation=problem.spec.activation or "",
+        adds=not dtypes.keys().isdisjoint(("residual", "stream_grad", "stream")),
+    )
 
 
 def _numbers_of(problem: Problem) -> Numbers:
     spec, geometry, mask, forms = problem
     cumulative = spec.momentum is None and "batches" in forms
     numbers: list[Any] = [spec.eps, spec.momentum or 0.0, cumulative, spec.rule, spec.frozen]
-    numbers += spec.log, spec.gaps, geometry.outer, geometry.width, geometry.inner
-    numbers += geometry.channels or geometry.width, geometry.group_size, geometry.pooled
+    numbers += (
+        spec.log,
+        spec.gaps,
+        spec.negative_slope,
+        geometry.outer,
+        geometry.width,
+        geometry.inner,
+    )
+    numbers += geometry.parameters, geometry.period, geometry.group_size, geometry.pooled
     numbers += geometry.statistics, mask.period if problem.is_padded else geometry.outer, *mask[2:]
-    return Numbers(*numbers)._replace(workers=count_workers(math.prod(geometry.shape)))
+    elements = math.prod(geometry.shape)
+    workers = count_workers(elements)
+    if geometry.sets > 1 and spec.parameter_grads is not None:  # each has totals for all the sets
+        workers = min(workers, max(elements // geometry.parameters // 4, 2))
+    return Numbers(*numbers)._replace(workers=workers)

@@ -11,12 +11,12 @@ from .compiler import inline
 from .padding import strided_mask
 from .simd.pointers import AHEAD, Pointer, only_if
 from .simd.vectors import LANES
-from .tasks import BLOCK_STEPS, Task
+from .tasks import BLOCK_STEPS, Task, first_parameter
 
 
 class Strip(NamedTuple):
     start: int  # where its first row lies. The rows are `inner` apart
-    first: int  # its first line, of those of its outer index
+    parameter: int  # its first line's, or if parameters lie along the lines, its first row's
     lanes: int
     lane_mask: Pointer  # if the mask varies from lane to lane
     row_mask: Pointer  # if it does not
@@ -29,7 +29,11 @@ def strip_of(a: Any, task: Task) -> Strip:
     mask, step = strided_mask(a, task.outer, first)
     lane_mask, row_mask = only_if(a.mask_inner > 1, mask), only_if(a.mask_inner == 1, mask)
     start = task.outer * a.width * a.inner + first
-    return Strip(start, first, task.size * a.lines, lane_mask, row_mask, step)
+    if a.per_channel:
+        parameter = task.outer * (a.inner // a.fold) % a.channels + first
+    else:
+        parameter = first_parameter(a, task.outer)
+    return Strip(start, parameter, task.size * a.lines, lane_mask, row_mask, step)
 
 
 @inline

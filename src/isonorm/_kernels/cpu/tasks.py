@@ -15,7 +15,7 @@ from .simd.pointers import Pointer
 from .simd.vectors import LANES
 
 # The stages of a kernel. A split plan has all workers finish SUM before any goes on.
-SUM, MERGE, WRITE = 1, 2, 4
+ADD, SUM, MERGE, WRITE = 1, 2, 4, 8
 
 # Vectors summed in float32 before their sum is added to a float64 one, and the elements in them.
 BLOCK_STEPS = 16
@@ -65,6 +65,12 @@ def strided_task(a: Any, worker: int, number: int) -> Task:
     partials = a.partials + slot * a.parts * a.lines * PARTIAL_ROWS * a.pitch
     size = min(a.batch, across - first)
     return Task(outer, first, size, outer * across + first, partials, worker == 0 or not a.split)
+
+
+@inline
+def first_parameter(a: Any, outer: int) -> int:
+    """That of a row's first column. Rows may have sets of parameters, which take turns."""
+    return outer // a.period * a.width % a.channels if a.channels > a.width else 0
 
 
 @inline

@@ -17,13 +17,22 @@ class Data(NamedTuple):
     running_mean: Any = None
     running_var: Any = None
     batches: Any = None
+    residual: Any = None
+    scale: Any = None
+    shift: Any = None
+    gate: Any = None
     statistics: Any = None
     projections: Any = None
+    stream_grad: Any = None
     grad: Any = None
     out: Any = None
     table: Any = None
     weight_grad: Any = None
     bias_grad: Any = None
+    stream: Any = None
+    scale_grad: Any = None
+    shift_grad: Any = None
+    gate_grad: Any = None
     partials: Any = None  # float32 (tables, parts, lines): what each program has summed
     parameter_partials: Any = None  # a row norm's: (1 or 2, chunks, width)
 
@@ -46,6 +55,8 @@ class View(NamedTuple):
     mask_width: Any
     box_height: Any  # the two innermost padded sizes, for lengths of several dimensions
     box_width: Any
+    sets: Any  # of a row norm's parameters: see `Geometry`
+    period: Any
     floor: Any  # eps in the unit of x, in which float32 can hold even 1e-80
     AXIS: Any  # along which a tile's lines run
     LINES: Any
@@ -64,6 +75,10 @@ class View(NamedTuple):
     RULE: Any
     LOG: Any
     GAPS: Any
+    PER_SAMPLE: Any  # there are several sets of parameters
+    STEPPED: Any  # there is a fused step after the norm
+    ACTIVATION: Any
+    NEGATIVE_SLOPE: Any
     PIECES: Any  # (0, 1, ...): the tiles that a program holds at once
 
 

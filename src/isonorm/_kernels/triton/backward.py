@@ -11,8 +11,10 @@ from .arguments import Data, View, size
 from .arithmetic import added, ratio, summed
 from .launch import kernel
 from .moments import CENTRED
-from .terms import recorded, standardized, table_rows, terms_of
+from .pointwise import read_gradient, write_input_gradient
+from .terms import Terms, recorded, standardized, table_rows, terms_of
 from .tiles import (
+    Tile,
     aligned,
     blank,
     by_line,
@@ -26,7 +28,6 @@ from .tiles import (
     steps_of,
     tile_at,
     weighted,
-    write,
     write_partials,
 )
 
@@ -46,6 +47,11 @@ def input_gradient(
     return (g - output * by_line(view, along_output)) * by_line(view, rstd)
 
 
+@triton.jit
+def _normalized(view: View, data: Data, tile: Tile, terms: Terms) -> tl.tensor:
+    return kept(view, tile, standardized(view, read(view, tile, data.x), terms))
+
+
 @kernel
 def channel_backward(first: tl.int64, view: View, data: Data) -> None:
     """Each line's Σg and Σg·x̂. Then `dx` for whole statistics, or else both times the weight."""
@@ -54,16 +60,16 @@ def channel_backward(first: tl.int64, view: View, data: Data) -> None:
     step, stop = steps_of(view, part)
     found = recorded(view, data, lines)
     terms, tile = terms_of(view, found), tile_at(view, data, lines, step)
-    g = read(view, tile, data.grad)
-    output = kept(view, tile, standardized(view, read(view, tile, data.x), terms))
+    output = _normalized(view, data, tile, terms)
+    g = read_gradient(view, data, lines, tile, output)
     sums, dots = g, g * output
     if data.out is None:
         while step + 1 < stop:
             step += 1
             later = tile_at(view, data, lines, step)
-            more = read(view, later, data.grad)
-            sums += more
-            dots += more * kept(view, later, standardized(view, read(view, later, data.x), terms))
+            later_output = _normalized(view, data, later, terms)
+            more = read_gradient(view, data, lines, later, later_output)
+            sums, dots = sums + more, dots + more * later_output
     grad_sum, grad_dot = summed(sums, view.AXIS), summed(dots, view.AXIS)
     weight = 1.0 if data.weight is None else per_channel(lines, data.weight)
     if data.out is None:
@@ -76,7 +82,8 @@ def channel_backward(first: tl.int64, view: View, data: Data) -> None:
         along_ones = ratio(over_group(view, grad_sum * weight), found.size)
         along_output = ratio(over_group(view, grad_dot * weight), found.size)
         g = weighted(view, data, lines, tile, g)
-        write(data, tile, input_gradient(view, g, output, found.rstd, along_ones, along_output))
+        dx = input_gradient(view, g, output, found.rstd, along_ones, along_output)
+        write_input_gradient(view, data, tile, dx)
 
 
 @triton.jit
@@ -110,10 +117,8 @@ def row_backward(first: tl.int64, view: View, data: Data) -> None:
         found = recorded(view, data, lines)
         terms = terms_of(view, found)
         tiles = [tile_at(view, data, lines, part + piece) for piece in view.PIECES]
-        grads = [read(view, tile, data.grad) for tile in tiles]
-        outputs = [
-            kept(view, tile, standardized(view, read(view, tile, data.x), terms)) for tile in tiles
-        ]
+        outputs = [_normalized(view, data, tile, terms) for tile in tiles]
+        grads = [read_gradient(view, data, lines, tiles[i], outputs[i]) for i in view.PIECES]
         weight_grads = [
             weight_grads[i] + _over_lines(view, grads[i] * outputs[i]) for i in view.PIECES
         ]
@@ -133,7 +138,7 @@ def row_backward(first: tl.int64, view: View, data: Data) -> None:
                 dx = input_gradient(
                     view, grads[i], outputs[i], found.rstd, grad_sum * share, grad_dot * share
                 )
-                write(data, tiles[i], dx)
+                write_input_gradient(view, data, tiles[i], dx)
         block += size(view.chunks).to(block.dtype)
 
     if data.parameter_partials is not None:
@@ -142,7 +147,7 @@ def row_backward(first: tl.int64, view: View, data: Data) -> None:
             column, has_column = columns_at(view, part + i)
             row = data.parameter_partials + chunk * width + column
             tl.store(row, _at_the_end(view, weight_grads[i]), has_column)
-            if view.RULE == CENTRED:
+            if view.RULE == CENTRED or data.bias is not None:
                 tl.store(
                     row + size(view.chunks) * width, _at_the_end(view, bias_grads[i]), has_column
                 )
@@ -163,10 +168,11 @@ def write_gradient(first: tl.int64, view: View, data: Data) -> None:
         )
     while step < stop:
         tile = tile_at(view, data, lines, step)
-        g = weighted(view, data, lines, tile, read(view, tile, data.grad))
+        output = standardized(view, read(view, tile, data.x), terms)  # loaded only if it is used
+        g = weighted(view, data, lines, tile, read_gradient(view, data, lines, tile, output))
         if data.projections is None:
-            write(data, tile, g * by_line(view, found.rstd))
+            dx = g * by_line(view, found.rstd)
         else:
-            output = standardized(view, read(view, tile, data.x), terms)
-            write(data, tile, input_gradient(view, g, output, found.rstd, along_ones, along_output))
+            dx = input_gradient(view, g, output, found.rstd, along_ones, along_output)
+        write_input_gradient(view, data, tile, dx)
         step += 1

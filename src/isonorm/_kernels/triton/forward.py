@@ -3,41 +3,25 @@
 Loops are `while` loops throughout: with NumPy 2.4, Triton 3.6 cannot interpret `range(tensor)`.
 """
 
-import triton
 import triton.language as tl
 
 from .arguments import Data, View
 from .arithmetic import added, program
 from .launch import kernel
 from .moments import SMALL, deviations, estimates, merged_partials, moments_about
+from .pointwise import read_stream, write_outputs
 from .running import count_batch
-from .terms import Terms, finalized, frozen, record, recorded, standardized, table_rows, terms_of
+from .terms import finalized, frozen, record, recorded, standardized, table_rows, terms_of
 from .tiles import (
-    Lines,
-    Tile,
     blank,
     lines_at,
     over_group,
-    parameter,
     place,
-    read,
     steps_of,
     tile_at,
     total,
-    weighted,
-    write,
     write_partials,
 )
-
-
-@triton.jit
-def _write_normalized(
-    view: View, data: Data, lines: Lines, tile: Tile, values: tl.tensor, terms: Terms
-) -> None:
-    values = weighted(view, data, lines, tile, standardized(view, values, terms))
-    if data.bias is not None:
-        values += parameter(view, lines, tile, data.bias)
-    write(data, tile, values)
 
 
 @kernel
@@ -46,7 +30,7 @@ def normalize(first: tl.int64, view: View, data: Data) -> None:
     block, step = place(first, view, True)
     lines = lines_at(view, block)
     tiles = [tile_at(view, data, lines, step + piece) for piece in view.PIECES]
-    values = [read(view, tile, data.x) for tile in tiles]
+    values = [read_stream(view, data, tile) for tile in tiles]
 
     peaks = tl.abs(values[0])
     for piece in tl.static_range(1, len(values)):
@@ -60,7 +44,8 @@ def normalize(first: tl.int64, view: View, data: Data) -> None:
     found, terms = finalized(view, moments)
     record(view, data, lines, found, True)
     for piece in tl.static_range(len(tiles)):
-        _write_normalized(view, data, lines, tiles[piece], values[piece], terms)
+        normalized = standardized(view, values[piece], terms)
+        write_outputs(view, data, lines, tiles[piece], values[piece], normalized)
 
 
 @kernel
@@ -72,14 +57,14 @@ def sum_moments(first: tl.int64, view: View, data: Data) -> None:
     count, peaks, sums, step = tl.zeros([view.LINES], tl.float32), blank(view), blank(view), start
     while step < stop:
         tile = tile_at(view, data, lines, step)
-        values = read(view, tile, data.x)
+        values = read_stream(view, data, tile)
         peaks, sums = tl.maximum(peaks, tl.abs(values)), sums + values * SMALL
         count, step = count + tile.size, step + 1
     rescale, shift = estimates(view, count, peaks, sums)
     sum1, sum2, step = blank(view), blank(view), start
     while step < stop:
         tile = tile_at(view, data, lines, step)
-        deviation = deviations(view, tile, read(view, tile, data.x), rescale, shift)
+        deviation = deviations(view, tile, read_stream(view, data, tile), rescale, shift)
         sum1, sum2, step = sum1 + deviation, sum2 + deviation * deviation, step + 1
     moments = moments_about(view, count, rescale, shift, total(view, sum1), total(view, sum2))
     write_partials(view, data, lines, part, moments)
@@ -104,5 +89,6 @@ def write_output(first: tl.int64, view: View, data: Data) -> None:
             count_batch(data.batches, data.statistics, table_rows(view))
     while step < stop:
         tile = tile_at(view, data, lines, step)
-        _write_normalized(view, data, lines, tile, read(view, tile, data.x), terms)
+        values = read_stream(view, data, tile)
+        write_outputs(view, data, lines, tile, values, standardized(view, values, terms))
         step += 1

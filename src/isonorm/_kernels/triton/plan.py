@@ -17,7 +17,8 @@ from .merging import GradientMerge, MomentsMerge, merge_of
 from .running import Tracking, update_of
 from .tiling import MOST_TILES, floor_of, tiling_of
 
-_RUNNING, _AFFINE = "running_mean running_var", "weight bias out"
+_RUNNING, _AFTER = "running_mean running_var", "weight bias scale shift gate"
+_WRITING, _WRITING_DX = f"residual {_AFTER} stream out", "stream_grad stream out"
 
 
 def prepare(problem: Problem) -> Launch:
@@ -45,6 +46,7 @@ class _Program:
         self.scratch: dict[str, int] = {}
         self.rounds: list[Round] = []
         self.update = update_of(self.spec.momentum, "batches" in self.forms)
+        self.sums_bias = self.spec.rule == CENTRED or "bias" in self.forms
 
     def over_tiles(self, kernel: Any, pointers: str, **sizes: int) -> None:
         """A program for each block and part, unless `steps` or `chunks` say otherwise."""
@@ -70,24 +72,24 @@ class _Program:
     def norm_forward(self) -> None:
         spec, tiling = self.spec, self.tiling
         if not spec.stages & REDUCE:
-            self.over_tiles(forward.write_output, f"{_AFFINE} {_RUNNING} statistics table")
+            self.over_tiles(forward.write_output, f"{_WRITING} {_RUNNING} statistics table")
             return
         if spec.stages & TRACK or tiling.view.OF_BATCH:
             self.need_table(5)
         if tiling.whole:
-            self.over_tiles(forward.normalize, f"{_AFFINE} table")
+            self.over_tiles(forward.normalize, f"{_WRITING} table")
         else:
             self.need_partials(5)
-            self.over_tiles(forward.sum_moments, "partials")
+            self.over_tiles(forward.sum_moments, "residual partials")
             if not spec.stages & APPLY:
                 self.merge_moments(tiling.parts, "")
             elif tiling.view.OF_BATCH:
                 self.merge_moments(tiling.parts, f"{_RUNNING} batches")
-                self.over_tiles(forward.write_output, f"{_AFFINE} batches statistics=table")
+                self.over_tiles(forward.write_output, f"{_WRITING} batches statistics=table")
             else:  # each program merges for itself, so it takes enough tiles to pay for that
                 entries = tiling.parts * self.geometry.group_size
                 steps = max(tiling.steps, 8 * entries // tiling.view.BLOCK.value)
-                self.over_tiles(forward.write_output, f"{_AFFINE} partials table", steps=steps)
+                self.over_tiles(forward.write_output, f"{_WRITING} partials table", steps=steps)
         if spec.groups is not None and "running_mean" in self.forms:
             self.track("table")
 
@@ -105,27 +107,28 @@ class _Program:
         self.rounds.append(Round(running.track, 1, running.WARPS, sizes, pointers))
 
     def norm_backward(self) -> None:
-        spec, tiling, inputs = self.spec, self.tiling, "grad statistics weight"
+        spec, tiling, inputs = self.spec, self.tiling, f"grad statistics {_AFTER}"
         if spec.stages & REDUCE:
             projects = "table" in self.forms or not (tiling.whole or spec.frozen)
             summing = self.sum_rows if spec.family == ROW else self.sum_channels
-            count, runs, source = summing(f"{inputs} partials{' out' * tiling.whole}")
+            results = "partials scale_grad shift_grad gate_grad"
+            count, runs, source = summing(f"{inputs} {results} {_WRITING_DX * tiling.whole}")
             if projects:
                 self.need_table(2)
             size, is_channel = self.geometry.group_size, spec.family == CHANNEL
             parameters, first = merge_of(count * ("weight_grad" in self.forms), runs)
             lines, others = merge_of(self.geometry.statistics * projects, tiling.parts * size, size)
-            flags = map(tl.constexpr, (2 * is_channel, spec.rule == CENTRED))
+            flags = map(tl.constexpr, (2 * is_channel, self.sums_bias))
             pointers = f"statistics table weight_grad bias_grad parameter_partials={source}"
             sizes = GradientMerge(parameters, lines, *flags)
             self.merge(merging.merge_gradient, first + others, sizes, pointers)
         if spec.stages & APPLY and not tiling.whole:
             source = "projections" if "projections" in self.forms else "table"
-            self.over_tiles(backward.write_gradient, f"{inputs} out projections={source}")
+            self.over_tiles(backward.write_gradient, f"{inputs} {_WRITING_DX} projections={source}")
 
     def sum_channels(self, pointers: str) -> tuple[int, int, str]:
         """The number of parameters, the sums that each has to merge, and where those are."""
-        tiling, channels = self.tiling, self.geometry.channels or 1
+        tiling, channels = self.tiling, self.geometry.parameters
         if "weight_grad" in self.forms or not tiling.whole:
             self.need_partials(2 if tiling.whole else 4)
         self.over_tiles(backward.channel_backward, pointers)
@@ -134,16 +137,18 @@ class _Program:
     def sum_rows(self, pointers: str) -> tuple[int, int, str]:
         """Likewise. Each chunk writes a row of sums, so there are only enough to fill the GPU."""
         tiling, width, chunks = self.tiling, self.geometry.width, self.tiling.blocks
+        sets = self.geometry.sets
         if "weight_grad" in self.forms:
             warps = 16 * 128 // tiling.registers * _multiprocessors(self.forms["x"].device)
             chunks = min(
                 max(warps // tiling.warps // tiling.parts, -(-chunks // MOST_TILES)), chunks
             )
-            self.scratch["parameter_partials"] = (1 + (self.spec.rule == CENTRED)) * chunks * width
+            chunks += -chunks % sets
+            self.scratch["parameter_partials"] = (1 + self.sums_bias) * chunks * width
         if not tiling.whole:
             self.need_partials(2)
         self.over_tiles(backward.row_backward, f"{pointers} parameter_partials", chunks=chunks)
-        return width, chunks, "parameter_partials"
+        return sets * width, chunks // sets, "parameter_partials"
 
     def softmax_forward(self) -> None:
         if not self.spec.stages & REDUCE:

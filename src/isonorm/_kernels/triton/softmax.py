@@ -23,8 +23,8 @@ from .tiles import (
     tile_at,
     total,
     weighted,
-    write,
     write_partials,
+    write_to,
 )
 
 _NOTHING = tl.constexpr(-math.inf)
@@ -78,9 +78,14 @@ def softmax_forward(first: tl.int64, view: View, data: Data) -> None:
     mass = _mass(view, powers) if data.statistics is None else _given(view, data, lines, 1)
     mass = tl.where(mass == 0.0, 1.0, mass)
     if view.LOG:
-        write(data, tile, logits - by_line(view, tl.log(mass)), _NOTHING)
+        write_to(data.out, data, tile, logits - by_line(view, tl.log(mass)), _NOTHING)
     else:
-        write(data, tile, powers * by_line(view, tl.div_rn(tl.full([1], 1.0, tl.float32), mass)))
+        write_to(
+            data.out,
+            data,
+            tile,
+            powers * by_line(view, tl.div_rn(tl.full([1], 1.0, tl.float32), mass)),
+        )
 
 
 @kernel
@@ -105,9 +110,9 @@ def softmax_backward(first: tl.int64, view: View, data: Data) -> None:
         write_partials(view, data, lines, part, (grad_sum, count))
     elif view.LOG:
         dx = g - tl.exp(output) * by_line(view, grad_sum)
-        write(data, tile, tl.where(by_line(view, count == 0.0), 0.0, dx))
+        write_to(data.out, data, tile, tl.where(by_line(view, count == 0.0), 0.0, dx))
     else:
-        write(data, tile, output * (g - by_line(view, grad_sum)))
+        write_to(data.out, data, tile, output * (g - by_line(view, grad_sum)))
 
 
 @kernel
@@ -172,4 +177,4 @@ def write_shares(first: tl.int64, view: View, data: Data) -> None:
     values -= weighted(view, data, lines, tile, by_line(view, _given(view, data, lines, 2)))
     if data.grad is not None:
         values += read(view, tile, data.grad)
-    write(data, tile, values, _NOTHING if view.LOG else 0.0)
+    write_to(data.out, data, tile, values, _NOTHING if view.LOG else 0.0)

@@ -24,6 +24,7 @@ class Lines(NamedTuple):
     channel: tl.tensor
     statistic: tl.tensor
     outer: tl.tensor  # the index that selects a row of the mask
+    parameter: tl.tensor  # each line's, or where the block's set of them starts
 
 
 class Tile(NamedTuple):
@@ -78,9 +79,14 @@ def steps_of(view: View, part: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def lines_at(view: View, block: tl.tensor) -> Lines:
     SPAN: tl.constexpr = view.SIZE if view.GROUPED else view.LINES
-    lane = tl.arange(0, view.LINES)
+    IN_SETS: tl.constexpr = view.PER_SAMPLE and not view.PER_CHANNEL
+    lane, own_set = tl.arange(0, view.LINES), block * 0
+    if IN_SETS:  # the blocks take turns, so that a program's blocks can all have one set
+        own_set, block = block % size(view.sets), block // size(view.sets)
     if view.AXIS == 1:
         line = block * SPAN + lane
+        if IN_SETS:
+            line = _in_set(view, own_set, line)
         outer = line
         channel = line % size(view.channels) if view.PER_CHANNEL and not view.OF_BATCH else line
         present = line < size(view.lines)
@@ -88,8 +94,22 @@ def lines_at(view: View, block: tl.tensor) -> Lines:
         inner = aligned(view, view.inner, True)
         strips = tl.cdiv(inner, SPAN)
         outer, channel = block // strips, block % strips * SPAN + lane
+        if IN_SETS:
+            outer = _in_set(view, own_set, outer)
         line, present = outer * inner + channel, channel < inner
-    return Lines(line, present & (lane < SPAN), channel, (line // view.SIZE).to(tl.int64), outer)
+    if view.PER_CHANNEL:
+        first = line if view.PER_SAMPLE else channel
+    else:
+        first = own_set.to(tl.int64) * aligned(view, view.width, view.AXIS == 1) if IN_SETS else 0
+    statistic = (line // view.SIZE).to(tl.int64)
+    return Lines(line, present & (lane < SPAN), channel, statistic, outer, first)
+
+
+@triton.jit
+def _in_set(view: View, own_set: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The outer index at this place among those of a set. Past their end, it is too large."""
+    period = size(view.period)
+    return (index // period * size(view.sets) + own_set) * period + index % period
 
 
 @triton.jit
@@ -221,15 +241,18 @@ def read(view: View, tile: Tile, pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def write(data: Data, tile: Tile, values: tl.tensor, PADDING: tl.constexpr = 0.0) -> None:
-    if data.mask is not None or data.lengths is not None:
-        values = tl.where(tile.valid, values, PADDING)
-    tl.store(data.out + tile.offset, narrowed(values, data.out.dtype.element_ty), tile.inside)
+def write_to(
+    pointer: tl.tensor, data: Data, tile: Tile, values: tl.tensor, PADDING: tl.constexpr = 0.0
+) -> None:
+    if pointer is not None:
+        if data.mask is not None or data.lengths is not None:
+            values = tl.where(tile.valid, values, PADDING)
+        tl.store(pointer + tile.offset, narrowed(values, pointer.dtype.element_ty), tile.inside)
 
 
 @triton.jit
 def per_channel(lines: Lines, pointer: tl.tensor) -> tl.tensor:
-    return widened(tl.load(pointer + lines.channel, lines.present, 0.0))
+    return widened(tl.load(pointer + lines.parameter, lines.present, 0.0))
 
 
 @triton.jit
@@ -238,9 +261,11 @@ def parameter(view: View, lines: Lines, tile: Tile, pointer: tl.tensor) -> tl.te
         return by_line(view, per_channel(lines, pointer))
     elif view.AXIS == 1:  # as a vector, it would reach the other rows through shared memory
         columns = tl.broadcast_to(tile.column[None, :], tile.offset.shape)
-        return widened(tl.load(pointer + columns, tile.has_column[None, :], 0.0))
+        return widened(tl.load(pointer + lines.parameter + columns, tile.has_column[None, :], 0.0))
     else:
-        return by_column(view, widened(tl.load(pointer + tile.column, tile.has_column, 0.0)))
+        return by_column(
+            view, widened(tl.load(pointer + lines.parameter + tile.column, tile.has_column, 0.0))
+        )
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, SOFTMAX, TRACK
+from isonorm._core.spec import APPLY, CHANNEL, OUTPUT_STEPS, REDUCE, ROW, SOFTMAX, TRACK
 from isonorm._core.statistics import CENTRED, RMS
 
 from ..geometry import Geometry, has_plain_lengths
@@ -54,7 +54,7 @@ def floor_of(eps: float, rule: int) -> float:
 
 def tiling_of(problem: Problem) -> Tiling:
     spec, geometry, mask, forms = problem
-    shape, _, outer, width, inner, channels, size, pooled = geometry
+    shape, _, outer, width, inner, channels, size, pooled = geometry[:8]
     box = shape[2:] if "lengths" in forms else ()
     positions, is_norm = math.prod(box) if box else width, spec.family != SOFTMAX
     of_batch = spec.family == CHANNEL and spec.groups is None
@@ -86,6 +86,8 @@ def tiling_of(problem: Problem) -> Tiling:
     whole, grouped = fitted is not None, fitted is not None and size > 1
     span, tiles = size if grouped else lines, -(-width // block)
     blocks = -(-outer // span) if inner == 1 else outer * -(-inner // span)
+    if geometry.sets > 1 and spec.family == ROW and inner == 1:  # a block stays within one set
+        blocks = geometry.sets * -(-outer // geometry.sets // span)
     steps = pieces
     if not whole and is_norm and not (spec.family == ROW and spec.backward):
         steps = _steps(tiles, size, blocks if of_batch else None)
@@ -94,11 +96,14 @@ def tiling_of(problem: Problem) -> Tiling:
 
     sizes = [outer * inner, width, inner, positions, channels or 1, blocks, blocks, steps, parts]
     sizes += mask.period, mask.heads, mask.tail, mask.width, *(1, 1, *box)[-2:]
+    sizes += geometry.sets, geometry.period
     flags = [int(inner == 1), lines, block, full, align, size, grouped, channels is not None]
     flags += of_batch, pooled, fine, by_line, len(box), bool(spec.stages & TRACK), spec.rule
     fields: list[Any] = [*map(disguised, sizes), floor_of(spec.eps, spec.rule)]
+    is_stepped = spec.activation is not None or any(name in forms for name in OUTPUT_STEPS)
+    steps_after = geometry.sets > 1, is_stepped, spec.activation or "", float(spec.negative_slope)
     fields += (
-        *map(tl.constexpr, (*flags, spec.log, spec.gaps)),
+        *map(tl.constexpr, (*flags, spec.log, spec.gaps, *steps_after)),
         (*map(tl.constexpr, range(pieces)),),
     )
     warps = max(lines * block // (per_thread * WARP), 1)

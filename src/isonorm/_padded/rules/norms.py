@@ -9,12 +9,13 @@ from torch import Tensor
 
 from isonorm._core.masks import Lengths, channel_mask, checked_mask, checked_padding
 from isonorm._ops import channel, row, softmax
+from isonorm._ops.steps import Steps, check_steps, split
 
 from ..errors import Refusal
 from ..padding import Padding, has_batch
 from ..registry import Function, key_of, name_of, rule
 from ..tensor import PaddedTensor, like, mask_of, plain, require_plain, wrap
-from .common import axes, zero_filled
+from .common import axes, broadcast, each, zero_filled
 from .metadata import cast
 
 
@@ -29,27 +30,48 @@ def _require_samples_apart(padding: Padding, over: Sequence[int]) -> None:
         raise Refusal("it mixes samples of different lengths, position by position")
 
 
+def _with_plain_steps(x: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+    """The input, with the padding that it shares with the fused steps, and plain arguments."""
+    own, steps = split(args)
+    require_plain(*own)
+    if steps is None:
+        return x, args
+    operands = [t for t in (x, *steps) if isinstance(t, Tensor)]
+    steps = Steps(*map(plain, steps))  # type: ignore[arg-type]
+    check_steps(steps, plain(x))
+    if any(isinstance(t, PaddedTensor) for t in operands):
+        x = wrap(plain(x), broadcast(operands))
+    return x, (*own, *steps)
+
+
+def _marked(x: Tensor, result: Any, sealed: bool = True) -> Any:
+    if not isinstance(x, PaddedTensor):
+        return result
+    return each(result, lambda tensor: wrap(tensor, x._padding, sealed))
+
+
 @rule(channel.batch_norm)
 def channel_norm(
     function: Function, x: Tensor, mask: Tensor | None, lengths: Lengths | None, *args: Any
 ) -> Tensor:
     """The rule for any entry point that begins (x, mask, lengths) and has (N, C, *S) data."""
-    require_plain(*args)
+    x, args = _with_plain_steps(x, args)
     if not isinstance(x, PaddedTensor):
         return function(x, zero_filled(mask), lengths, *args)
     if x.dim() > 1:
         x._padding.require_ordinary(1)
     given = checked_padding(plain(x), zero_filled(mask), lengths)
     mask = _joint_mask(x, channel_mask(plain(x), *given))
-    return wrap(function(plain(x), mask, None, *args), x._padding, sealed=True)
+    return _marked(x, function(plain(x), mask, None, *args))
 
 
 @rule(channel.instance_norm, channel.group_norm)
-def per_sample_norm(function: Function, x: Tensor, *args: Any) -> Tensor:
+def per_sample_norm(function: Function, x: Tensor, mask: Any, lengths: Any, *args: Any) -> Tensor:
     """As `channel_norm`, where each index of the first dimension has its own statistics."""
+    x, args = _with_plain_steps(x, args)
     if isinstance(x, PaddedTensor):
         _require_samples_apart(x._padding, range(1, x.dim()))
-    return channel_norm(function, x, *args)
+    return channel_norm(function, x, mask, lengths, *args)
 
 
 def _masked(function: Function, x: Tensor, mask: Any, over: Sequence[int], *args: Any) -> Tensor:
@@ -63,14 +85,11 @@ def _masked(function: Function, x: Tensor, mask: Any, over: Sequence[int], *args
     return function(plain(x), _joint_mask(x, mask), *args)
 
 
-def _marked(x: Tensor, result: Tensor, sealed: bool = True) -> Tensor:
-    return wrap(result, x._padding, sealed) if isinstance(x, PaddedTensor) else result
-
-
 @rule(row.layer_norm, row.rms_norm)
 def row_norm(function: Function, x: Tensor, mask: Any, *args: Any) -> Tensor:
-    shape = args[-2]
-    over = range(max(x.dim() - (len(shape) if isinstance(shape, Sequence) else 1), 0), x.dim())
+    x, args = _with_plain_steps(x, args)
+    shape, dim = split(args)[0][-4:-2]
+    over = row.normalized_dims(plain(x), shape, dim)[0]
     return _marked(x, _masked(function, x, mask, over, *args))
 
 
@@ -152,7 +171,15 @@ def torch_layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     return row_norm(
-        row.layer_norm, _as_torch_lays_out(input), None, weight, bias, normalized_shape, eps
+        row.layer_norm,
+        _as_torch_lays_out(input),
+        None,
+        weight,
+        bias,
+        normalized_shape,
+        None,
+        eps,
+        0,
     )
 
 
@@ -164,7 +191,9 @@ def torch_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    return row_norm(row.rms_norm, _as_torch_lays_out(input), None, weight, normalized_shape, eps)
+    return row_norm(
+        row.rms_norm, _as_torch_lays_out(input), None, weight, normalized_shape, None, eps, 0
+    )
 
 
 @rule(F.normalize)

@@ -5,6 +5,7 @@ import math
 import operator
 from typing import Any
 
+import numpy
 from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
@@ -207,9 +208,15 @@ _EXP_SERIES = {
 }
 
 
-@intrinsic
-def exp(_: Any, vector: Any) -> Any:
-    """e^x for x ≤ 0, to a few ulps: 2^n · e^r, where x = n · ln 2 + r. Subnormal results are 0."""
+def _polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
+    value, *others = (held(builder, x.type, term) for term in reversed(coefficients))
+    for term in others:
+        value = _multiply_add(builder, value, x, term)
+    return value
+
+
+def _exponential(vector: Any, less_one: bool) -> Any:
+    """2^n · e^r, where x = n · ln 2 + r."""
     bits = vector.element.bitwidth
     mantissa, bias = (23, 127) if bits == 32 else (52, 1023)
 
@@ -224,11 +231,49 @@ def exp(_: Any, vector: Any) -> Any:
         is_enough = bits == 32 and host.has("fma")  # its product is not rounded
         for part in (math.log(2),) if is_enough else (_LN2_HIGH, _LN2_LOW):
             r = multiply_add(n, number(-part), r)
-        series, *terms = map(number, reversed(_EXP_SERIES[bits]))
-        for term in terms:
-            series = multiply_add(series, r, term)
         integers = lanes_of(ir.IntType(bits))
         scale = builder.shl(builder.bitcast(biased, integers), constant(integers, mantissa))
-        return builder.fmul(series, builder.bitcast(scale, kind))
+        scale = builder.bitcast(scale, kind)
+        if not less_one:
+            return builder.fmul(_polynomial(builder, r, _EXP_SERIES[bits]), scale)
+        excess = builder.fmul(_polynomial(builder, r, _EXP_SERIES[bits][1:]), r)
+        return multiply_add(excess, scale, builder.fsub(scale, number(1.0)))
+
+    return vector(vector), emit
+
+
+@intrinsic
+def exp(_: Any, vector: Any) -> Any:
+    """e^x for x ≤ 0, to a few ulps. Subnormal results are 0."""
+    return _exponential(vector, False)
+
+
+@intrinsic
+def expm1(_: Any, vector: Any) -> Any:
+    """e^x − 1 for x ≤ 0, to a few ulps also near 0."""
+    return _exponential(vector, True)
+
+
+@intrinsic
+def normal_tail(_: Any, vector: Any) -> Any:
+    """P(Z > x) · e^(x²/2) of a standard normal Z, for x ≥ 0. It is t · p(t), for t = 4 / (4 + x).
+
+    The polynomial interpolates at Chebyshev's points, as far as e^(−x²/2) is not 0.
+    """
+    degree, end = (7, 14.0) if vector.element.bitwidth == 32 else (20, 37.0)
+
+    def exact(t: float) -> float:
+        x = 4 / t - 4
+        return math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / (2 * t)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        domain = 4 / (4 + end), 1.0
+        fit = numpy.polynomial.Chebyshev.interpolate(numpy.vectorize(exact), degree, domain)
+        about_half = fit.convert(kind=numpy.polynomial.Polynomial, domain=(-0.5, 1.5))
+        four, half = (held(builder, args[0].type, number) for number in (4.0, 0.5))
+        t = builder.fdiv(four, builder.fadd(args[0], four))
+        return builder.fmul(
+            _polynomial(builder, builder.fsub(t, half), about_half.coef.tolist()), t
+        )
 
     return vector(vector), emit

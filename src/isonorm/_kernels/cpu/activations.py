@@ -1,0 +1,58 @@
+"""The activations and their derivatives, with torch's values at the kinks."""
+
+import math
+from typing import Any
+
+from .compiler import inline
+from .simd.functions import at_least, at_most, choose, exp, expm1, magnitude, normal_tail
+
+# Those that cost more to compute again than their result costs to store.
+COSTLY = "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"
+
+_DENSITY = 1 / math.sqrt(2 * math.pi)
+_LINEAR, _CUBIC = 4 * _DENSITY, 4 * _DENSITY * 0.044715  # of twice the argument of GELU's tanh
+
+
+@inline
+def _sigmoid(z: Any) -> tuple[Any, Any]:
+    """And its derivative. Both keep their relative accuracy in both tails."""
+    power = exp(0.0 - magnitude(z))
+    upper = 1.0 / (power + 1.0)
+    lower = power * upper
+    return choose(z < 0.0, lower, upper), lower * upper
+
+
+@inline
+def activated(a: Any, z: Any, g: Any) -> tuple[Any, Any]:
+    """f(z), and g times its derivative. Whichever the caller ignores is not computed."""
+    if a.relu:
+        return at_least(z, 0.0), choose(z <= 0.0, 0.0, g)
+    if a.relu6:
+        return at_most(at_least(z, 0.0), 6.0), choose((z <= 0.0) | (z >= 6.0), 0.0, g)
+    if a.leaky_relu:
+        return choose(z > 0.0, z, z * a.negative_slope), choose(z > 0.0, g, g * a.negative_slope)
+    if a.hardswish:
+        inside = g * (z * (1 / 3) + 0.5)
+        share = at_most(at_least(z + 3.0, 0.0), 6.0) * (1 / 6)
+        return z * share, choose(z <= -3.0, 0.0, choose(z >= 3.0, g, inside))
+    if a.sigmoid:
+        share, slope = _sigmoid(z)
+        return share, g * slope
+    if a.silu:
+        share, slope = _sigmoid(z)
+        return z * share, g * (z * slope + share)
+    if a.gelu_tanh:
+        near = at_most(at_least(z, -30.0), 30.0)  # beyond it the sigmoid is 0 or 1
+        square = near * near
+        share, slope = _sigmoid(near * (square * _CUBIC + _LINEAR))
+        return z * share, g * (near * slope * (square * (3 * _CUBIC) + _LINEAR) + share)
+    if a.gelu:
+        bell = exp(z * z * -0.5)
+        tail = bell * normal_tail(magnitude(z))
+        share = choose(z < 0.0, tail, 1.0 - tail)
+        return z * share, g * (z * bell * _DENSITY + share)
+    if a.tanh:
+        less = expm1(magnitude(z) * -2.0)
+        negative = less / (less + 2.0)
+        return choose(z < 0.0, negative, 0.0 - negative), g * (1.0 - negative * negative)
+    return z, g

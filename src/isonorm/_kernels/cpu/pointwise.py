@@ -1,0 +1,123 @@
+"""The fused steps: what happens to a value on its way into a norm, and on its way out.
+
+`start` is where a line or a row begins in the input, and u = x̂ · weight + bias. A step that the
+variant lacks is not compiled.
+"""
+
+from typing import Any
+
+from .activations import activated
+from .compiler import inline
+from .padding import pad
+from .simd.lanes import fast_spans, where
+from .simd.pointers import AHEAD, Pointer, prefetch
+
+
+@inline
+def add_residual(a: Any, start: int, columns: range, stop: int, mask: Pointer) -> None:
+    """Write the stream, which is then read from the cache as `x`. Past `stop` is padding."""
+    addend, residual, stream = a.addend + start, a.residual + start, a.x + start
+    for at in fast_spans(columns.start, stop, mask):
+        prefetch(addend + AHEAD, at)
+        prefetch(residual + AHEAD, at)
+        prefetch(stream + AHEAD, at)
+        stream[at] = where(at, addend[at] + residual[at], 0.0)
+    pad(a, stream, stop, columns.stop, 0.0)
+
+
+@inline
+def fetch_operands(a: Any, start: int, at: Any) -> None:
+    if a.scaled:
+        prefetch(a.scale + start, at)
+    if a.shifted:
+        prefetch(a.shift + start, at)
+    if a.gated:
+        prefetch(a.gate + start, at)
+
+
+@inline
+def _modulated(a: Any, start: int, at: Any, u: Any) -> Any:
+    if a.scaled:
+        u *= (a.scale + start)[at]
+    if a.shifted:
+        u += (a.shift + start)[at]
+    return u
+
+
+@inline
+def output(a: Any, start: int, at: Any, u: Any) -> Any:
+    z = _modulated(a, start, at, u)
+    return z * activated(a, (a.gate + start)[at], z)[0] if a.gated else activated(a, z, z)[0]
+
+
+@inline
+def _gradients(a: Any, start: int, at: Any, u: Any) -> tuple[Any, Any, Any]:
+    """Those of u, of z and of the gate."""
+    g, z = (a.grad + start)[at], _modulated(a, start, at, u)
+    if a.gated:
+        share, of_gate = activated(a, (a.gate + start)[at], g * z)
+        of_z = g * share
+    else:
+        of_z = of_gate = activated(a, z, g)[1]
+    return of_z * (a.scale + start)[at] if a.scaled else of_z, of_z, of_gate
+
+
+@inline
+def first_gradient(a: Any, start: int, at: Any, u: Any, ahead: int) -> Any:
+    """That of u, for the sums. The operands' own are written on the way."""
+    of_u, of_z, of_gate = _gradients(a, start, at, u)
+    fetch_operands(a, start + ahead, at)
+    if a.scaled and a.scale_grad:
+        _store(a.scale_grad + start, at, of_z * u, ahead)
+    if a.shifted and a.shift_grad:
+        _store(a.shift_grad + start, at, of_z, ahead)
+    if a.gated and a.gate_grad:
+        _store(a.gate_grad + start, at, of_gate, ahead)
+    if a.stashes:
+        _store(a.stash + start, at, of_u, ahead)
+    return of_u
+
+
+@inline
+def _store(pointer: Pointer, at: Any, value: Any, ahead: int) -> None:
+    prefetch(pointer + ahead, at)
+    pointer[at] = where(at, value, 0.0)
+
+
+@inline
+def pad_operand_grads(a: Any, start: int, stop: int) -> None:
+    if a.scaled and a.scale_grad:
+        pad(a, a.scale_grad, start, stop, 0.0)
+    if a.shifted and a.shift_grad:
+        pad(a, a.shift_grad, start, stop, 0.0)
+    if a.gated and a.gate_grad:
+        pad(a, a.gate_grad, start, stop, 0.0)
+
+
+@inline
+def second_gradient(a: Any, start: int, at: Any, u: Any, ahead: int) -> Any:
+    """That of u again, for dx."""
+    if a.stashes:
+        prefetch(a.stash + (start + ahead), at)
+        return (a.stash + start)[at]
+    fetch_operands(a, start + ahead, at)
+    return _gradients(a, start, at, u)[0]
+
+
+@inline
+def store_gradient(a: Any, start: int, at: Any, dx: Any) -> None:
+    """The stream's own gradient joins it, and it may be wanted in the stream's dtype too."""
+    if a.adds and a.stream_grad:
+        prefetch(a.stream_grad + (start + AHEAD), at)
+        dx += (a.stream_grad + start)[at]
+    (a.out + start)[at] = where(at, dx, 0.0)
+    if a.adds and a.stream:
+        (a.stream + start)[at] = where(at, dx, 0.0)
+
+
+@inline
+def pad_gradient(a: Any, start: int, stop: int) -> None:
+    if a.out:
+        pad(a, a.out, start, stop, 0.0)
+    if a.adds and a.stream:
+        pad(a, a.stream, start, stop, 0.0)
