@@ -10,6 +10,7 @@ from .harness import report
 
 SUITES = (
     "layers",
+    "fused",
     "masked",
     "bfloat16",
     "awkward",

@@ -70,7 +70,9 @@ def test_state_dicts_load_in_both_directions(spec):
 def test_constructors_are_torchs(spec):
     ours, theirs = getattr(isonorm, spec.name), getattr(nn, spec.name)
     assert issubclass(ours, theirs)
-    assert inspect.signature(ours) == inspect.signature(theirs)
+    own, inherited = (list(inspect.signature(kind).parameters.values()) for kind in (ours, theirs))
+    assert own[: len(inherited)] == inherited
+    assert all(added.kind is added.KEYWORD_ONLY for added in own[len(inherited) :])
 
 
 @each_layout

@@ -46,6 +46,7 @@ _define_comparison(operator.lt, "<")
 _define_comparison(operator.gt, ">")
 _define_comparison(operator.eq, "==")
 _define_comparison(operator.le, "<=")
+_define_comparison(operator.ge, ">=")
 
 
 def _define_logic(function: Any, instruction: str, operands: int) -> None:
