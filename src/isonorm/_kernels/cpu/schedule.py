@@ -21,8 +21,8 @@ PART, _BATCH = 1 << 14, 1 << 12
 STRIP, _STRIP_ELEMENTS = 16 * LANES, 1 << 17
 # A strided part has at least so many rows, to pay for its merge, and a statistic so many parts.
 PART_ROWS, _MOST_PARTS = 256, 64
-# Channels are cut in strips of so many lanes or more, and only if so many elements stay in cache.
-_NARROWEST, _CACHED = 8 * LANES, 1 << 22
+# Channels are cut in strips of so many lanes or more, and a batch in parts of so many rows.
+_NARROWEST, _POOLED_ROWS = 8 * LANES, 64
 _MOST_FOLDED = 20 * LANES
 
 
@@ -72,15 +72,18 @@ def contiguous(n: Numbers, sums: bool, in_parts: bool = True, by_columns: bool =
 
 
 def channels_last(n: Numbers, sums: bool, per_sample: bool, is_padded: bool) -> Numbers:
-    """Workers take samples if there are enough, or else wide strips, or else parts."""
+    """Workers take samples if there are enough, or else parts, or else wide strips.
+
+    Strips come last because neighbours prefetch each other's data, which can treble the time.
+    """
     if not is_padded and (n.inner < LANES or not per_sample):
         n = _folded(n)
     lines, strips = n.group_size * n.fold, 1
-    is_cached = n.outer * n.width * n.inner <= _CACHED or n.width < n.workers * PART_ROWS
-    if sums and is_cached and n.fold == 1 and _busy(n, n.outer) < 0.8:
-        strips = max(min(n.workers // math.gcd(n.outer, n.workers), n.inner // _NARROWEST), 1)
     rows = max(PART_ROWS, _ceil(4 * PART, n.inner), _ceil(n.width, _MOST_PARTS))
-    parts, busy = max(n.width // rows, 1), _busy(n, n.outer * strips)
+    parts = max(n.width // rows, 1) if per_sample else min(_ceil(n.width, _POOLED_ROWS), n.workers)
+    if sums and n.fold == 1 and max(_busy(n, n.outer), _busy(n, parts)) < 0.7:
+        strips = max(min(n.workers // math.gcd(n.outer, n.workers), n.inner // _NARROWEST), 1)
+    busy = _busy(n, n.outer * strips)
     if not per_sample:
         parts = min(n.workers, n.width) if busy < 0.8 and _may_split(n, sums) else 1
     split = _may_split(n, sums) and _busy(n, parts) > 1.2 * busy
