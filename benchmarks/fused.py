@@ -20,7 +20,7 @@ def _add_and_layer_norm(x, w, b, residual):
     return F.layer_norm(stream, x.shape[-1:], w, b), stream
 
 
-# Each has its shapes, its operands beside input, weight and bias, and its call in isonorm and torch.
+# Each has its shapes, its operands beside input, weight and bias, our call, and torch's.
 _STEPS: dict[str, tuple[tuple, tuple[str, ...], Callable, Callable]] = {
     "GroupNorm + SiLU": (
         _U_NET,
@@ -71,7 +71,9 @@ def _case(name: str, shape: tuple[int, ...], is_last: bool, all_rivals: bool) ->
     wanted = [t for t in inputs if t is not inputs[2] or "RMS" not in name]
     grads = [torch.randn_like(x) for _ in range(2 if plain is _add_and_layer_norm else 1)]
 
-    calls = {OURS: fused, "torch": plain} | ({"torch.compile": compiled(plain)} if all_rivals else {})
+    calls = {OURS: fused, "torch": plain} | (
+        {"torch.compile": compiled(plain)} if all_rivals else {}
+    )
     steps = {key: training_step(lambda f=f: f(*inputs), wanted, grads) for key, f in calls.items()}
     return Case((name,), f"{name} {shape}{', channels-last' * is_last}", steps)
 

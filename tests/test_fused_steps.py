@@ -19,6 +19,10 @@ each_layout = pytest.mark.parametrize("layout", ["first", "last"])
 each_norm = pytest.mark.parametrize("name", CALLS)
 
 
+def compiling(value):
+    return pytest.param(value, marks=pytest.mark.compiles)
+
+
 def inputs(name, steps, layout="first", shape=SHAPE, dtype=torch.float32, operand_dtype=None):
     return operands_for(name, laid_out(torch.randn(shape).to(dtype), layout), steps, operand_dtype)
 
@@ -32,9 +36,9 @@ def test_all_steps_at_once(backend, name, layout, mask):
     check_steps(name, operands, make_mask(mask, SHAPE), activation="silu", return_residual=True)
 
 
-@each_norm
+@pytest.mark.parametrize("name", [compiling(name) if "batch" in name else name for name in CALLS])
 @each_layout
-@pytest.mark.parametrize("extent", ["sample", "shared", "position", "number"])
+@pytest.mark.parametrize("extent", ["sample", "shared", "number", compiling("position")])
 @pytest.mark.sampled
 def test_broadcast_operands(backend, name, layout, extent):
     """The second sample is all padding, so its own scale and shift are NaN."""
@@ -66,7 +70,9 @@ def test_combinations(backend, name, layout, mask, steps, activation):
     check_steps(name, inputs(name, steps, layout), make_mask(mask, SHAPE), activation=activation)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    "activation", [name if name in ("relu", "gelu") else compiling(name) for name in ACTIVATIONS]
+)
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
 )
@@ -95,6 +101,7 @@ def test_an_activation_over_its_whole_range(kernels, activation, dtype):
 )
 @pytest.mark.parametrize("steps", [{}, {"gate": "whole"}], ids=str)
 @pytest.mark.sampled
+@pytest.mark.compiles
 def test_a_module_or_any_callable(backend, activation, steps):
     operands, mask = inputs("group", steps), make_mask("right", SHAPE)
 
@@ -121,6 +128,7 @@ def test_a_module_or_any_callable(backend, activation, steps):
     "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("operand_dtype", [None, torch.float32])
+@pytest.mark.compiles
 def test_narrow_input(backend, name, layout, dtype, operand_dtype):
     operands = inputs(name, EVERYTHING, layout, dtype=dtype, operand_dtype=operand_dtype)
     check_steps(name, operands, make_mask("right", SHAPE), activation="silu", return_residual=True)
@@ -129,6 +137,7 @@ def test_narrow_input(backend, name, layout, dtype, operand_dtype):
 @pytest.mark.parametrize("name", ["group", "eval-batch", "rms"])
 @pytest.mark.parametrize("wanted", [None, "x", "residual", "weight", "scale", "shift", "gate"])
 @pytest.mark.sampled
+@pytest.mark.compiles
 def test_one_gradient_alone(backend, name, wanted):
     operands = inputs(name, EVERYTHING)
     frozen = operands.keys() - {wanted}
@@ -166,6 +175,7 @@ def test_weight_offset(backend, name, steps):
     check_steps(name, inputs(name, steps), weight_offset=1.0)
 
 
+@pytest.mark.compiles
 def test_weight_offset_is_added_in_float32(backend):
     x, weight = torch.randn(4, 64).bfloat16(), torch.full((64,), 2.0**-9).bfloat16()
     y = ours.rms_norm(x, (64,), weight, weight_offset=1.0)
@@ -174,6 +184,8 @@ def test_weight_offset_is_added_in_float32(backend):
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.compiles
+@pytest.mark.sampled
 def test_a_sample_on_any_dimension(backend, order):
     """As in a (T, N, C) input, whose samples take turns."""
     x = (
@@ -191,9 +203,10 @@ def test_a_sample_on_any_dimension(backend, order):
 @pytest.mark.parametrize(
     ("name", "shape", "layout"),
     [
-        ("batch", (4, 6, 9000), "first"),
-        ("batch", (4, 6, 9000), "last"),
-        ("eval-batch", (4, 6, 9000), "last"),
+        *(
+            pytest.param(name, (4, 6, 9000), layout, marks=pytest.mark.compiles)
+            for name, layout in itertools.product(["batch", "eval-batch"], ["first", "last"])
+        ),
         ("group", (1, 6, 40_000), "first"),
         ("group", (2, 4, 20_000), "last"),
         ("group", (2, 320, 300), "last"),

@@ -22,6 +22,7 @@ from .support.norms import BY_NAME, NORMS, each
 from .support.oracle import BOUNDS, assert_within, check
 from .support.random_cases import Case
 from .support.ranks import leaf, on_ranks
+from .support.steps import CALLS, check_steps, operands_for
 
 each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 16))))
 
@@ -55,6 +56,21 @@ def check_random_call(norm, seed):
 @each_seed
 def test_norms(norm, seed):
     check_random_call(norm, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+@each_seed
+def test_fused_steps(name, seed):
+    case = Case(name, seed)
+    shape = case.shape(BY_NAME[name.removeprefix("eval-")].rows)
+    shape = tuple(max(size, 4) for size in shape)  # a gradient through two values is all rounding
+    extents = {step: case.pick(["whole", "sample"]) for step in ("scale", "shift")}
+    extents |= {"residual": "whole", "gate": "whole"}
+    operands = operands_for(name, torch.randn(shape), extents)
+    operands = {key: case.stored(t) for key, t in operands.items()}
+    options = {"activation": "silu", "return_residual": case.pick([True, False])}
+    run_guarded(case, check_steps, name, operands, case.mask(shape), **options)
 
 
 @on_ranks(2)

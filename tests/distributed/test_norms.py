@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import isonorm
 from isonorm.distributed import sync_batch_norm, sync_group_norm
 
+from ..support import steps
 from ..support.inputs import each_dtype, each_layout, laid_out, make_mask
 from ..support.norms import BY_NAME
 from ..support.oracle import BOUNDS, assert_within
@@ -23,6 +24,7 @@ from ..support.ranks import (
     summed,
     uneven,
 )
+from ..support.steps import formula, leaves, operands_for
 
 # Each rank's lengths. Each pads to a size of its own.
 SPLITS = {
@@ -217,3 +219,42 @@ def test_an_empty_placeholder_joins_backward_without_parameters(rank, size):
     isonorm.SyncBatchNorm(4, affine=False)(own).backward(grad[: len(own)])
     nn.BatchNorm1d(4)(whole).backward(grad)
     assert_close(own.grad, None if rank else whole.grad)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["batch", "group"])
+@pytest.mark.parametrize("backend_name", ["fallback", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("order", [1, 2])
+def test_fused_steps(rank, size, name, backend_name, order):
+    """The positions are split, so that both ranks hold every sample's scale."""
+    shape, own = (3, 6, 11), slice(4) if rank == 0 else slice(4, None)
+    extents = {"residual": "whole", "scale": "sample", "shift": "whole", "gate": "whole"}
+    operands, mask = operands_for(name, torch.randn(shape), extents), make_mask("holes", shape)
+    is_split = {key: t.shape == shape for key, t in operands.items()}
+    local = leaves({key: t[..., own] if is_split[key] else t for key, t in operands.items()})
+    wide = leaves(operands, torch.Tensor.double)
+    options = {key: t for key, t in local.items() if key != "x"}
+    options |= {"mask": mask[..., own], "activation": "silu", "return_residual": True}
+    with isonorm.use_backend(backend_name), expect_collectives(1):
+        if name == "batch":
+            got = sync_batch_norm(local["x"], None, None, training=True, **options)
+        else:
+            got = sync_group_norm(local["x"], 2, **options)
+    wanted = formula(name, mask.expand(shape), wide, "silu", stream_dtype=torch.float32)
+    assert_close(got, tuple(t[..., own].float() for t in wanted))
+
+    for (y, h), tensors in (got, local), (wanted, wide):
+        loss = (y.sin() + h.cos()).sum()
+        if order == 2:
+            loss = torch.autograd.grad(loss, tensors["x"], create_graph=True)[0].square().sum()
+        loss.backward()
+    for key, tensor in local.items():
+        exact = wide[key].grad[..., own] if is_split[key] else wide[key].grad
+        steps.assert_near(key, tensor.grad if is_split[key] else summed(tensor.grad), exact)
+
+
+@on_ranks(2)
+def test_a_bad_operand_on_one_rank_stops_all(rank, size):
+    x = torch.randn(2, 4, 5)
+    with pytest.raises((ValueError, RuntimeError), match="gate must have the input's shape"):
+        sync_group_norm(x, 2, gate=x[rank:])

@@ -20,9 +20,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from isonorm._core.spec import (
+    ACTIVATIONS,
     APPLY,
     CHANNEL,
     MERGE,
+    OUTPUT_STEPS,
     RECORD,
     REDUCE,
     ROW,
@@ -72,11 +74,11 @@ def forward(spec, x, **operands):
     return run(spec, Operands(x, **operands), TRITON)[1]
 
 
-def backward(spec, x, weight=None, **operands):
+def backward(spec, x, weight=None, grad=None, **operands):
     if spec.family != SOFTMAX:
         operands["statistics"] = empty(*table_shape(spec, x.shape, F32))
     spec = spec._replace(backward=True, parameter_grads=None if weight is None else weight.dtype)
-    run(spec, Operands(x, weight=weight, grad=x, **operands), TRITON)
+    run(spec, Operands(x, weight=weight, grad=x if grad is None else grad, **operands), TRITON)
 
 
 def run_channel(strided, dtype, mask, aligned, shrink, affine):
@@ -163,6 +165,37 @@ def run_layer_norm(dtype, width):
     x = empty(16_384, width, dtype=dtype)
     forward(LAYER_NORM, x, weight=x[0], bias=x[0])
     backward(LAYER_NORM, x, x[0])
+
+
+def run_fused(thorough):
+    """The steps of real models, at the largest tiles."""
+    for width in (768, 4096, 5120, 8192, 16384) if thorough else (4096,):
+        x = empty(4, 512, width, dtype=BF16)
+        spec, weight, own = Spec(ROW, (2,), eps=1e-5), x[0, 0], empty(4, 1, width)
+        run_steps(spec._replace(rule=RMS, activation="silu"), x, weight, gate=x)
+        run_steps(spec._replace(returns_stream=True), x, weight, residual=x.float())
+        if thorough:
+            run_steps(spec, x, weight, scale=own, shift=own)
+            run_steps(spec._replace(activation="gelu"), x, weight, scale=x, shift=x, gate=x)
+    for strided, width in itertools.product((False, True), (256, 512, 4096)) if thorough else ():
+        x, weight, own = (
+            problem((4, 512, width), 2, strided, BF16, "none")[0],
+            empty(512),
+            empty(4, 512, 1),
+        )
+        run_steps(Spec(CHANNEL, eps=1e-5, activation="relu"), x, weight, shift=x)
+        run_steps(Spec(CHANNEL, groups=32, activation="silu"), x, weight, scale=own, shift=own)
+    x = empty(4, 64, 4096, dtype=BF16)
+    for activation in ACTIVATIONS if thorough else ():
+        spec = Spec(CHANNEL, groups=64, activation=activation, negative_slope=0.01)
+        run_steps(spec, x, empty(64), lengths=empty(4, dtype=torch.int64))
+
+
+def run_steps(spec, x, weight, residual=None, **operands):
+    operands["bias"] = weight if spec.rule == CENTRED else None
+    forward(spec, x, weight=weight, residual=residual, **operands)
+    spec = spec._replace(step_grads=" ".join(name for name in OUTPUT_STEPS if name in operands))
+    backward(spec, x if residual is None else residual, weight, x, stream_grad=residual, **operands)
 
 
 def run_sequences():
@@ -281,6 +314,8 @@ def main():
         case.update(case="the rest")
         run_the_rest()
         run_loss()
+        case.update(case="fused")
+        run_fused(options.thorough)
         chosen = settings(options.target, options.thorough)
         for setting, strided in itertools.product(chosen, (False, True)):
             case.update(case=repr(setting), aligned=setting[2])

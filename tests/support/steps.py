@@ -98,7 +98,7 @@ def poisoned(t, valid):
     return t.clone().masked_fill_(valid.sum_to_size(t.shape) == 0, torch.nan)
 
 
-def assert_close(name, got, wanted):
+def assert_near(name, got, wanted):
     """Within the dtype's bound for gradients, of the largest value."""
     assert_within(name, got, wanted, wanted.abs().max().clamp_min(1), BOUNDS[got.dtype][1])
 
@@ -122,7 +122,7 @@ def check_steps(name, operands, mask=None, *, frozen=(), call=None, **options):
     assert [t.dtype for t in got] == [x.dtype, stream_dtype][: len(got)]
     for label, ours_, exact in zip(("y", "h"), got, wanted, strict=False):
         assert (ours_[~valid] == 0).all()
-        assert_close(label, ours_.detach(), exact.detach())
+        assert_near(label, ours_.detach(), exact.detach())
 
     names = [key for key, t in given.items() if t is not None and t.requires_grad]
     pairs = [(t, exact) for t, exact in zip(got, wanted, strict=False) if t.requires_grad]
@@ -138,7 +138,7 @@ def check_steps(name, operands, mask=None, *, frozen=(), call=None, **options):
     for key, grad, exact in zip(names, grads, exact_grads, strict=True):
         assert (grad.dtype, grad.shape) == (given[key].dtype, given[key].shape)
         assert (grad[given[key].isnan()] == 0).all()
-        assert_close(f"the gradient of {key}", grad, exact)
+        assert_near(f"the gradient of {key}", grad, exact)
     for key, t in given.items():
         if t is not None:
             torch.testing.assert_close(

@@ -69,6 +69,7 @@ def tiling_of(problem: Problem) -> Tiling:
         align = 1  # or sequences of all lengths would compile four variants
     # An address and a flag for each element take registers too, and so do line numbers of 64 bits.
     is_crowded = align == 1 or (fine and inner > 1) or disguised(geometry.lines) >= 2**31
+    is_crowded |= sum(name in forms for name in ("residual", *OUTPUT_STEPS)) > 2
     is_wide = inner > 1 and is_norm  # each thread has the statistics of several lines
     per_thread = _AMONG_SEVERAL if spec.backward or not spec.stages & REDUCE else _ALONE
     per_thread //= 2 if is_crowded or (fine and is_norm) else 1
