@@ -11,7 +11,11 @@ from isonorm import compat, distributed, functional
 
 STEPS = "residual=None, return_residual=False, scale=None, shift=None, gate=None"
 FUSED, ROW_OPTIONS = f"{STEPS}, activation=None", "dim=None, weight_offset=0.0"
-CHANNEL = {"forward": f"(input, mask=None, *, lengths=None, {STEPS})"}
+CHANNEL = {"forward": f"(input, mask=None, *, lengths=None, {STEPS}, offsets=None)"}
+PER_SAMPLE = {
+    "forward": f"(input, mask=None, *, lengths=None, {STEPS}, offsets=None, moments=None)"
+}
+SOFTMAX = {"forward": "(input, mask=None, *, offsets=None)"}
 FUSED_ROW = {"forward": f"(input, mask=None, *, {STEPS})"}
 ROW = {"forward": "(input, mask=None)"}
 HEAD = {
@@ -41,15 +45,25 @@ API = {
             "process_group=None, device=None, dtype=None, *, bias=True, activation=None)",
             CHANNEL,
         ),
-        "InstanceNorm1d": (nn.InstanceNorm1d, ["activation=None"], CHANNEL),
-        "InstanceNorm2d": (nn.InstanceNorm2d, ["activation=None"], CHANNEL),
-        "InstanceNorm3d": (nn.InstanceNorm3d, ["activation=None"], CHANNEL),
-        "GroupNorm": (nn.GroupNorm, ["activation=None"], CHANNEL),
+        "InstanceNorm1d": (nn.InstanceNorm1d, ["activation=None"], PER_SAMPLE),
+        "InstanceNorm2d": (nn.InstanceNorm2d, ["activation=None"], PER_SAMPLE),
+        "InstanceNorm3d": (nn.InstanceNorm3d, ["activation=None"], PER_SAMPLE),
+        "GroupNorm": (nn.GroupNorm, ["activation=None"], PER_SAMPLE),
+        "CausalGroupNorm": (
+            nn.Module,
+            "(num_groups, num_channels, eps=1e-05, affine=True, device=None, dtype=None, *, "
+            "activation=None)",
+            {
+                "forward": f"(input, mask=None, *, lengths=None, offsets=None, past=None, {STEPS})",
+                "reset_parameters": "()",
+            },
+        ),
         "LayerNorm": (nn.LayerNorm, ["activation=None", ROW_OPTIONS], FUSED_ROW),
         "RMSNorm": (nn.RMSNorm, ["activation=None", ROW_OPTIONS], FUSED_ROW),
-        "Softmax": (nn.Softmax, None, ROW),
-        "LogSoftmax": (nn.LogSoftmax, None, ROW),
+        "Softmax": (nn.Softmax, None, SOFTMAX),
+        "LogSoftmax": (nn.LogSoftmax, None, SOFTMAX),
         "L2Norm": (nn.Module, "(p=2.0, dim=1, eps=1e-12, *, eps_mode='clamp')", ROW),
+        "Moments": "(count, mean, var)",
         "convert": "(module, *, sync=False, process_group=None)",
         "revert": "(module)",
         "lengths_to_mask": "(lengths, max_length)",
@@ -67,23 +81,28 @@ API = {
         **dict.fromkeys(["compat", "distributed", "functional"], "module"),
     },
     functional: {
-        "batch_norm": f"({BATCH_NORM}, {FUSED})",
+        "batch_norm": f"({BATCH_NORM}, {FUSED}, offsets=None)",
         "instance_norm": "(input, running_mean=None, running_var=None, weight=None, bias=None, "
-        f"use_input_stats=True, momentum=0.1, eps=1e-05, *, mask=None, lengths=None, {FUSED})",
-        "group_norm": f"({GROUP_NORM}, {FUSED})",
+        f"use_input_stats=True, momentum=0.1, eps=1e-05, *, mask=None, lengths=None, {FUSED}, "
+        "offsets=None, moments=None)",
+        "group_norm": f"({GROUP_NORM}, {FUSED}, offsets=None, moments=None)",
+        "causal_group_norm": f"({GROUP_NORM}, offsets=None, past=None, {FUSED})",
+        "moments": "(input, num_groups=None, *, per_sample=True, mask=None, lengths=None, "
+        "offsets=None)",
         "layer_norm": "(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, mask=None, "
         f"{FUSED}, {ROW_OPTIONS})",
         "rms_norm": "(input, normalized_shape, weight=None, eps=None, *, mask=None, "
         f"{FUSED}, {ROW_OPTIONS})",
         "normalize": "(input, p=2.0, dim=1, eps=1e-12, *, mask=None, eps_mode='clamp')",
-        "softmax": "(input, dim=None, *, dtype=None, mask=None)",
-        "log_softmax": "(input, dim=None, *, dtype=None, mask=None)",
+        "softmax": "(input, dim=None, *, dtype=None, mask=None, offsets=None)",
+        "log_softmax": "(input, dim=None, *, dtype=None, mask=None, offsets=None)",
     },
     distributed: {
         "all_cat": "(input, dim=0, process_group=None)",
         "all_sum": "(input, process_group=None)",
-        "sync_batch_norm": f"({BATCH_NORM}, process_group=None, {FUSED})",
-        "sync_group_norm": f"({GROUP_NORM}, process_group=None, {FUSED})",
+        "sync_batch_norm": f"({BATCH_NORM}, process_group=None, {FUSED}, offsets=None)",
+        "sync_group_norm": f"({GROUP_NORM}, process_group=None, {FUSED}, offsets=None)",
+        "sync_moments": "(moments, process_group=None)",
         "class_range": "(num_classes, process_group=None)",
         "sharded_log_softmax": "(input, dim=1, *, mask=None, process_group=None)",
         "sharded_nll_loss": f"({LOSS}, {SHARD})",
@@ -171,6 +190,13 @@ def test_what_the_heads_have_in_common(kind):
     )
     head = kind(4, 9)
     assert (head.classes, type(head.weight), head.weight.shape) == (range(9), nn.Parameter, (9, 4))
+
+
+def test_the_methods_of_moments():
+    assert described(isonorm.Moments.merge) == "(other)"
+    assert described(isonorm.Moments.denormalize) == (
+        "(y, eps=1e-05, *, mask=None, lengths=None, offsets=None)"
+    )
 
 
 def test_the_report_of_check():

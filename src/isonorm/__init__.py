@@ -2,6 +2,7 @@
 
 from isonorm import compat, distributed, functional
 from isonorm._core.masks import lengths_to_mask
+from isonorm._nn.causal import CausalGroupNorm
 from isonorm._nn.channel import (
     BatchNorm1d,
     BatchNorm2d,
@@ -15,6 +16,7 @@ from isonorm._nn.conversion import convert, revert
 from isonorm._nn.row import L2Norm, LayerNorm, RMSNorm
 from isonorm._nn.softmax import LogSoftmax, Softmax
 from isonorm._nn.synced import SyncBatchNorm
+from isonorm._ops.moments import Moments
 from isonorm._ops.routing import use_backend
 from isonorm._padded import PaddedTensor, PaddingError, as_padded, check, pad, register_rule
 
@@ -22,6 +24,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CausalGroupNorm",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -29,6 +32,7 @@ __all__ = [
     "L2Norm",
     "LayerNorm",
     "LogSoftmax",
+    "Moments",
     "PaddedTensor",
     "PaddingError",
     "RMSNorm",

@@ -21,16 +21,21 @@ import torch
 from torch import Tensor
 
 from isonorm._core.masks import Lengths
-from isonorm._ops import channel, row
+from isonorm._core.offsets import Offsets, or_packed
+from isonorm._ops import causal, channel, row
+from isonorm._ops import moments as _moments
+from isonorm._ops.moments import Moments
 from isonorm._ops.softmax import softmax as _softmax
 from isonorm._ops.steps import Activation, steps_of
 
 __all__ = [
     "batch_norm",
+    "causal_group_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "log_softmax",
+    "moments",
     "normalize",
     "rms_norm",
     "softmax",
@@ -55,6 +60,7 @@ def batch_norm(
     shift: Tensor | None = None,
     gate: Tensor | None = None,
     activation: Activation = None,
+    offsets: Offsets | None = None,
 ) -> Any:
     """Normalize each channel over the valid positions of the whole batch.
 
@@ -78,6 +84,8 @@ def batch_norm(
         gate: Of the input's shape. The result is multiplied by `activation(gate)`.
         activation: "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish",
             "sigmoid", "tanh", or torch's module for one. Any other callable runs unfused.
+        offsets: Instead of a mask, for a packed (total, C) input: (N + 1,) integers that start at 0
+            and never fall. `scale` and `shift` are then (N, C) or (1, C).
 
     >>> x = torch.tensor([[[1.0, 3.0, 99.0]], [[1.0, 3.0, torch.nan]]])
     >>> batch_norm(x, None, None, training=True, lengths=[2, 2]).round()
@@ -86,7 +94,7 @@ def batch_norm(
             [[-1.,  1.,  0.]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    running = running_mean, running_var, None
+    mask, running = or_packed(mask, offsets), channel.updated_once(running_mean, running_var, None)
     return channel.batch_norm(
         input, mask, lengths, weight, bias, *running, training, float(momentum), eps, *steps
     )
@@ -110,6 +118,8 @@ def instance_norm(
     shift: Tensor | None = None,
     gate: Tensor | None = None,
     activation: Activation = None,
+    offsets: Offsets | None = None,
+    moments: Moments | None = None,
 ) -> Any:
     """Normalize each channel of each sample over its valid positions.
 
@@ -117,13 +127,17 @@ def instance_norm(
 
     Shapes and fused steps are as in `batch_norm`. Running statistics follow the average over the
     samples that have two valid values or more, and are used when `use_input_stats` is False.
+    `moments` of shape (N, C) or (C,) take the place of the input's own, and of running statistics.
 
     >>> x = torch.tensor([[[10.0, 30.0, 0.0, 0.0]]])
     >>> instance_norm(x, mask=torch.tensor([[1, 1, 0, 0]]))
     tensor([[[-1.0000,  1.0000,  0.0000,  0.0000]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    running = running_mean, running_var
+    mask, running = or_packed(mask, offsets), channel.updated_once(running_mean, running_var)
+    if moments is not None:
+        _moments.refuse_running(*running)
+        return _moments.normalize(input, mask, lengths, weight, bias, None, eps, moments, *steps)
     return channel.instance_norm(
         input, mask, lengths, weight, bias, *running, use_input_stats, float(momentum), eps, *steps
     )
@@ -144,12 +158,15 @@ def group_norm(
     shift: Tensor | None = None,
     gate: Tensor | None = None,
     activation: Activation = None,
+    offsets: Offsets | None = None,
+    moments: Moments | None = None,
 ) -> Any:
     """Normalize each group of consecutive channels of each sample over its valid positions.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
 
-    Shapes and fused steps are as in `batch_norm`, and `num_groups` must divide C.
+    Shapes and fused steps are as in `batch_norm`, and `num_groups` must divide C. `moments` of
+    shape (N, G) or (G,) take the place of the input's own, and get their gradient.
 
     >>> x = torch.tensor([[[10.0, 7.0], [30.0, 7.0]]])
     >>> group_norm(x, 1, lengths=[1])
@@ -157,7 +174,67 @@ def group_norm(
              [ 1.0000,  0.0000]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    return channel.group_norm(input, mask, lengths, weight, bias, num_groups, eps, *steps)
+    arguments = input, or_packed(mask, offsets), lengths, weight, bias, num_groups, eps
+    if moments is not None:
+        return _moments.normalize(*arguments, moments, *steps)
+    return channel.group_norm(*arguments, *steps)
+
+
+def causal_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    mask: Tensor | None = None,
+    lengths: Lengths | None = None,
+    offsets: Offsets | None = None,
+    past: Moments | None = None,
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+) -> Any:
+    """Normalize each frame by the moments of its group in the valid frames up to and including it.
+
+        y[t] = (x[t] − mean[:t + 1]) / sqrt(var[:t + 1] + eps) · weight + bias
+
+    The input is (N, C, T, *S), or (total, C) with `offsets`, and the rest is as in `group_norm`.
+    `past` holds the moments of earlier frames, (N, G) or (G,). To stream, start with None, and
+    after each chunk set `past = moments(chunk, num_groups, mask=mask).merge(past)`.
+
+    >>> x = torch.tensor([[[1.0, 3.0, 2.0]]])
+    >>> causal_group_norm(x, 1).round()
+    tensor([[[0., 1., 0.]]])
+    >>> causal_group_norm(x[..., 1:], 1, past=moments(x[..., :1])).round()
+    tensor([[[1., 0.]]])
+    """
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    mask = or_packed(mask, offsets)
+    return causal.group_norm(input, mask, lengths, weight, bias, num_groups, eps, past, *steps)
+
+
+def moments(
+    input: Tensor,
+    num_groups: int | None = None,
+    *,
+    per_sample: bool = True,
+    mask: Tensor | None = None,
+    lengths: Lengths | None = None,
+    offsets: Offsets | None = None,
+) -> Moments:
+    """The count, mean and biased variance of the valid values in each group of channels.
+
+    Shapes are as in `batch_norm`. Without `num_groups`, each channel is a group. The results are
+    (N, G), or (G,) over the whole batch if `per_sample` is False, and are differentiable.
+
+    >>> moments(torch.tensor([[[1.0, 3.0, 99.0]]]), lengths=[2]).var
+    tensor([[1.]], dtype=torch.float64)
+    """
+    return _moments.moments(input, or_packed(mask, offsets), lengths, num_groups, per_sample)
 
 
 def layer_norm(
@@ -268,6 +345,7 @@ def softmax(
     *,
     dtype: torch.dtype | None = None,
     mask: Tensor | None = None,
+    offsets: Offsets | None = None,
 ) -> Tensor:
     """Turn the valid values along `dim` into probabilities.
 
@@ -280,12 +358,13 @@ def softmax(
         dim: The dimension that sums to 1.
         dtype: Cast the input to this first.
         mask: Of the input's rank. Any size may be 1, as in an (N, 1, 1, T) attention mask.
+        offsets: Instead of a mask: (N + 1,) integers that cut `dim` into separate samples.
 
     >>> softmax(torch.zeros(2, 2), dim=1, mask=torch.tensor([[1], [0]]))
     tensor([[0.5000, 0.5000],
             [0.0000, 0.0000]])
     """
-    return _softmax(input, mask, dim, dtype, False)
+    return _softmax(input, or_packed(mask, offsets), dim, dtype, False)
 
 
 def log_softmax(
@@ -294,6 +373,7 @@ def log_softmax(
     *,
     dtype: torch.dtype | None = None,
     mask: Tensor | None = None,
+    offsets: Offsets | None = None,
 ) -> Tensor:
     """The logarithm of `softmax`, with its arguments. Padding gives −inf and a zero gradient.
 
@@ -302,7 +382,7 @@ def log_softmax(
     >>> log_softmax(torch.zeros(3), dim=0, mask=torch.tensor([1, 1, 0]))
     tensor([-0.6931, -0.6931,    -inf])
     """
-    return _softmax(input, mask, dim, dtype, True)
+    return _softmax(input, or_packed(mask, offsets), dim, dtype, True)
 
 
 def _hashable(sizes: Any) -> Any:

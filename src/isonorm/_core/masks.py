@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .errors import ArgumentError
+from .offsets import Packed, within
+from .spec import Operands, Spec, packed_dim
 from .torch_internals import is_plain_type
 from .values import Require, require, values_at_hand
 
@@ -100,6 +102,13 @@ def channel_mask(x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tens
     return _mask_of(lengths.reshape(x.shape[0], x.dim() - 2), x.shape[2:]).unsqueeze(1)
 
 
+def valid_mask(spec: Spec, operands: Operands) -> Tensor | None:
+    """That of a checked call, however its valid data was given."""
+    if operands.offsets is not None:
+        return within(operands.offsets, operands.x, packed_dim(spec))
+    return channel_mask(operands.x, operands.mask, operands.lengths)
+
+
 def checked_padding(
     x: Tensor,
     mask: Tensor | None,
@@ -164,6 +173,8 @@ def checked_mask(
     Dimensions are never aligned from the right, as broadcasting would: (N, S) against (N, C, S)
     would be silently wrong whenever N equals C.
     """
+    if isinstance(mask, Packed):
+        raise ArgumentError("offsets need a plain packed tensor: got a padded batch or a scalar.")
     if not isinstance(mask, Tensor):
         raise TypeError(
             f"mask must be a tensor: got {type(mask).__name__}. Pass lengths as lengths=."

@@ -36,7 +36,7 @@ class Spec(NamedTuple):
     rule: int = CENTRED
     eps: float = 0  # a compiler makes a float symbolic, and cannot share one between Functions
     stages: int = REDUCE | APPLY
-    frozen: bool = False  # the statistics are the running ones, and constants in backward
+    frozen: bool = False  # the statistics are given, or the running ones, and do not depend on x
     momentum: float | None = None  # None is a cumulative average over `batches`
     log: bool = False  # of a softmax
     gaps: bool = False  # a softmax's REDUCE also finds Σ weight · (peak − x)
@@ -50,7 +50,7 @@ class Spec(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A call's tensors. The valid data is given by `mask` or by `lengths`, or is all of `x`.
+    """A call's tensors. `mask`, `lengths` or `offsets` give the valid data, or it is all of `x`.
 
     The *stream* is `x + residual`, in the residual's dtype. It is what a norm normalizes.
     """
@@ -63,6 +63,7 @@ class Operands(NamedTuple):
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     batches: Tensor | None = None
+    offsets: Any = None  # int64 (N + 1,), along `packed_dim`
     residual: Tensor | None = None
     scale: Tensor | None = None
     shift: Tensor | None = None
@@ -93,6 +94,16 @@ def replaced(record: _Record, **changes: Any) -> _Record:
     fields = zip(record._fields, record, strict=True)
     values: list[Any] = [changes.get(name, value) for name, value in fields]
     return type(record)(*values)
+
+
+def packed_dim(spec: Spec) -> int:
+    return spec.dims[0] if spec.family == SOFTMAX else 0
+
+
+def batch_shape(operands: Operands) -> tuple[int, ...]:
+    """The input's shape for `table_shape`. A packed one has its samples first, not its rows."""
+    x, offsets = operands.x, operands.offsets
+    return x.shape if offsets is None else (offsets.shape[0] - 1, *x.shape[1:])
 
 
 def table_shape(

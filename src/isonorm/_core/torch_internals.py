@@ -103,6 +103,33 @@ def is_plain_type(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES
 
 
+def is_jagged(value: Any) -> bool:
+    return type(value).__name__ == "NestedTensor"
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def jagged_like(jagged: Any, values: Tensor) -> Tensor:
+    """With its ragged size, and with the lengths that attention would otherwise wait for."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        jagged.offsets(),
+        jagged_dim=ragged_dim(jagged),
+        min_seqlen=jagged._maybe_min_seqlen,
+        max_seqlen=jagged._maybe_max_seqlen,
+    )
+
+
+_graph_task = _hook("_C._current_graph_task_id", lambda: -1)
+
+
+def in_backward() -> bool:
+    """Whether autograd is at work on this thread, as when a checkpoint runs a forward again."""
+    return not is_dynamo_compiling() and _graph_task() != -1
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """False for the stand-ins that autograd passes as gradients: batched ones, and lazy zeros."""
     return _has_storage(tensor) and not _is_lazy_zero(tensor)

@@ -133,7 +133,7 @@ def forward(spec: Spec, t: Any) -> None:
     if spec.stages & REDUCE:
         rows, slope, intercept = _measure(spec, t, axes, room)
     else:
-        if spec.frozen:
+        if t.statistics is None:
             mean, var = axes.parameter(t.running_mean), axes.parameter(t.running_var)
             rows = [torch.zeros_like(mean), mean, torch.zeros_like(mean), (var + spec.eps).rsqrt()]
         else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isonorm._core.spec import CHANNEL, Spec
+from isonorm._core.spec import CHANNEL, Spec, packed_dim
 
 
 class Geometry(NamedTuple):
@@ -27,6 +27,11 @@ class Geometry(NamedTuple):
     pooled: bool = False  # a channel's lines in all samples share one
     sets: int = 1  # of weight and bias. Outer index o of a row norm has set o // period % sets
     period: int = 1
+    packed: bool = False  # then `outer` counts the samples, and `width` the rows of them all
+
+    @property
+    def is_strided(self) -> bool:
+        return self.inner > 1 or self.packed
 
     @property
     def lines(self) -> int:
@@ -51,6 +56,17 @@ def geometry_of(spec: Spec, x: Tensor, has_parameters: bool) -> Geometry:
     if spec.family == CHANNEL:
         return _of_channels(shape, order, spec.groups)
     return _of_rows(shape, order, spec.dims, has_parameters)
+
+
+def packed_geometry(spec: Spec, shape: tuple[int, ...], samples: int) -> Geometry:
+    """The packed dimension is outermost, so that a sample is like one in channels-last."""
+    dim = packed_dim(spec)
+    order = tuple(d for d in sorted(range(len(shape)), key=dim.__ne__) if shape[d] != 1)
+    inner = math.prod(shape) // shape[dim]
+    geometry = Geometry(shape, order, samples, shape[dim], inner, packed=True)
+    if spec.family != CHANNEL:
+        return geometry
+    return geometry._replace(channels=inner, group_size=inner // (spec.groups or 1))
 
 
 def with_sample_dims(geometry: Geometry, spec: Spec, dims: Sequence[int]) -> Geometry | None:

@@ -25,6 +25,7 @@ from isonorm._core.spec import (
     Operands,
     Results,
     Spec,
+    batch_shape,
     parameter_dims,
     parameter_shape,
     shape_along,
@@ -35,7 +36,14 @@ from isonorm._core.statistics import computed_dtype, narrowed, wide_dtype, widen
 from .backends import KERNELS
 from .broadcast import Broadcast, is_broadcast
 from .cache import arranger, picker, remember, variants_of
-from .geometry import Geometry, MaskLayout, geometry_of, mask_layout, with_sample_dims
+from .geometry import (
+    Geometry,
+    MaskLayout,
+    geometry_of,
+    mask_layout,
+    packed_geometry,
+    with_sample_dims,
+)
 from .memory import LARGE, Form, dense_strides, output_like
 from .problem import Launch, Problem
 
@@ -113,7 +121,7 @@ class Plan:
         dtypes = output_dtypes(spec, operands) if spec.stages & APPLY else {}
         outputs = {name: forms["x"]._replace(dtype=dtype) for name, dtype in dtypes.items()}
         outputs |= {f"{name}_grad": forms[name] for name in spec.step_grads.split()}
-        tables = _table_forms(problem, x, table_dtype(spec, backend, x.device))
+        tables = _table_forms(problem, operands, table_dtype(spec, backend, x.device))
 
         launch = kernels.prepare(problem._replace(forms=forms | outputs | tables))
         run = _allocating(launch, x.dtype, outputs, tables, "grad" in self.copies and bool(dtypes))
@@ -202,6 +210,8 @@ def _problem_of(spec: Spec, operands: Operands) -> Problem:
     if spec.family in (RUNNING, MERGE):
         statistics = x.shape[1 if spec.family == RUNNING else 2 :].numel()
         geometry = Geometry(x.shape, tuple(range(x.dim())), statistics, 1, 1, x.shape[-1])
+    elif operands.offsets is not None:
+        geometry = packed_geometry(spec, tuple(x.shape), len(operands.offsets) - 1)
     else:
         has_parameters = weight is not None or bias is not None or spec.parameter_grads is not None
         geometry = geometry_of(spec, x, has_parameters)
@@ -241,20 +251,22 @@ def _form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtyp
             dtype = _dtype_of(name, spec, operands)
             form = Form(shape, dense_strides(shape, geometry.order), dtype, x.device)
         else:
-            form = _table_form(problem, x, tables, name == "projections")
+            form = _table_form(problem, operands, tables, name == "projections")
             if name == "statistics" and spec.family != SOFTMAX and tables == torch.float32:
                 rows = 5 if tensor.dtype != tables else max(len(tensor), 4)
                 form = form._replace(shape=(rows, *form.shape[1:]))
             shape = (
                 form.shape
                 if tensor.dtype == tables
-                else table_shape(spec, shape, torch.float64, name == "projections")
+                else table_shape(spec, batch_shape(operands), torch.float64, name == "projections")
             )
         if tensor.shape != shape:
             raise RuntimeError(f"{name} must have shape {tuple(shape)}: got {tuple(tensor.shape)}.")
         return form
     size, dtype = geometry.parameters, parameter_dtype(operands)
-    if name in ("lengths", "batches"):
+    if name == "offsets":
+        size, dtype = geometry.outer + 1, torch.int64
+    elif name in ("lengths", "batches"):
         size, dtype = 1 if name == "batches" else x.shape[0] * (x.dim() - 2), torch.int64
     elif name in _RUNNING:
         is_same = operands.running_mean.dtype == operands.running_var.dtype  # type: ignore[union-attr]
@@ -271,18 +283,18 @@ def _mask_form(problem: Problem, x: Tensor) -> Form:
     return Form(shape, dense_strides(shape, problem.geometry.order), torch.bool, x.device)
 
 
-def _table_form(problem: Problem, x: Tensor, dtype: torch.dtype, backward: bool) -> Form:
+def _table_form(problem: Problem, operands: Operands, dtype: torch.dtype, backward: bool) -> Form:
     """A row's statistics lie in the order of the lines."""
-    shape = table_shape(problem.spec, x.shape, dtype, backward)
+    shape = table_shape(problem.spec, batch_shape(operands), dtype, backward)
     order = None if not problem.spec.dims else (0, *(d + 1 for d in problem.geometry.order))
-    return Form(shape, dense_strides(shape, order), dtype, x.device)
+    return Form(shape, dense_strides(shape, order), dtype, operands.x.device)
 
 
-def _table_forms(problem: Problem, x: Tensor, dtype: torch.dtype) -> dict[str, Form]:
+def _table_forms(problem: Problem, operands: Operands, dtype: torch.dtype) -> dict[str, Form]:
     """Those of the results that are not laid out like the input."""
-    spec, forms = problem.spec, {}
+    spec, x, forms = problem.spec, operands.x, {}
     if spec.stages & RECORD:
-        forms["table"] = _table_form(problem, x, dtype, spec.backward)
+        forms["table"] = _table_form(problem, operands, dtype, spec.backward)
     if spec.parameter_grads is not None:
         sets, shape = problem.geometry.sets, parameter_shape(spec, x.shape)
         shape = shape if sets == 1 else (sets, *shape)

@@ -83,7 +83,7 @@ class Layer(nn.Module):
                 "Wrap it in nn.Sequential."
             )
         given = zip(_STEPS, steps, strict=False)
-        kwargs |= {name: step for name, step in given if step is not None and step is not False}
+        kwargs = {k: v for k, v in (*kwargs.items(), *given) if v is not None and v is not False}
         return tracer.create_proxy("call_module", path, (input, mask), kwargs)
 
     def __prepare_scriptable__(self) -> NoReturn:

@@ -12,7 +12,9 @@ from torch.nn.modules import batchnorm, instancenorm
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
+from isonorm._core.offsets import Offsets, or_packed
 from isonorm._ops import channel
+from isonorm._ops.moments import Moments, normalize, refuse_running
 from isonorm._ops.steps import Activation, steps_of
 
 from .base import Layer, extending
@@ -38,20 +40,29 @@ class _BatchNorm(batchnorm._BatchNorm, Layer):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         gate: Tensor | None = None,
+        offsets: Offsets | None = None,
     ) -> Any:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(
-                input, mask, residual, return_residual, scale, shift, gate, lengths=lengths
+                input,
+                mask,
+                residual,
+                return_residual,
+                scale,
+                shift,
+                gate,
+                lengths=lengths,
+                offsets=offsets,
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
         (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
         if self.training and self.track_running_stats:
-            batches = self.num_batches_tracked
+            mean, var, batches = channel.updated_once(mean, var, self.num_batches_tracked)
         elif self.training:
             mean = var = None
-        is_tracked = mean is not None
+        is_tracked, mask = mean is not None, or_packed(mask, offsets)
         tensors = input, mask, lengths, weight, bias, mean, var, batches if is_tracked else None
         y = self._normalize((*tensors, use_batch, self.momentum, self.eps), steps)
         if batches is not None and not is_tracked:  # torch counts even without running statistics
@@ -116,21 +127,32 @@ class _InstanceNorm(instancenorm._InstanceNorm, Layer):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         gate: Tensor | None = None,
+        offsets: Offsets | None = None,
+        moments: Moments | None = None,
     ) -> Any:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(
-                input, mask, residual, return_residual, scale, shift, gate, lengths=lengths
+                input,
+                mask,
+                residual,
+                return_residual,
+                scale,
+                shift,
+                gate,
+                lengths=lengths,
+                offsets=offsets,
+                moments=moments,
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
-        unbatched = input.dim() == self._get_no_batch_dim()
+        unbatched = input.dim() == self._get_no_batch_dim() and offsets is None
         self._check_features(input, 0 if unbatched else 1)
         if not unbatched:
-            return self._normalize(input, mask, lengths, *steps)
+            return self._normalize(input, or_packed(mask, offsets), lengths, moments, *steps)
         if lengths is not None:
             lengths = torch.as_tensor(lengths).reshape(1, -1)
         x, mask, *others = (t[None] if isinstance(t, Tensor) else t for t in (input, mask, *steps))
-        y = self._normalize(x, mask, lengths, *others)  # type: ignore[arg-type]
+        y = self._normalize(x, mask, lengths, moments, *others)  # type: ignore[arg-type]
         return tuple(t.squeeze(0) for t in y) if return_residual else y.squeeze(0)
 
     def _check_features(self, input: Tensor, dim: int) -> None:
@@ -147,8 +169,12 @@ class _InstanceNorm(instancenorm._InstanceNorm, Layer):
             stacklevel=3,
         )
 
-    def _normalize(self, input: Tensor, mask: Any, lengths: Any, *steps: Any) -> Any:
-        tensors = input, mask, lengths, *self._affine(), *self._running()
+    def _normalize(self, input: Tensor, mask: Any, lengths: Any, moments: Any, *steps: Any) -> Any:
+        (weight, bias), running = self._affine(), channel.updated_once(*self._running())
+        if moments is not None:
+            refuse_running(*running)
+            return normalize(input, mask, lengths, weight, bias, None, self.eps, moments, *steps)
+        tensors = input, mask, lengths, weight, bias, *running
         use_input_stats = self.training or not self.track_running_stats
         momentum = float(self.momentum or 0.0)
         return channel.instance_norm(*tensors, use_input_stats, momentum, self.eps, *steps)
@@ -224,13 +250,25 @@ class GroupNorm(nn.GroupNorm, Layer):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         gate: Tensor | None = None,
+        offsets: Offsets | None = None,
+        moments: Moments | None = None,
     ) -> Any:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(
-                input, mask, residual, return_residual, scale, shift, gate, lengths=lengths
+                input,
+                mask,
+                residual,
+                return_residual,
+                scale,
+                shift,
+                gate,
+                lengths=lengths,
+                offsets=offsets,
+                moments=moments,
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
-        weight, bias = self._affine()
-        return channel.group_norm(
-            input, mask, lengths, weight, bias, self.num_groups, self.eps, *steps
-        )
+        (weight, bias), mask = self._affine(), or_packed(mask, offsets)
+        arguments = input, mask, lengths, weight, bias, self.num_groups, self.eps
+        if moments is not None:
+            return normalize(*arguments, moments, *steps)
+        return channel.group_norm(*arguments, *steps)

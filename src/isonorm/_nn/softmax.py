@@ -2,6 +2,7 @@
 
 from torch import Tensor, fx, nn
 
+from isonorm._core.offsets import Offsets, or_packed
 from isonorm._ops.softmax import softmax
 
 from .base import Layer
@@ -19,10 +20,12 @@ class Softmax(nn.Softmax, Layer):
     tensor([[0.5000, 0.5000, 0.0000]])
     """
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, offsets: Offsets | None = None
+    ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask)
-        return softmax(input, mask, self.dim, None, False)
+            return self._record_as_leaf(input, mask, offsets=offsets)
+        return softmax(input, or_packed(mask, offsets), self.dim, None, False)
 
 
 class LogSoftmax(nn.LogSoftmax, Layer):
@@ -37,7 +40,9 @@ class LogSoftmax(nn.LogSoftmax, Layer):
     tensor([[0., -inf]])
     """
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, offsets: Offsets | None = None
+    ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(input, mask)
-        return softmax(input, mask, self.dim, None, True)
+            return self._record_as_leaf(input, mask, offsets=offsets)
+        return softmax(input, or_packed(mask, offsets), self.dim, None, True)

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from isonorm import _reference as reference
 from isonorm._core import torch_internals
 from isonorm._core.layouts import laid_out_like
-from isonorm._core.masks import channel_mask
+from isonorm._core.masks import valid_mask
 from isonorm._core.spec import (
     APPLY,
     OUTPUT_STEPS,
@@ -26,12 +26,12 @@ from isonorm._core.spec import (
     parameter_shape,
     replaced,
 )
-from isonorm._core.statistics import wide_dtype, widened
+from isonorm._core.statistics import RSTD, wide_dtype, widened
 from isonorm._core.torch_internals import is_watched
 from isonorm._core.values import surely
 from isonorm._kernels.cache import Variants, arranger, picker, remember
 from isonorm._kernels.plan import Plan, parameter_dtype, plan_for
-from isonorm._reference.common import select, working_dtype
+from isonorm._reference.common import nonzero, select, working_dtype
 
 from . import registered
 from .routing import Route
@@ -39,8 +39,9 @@ from .routing import Route
 # Runs a checked call. It takes the operands that are present, and its first result is the call's.
 Step: TypeAlias = Callable[[tuple[Any, ...]], Sequence[Any]]
 
-_DIFFERENTIABLE = "x", "weight", "bias", "residual", *OUTPUT_STEPS
-_SAVED = "mask", "lengths", "weight", "bias", *OUTPUT_STEPS  # at most, beside input and statistics
+_DIFFERENTIABLE = "x", "weight", "bias", "residual", *OUTPUT_STEPS, "statistics"
+# At most, beside the input and the statistics:
+_SAVED = "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS
 
 
 def step_for(spec: Spec, operands: Operands, route: Route) -> Step:
@@ -86,7 +87,8 @@ def _recording(spec: Spec, operands: Operands) -> Spec:
     """A saved stream is an output even if no caller wants it, so higher derivatives can pass."""
     if spec.family == SOFTMAX:
         return spec
-    return replaced(spec, stages=spec.stages | RECORD, returns_stream=operands.residual is not None)
+    stages = spec.stages | RECORD if operands.statistics is None else spec.stages
+    return replaced(spec, stages=stages, returns_stream=operands.residual is not None)
 
 
 def _on_a_copy(spec: Spec, route: Route, plan: Plan, tensors: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -121,7 +123,7 @@ def _backward_of(
     if "residual" in sources:
         sources["residual"] = "out" if residual.dtype == x.dtype else "stream"
     is_linear = spec.activation is None and "gate" not in given
-    is_padded = "mask" in given or "lengths" in given
+    is_padded = any(name in given for name in ("mask", "lengths", "offsets"))
     if "shift" in sources and is_linear and not is_padded and _are_alike(shift, x):
         sources["shift"] = "grad"  # that of the output, as for any sum
     shapes: Any = {name: given[name].shape for name in ("weight", "bias") if name in sources}
@@ -132,12 +134,16 @@ def _backward_of(
     saved = [name for name in _SAVED if name in given and name not in unused]
     # As in torch, a softmax saves its output: what comes next usually saves it too.
     first = "out" if spec.family == SOFTMAX else "x" if residual is None else "stream"
-    tables = {} if spec.family == SOFTMAX else {"statistics": "table"}
+    tables = (
+        {}
+        if spec.family == SOFTMAX
+        else {"statistics": "statistics" if "statistics" in given else "table"}
+    )
 
     applies = "x" in sources or "residual" in sources
-    reduces = bool(shapes or step_grads) or not spec.frozen
+    reduces = bool(shapes or step_grads) or "statistics" in sources or not spec.frozen
     spec = spec._replace(
-        stages=APPLY * applies | REDUCE * reduces,
+        stages=APPLY * applies | REDUCE * reduces | RECORD * ("statistics" in sources),
         momentum=None,
         backward=True,
         parameter_grads=parameter_dtype(operands) if shapes else None,
@@ -171,10 +177,19 @@ def _gradients(
         found = dict(zip(Results._fields, run(spec, operands, route), strict=True))
         for name, shape in backward.shapes.items():
             found[sources[name]] = shaped(found[sources[name]], shape)
-        if route is not None and not route.as_op:
+        if "statistics" in sources:
+            found["statistics_grad"] = _statistics_gradient(operands.statistics, found["table"])
+        elif route is not None and not route.as_op:
             _remember_plan(backward, plan_for(spec, operands, route.backend), operands)
     found["grad"] = grad
     return tuple(found[sources[name]] if name in sources else None for name in backward.inputs)
+
+
+def _statistics_gradient(statistics: Tensor, projections: Tensor) -> Tensor:
+    """A table that is given has counts of 1, so the projections are Σg·w and Σg·w·x̂."""
+    rstd, (sums, dots) = statistics[RSTD], projections.unbind()
+    none = torch.zeros_like(rstd)
+    return torch.stack([none, -rstd * sums, none, dots / nonzero(rstd)])
 
 
 def _differentiate_reference(backward: _Backward, operands: Any) -> dict[str, Any]:
@@ -187,6 +202,7 @@ def _differentiate_reference(backward: _Backward, operands: Any) -> dict[str, An
         bias = x.new_zeros(backward.shapes["bias"], dtype=spec.parameter_grads)
         operands = operands._replace(bias=bias)
     names = ["x"] * bool(spec.stages & APPLY) + [*backward.shapes, *spec.step_grads.split()]
+    names += ["statistics"] * ("statistics" in backward.sources)
 
     def norm(*tensors: Tensor) -> Tensor:
         again = operands._replace(**dict(zip(names, tensors, strict=True)))
@@ -199,7 +215,7 @@ def _differentiate_reference(backward: _Backward, operands: Any) -> dict[str, An
     if "x" in names:
         dx = found["x_grad"]
         if operands.stream_grad is not None:
-            dx = dx + select(channel_mask(*operands[:3]), operands.stream_grad)
+            dx = dx + select(valid_mask(spec, operands), operands.stream_grad)
         found |= {"out": dx.to(backward.dtype), "stream": dx}
     return found
 

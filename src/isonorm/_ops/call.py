@@ -12,14 +12,15 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from isonorm import _reference as reference
 from isonorm._core.masks import checked_mask, checked_padding
-from isonorm._core.spec import CHANNEL, ROW, Operands, Spec
-from isonorm._core.statistics import CENTRED, RMS
-from isonorm._core.torch_internals import is_watched
+from isonorm._core.offsets import Packed
+from isonorm._core.spec import Operands, Spec
+from isonorm._core.torch_internals import is_jagged, is_watched
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 
-from .autograd import as_op, returned, step_for
-from .routing import chosen, renamed, route
-from .steps import around_torch, check_steps, finish, needs_finishing, split, with_steps
+from .autograd import Step, as_op, returned, step_for
+from .extents import checked_extent, implied_dims
+from .routing import chosen, renamed, route_for
+from .steps import around_torch, finish, needs_finishing, split, with_steps
 
 # What the checks make of a call. Its mask or lengths are still as the user gave them.
 Call: TypeAlias = tuple[Spec, Operands]
@@ -27,12 +28,20 @@ Call: TypeAlias = tuple[Spec, Operands]
 Torchs: TypeAlias = Callable[[Tensor], Tensor]
 
 
-def prepared(check: Callable[..., Call | Torchs]) -> Callable[..., Any]:
+def prepared(on_jagged: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The decorator of an entry point. `on_jagged` is its function in `jagged.py`."""
+    return functools.partial(_entry_point, on_jagged=on_jagged)
+
+
+def _entry_point(
+    check: Callable[..., Call | Torchs], on_jagged: Callable[..., Any]
+) -> Callable[..., Any]:
     """Turn a function that checks and describes a call into one that runs it.
 
     `check` takes its tensors first, with the names and order of `Operands`, and then settings. If
     it passed on every tensor as it came, it is not asked again about tensors like those with equal
-    settings. The function that is returned also takes the fields of `Steps`, after those.
+    settings. The function that is returned also takes the fields of `Steps`, after those, and
+    a `Packed` in the place of its mask.
     """
     parameters = list(inspect.signature(check).parameters)
     count, arity = sum(name in Operands._fields for name in parameters), len(parameters)
@@ -40,7 +49,7 @@ def prepared(check: Callable[..., Call | Torchs]) -> Callable[..., Any]:
 
     @functools.wraps(check)
     def call(*args: Any) -> Any:
-        if has_torch_function(args) and type(args[0]).__name__ != "NestedTensor":
+        if has_torch_function(args) and not is_jagged(args[0]):
             return handle_torch_function(call, args, *args)
         variants: Variants | None = None
         # An unfused activation is no key: the cache would keep all that it refers to alive.
@@ -62,31 +71,45 @@ def prepared(check: Callable[..., Call | Torchs]) -> Callable[..., Any]:
                     if matches(*(tensors := tensors_of(args))):
                         return step(checking(args) if checking else tensors)[0]
 
+        if is_jagged(args[0]) and (result := on_jagged(call, *args)) is not None:
+            return result
         own, steps = split(args)
         checked = check(*own)
-        if steps is not None:
-            check_steps(steps, args[0])
         if not isinstance(checked, tuple):
             return checked(args[0]) if steps is None else around_torch(checked, args[0], steps)
-        spec, given = checked if steps is None else with_steps(*checked, steps)
-        operands = _with_checked_padding(spec, given)
-        is_whole = steps is None or not needs_finishing(steps)
-        found = route(spec.family, *operands)
-        if found is None:
-            result = returned(spec, reference.compute(spec, operands))
-        elif found.as_op:
-            result = returned(spec, as_op(spec, operands, found.backend))
-        else:
-            step = step_for(spec, operands, found)
-            is_as_it_came = is_whole and all(map(is_, checked[1], as_operands((*own, None))))
-            if variants is not None and is_as_it_came and not _holds_tensor(own[count:]):
-                is_checked = given.lengths is None and operands.mask is given.mask
-                checking = None if is_checked else _padding_check(spec, args, count)
-                remember(variants, args, (step, checking))
-            result = step(tuple(t for t in operands if t is not None))[0]
-        return result if steps is None or is_whole else finish(result, operands, steps)
+        spec, given = checked
+        operands, steps = checked_extent(spec, given, steps, args[0])
+        if steps is not None:
+            spec, operands = with_steps(spec, operands, steps)
+        if steps is not None and needs_finishing(steps):
+            return finish(execute(spec, operands), operands, steps)
+        if variants is None or isinstance(given.mask, Packed) or _holds_tensor(own[count:]):
+            return execute(spec, operands)
+
+        if not all(map(is_, given, as_operands((*own, None)))):
+            return execute(spec, operands)
+        is_checked = given.lengths is None and operands.mask is given.mask
+        checking = None if is_checked else _padding_check(spec, args, count)
+        return execute(spec, operands, functools.partial(_keep, variants, args, checking))
 
     return renamed(call)
+
+
+def execute(spec: Spec, operands: Operands, keep: Callable[[Step], None] | None = None) -> Any:
+    """Run a checked call. `keep` gets its step, if kernels run it directly."""
+    found = route_for(spec, operands)
+    if found is None:
+        return returned(spec, reference.compute(spec, operands))
+    if found.as_op:
+        return returned(spec, as_op(spec, operands, found.backend))
+    step = step_for(spec, operands, found)
+    if keep is not None:
+        keep(step)
+    return step(tuple(t for t in operands if t is not None))[0]
+
+
+def _keep(variants: Variants, args: tuple[Any, ...], checking: Any, step: Step) -> None:
+    remember(variants, args, (step, checking))
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -103,7 +126,7 @@ def _padding_check(
     """
     is_given = [v is not None if i < count else torch.is_tensor(v) for i, v in enumerate(example)]
     present = picker([place for place, given in enumerate(is_given) if given])
-    has_mask, implied = example[1] is not None, _implied_dims(spec)
+    has_mask, implied = example[1] is not None, implied_dims(spec)
 
     def check(args: tuple[Any, ...]) -> tuple[Any, ...]:
         x, padding, *others = present(args)
@@ -112,17 +135,3 @@ def _padding_check(
         return x, checked_padding(x, None, padding)[1], *others
 
     return check
-
-
-def _with_checked_padding(spec: Spec, operands: Operands) -> Operands:
-    x, mask, lengths, *others = operands
-    if mask is None and lengths is None:
-        return operands
-    return Operands(x, *checked_padding(x, mask, lengths, _implied_dims(spec)), *others)
-
-
-def _implied_dims(spec: Spec) -> tuple[int, ...]:
-    """Those that a mask may lack."""
-    if spec.family == CHANNEL:
-        return (1,)
-    return spec.dims if spec.family == ROW and spec.rule in (CENTRED, RMS) else ()

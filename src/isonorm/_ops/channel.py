@@ -9,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
-from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec
+from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec, replaced
+from isonorm._core.statistics import groups_of
+from isonorm._core.torch_internals import in_backward
 from isonorm._core.values import surely
 
+from . import jagged
 from .call import Call, Torchs, prepared
 from .checks import (
     autocast,
@@ -23,7 +26,7 @@ from .checks import (
 )
 
 
-@prepared
+@prepared(jagged.channel_norm)
 def batch_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -58,7 +61,7 @@ def batch_norm(
 def checked_batch_norm(
     operands: Operands, training: bool, momentum: float | None, eps: float
 ) -> Call:
-    _check_channels(operands.x, weight=operands.weight, bias=operands.bias)
+    check_channels(operands.x, weight=operands.weight, bias=operands.bias)
     x, weight, bias = autocast(operands.x, ("mps",), operands.weight, operands.bias)
     if checked_eps(eps) <= 0 and training:
         raise ArgumentError(f"batch_norm eps must be positive during training, but got {eps}")
@@ -68,7 +71,7 @@ def checked_batch_norm(
     return _with_running(operands, None, float(eps), training, momentum), operands
 
 
-@prepared
+@prepared(jagged.channel_norm)
 def instance_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -81,7 +84,7 @@ def instance_norm(
     momentum: float,
     eps: float,
 ) -> Call | Torchs:
-    _check_channels(x, weight=weight, bias=bias)
+    check_channels(x, weight=weight, bias=bias)
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var)
     groups = x.shape[1] if use_input_stats and x.shape[1] > 0 else None
     spec = _with_running(operands, groups, checked_eps(eps), use_input_stats, momentum, True)
@@ -93,7 +96,7 @@ def instance_norm(
     return spec, operands
 
 
-@prepared
+@prepared(jagged.channel_norm)
 def group_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -111,11 +114,33 @@ def group_norm(
     return spec, operands
 
 
+@prepared(jagged.channel_norm)
+def given_norm(
+    x: Tensor,
+    mask: Tensor | None,
+    lengths: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+) -> Call:
+    """By a table that fits the input, and that gets a gradient."""
+    operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), 1, 0.0)[1]
+    spec = Spec(CHANNEL, groups=groups_of(statistics), stages=APPLY, frozen=True)
+    return spec, replaced(operands, statistics=statistics)
+
+
+def updated_once(*running: Any) -> tuple[Any, ...]:
+    """The running statistics to train with. A checkpoint's second forward gets copies."""
+    if not in_backward():
+        return running
+    return tuple(t.clone() if isinstance(t, Tensor) else t for t in running)
+
+
 def checked_group_norm(operands: Operands, groups: int, eps: float) -> Call:
     x, mask, lengths, weight, bias = operands[:5]
     check_input(x)
     x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
-    _check_channels(x, weight=weight, bias=bias)
+    check_channels(x, weight=weight, bias=bias)
     check_groups(groups, x.shape[1])
     if not isinstance(groups, int | torch.SymInt) and not torch.jit.is_tracing():
         groups = int(groups)
@@ -143,7 +168,7 @@ def _is_unpadded(operands: Operands) -> bool:
     return operands.mask is None and operands.lengths is None
 
 
-def _check_channels(x: Tensor, any_float: bool = False, **operands: Tensor | None) -> None:
+def check_channels(x: Tensor, any_float: bool = False, **operands: Tensor | None) -> None:
     check_input(x)
     if x.dim() < 2:
         raise ArgumentError(
@@ -180,7 +205,7 @@ def _with_running(
             f"running_mean and running_var must both be given, or both be None in training: "
             f"got no {missing}."
         )
-    _check_channels(x, any_float, running_mean=mean, running_var=var)
+    check_channels(x, any_float, running_mean=mean, running_var=var)
     if training and x.shape[1] > 1 and 0 in (*mean.stride(), *var.stride()):
         raise ArgumentError(
             "running statistics need memory for each channel: got an expanded tensor. Clone it."

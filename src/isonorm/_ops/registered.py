@@ -14,6 +14,7 @@ from isonorm._core.spec import (
     Operands,
     Results,
     Spec,
+    batch_shape,
     parameter_shape,
     table_shape,
 )
@@ -51,7 +52,7 @@ def _blank_results(*arguments: Any) -> tuple[Tensor, ...]:
     if spec.stages & RECORD:
         dtype = table_dtype(spec, backend, x.device)
         results["table"] = x.new_empty(
-            table_shape(spec, x.shape, dtype, spec.backward), dtype=dtype
+            table_shape(spec, batch_shape(operands), dtype, spec.backward), dtype=dtype
         )
     for name in ("weight_grad", "bias_grad") if spec.parameter_grads is not None else ():
         results[name] = x.new_empty(parameter_shape(spec, x.shape), dtype=spec.parameter_grads)

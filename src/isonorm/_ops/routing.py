@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
+from isonorm._core.spec import Operands, Spec
 from isonorm._core.values import surely
 from isonorm._kernels.backends import obstacle_for
 
@@ -87,6 +88,14 @@ def route(family: str, x: Tensor, *others: Any, obstacle: str | None = None) -> 
     return Route(backend, compiling or torch_internals.dispatch_mode_active())
 
 
+def route_for(spec: Spec, operands: Operands) -> Route | None:
+    """That of a checked call. The fallback leaves packed batches to the reference."""
+    found, offsets = route(spec.family, *operands), operands.offsets
+    if found is None or offsets is None:
+        return found
+    return None if found.backend == "fallback" or surely(offsets.shape[0] == 1) else found
+
+
 @torch_internals.evaluated_while_compiling
 def _backend_for(
     name: str | None, family: str, device: torch.device, dtype: torch.dtype
@@ -132,7 +141,7 @@ def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> _Result:
-        if has_torch_function(args) and type(args[0]).__name__ != "NestedTensor":
+        if has_torch_function(args) and not torch_internals.is_jagged(args[0]):
             return handle_torch_function(call, args, *args, **kwargs)
         return function(*args, **kwargs)
 

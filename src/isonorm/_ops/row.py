@@ -16,6 +16,7 @@ from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS, computed_dt
 from isonorm._core.torch_internals import autocast_devices
 from isonorm._reference import row as reference
 
+from . import jagged
 from .call import Call, Torchs, prepared
 from .checks import (
     autocast,
@@ -31,7 +32,7 @@ from .routing import route
 _RMS_AUTOCAST = autocast_devices("rms_norm")  # none in torch 2.11
 
 
-@prepared
+@prepared(jagged.row_norm)
 def layer_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -59,7 +60,7 @@ def layer_norm(
     return spec, Operands(x, mask, weight=weight, bias=bias)
 
 
-@prepared
+@prepared(jagged.row_norm)
 def rms_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -104,7 +105,7 @@ def _left_to(
     return torchs
 
 
-@prepared
+@prepared(jagged.normalize)
 def normalize(
     x: Tensor,
     mask: Tensor | None,

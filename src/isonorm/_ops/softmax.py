@@ -6,14 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
+from isonorm._core.offsets import Packed
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 
+from . import jagged
 from .call import Call, Torchs, prepared
 from .checks import autocast, check_input, checked_dim, exports_as_torchs, only_torch_takes
 
 
-@prepared
+@prepared(jagged.softmax)
 def softmax(
     x: Tensor, mask: Tensor | None, dim: int | None, dtype: torch.dtype | None, log: bool
 ) -> Call | Torchs:
@@ -24,6 +27,8 @@ def softmax(
     check_input(x)
     if dtype is None:
         (x,) = autocast(x, ("cuda", "xpu", "mps"))
+    if dim is None and isinstance(mask, Packed):
+        raise ArgumentError("with offsets, dim must name the packed dimension: got None.")
     if dim is None:
         dim = _implicit_dim(x, log)
         return lambda _: softmax(x, mask, dim, dtype, log)  # never prepared, so it warns each time

@@ -35,7 +35,9 @@ _NO_STEPS = Spec(CHANNEL)
 def moments(chosen: Route | None, operands: Operands, groups: int | None, eps: float) -> Tensor:
     """A channel norm's statistics."""
     spec = Spec(CHANNEL, groups=groups, eps=eps, stages=REDUCE | RECORD)
-    return run(spec, Operands(operands.x.detach(), *operands[1:3]), chosen)[1]
+    return run(
+        spec, Operands(operands.x.detach(), *operands[1:3], offsets=operands.offsets), chosen
+    )[1]
 
 
 def apply(chosen: Route | None, operands: Operands, steps: Spec = _NO_STEPS) -> Tensor:

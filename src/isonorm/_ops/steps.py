@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isonorm._core.errors import ArgumentError
-from isonorm._core.masks import channel_mask
+from isonorm._core.masks import valid_mask
 from isonorm._core.spec import ROW, Operands, Spec, replaced
 from isonorm._reference import steps as reference
 from isonorm._reference.common import finished, select
@@ -153,7 +153,7 @@ def needs_finishing(steps: Steps) -> bool:
 def finish(result: Any, operands: Operands, steps: Steps) -> Any:
     """The steps that `with_steps` left out. `result` is the output, or that and the stream."""
     y, stream = result if isinstance(result, tuple) else (result, None)
-    mask, options = channel_mask(operands.x, operands.mask, operands.lengths), steps.options
+    mask, options = valid_mask(Spec(ROW), operands), steps.options
     if options.unfused is not None:
         # Unpadded, the gate is copied because the function may work in place.
         gate = steps.gate if steps.gate is None or mask is not None else steps.gate.clone()
@@ -166,6 +166,7 @@ def finish(result: Any, operands: Operands, steps: Steps) -> Any:
 
 def around_torch(norm: Callable[[Tensor], Tensor], x: Tensor, steps: Steps) -> Any:
     """The steps as plain operations, around one of torch's own functions."""
+    check_steps(steps, x)
     spec, operands = with_steps(Spec(ROW), Operands(x), steps)
     stream = x if steps.residual is None else (x + steps.residual).to(steps.residual.dtype)
     y = reference.output(spec, operands, norm(stream.to(x.dtype)), None)

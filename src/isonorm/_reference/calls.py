@@ -5,17 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from isonorm._core.masks import channel_mask
+from isonorm._core.masks import valid_mask
+from isonorm._core.offsets import Segments
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, SOFTMAX, TRACK, Operands, Results, Spec
+from isonorm._core.statistics import MEAN, RSTD
 
 from . import channel, row, softmax, steps
-from .common import finished, working_dtype
+from .common import finished, standardize, standardized, widened, working_dtype
 
 
 def compute(spec: Spec, operands: Operands) -> Results:
+    mask = valid_mask(spec, operands)
     if spec.family == SOFTMAX:
-        return _softmax(spec, operands)
-    mask = channel_mask(operands.x, operands.mask, operands.lengths)
+        return _softmax(spec, operands, mask)
     if spec.backward:
         assert spec.family == CHANNEL, "autograd differentiates a row norm's forward instead"
         return _channel_backward(spec, operands, mask)
@@ -36,6 +38,16 @@ def around(
     return Results(y, table, stream=None if residual is None else stream)
 
 
+def measure(spec: Spec, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
+    """Counts, and differentiable means and variances."""
+    x, mask = operands.x, valid_mask(spec, operands)
+    if spec.family == CHANNEL:
+        found = channel.Channels(x, mask, spec.groups, operands.offsets).standardize(0.0)
+    else:
+        found = standardize(widened(x, mask), mask, spec.dims, 0.0)
+    return found.size, found.mean, found.var
+
+
 def track(spec: Spec, operands: Any, statistics: Any) -> None:
     is_unpadded = operands.mask is None and operands.lengths is None
     mean, var, batches = operands[5:8]
@@ -47,7 +59,11 @@ def has_output_steps(spec: Spec, t: Operands) -> bool:
 
 
 def _row_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, None]:
-    weight = operands.weight
+    weight, given = operands.weight, operands.statistics
+    if given is not None:  # such a call has no parameters
+        return finished(
+            standardized(widened(x, mask), mask, given[MEAN], given[RSTD]), x, mask
+        ), None
     if weight is not None and spec.weight_offset != 0:
         weight = weight.to(working_dtype(x)) + spec.weight_offset
     return row.normalize(x, mask, weight, operands.bias, spec.dims, spec.rule, spec.eps), None
@@ -55,11 +71,12 @@ def _row_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tenso
 
 def _channel_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
     weight, bias, statistics = operands.weight, operands.bias, operands.statistics
+    channels = channel.Channels(x, mask, spec.groups, operands.offsets)
     if not spec.stages & REDUCE:
         if statistics is None:
             statistics = channel.frozen(x, operands.running_mean, operands.running_var, spec.eps)
-        return channel.apply(x, mask, statistics, weight, bias), statistics
-    y, statistics = channel.normalize(x, mask, weight, bias, spec.groups, spec.eps)
+        return channels.apply(statistics, weight, bias), statistics
+    y, statistics = channels.normalize(weight, bias, spec.eps)
     if spec.stages & TRACK:
         track(spec, operands, statistics)
     return y, statistics
@@ -70,23 +87,28 @@ def _channel_backward(spec: Spec, operands: Any, mask: Any) -> Results:
     projections, dw, db = operands.projections, None, None
     step_grads: dict[str, Tensor] = {}
     if has_output_steps(spec, operands):
-        u = channel.apply(x.to(working_dtype(x)), mask, statistics, weight, operands.bias)
+        wide = channel.Channels(x.to(working_dtype(x)), mask, spec.groups, operands.offsets)
+        u = wide.apply(statistics, weight, operands.bias)
         grad, step_grads = steps.gradients(spec, operands, u, mask)
-    inputs = grad, x, mask, statistics, weight
+    channels, inputs = (
+        channel.Channels(x, mask, spec.groups, operands.offsets),
+        (grad, statistics, weight),
+    )
     if projections is None:
-        projections, dw, db = channel.grad_sums(*inputs)
-    dx = channel.grad_apply(*inputs, projections) if spec.stages & APPLY else None
+        projections, dw, db = channels.grad_sums(*inputs)
+    dx = channels.grad_apply(*inputs, projections) if spec.stages & APPLY else None
     return Results(dx, projections, dw, db, **step_grads)
 
 
-def _softmax(spec: Spec, operands: Any) -> Results:
-    x, mask, weight, (dim,) = operands.x, operands.mask, operands.weight, spec.dims
+def _softmax(spec: Spec, operands: Any, mask: Any) -> Results:
+    x, offsets, weight, (dim,) = operands.x, operands.offsets, operands.weight, spec.dims
+    span = spec.dims if offsets is None else Segments(offsets, x.shape[dim], dim)
     if spec.backward:
-        return Results(softmax.gradient(operands.grad, x, mask, dim, spec.log))
+        return Results(softmax.gradient(operands.grad, x, mask, span, spec.log))
     if not spec.stages & APPLY:
         return Results(None, softmax.reduce(x, mask, dim, weight, spec.gaps))
     if spec.stages & REDUCE:
-        return Results(softmax.normalize(x, mask, dim, spec.log))
+        return Results(softmax.normalize(x, mask, span, spec.log))
     peak, scale, offset = operands.statistics
     if spec.log:
         return Results(softmax.subtract(x, mask, dim, peak, offset))

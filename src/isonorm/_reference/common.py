@@ -5,15 +5,28 @@ gradient. A `mask` is bool and of the input's rank, or None.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
+from isonorm._core.offsets import Segments
 from isonorm._core.statistics import computed_dtype
 from isonorm._core.torch_internals import exporting
 from isonorm._core.values import surely
+
+# What a statistic spans: some dimensions, or in a packed batch the positions of a sample too.
+Span: TypeAlias = tuple[int, ...] | Segments
+
+
+def total(x: Tensor, span: Span) -> Tensor:
+    return span.total(x) if isinstance(span, Segments) else x.sum(span, keepdim=True)
+
+
+def spread(values: Tensor, span: Span) -> Tensor:
+    """A value of each statistic, so that it broadcasts against the input."""
+    return span.spread(values) if isinstance(span, Segments) else values
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -45,16 +58,20 @@ def finished(
     return laid_out_like(select(mask, y, fill).to(dtype or x.dtype), x)
 
 
-def count_valid(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor:
+def count_valid(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
     """How many values each statistic has. They are counted as integers."""
     valid = x.new_ones((1,) * x.dim(), dtype=torch.bool) if mask is None else mask
+    if isinstance(dims, Segments):
+        return dims.total(valid.expand(x.shape).long()).to(x.dtype)
     shape = [x.shape[d] if d in dims else valid.shape[d] for d in range(x.dim())]
     return valid.expand(shape).sum(dims, keepdim=True).to(x.dtype)
 
 
-def largest(x: Tensor, mask: Tensor | None, dims: tuple[int, ...]) -> Tensor:
+def largest(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
     """The largest valid value, or the lowest finite number. It is a constant to autograd."""
     lowest = torch.finfo(x.dtype).min
+    if isinstance(dims, Segments):
+        return dims.largest(select(mask, x.detach(), -torch.inf)).clamp_min(lowest)
     if any(surely(x.shape[d] == 0) for d in dims):
         return x.detach().sum(dims, keepdim=True) + lowest
     return select(mask, x.detach(), -torch.inf).amax(dims, keepdim=True).clamp_min(lowest)
@@ -67,8 +84,13 @@ def nonzero(x: Tensor) -> Tensor:
 
 def reciprocal_root(mean_square: Tensor, eps: float, unit: Tensor) -> Tensor:
     """1 / sqrt(mean_square + eps), all measured in `unit`. Nothing over nothing is 0."""
-    spread = mean_square + torch.ones_like(unit) * eps / unit / unit
-    return torch.where(spread == 0, 0.0, nonzero(spread).rsqrt())
+    square = mean_square + torch.ones_like(unit) * eps / unit / unit
+    return torch.where(square == 0, 0.0, nonzero(square).rsqrt())
+
+
+def standardized(x: Tensor, mask: Tensor | None, mean: Tensor, rstd: Tensor) -> Tensor:
+    """x̂ by given statistics, and 0 in the padding. No difference of two halves overflows."""
+    return select(mask, select(mask, x / 2 - mean / 2) * rstd * 2)
 
 
 class Standardized(NamedTuple):
@@ -77,9 +99,10 @@ class Standardized(NamedTuple):
     mean: Tensor
     std: Tensor
     rstd: Tensor
+    var: Tensor
 
 
-def standardize(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], eps: float) -> Standardized:
+def standardize(x: Tensor, mask: Tensor | None, dims: Span, eps: float) -> Standardized:
     """(x − mean) / sqrt(var + eps) over the valid values along `dims`. Padding must be 0.
 
     The result does not depend on the shift or the unit that x is measured in, so those are chosen
@@ -89,16 +112,17 @@ def standardize(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], eps: floa
     count = count_valid(x, mask, dims)
     divisor = nonzero(count)
     half = x / 2  # no difference of two halves overflows
-    shift = (half.detach() / divisor).sum(dims, keepdim=True)
+    shift = total(half.detach() / spread(divisor, dims), dims)
     shift = shift.minimum(largest(half, mask, dims)).maximum(-largest(-half, mask, dims))
     shift = torch.where(count > 0, shift, 0.0)
-    deviation = select(mask, half - shift)
+    deviation = select(mask, half - spread(shift, dims))
 
     unit = nonzero(largest(deviation.abs(), None, dims).clamp_min(abs(eps) ** 0.5 / 2))
-    z = deviation / unit
-    rest = z.sum(dims, keepdim=True) / divisor
-    z = select(mask, z - rest)
-    var = z.square().sum(dims, keepdim=True) / divisor
+    z = deviation / spread(unit, dims)
+    rest = total(z, dims) / divisor
+    z = select(mask, z - spread(rest, dims))
+    var = total(z.square(), dims) / divisor
     scale = reciprocal_root(var, eps / 4, unit)
     mean, std = 2 * (shift + rest * unit), 2 * (var.detach().sqrt() * unit)
-    return Standardized(z * scale, count.expand_as(mean), mean, std, scale / unit / 2)
+    table = count.expand_as(mean), mean, std, scale / unit / 2
+    return Standardized(z * spread(scale, dims), *table, 4 * var * unit * unit)

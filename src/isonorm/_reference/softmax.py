@@ -3,28 +3,39 @@
 import torch
 from torch import Tensor
 
-from .common import affine, finished, largest, nonzero, select, widened, working_dtype
+from .common import (
+    Span,
+    affine,
+    finished,
+    largest,
+    nonzero,
+    select,
+    spread,
+    total,
+    widened,
+    working_dtype,
+)
 
 
-def normalize(x: Tensor, mask: Tensor | None, dim: int, log: bool) -> Tensor:
+def normalize(x: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     logits = select(mask, x.to(working_dtype(x)), -torch.inf)
-    shifted = logits - largest(logits, None, (dim,))
+    shifted = logits - spread(largest(logits, None, span), span)
     powers = shifted.exp()
-    mass = powers.sum(dim, keepdim=True)
+    mass = spread(total(powers, span), span)
     if log:
         y = torch.where(mass == 0, -torch.inf, shifted - nonzero(mass).log())
         return finished(y, x, mask, -torch.inf)
     return finished(powers / nonzero(mass), x, mask)
 
 
-def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, dim: int, log: bool) -> Tensor:
+def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     """The input's gradient as a differentiable function of the output, which is what is saved."""
     g, output = widened(grad, mask), y.to(working_dtype(y))
     if log:
-        is_empty = (output == -torch.inf).all(dim, keepdim=True)
-        dx = torch.where(is_empty, 0.0, g - output.exp() * g.sum(dim, keepdim=True))
+        is_empty = spread(total((output != -torch.inf).long(), span) == 0, span)
+        dx = torch.where(is_empty, 0.0, g - output.exp() * spread(total(g, span), span))
     else:
-        dx = output * (g - (g * output).sum(dim, keepdim=True))
+        dx = output * (g - spread(total(g * output, span), span))
     return select(mask, dx).to(y.dtype)
 
 

@@ -9,6 +9,7 @@ from ._heads.modules import ShardedLinearHead, ShardedMarginHead
 from ._heads.training import clip_grad_norm_, exclude_from_ddp
 from ._joining import all_cat, all_sum
 from ._losses import sharded_cross_entropy, sharded_nll_loss
+from ._moments import sync_moments
 from ._norms import sync_batch_norm, sync_group_norm
 from ._ranking import sharded_accuracy, sharded_topk
 from ._shards import class_range
@@ -31,4 +32,5 @@ __all__ = [
     "sharded_topk",
     "sync_batch_norm",
     "sync_group_norm",
+    "sync_moments",
 ]

@@ -11,15 +11,17 @@ from isonorm import _reference as reference
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.masks import Lengths, channel_mask, checked_padding
-from isonorm._core.spec import CHANNEL, OUTPUT_STEPS, Operands, Spec, replaced
+from isonorm._core.masks import Lengths, valid_mask
+from isonorm._core.offsets import Offsets, or_packed, samples_of
+from isonorm._core.spec import OUTPUT_STEPS, Operands, Spec, replaced
 from isonorm._core.statistics import COUNT, wide_dtype, widened
-from isonorm._core.torch_internals import function_output
+from isonorm._core.torch_internals import function_output, is_jagged
 from isonorm._core.values import values_at_hand
-from isonorm._ops import channel, stages
+from isonorm._ops import channel, jagged, stages
 from isonorm._ops.autograd import backward_route, differentiate, needs_grad, shaped
-from isonorm._ops.routing import Route, overridable, route
-from isonorm._ops.steps import Activation, Steps, check_steps, finish, steps_of, with_steps
+from isonorm._ops.extents import checked_extent
+from isonorm._ops.routing import Route, overridable, route_for
+from isonorm._ops.steps import Activation, Steps, finish, steps_of, with_steps
 from isonorm._padded.registry import rule
 from isonorm._padded.rules import norms as padded_norms
 
@@ -45,6 +47,7 @@ def sync_batch_norm(
     shift: Tensor | None = None,
     gate: Tensor | None = None,
     activation: Activation = None,
+    offsets: Offsets | None = None,
 ) -> Any:
     """`functional.batch_norm` of the batch that all ranks hold together.
 
@@ -57,7 +60,8 @@ def sync_batch_norm(
     tensor([-1.0000,  1.0000])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    running, rate = (running_mean, running_var, None), math.nan if momentum is None else momentum
+    mask, running = or_packed(mask, offsets), channel.updated_once(running_mean, running_var, None)
+    rate = math.nan if momentum is None else momentum
     return batch_norm(
         input, mask, lengths, weight, bias, *running, training, rate, eps, process_group, *steps
     )
@@ -79,6 +83,7 @@ def sync_group_norm(
     shift: Tensor | None = None,
     gate: Tensor | None = None,
     activation: Activation = None,
+    offsets: Offsets | None = None,
 ) -> Any:
     """`functional.group_norm` of samples whose positions are split across ranks.
 
@@ -89,7 +94,17 @@ def sync_group_norm(
     tensor([[[-1.0000,  1.0000]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    return group_norm(input, mask, lengths, weight, bias, num_groups, eps, process_group, *steps)
+    return group_norm(
+        input,
+        or_packed(mask, offsets),
+        lengths,
+        weight,
+        bias,
+        num_groups,
+        eps,
+        process_group,
+        *steps,
+    )
 
 
 @overridable
@@ -108,6 +123,9 @@ def batch_norm(
     group: Group,
     *tail: Any,
 ) -> Any:
+    if is_jagged(x):
+        own = weight, bias, mean, var, batches, training, momentum, eps, group
+        return jagged.channel_norm(batch_norm, x, mask, lengths, *own, *tail)
     if not training or collectives.world_size(group) == 1:
         return channel.batch_norm(
             x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps, *tail
@@ -117,7 +135,7 @@ def batch_norm(
         operands = Operands(x, mask, lengths, weight, bias, mean, var, batches)
         spec, operands = channel.checked_batch_norm(operands, True, momentum, eps)
         output = operands.x
-        spec, operands, chosen, local = _local_moments(exchange, spec, operands, steps, x)
+        spec, operands, steps, chosen, local = _local_moments(exchange, spec, operands, steps, x)
         rate = 0.0 if mean is None else -1.0 if spec.momentum is None else spec.momentum
         exchange.settings = {"eps": spec.eps, "momentum": rate}
     except FAULTS as error:
@@ -151,6 +169,9 @@ def group_norm(
     group: Group,
     *tail: Any,
 ) -> Any:
+    if is_jagged(x):
+        own = weight, bias, groups, eps, group
+        return jagged.channel_norm(group_norm, x, mask, lengths, *own, *tail)
     if collectives.world_size(group) == 1:
         return channel.group_norm(x, mask, lengths, weight, bias, groups, eps, *tail)
     exchange, chosen, steps = _exchange_for(x, group), None, Steps(*tail) if tail else None
@@ -158,10 +179,11 @@ def group_norm(
         operands = Operands(x, mask, lengths, weight, bias)
         spec, operands = channel.checked_group_norm(operands, groups, eps)
         output = operands.x
-        spec, operands, chosen, local = _local_moments(exchange, spec, operands, steps, x)
+        spec, operands, steps, chosen, local = _local_moments(exchange, spec, operands, steps, x)
         exchange.settings = {"eps": float(eps), "num_groups": groups, "the channels": x.shape[1]}
     except FAULTS as error:
-        rows = len(x) * max(groups, 0) if x.dim() > 0 and isinstance(groups, int) else 0
+        samples = samples_of(x, mask) if x.dim() > 0 else 0
+        rows = max(samples, 0) * max(groups, 0) if isinstance(groups, int) else 0
         exchange.error, local = error, _blank(x, rows)
     tables, wanted = exchange.gather(local, [needs_grad(x, *tail[:1])])
     statistics = stages.merge(tables, spec, x)
@@ -185,18 +207,18 @@ def _exchange_for(x: Tensor, group: Group) -> Exchange:
 
 def _local_moments(
     exchange: Exchange, spec: Spec, operands: Operands, steps: Steps | None, given: Tensor
-) -> tuple[Spec, Operands, Route | None, Tensor]:
+) -> tuple[Spec, Operands, Steps | None, Route | None, Tensor]:
     """The call with its padding checked and its residual added, its route, and its statistics."""
-    x, mask, lengths, *others = operands
-    operands = Operands(x, *checked_padding(x, mask, lengths, (1,), exchange.require), *others)
+    operands, steps = checked_extent(spec, operands, steps, given, exchange.require)
     if steps is not None:
-        check_steps(steps, given)
         spec, operands = with_steps(spec, operands, steps)
         if steps.residual is not None:
-            stream = reference.steps.stream_of(x, steps.residual, channel_mask(*operands[:3]))
+            stream = reference.steps.stream_of(
+                operands.x, steps.residual, valid_mask(spec, operands)
+            )
             operands = replaced(operands, x=stream, residual=None)
-    chosen = route(CHANNEL, *operands[:5], operands.scale, operands.shift, operands.gate)
-    return spec, operands, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
+    chosen = route_for(spec, replaced(operands, running_mean=None, running_var=None, batches=None))
+    return spec, operands, steps, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
 
 
 def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
@@ -234,7 +256,7 @@ def _normalized(
 class _Norm(torch.autograd.Function):
     """Normalize by the statistics of all ranks, and differentiate through those too."""
 
-    TENSORS = "x", "mask", "lengths", "weight", "bias", *OUTPUT_STEPS, "statistics"
+    TENSORS = "x", "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS, "statistics"
 
     @staticmethod
     def forward(ctx: Any, settings: tuple[Spec, Route | None, Group], *tensors: Any) -> Tensor:
@@ -283,16 +305,15 @@ class _Norm(torch.autograd.Function):
 def _differentiate_reference(
     spec: Spec, operands: Operands, needs: dict[str, bool], group: Group
 ) -> dict[str, Any]:
-    mask, statistics = channel_mask(*operands[:3]), widened(operands.statistics)
+    mask, statistics = valid_mask(spec, operands), widened(operands.statistics)
 
     def call(*tensors: Tensor) -> Any:
         t = Operands(**dict(zip(needs, tensors, strict=True)))
 
         def norm(x: Tensor) -> tuple[Tensor, None]:
             shared = functools.partial(collectives.sum_shared, group=group)
-            return reference.channel.refine(
-                x, mask, statistics, t.weight, t.bias, spec.eps, shared
-            ), None
+            channels = reference.channel.Channels(x, mask, spec.groups, t.offsets)
+            return channels.refine(statistics, t.weight, t.bias, spec.eps, shared), None
 
         return reference.around(norm, spec, t, mask).out
 

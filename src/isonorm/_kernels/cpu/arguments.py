@@ -15,6 +15,7 @@ POINTERS = {
     "gate": "gate",
     "mask": "bool",
     "lengths": "int64",  # see `padding`
+    "offsets": "int64",
     "boxes": "int64",
     "weight": "parameter",
     "bias": "parameter",
@@ -52,6 +53,7 @@ class Variant(NamedTuple):
     running: str = "float32"
     per_channel: bool = False  # parameters belong to lines, and not to their columns
     padded: bool = False
+    packed: bool = False
     # The fused steps. An empty dtype is that of the data, or means that there is no such operand.
     output: str = ""
     scale: str = ""
@@ -118,3 +120,4 @@ class Numbers(NamedTuple):
     # Of one launch:
     workers: int = 1
     stages: int = 0
+    resumes: bool = False  # an earlier round has summed

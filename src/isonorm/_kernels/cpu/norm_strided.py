@@ -24,6 +24,7 @@ from .pointwise import (
     second_gradient,
     store_gradient,
 )
+from .shares import padding_of, rows_of, share_of, strided_tasks
 from .simd.functions import at_least, choose, magnitude
 from .simd.lanes import fast_spans, in_full, masked, spans, where, whole_spans
 from .simd.pointers import Pointer, clear, filled, move, prefetch, rounded
@@ -36,11 +37,7 @@ from .tasks import (
     SUM,
     WRITE,
     Task,
-    columns_of,
     in_vectors,
-    parts_of,
-    strided_task,
-    tasks_of,
 )
 from .terms import TERM_ROWS, Terms, find_backward_terms, find_forward_terms, read_terms, terms_in
 
@@ -219,32 +216,39 @@ def write_output(a: Any, strip: Strip, rows: range, terms: Terms, affine: Affine
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
     for worker in range(first_worker, last_worker):
-        parts, (of_statistics, terms, affine) = parts_of(a, worker), terms_of(a, worker)
-        for number in tasks_of(a, worker):
-            task = strided_task(a, worker, number)
+        of_statistics, terms, affine = terms_of(a, worker)
+        for number in strided_tasks(a, worker):
+            task, work = share_of(a, worker, number)
+            if not work.stages:
+                continue
             strip = strip_of(a, task)
             if a.adds:
-                for part in parts if a.stages & ADD else range(0):
-                    add_residuals(a, strip, columns_of(a, part))
-            for part in parts if a.stages & SUM else range(0):
+                for part in work.own if work.stages & ADD else range(0):
+                    add_residuals(a, strip, rows_of(a, work, part))
+            for part in work.own if work.stages & SUM else range(0):
                 sums = sums_of(a, worker, task, part)
                 reset(sums, strip.lanes)
                 if a.per_channel:
-                    guess_shifts(a, strip, columns_of(a, part), sums)
+                    guess_shifts(a, strip, rows_of(a, work, part), sums)
                 for attempt in range(1, ATTEMPTS + 1):
-                    sum_moments(a, strip, columns_of(a, part), sums)
+                    sum_moments(a, strip, rows_of(a, work, part), sums)
                     if attempt == ATTEMPTS or not recalibrate(a, sums, strip.lanes):
                         break
                 if a.per_channel:
                     gather_sums(a, task, part, sums, 0)
-            if a.stages & (MERGE | WRITE):
-                find_forward_terms(a, task, a.parts * a.lines, of_statistics)
-            if a.stages & WRITE:
+            if work.stages & (MERGE | WRITE):
+                find_forward_terms(a, task, work.parts * a.lines, of_statistics)
+            if work.stages & WRITE:
                 if a.per_channel:
                     spread_terms(a, task, of_statistics, terms, range(4))
                     apply_parameters(a, strip, terms, affine)
-                for part in parts:
-                    write_output(a, strip, columns_of(a, part), terms, affine)
+                for part in work.own:
+                    write_output(a, strip, rows_of(a, work, part), terms, affine)
+        if a.packed and a.out:
+            padding = padding_of(a, worker)
+            pad(a, a.out, padding.start, padding.stop, 0.0)
+            if a.adds:
+                pad(a, a.x, padding.start, padding.stop, 0.0)
 
 
 @inline
@@ -340,24 +344,30 @@ def write_gradient(
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
     for worker in range(first_worker, last_worker):
-        parts, (of_statistics, terms, affine) = parts_of(a, worker), terms_of(a, worker)
-        for number in tasks_of(a, worker):
-            task = strided_task(a, worker, number)
+        of_statistics, terms, affine = terms_of(a, worker)
+        for number in strided_tasks(a, worker):
+            task, work = share_of(a, worker, number)
+            if not work.stages:
+                continue
             strip = strip_of(a, task)
             read_terms(a, task, of_statistics)
             if a.per_channel:
                 spread_terms(a, task, of_statistics, terms, range(5))
                 apply_parameters(a, strip, terms, affine)
-            for part in parts if a.stages & SUM else range(0):
+            for part in work.own if work.stages & SUM else range(0):
                 sums = sums_of(a, worker, task, part)
-                sum_gradient(a, strip, columns_of(a, part), terms, affine, sums)
+                sum_gradient(a, strip, rows_of(a, work, part), terms, affine, sums)
                 if a.per_channel:
                     weigh_sums(a, worker, strip, terms, affine.weight, sums)
                     gather_sums(a, task, part, sums, 3)
-            if a.stages != SUM:
-                find_backward_terms(a, task, a.parts * a.lines, of_statistics)
-            if a.stages & WRITE:
+            if work.stages & (MERGE | WRITE):
+                find_backward_terms(a, task, work.parts * a.lines, of_statistics)
+            if work.stages & WRITE:
                 if a.per_channel:
                     spread_terms(a, task, of_statistics, terms, range(5, TERM_ROWS))
-                for part in parts:
-                    write_gradient(a, worker, strip, columns_of(a, part), terms, affine)
+                for part in work.own:
+                    write_gradient(a, worker, strip, rows_of(a, work, part), terms, affine)
+        if a.packed:
+            padding = padding_of(a, worker)
+            pad_gradient(a, padding.start, padding.stop)
+            pad_operand_grads(a, padding.start, padding.stop)

@@ -47,7 +47,7 @@ def strided_mask(a: Any, outer: int, first_line: int) -> tuple[Pointer, int]:
 @inline
 def pad(a: Any, out: Pointer, start: int, stop: int, value: float) -> None:
     """`out[start:stop] = value`."""
-    if a.padded and start < stop:
+    if (a.padded or a.packed) and start < stop:
         for at in fast_spans(start, stop, None):
             prefetch(out + AHEAD, at)
             out[at] = value

@@ -53,6 +53,8 @@ def _groups_as_rows(problem: Problem) -> Problem:
     geometry, size = problem.geometry, problem.geometry.group_size
     if geometry.width > 1 or not 1 < size <= schedule.PART or problem.is_padded:
         return problem
+    if geometry.packed or problem.spec.frozen:
+        return problem
     rows = geometry._replace(outer=geometry.statistics, width=size, inner=1, group_size=1)
     return problem._replace(spec=problem.spec._replace(family=ROW), geometry=rows)
 
@@ -62,6 +64,7 @@ class _Program:
 
     def __init__(self, problem: Problem) -> None:
         self.spec, self.shape = problem.spec, problem.geometry.shape
+        self.is_strided = problem.geometry.is_strided
         self.tensors = list(problem.forms)
         self.scratch: dict[str, int] = {}  # in bytes
         self.aliases: dict[str, str] = {}
@@ -107,7 +110,9 @@ class _Program:
         spec, n = self.spec, self.numbers
         sums, has_totals = bool(spec.stages & REDUCE), spec.parameter_grads is not None
         column_totals = has_totals and spec.family == ROW  # these are found while dx is written
-        if n.inner == 1:
+        if self.variant.packed:
+            n = schedule.packed(n)
+        elif n.inner == 1:
             n = schedule.contiguous(n, sums, by_columns=column_totals)
         elif spec.family == ROW:
             n = schedule.strided_rows(n)
@@ -115,7 +120,7 @@ class _Program:
             n = schedule.channels_last(n, sums, spec.groups is not None, self.variant.padded)
         self.numbers = n = n._replace(total_slots=1 if n.split and column_totals else n.workers)
 
-        if n.inner > 1:
+        if self.is_strided:
             terms = TERM_ROWS * n.pitch + norm_strided.LINE_ROWS * n.line_pitch
             self.scratch["terms"] = n.workers * terms * self.real.itemsize
             if sums and n.lines > 1:
@@ -123,7 +128,7 @@ class _Program:
         if spec.stages & TRACK and "table" not in self.tensors:
             self.scratch["table"] = 4 * n.all_statistics * 8
         writes = bool(spec.stages & APPLY) or column_totals
-        self.run(norm_contiguous if n.inner == 1 else norm_strided, sums, writes)
+        self.run(norm_strided if self.is_strided else norm_contiguous, sums, writes)
         if has_totals:
             size = n.total_slots * 2 * in_vectors(n.channels)
             self.scratch["totals"] = size * 8
@@ -134,29 +139,38 @@ class _Program:
 
     def softmax(self) -> None:
         spec, n, is_staged = self.spec, self.numbers, self.spec.stages != REDUCE | APPLY
-        if n.inner == 1:
+        if not self.is_strided:
             self.numbers = n = schedule.contiguous(n, sums=True, in_parts=not is_staged)
         else:
-            self.numbers = n = schedule.strided_rows(n)
+            self.numbers = n = (schedule.packed if self.variant.packed else schedule.strided_rows)(
+                n
+            )
             self.scratch["terms"] = n.workers * 2 * n.pitch * self.real.itemsize
         if is_staged:
             self.add(softmax_staged.KERNELS[bool(spec.stages & APPLY)][n.inner > 1], self.variant)
             return
         size = in_vectors(n.width * (n.batch if n.inner == 1 else n.pitch))
         fits_output = n.inner == 1 and self.variant.data == _name(self.real)
-        if not (spec.backward or spec.log or fits_output or n.split) and size <= MOST_POWERS:
+        in_parts = n.split or self.variant.packed
+        if not (spec.backward or spec.log or fits_output or in_parts) and size <= MOST_POWERS:
             self.numbers = n._replace(powers_size=size)
             self.scratch["powers"] = n.workers * size * self.real.itemsize
-        self.run(softmax_contiguous if n.inner == 1 else softmax_strided, True, True)
+        self.run(softmax_strided if self.is_strided else softmax_contiguous, True, True)
 
     def run(self, kernels: Any, sums: bool, writes: bool) -> None:
         n, kernel = self.numbers, kernels.backward if self.spec.backward else kernels.forward
-        if sums and (n.parts > 1 or n.inner > 1):
-            partials = n.parts * (n.lines if n.inner > 1 else 1) * PARTIAL_ROWS * n.pitch
-            self.scratch["partials"] = (n.tasks if n.split else n.workers) * partials * 8
+        slots, has_rounds = n.tasks if n.split else n.workers, n.split
+        if self.variant.packed:
+            slots, has_rounds = n.workers + n.width // n.part_width, n.width >= 2 * n.part_width
+        if sums and (n.parts > 1 or self.is_strided):
+            partials = n.parts * (n.lines if self.is_strided else 1) * PARTIAL_ROWS * n.pitch
+            self.scratch["partials"] = slots * partials * 8
         first, second = ADD * ("addend" in self.tensors) | SUM * sums, MERGE * sums | WRITE * writes
-        for round_stages in (first, second) if n.split and sums else (first | second,):
-            self.add(kernel, self.variant, stages=round_stages)
+        if not (has_rounds and sums):
+            self.add(kernel, self.variant, stages=first | second)
+            return
+        self.add(kernel, self.variant, stages=first | second * self.variant.packed)
+        self.add(kernel, self.variant, stages=second, resumes=True)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -170,7 +184,7 @@ def _variant_of(problem: Problem) -> Variant:
     data = dtypes.get("residual", dtypes["x"])
     output = dtypes.get("grad", dtypes["x"])
     return Variant(
-        *(data, parameter, running, is_channel, problem.is_padded),
+        *(data, parameter, running, is_channel, problem.is_padded, problem.geometry.packed),
         output="" if output == data else output,
         scale=dtypes.get("scale", ""),
         shift=dtypes.get("shift", ""),

@@ -1,11 +1,12 @@
 """The update of running statistics: a dozen small torch calls would cost more than many a norm."""
 
+import math
 from typing import Any
 
 from isonorm._core.statistics import COUNT, MEAN, STD
 
 from .compiler import inline
-from .simd.functions import choose, every
+from .simd.functions import choose, every, magnitude
 from .simd.lanes import spans
 from .simd.vectors import unfused, wide
 
@@ -18,7 +19,7 @@ def moved_toward(old: Any, sums: Any, samples: Any, momentum: float) -> Any:
 
 
 def track(first_worker: int, last_worker: int, a: Any) -> None:
-    """Move them toward the average of the samples' statistics that have two values."""
+    """Move them toward the average of the samples that have two values, if that is finite."""
     momentum = 1.0 / (a.batches[0] + 1) if a.cumulative else a.momentum
     rows, moved = a.all_statistics, False
     for at in spans(0, a.channels, None):
@@ -29,8 +30,9 @@ def track(first_worker: int, last_worker: int, a: Any) -> None:
             samples += choose(count > 1.0, 1.0, 0.0)
             mean += choose(count > 1.0, (row + MEAN * rows)[at], 0.0)
             var += choose(count > 1.0, std * std * count / (count - 1.0), 0.0)
+        moved |= not every(samples == 0.0)
+        samples = choose((magnitude(mean) < math.inf) & (var < math.inf), samples, 0.0)
         a.running_mean[at] = moved_toward(wide(a.running_mean[at]), mean, samples, momentum)
         a.running_var[at] = moved_toward(wide(a.running_var[at]), var, samples, momentum)
-        moved |= not every(samples == 0.0)
     if moved and a.batches:
         a.batches[0] += 1

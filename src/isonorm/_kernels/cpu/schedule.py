@@ -92,6 +92,12 @@ def channels_last(n: Numbers, sums: bool, per_sample: bool, is_padded: bool) -> 
     return _in_strips(n._replace(lines=lines, split=split), parts, batch)
 
 
+def packed(n: Numbers) -> Numbers:
+    """A task is a sample. `shares` cuts it in parts of about `part_width` rows."""
+    workers, n = n.workers, _in_strips(n._replace(lines=n.group_size), 1, n.inner // n.group_size)
+    return n._replace(workers=workers, part_width=max(PART_ROWS, _ceil(4 * PART, n.inner)))
+
+
 def _folded(n: Numbers) -> Numbers:
     """As many rows in one as leave the smallest share of their vectors empty."""
     most = max(min(LANES, _MOST_FOLDED // n.inner, n.width // 64), 1)

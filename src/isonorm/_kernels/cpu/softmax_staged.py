@@ -42,7 +42,7 @@ def reduce_strided(first_worker: int, last_worker: int, a: Any) -> None:
         for number in tasks_of(a, worker):
             task = strided_task(a, worker, number)
             strip, table = strip_of(a, task), a.table + task.statistic
-            find_peaks(a, strip, peaks)
+            find_peaks(a, strip, range(a.width), peaks)
             for column in spans(0, strip.lanes, strip.lane_mask):
                 peak, mass, gaps = peaks[in_full(column)], wide(0.0), wide(0.0)
                 shift = choose(peak == -math.inf, 0.0, peak)

@@ -28,7 +28,7 @@ def strip_of(a: Any, task: Task) -> Strip:
     first = task.first * a.group_size
     mask, step = strided_mask(a, task.outer, first)
     lane_mask, row_mask = only_if(a.mask_inner > 1, mask), only_if(a.mask_inner == 1, mask)
-    start = task.outer * a.width * a.inner + first
+    start = (a.offsets[task.outer] if a.packed else task.outer * a.width) * a.inner + first
     if a.per_channel:
         parameter = task.outer * (a.inner // a.fold) % a.channels + first
     else:

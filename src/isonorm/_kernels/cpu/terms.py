@@ -76,7 +76,7 @@ def find_forward_terms(a: Any, task: Task, partials: int, terms: Terms) -> None:
         if a.stages & MERGE:
             moments = merged(task.partials, partials, a.pitch, in_full(at))
             count, mean, std, rstd = finalized(a, moments)
-        elif a.per_channel and a.frozen:
+        elif a.per_channel and a.frozen and a.running_mean:
             mean = wide((a.running_mean + task.statistic)[at])
             rstd = 1.0 / sqrt(wide((a.running_var + task.statistic)[at]) + a.eps)
         else:
@@ -121,5 +121,7 @@ def find_backward_terms(a: Any, task: Task, partials: int, terms: Terms) -> None
             along_ones, along_output = given[at], (given + rows)[at]
         if a.table and task.records:
             table[at], (table + rows)[at] = along_ones, along_output
+        if a.frozen:
+            along_ones = along_output = wide(0.0)
         terms.grad_slope[entry] = along_output * slope
         terms.grad_intercept[entry] = along_ones + along_output * intercept

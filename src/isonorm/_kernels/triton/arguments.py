@@ -12,6 +12,8 @@ class Data(NamedTuple):
     x: Any = None
     mask: Any = None
     lengths: Any = None
+    pieces: Any = None  # of a packed batch, and the first of each sample: see `pieces`
+    firsts: Any = None
     weight: Any = None
     bias: Any = None
     running_mean: Any = None
@@ -57,6 +59,7 @@ class View(NamedTuple):
     box_width: Any
     sets: Any  # of a row norm's parameters: see `Geometry`
     period: Any
+    samples: Any  # of a packed batch, whose outer index counts pieces
     floor: Any  # eps in the unit of x, in which float32 can hold even 1e-80
     AXIS: Any  # along which a tile's lines run
     LINES: Any
@@ -76,6 +79,7 @@ class View(NamedTuple):
     LOG: Any
     GAPS: Any
     PER_SAMPLE: Any  # there are several sets of parameters
+    PACKED: Any
     STEPPED: Any  # there is a fused step after the norm
     ACTIVATION: Any
     NEGATIVE_SLOPE: Any

@@ -56,7 +56,7 @@ def _normalized(view: View, data: Data, tile: Tile, terms: Terms) -> tl.tensor:
 def channel_backward(first: tl.int64, view: View, data: Data) -> None:
     """Each line's Σg and Σg·x̂. Then `dx` for whole statistics, or else both times the weight."""
     block, part = place(first, view, data.out is not None)
-    lines = lines_at(view, block)
+    lines = lines_at(view, data, block)
     step, stop = steps_of(view, part)
     found = recorded(view, data, lines)
     terms, tile = terms_of(view, found), tile_at(view, data, lines, step)
@@ -113,7 +113,7 @@ def row_backward(first: tl.int64, view: View, data: Data) -> None:
     weight_grads = [_over_lines(view, blank(view)) for _ in view.PIECES]
     bias_grads, block = weight_grads, chunk
     while block < size(view.blocks):
-        lines = lines_at(view, block)
+        lines = lines_at(view, data, block)
         found = recorded(view, data, lines)
         terms = terms_of(view, found)
         tiles = [tile_at(view, data, lines, part + piece) for piece in view.PIECES]
@@ -157,7 +157,7 @@ def row_backward(first: tl.int64, view: View, data: Data) -> None:
 def write_gradient(first: tl.int64, view: View, data: Data) -> None:
     """From projections. Without those the statistics are constants, and dx = g·w · rstd."""
     block, part = place(first, view)
-    lines = lines_at(view, block)
+    lines = lines_at(view, data, block)
     step, stop = steps_of(view, part)
     found = recorded(view, data, lines)
     terms = terms_of(view, found)

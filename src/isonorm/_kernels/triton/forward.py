@@ -28,7 +28,7 @@ from .tiles import (
 def normalize(first: tl.int64, view: View, data: Data) -> None:
     """Whole statistics, which stay in registers from the load to the store."""
     block, step = place(first, view, True)
-    lines = lines_at(view, block)
+    lines = lines_at(view, data, block)
     tiles = [tile_at(view, data, lines, step + piece) for piece in view.PIECES]
     values = [read_stream(view, data, tile) for tile in tiles]
 
@@ -52,7 +52,7 @@ def normalize(first: tl.int64, view: View, data: Data) -> None:
 def sum_moments(first: tl.int64, view: View, data: Data) -> None:
     """The moments of a part of each line. It is small enough to be read again from the cache."""
     block, part = place(first, view)
-    lines = lines_at(view, block)
+    lines = lines_at(view, data, block)
     start, stop = steps_of(view, part)
     count, peaks, sums, step = tl.zeros([view.LINES], tl.float32), blank(view), blank(view), start
     while step < stop:
@@ -74,7 +74,7 @@ def sum_moments(first: tl.int64, view: View, data: Data) -> None:
 def write_output(first: tl.int64, view: View, data: Data) -> None:
     """By a table of statistics, by running statistics, or by partials that it merges itself."""
     block, part = place(first, view)
-    lines = lines_at(view, block)
+    lines = lines_at(view, data, block)
     step, stop = steps_of(view, part)
     if data.partials is not None:
         found, terms = finalized(view, merged_partials(view, data, lines))

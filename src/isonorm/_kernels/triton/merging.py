@@ -2,6 +2,8 @@
 
 Partials are float32 tables, one after another. Each is (runs, results, size), and a result merges
 its `size` entries of every run. These kernels touch nothing but the tables.
+
+In a packed batch a run is a piece, and holds only the results of its sample.
 """
 
 from typing import Any, NamedTuple
@@ -27,16 +29,18 @@ class Merge(NamedTuple):
     entries: Any  # of one result: runs · size
     size: Any
     programs: Any
+    groups: Any  # the results of a sample, if `PACKED`
+    PACKED: Any
     ENTRIES: Any
     RESULTS: Any
 
 
-def merge_of(results: int, entries: int, size: int = 1) -> tuple[Merge, int]:
+def merge_of(results: int, entries: int, size: int = 1, groups: int = 0) -> tuple[Merge, int]:
     """Its tiles, and the number of its programs."""
     across = 1 if results < 4 * _FEWEST_PROGRAMS else 8 if results < 32 * _FEWEST_PROGRAMS else 64
     programs = -(-results // across)
-    sizes = [*map(disguised, (results, entries, size, programs))]
-    return Merge(*sizes, *map(tl.constexpr, (_TILE // across, across))), programs
+    sizes = [*map(disguised, (results, entries, size, programs, groups))]
+    return Merge(*sizes, *map(tl.constexpr, (groups > 0, _TILE // across, across))), programs
 
 
 @triton.jit
@@ -59,12 +63,36 @@ class Entries(NamedTuple):
 
 
 @triton.jit
-def entries_from(merge: Merge, partials: tl.tensor, result: tl.tensor, start: tl.tensor) -> Entries:
+def _runs_of(merge: Merge, data: Data, result: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """In a packed batch: each result's first run, and its entries."""
+    place, inside = data.firsts + result // size(merge.groups), result < size(merge.results)
+    first = tl.load(place, inside, 0)
+    return first, (tl.load(place + 1, inside, 0) - first) * size(merge.size)
+
+
+@triton.jit
+def most_entries(merge: Merge, data: Data, result: tl.tensor) -> tl.tensor:
+    if merge.PACKED:
+        return tl.max(_runs_of(merge, data, result)[1], 0)
+    else:
+        return size(merge.entries)
+
+
+@triton.jit
+def entries_from(
+    merge: Merge, data: Data, partials: tl.tensor, result: tl.tensor, start: tl.tensor
+) -> Entries:
     results, entries, run = size(merge.results), size(merge.entries), size(merge.size)
     entry = start + tl.arange(0, merge.ENTRIES)[:, None]
-    offset = ((entry // run).to(tl.int64) * results + result) * run + entry % run
-    inside = (entry < entries) & (result < results)
-    return Entries(partials + offset, inside, entries.to(tl.int64) * results)
+    if merge.PACKED:
+        first, own = _runs_of(merge, data, result)
+        groups = size(merge.groups)
+        offset = ((first + entry // run) * groups + result % groups) * run + entry % run
+        return Entries(partials + offset, entry < own, entries.to(tl.int64) * groups)
+    else:
+        offset = ((entry // run).to(tl.int64) * results + result) * run + entry % run
+        inside = (entry < entries) & (result < results)
+        return Entries(partials + offset, inside, entries.to(tl.int64) * results)
 
 
 @triton.jit
@@ -74,11 +102,12 @@ def read_table(entries: Entries, TABLE: tl.constexpr, NONE: tl.constexpr = 0.0) 
 
 @triton.jit
 def summed_table(
-    merge: Merge, partials: tl.tensor, result: tl.tensor, TABLE: tl.constexpr
+    merge: Merge, data: Data, partials: tl.tensor, result: tl.tensor, TABLE: tl.constexpr
 ) -> tl.tensor:
     sums, start = blank(merge), merge.entries * 0
-    while start < size(merge.entries):
-        sums += read_table(entries_from(merge, partials, result, start), TABLE)
+    stop = most_entries(merge, data, result)
+    while start < stop:
+        sums += read_table(entries_from(merge, data, partials, result, start), TABLE)
         start += merge.ENTRIES
     return tl.sum(sums, 0)
 
@@ -117,10 +146,10 @@ def write_statistics(
 
 
 @triton.jit
-def _read_moments(merge: Merge, source: tl.tensor, result: tl.tensor, start: tl.tensor) -> tl.tuple:
+def _read_moments(merge: Merge, data: Data, result: tl.tensor, start: tl.tensor) -> tl.tuple:
     """Counts, means and squares: from programs' `Moments`, or from ranks' float64 tables."""
-    entries = entries_from(merge, source, result, start)
-    if source.dtype.element_ty == tl.float64:
+    entries = entries_from(merge, data, data.partials, result, start)
+    if data.partials.dtype.element_ty == tl.float64:
         rows, rank = size(merge.results).to(tl.int64), start + tl.arange(0, merge.ENTRIES)[:, None]
         entries = Entries(entries.pointers + 3 * rank * rows, entries.inside, rows)
         seen, std = read_table(entries, 0), read_table(entries, 2)
@@ -135,7 +164,10 @@ def _read_moments(merge: Merge, source: tl.tensor, result: tl.tensor, start: tl.
 def merge_moments(first: tl.int64, sizes: MomentsMerge, data: Data) -> None:
     """A channel norm's table. Batch norm's running statistics are updated too."""
     result, inside = results_of(program(first), sizes.merge)
-    mean = tl.zeros([sizes.merge.RESULTS], tl.float64)
+    mean, stop = (
+        tl.zeros([sizes.merge.RESULTS], tl.float64),
+        most_entries(sizes.merge, data, result),
+    )
     for _ in tl.static_range(2):  # find the mean, and then sum the squares about it
         counts, sums, squares, start = (
             blank(sizes.merge),
@@ -143,8 +175,8 @@ def merge_moments(first: tl.int64, sizes: MomentsMerge, data: Data) -> None:
             blank(sizes.merge),
             sizes.merge.entries * 0,
         )
-        while start < size(sizes.merge.entries):
-            seen, own_mean, own_squares = _read_moments(sizes.merge, data.partials, result, start)
+        while start < stop:
+            seen, own_mean, own_squares = _read_moments(sizes.merge, data, result, start)
             step = own_mean - mean
             counts += seen
             sums += seen * step
@@ -183,7 +215,7 @@ def merge_gradient(first: tl.int64, sizes: GradientMerge, data: Data) -> None:
             divisor = tl.load(data.statistics + COUNT * rows + result, inside, 0.0).to(tl.float64)
             for row in tl.static_range(2):
                 sums = summed_table(
-                    sizes.projections, data.partials, result, sizes.FIRST_TABLE + row
+                    sizes.projections, data, data.partials, result, sizes.FIRST_TABLE + row
                 )
                 tl.store(data.table + row * rows + result, ratio(sums, divisor), inside)
 
@@ -192,8 +224,8 @@ def merge_gradient(first: tl.int64, sizes: GradientMerge, data: Data) -> None:
 def _add_up_parameters(number: tl.tensor, sizes: GradientMerge, data: Data) -> None:
     result, inside = results_of(number, sizes.parameters)
     DTYPE: tl.constexpr = data.weight_grad.dtype.element_ty
-    sums = summed_table(sizes.parameters, data.parameter_partials, result, 0)
+    sums = summed_table(sizes.parameters, data, data.parameter_partials, result, 0)
     tl.store(data.weight_grad + result, narrowed(sums.to(tl.float32), DTYPE), inside)
     if sizes.HAS_BIAS:
-        sums = summed_table(sizes.parameters, data.parameter_partials, result, 1)
+        sums = summed_table(sizes.parameters, data, data.parameter_partials, result, 1)
         tl.store(data.bias_grad + result, narrowed(sums.to(tl.float32), DTYPE), inside)

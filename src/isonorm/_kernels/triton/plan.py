@@ -13,7 +13,8 @@ from ..problem import Launch, Problem
 from . import backward, forward, merging, running, softmax
 from .arguments import disguised
 from .launch import Round, launcher
-from .merging import GradientMerge, MomentsMerge, merge_of
+from .merging import GradientMerge, Merge, MomentsMerge, merge_of
+from .pieces import pieces_of
 from .running import Tracking, update_of
 from .tiling import MOST_TILES, floor_of, tiling_of
 
@@ -31,7 +32,13 @@ def prepare(problem: Problem) -> Launch:
         (program.softmax_backward if spec.backward else program.softmax_forward)()
     else:
         (program.norm_backward if spec.backward else program.norm_forward)()
-    return launcher(list(problem.forms), program.scratch, program.rounds, problem.forms["x"].device)
+    names, geometry = list(problem.forms), problem.geometry
+    indices = ["pieces", "firsts"] * geometry.packed
+    launch = launcher(names + indices, program.scratch, program.rounds, problem.forms["x"].device)
+    if not geometry.packed:
+        return launch
+    place, rows = names.index("offsets"), program.tiling.view.BLOCK.value
+    return lambda tensors: launch(tensors + pieces_of(tensors[place], geometry.width, rows))
 
 
 class _Program:
@@ -55,12 +62,25 @@ class _Program:
         parts = -(-tiling.tiles // sizes["steps"]) if "steps" in sizes else tiling.parts
         programs, pointers = (
             sizes.get("chunks", tiling.blocks) * parts,
-            f"x mask lengths {pointers}",
+            f"x mask lengths pieces {pointers}",
         )
         self.rounds.append(Round(kernel, programs, tiling.warps, view, pointers, tiling.registers))
 
     def merge(self, kernel: Any, programs: int, sizes: Any, pointers: str) -> None:
-        self.rounds.append(Round(kernel, programs, merging.WARPS, sizes, f"partials {pointers}"))
+        self.rounds.append(
+            Round(kernel, programs, merging.WARPS, sizes, f"partials firsts {pointers}")
+        )
+
+    def merge_of_statistics(self, runs: int, wanted: bool = True) -> tuple[Merge, int]:
+        """Each statistic's entries in so many runs of partials, or in those of its pieces."""
+        geometry, groups = self.geometry, 0
+        if geometry.packed:
+            runs, groups = (
+                self.tiling.lines // geometry.inner,
+                geometry.inner // geometry.group_size,
+            )
+        size = geometry.group_size
+        return merge_of(geometry.statistics * wanted, runs * size, size, groups)
 
     def need_table(self, rows: int) -> None:
         if "table" not in self.forms:
@@ -74,7 +94,7 @@ class _Program:
         if not spec.stages & REDUCE:
             self.over_tiles(forward.write_output, f"{_WRITING} {_RUNNING} statistics table")
             return
-        if spec.stages & TRACK or tiling.view.OF_BATCH:
+        if spec.stages & TRACK or tiling.view.OF_BATCH or self.geometry.packed:
             self.need_table(5)
         if tiling.whole:
             self.over_tiles(forward.normalize, f"{_WRITING} table")
@@ -83,8 +103,8 @@ class _Program:
             self.over_tiles(forward.sum_moments, "residual partials")
             if not spec.stages & APPLY:
                 self.merge_moments(tiling.parts, "")
-            elif tiling.view.OF_BATCH:
-                self.merge_moments(tiling.parts, f"{_RUNNING} batches")
+            elif tiling.view.OF_BATCH or self.geometry.packed:
+                self.merge_moments(tiling.parts, f"{_RUNNING} batches" * (spec.groups is None))
                 self.over_tiles(forward.write_output, f"{_WRITING} batches statistics=table")
             else:  # each program merges for itself, so it takes enough tiles to pay for that
                 entries = tiling.parts * self.geometry.group_size
@@ -94,8 +114,7 @@ class _Program:
             self.track("table")
 
     def merge_moments(self, runs: int, pointers: str) -> None:
-        size, floor = self.geometry.group_size, floor_of(self.spec.eps, CENTRED)
-        merge, programs = merge_of(self.geometry.statistics, runs * size, size)
+        (merge, programs), floor = self.merge_of_statistics(runs), floor_of(self.spec.eps, CENTRED)
         sizes = MomentsMerge(merge, self.update, floor, self.tiling.view.TRACKS)
         self.merge(merging.merge_moments, programs, sizes, f"table {pointers}")
 
@@ -115,15 +134,15 @@ class _Program:
             count, runs, source = summing(f"{inputs} {results} {_WRITING_DX * tiling.whole}")
             if projects:
                 self.need_table(2)
-            size, is_channel = self.geometry.group_size, spec.family == CHANNEL
+            is_channel = spec.family == CHANNEL
             parameters, first = merge_of(count * ("weight_grad" in self.forms), runs)
-            lines, others = merge_of(self.geometry.statistics * projects, tiling.parts * size, size)
+            lines, others = self.merge_of_statistics(tiling.parts, projects)
             flags = map(tl.constexpr, (2 * is_channel, self.sums_bias))
             pointers = f"statistics table weight_grad bias_grad parameter_partials={source}"
             sizes = GradientMerge(parameters, lines, *flags)
             self.merge(merging.merge_gradient, first + others, sizes, pointers)
         if spec.stages & APPLY and not tiling.whole:
-            source = "projections" if "projections" in self.forms else "table"
+            source = "projections" if "projections" in self.forms else "table" * (not spec.frozen)
             self.over_tiles(backward.write_gradient, f"{inputs} {_WRITING_DX} projections={source}")
 
     def sum_channels(self, pointers: str) -> tuple[int, int, str]:
@@ -168,7 +187,7 @@ class _Program:
         self.need_table(3)
         self.need_partials(4)
         self.over_tiles(of_tiles, f"{pointers} partials")
-        merge, programs = merge_of(self.tiling.lines, self.tiling.parts)
+        merge, programs = self.merge_of_statistics(self.tiling.parts)
         self.merge(of_partials, programs, merge, "table")
 
 

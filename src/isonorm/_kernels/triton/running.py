@@ -1,6 +1,7 @@
 """The update of running statistics."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -13,6 +14,7 @@ from .arithmetic import narrowed, ratio, widened
 from .launch import kernel
 
 WARPS = 16
+_INFINITY = tl.constexpr(math.inf)
 _BLOCK = tl.constexpr(32 * WARPS)
 _MEAN, _STD = tl.constexpr(statistics.MEAN), tl.constexpr(statistics.STD)
 _REMAINDER, _NARROW_STD = tl.constexpr(statistics.REMAINDER), tl.constexpr(statistics.NARROW_STD)
@@ -52,6 +54,7 @@ def update_running(
     var: tl.tensor,
 ) -> None:
     """It reads the count of batches, so that must change only when all channels are done."""
+    moves &= (tl.abs(mean) < _INFINITY) & (var < _INFINITY)
     if update.CUMULATIVE:
         share = 1.0 / (tl.load(data.batches) + 1).to(tl.float64)
     else:

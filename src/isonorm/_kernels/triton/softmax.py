@@ -11,7 +11,8 @@ import triton.language as tl
 from .arguments import Data, View, size
 from .arithmetic import program
 from .launch import kernel
-from .merging import Merge, blank, entries_from, read_table, results_of, summed_table
+from .merging import Merge, blank, entries_from, most_entries, read_table, results_of, summed_table
+from .terms import table_rows
 from .tiles import (
     Lines,
     Tile,
@@ -35,7 +36,7 @@ def _own_tile(
     first: tl.tensor, view: View, data: Data, WHOLE: tl.constexpr
 ) -> tuple[Lines, Tile, tl.tensor]:
     block, part = place(first, view, WHOLE)
-    lines = lines_at(view, block)
+    lines = lines_at(view, data, block)
     return lines, tile_at(view, data, lines, part), part
 
 
@@ -62,9 +63,7 @@ def _mass(view: View, powers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _given(view: View, data: Data, lines: Lines, ROW: tl.constexpr) -> tl.tensor:
-    return tl.load(
-        data.statistics + ROW * size(view.lines).to(tl.int64) + lines.line, lines.present
-    )
+    return tl.load(data.statistics + ROW * table_rows(view) + lines.statistic, lines.present)
 
 
 @kernel
@@ -119,7 +118,7 @@ def softmax_backward(first: tl.int64, view: View, data: Data) -> None:
 def merge_sums(first: tl.int64, merge: Merge, data: Data) -> None:
     row, inside = results_of(program(first), merge)
     for table in tl.static_range(2):
-        sums = summed_table(merge, data.partials, row, table)
+        sums = summed_table(merge, data, data.partials, row, table)
         tl.store(data.table + table * size(merge.results).to(tl.int64) + row, sums, inside)
 
 
@@ -142,15 +141,16 @@ def sum_masses(first: tl.int64, view: View, data: Data) -> None:
 def merge_masses(first: tl.int64, merge: Merge, data: Data) -> None:
     row, inside = results_of(program(first), merge)
     peaks, start = blank(merge) + _NOTHING, merge.entries * 0
-    while start < size(merge.entries):
+    stop = most_entries(merge, data, row)
+    while start < stop:
         peaks = tl.maximum(
-            peaks, read_table(entries_from(merge, data.partials, row, start), 0, _NOTHING)
+            peaks, read_table(entries_from(merge, data, data.partials, row, start), 0, _NOTHING)
         )
         start += merge.ENTRIES
     peak = tl.max(peaks, 0)
     masses, gaps, start = blank(merge), blank(merge), merge.entries * 0
-    while start < size(merge.entries):
-        entries = entries_from(merge, data.partials, row, start)
+    while start < stop:
+        entries = entries_from(merge, data, data.partials, row, start)
         peaks = read_table(entries, 0, _NOTHING)
         masses += read_table(entries, 1) * tl.exp((peaks - _shift(peak)).to(tl.float32)).to(
             tl.float64

@@ -79,7 +79,10 @@ def standardized(view: View, values: tl.tensor, terms: Terms) -> tl.tensor:
 
 @triton.jit
 def table_rows(view: View) -> tl.tensor:
-    return (size(view.lines) // view.SIZE).to(tl.int64)
+    if view.PACKED:
+        return size(view.samples).to(tl.int64) * (size(view.inner) // view.SIZE)
+    else:
+        return (size(view.lines) // view.SIZE).to(tl.int64)
 
 
 @triton.jit

@@ -77,7 +77,7 @@ def steps_of(view: View, part: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def lines_at(view: View, block: tl.tensor) -> Lines:
+def lines_at(view: View, data: Data, block: tl.tensor) -> Lines:
     SPAN: tl.constexpr = view.SIZE if view.GROUPED else view.LINES
     IN_SETS: tl.constexpr = view.PER_SAMPLE and not view.PER_CHANNEL
     lane, own_set = tl.arange(0, view.LINES), block * 0
@@ -102,6 +102,9 @@ def lines_at(view: View, block: tl.tensor) -> Lines:
     else:
         first = own_set.to(tl.int64) * aligned(view, view.width, view.AXIS == 1) if IN_SETS else 0
     statistic = (line // view.SIZE).to(tl.int64)
+    if view.PACKED:
+        sample = tl.minimum(tl.load(data.pieces + outer), size(view.samples) - 1)
+        statistic = (sample * inner + channel) // view.SIZE
     return Lines(line, present & (lane < SPAN), channel, statistic, outer, first)
 
 
@@ -128,7 +131,13 @@ def tile_at(view: View, data: Data, lines: Lines, step: tl.tensor) -> Tile:
         aligned(view, view.width, view.AXIS == 1),
         aligned(view, view.positions, view.AXIS == 1),
     )
-    if view.AXIS == 0:
+    if view.PACKED:
+        inner = aligned(view, view.inner, True)
+        piece, pieces = data.pieces + lines.outer, size(view.lines) // inner
+        width = tl.load(piece + 2 * pieces).to(tl.int32)
+        has_column = column < width
+        offset = ((tl.load(piece + pieces) + column) * inner)[:, None] + lines.channel
+    elif view.AXIS == 0:
         inner = aligned(view, view.inner, True)
         offset = ((lines.outer.to(tl.int64) * width + column) * inner)[:, None] + lines.channel
     elif view.POOLED:
@@ -142,6 +151,10 @@ def tile_at(view: View, data: Data, lines: Lines, step: tl.tensor) -> Tile:
     count = tl.where(lines.present, tl.minimum(width - step * view.BLOCK, view.BLOCK), 0)
     if view.FULL:
         count = tl.full([view.LINES], view.BLOCK, tl.int32)
+    if view.PACKED:
+        is_sample = tl.load(piece) < size(view.samples)
+        valid, count = valid & is_sample, tl.where(is_sample, count, 0)
+        loaded = valid
     if data.mask is not None:
         valid &= _flags(view, data, lines, column, has_column, positions)
         loaded = (
@@ -245,7 +258,7 @@ def write_to(
     pointer: tl.tensor, data: Data, tile: Tile, values: tl.tensor, PADDING: tl.constexpr = 0.0
 ) -> None:
     if pointer is not None:
-        if data.mask is not None or data.lengths is not None:
+        if data.mask is not None or data.lengths is not None or data.pieces is not None:
             values = tl.where(tile.valid, values, PADDING)
         tl.store(pointer + tile.offset, narrowed(values, pointer.dtype.element_ty), tile.inside)
 

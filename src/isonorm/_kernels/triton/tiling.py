@@ -12,6 +12,7 @@ from ..geometry import Geometry, has_plain_lengths
 from ..problem import Problem
 from .arguments import View, disguised
 from .launch import WARP
+from .pieces import most_pieces
 
 # The elements that each thread holds in registers: of one tile, or of each of several.
 _ALONE, _AMONG_SEVERAL = 32, 16
@@ -55,54 +56,68 @@ def floor_of(eps: float, rule: int) -> float:
 def tiling_of(problem: Problem) -> Tiling:
     spec, geometry, mask, forms = problem
     shape, _, outer, width, inner, channels, size, pooled = geometry[:8]
+    is_contiguous, packed_tile = not geometry.is_strided, _packed_tile(geometry)
+    if geometry.packed:  # each piece is an outer index of its own
+        outer, width = most_pieces(outer, width, packed_tile[1]), packed_tile[1]
     box = shape[2:] if "lengths" in forms else ()
     positions, is_norm = math.prod(box) if box else width, spec.family != SOFTMAX
     of_batch = spec.family == CHANNEL and spec.groups is None
     if pooled and channels:  # a line runs through all samples
         outer, width = channels, outer // channels * width
-    fine = problem.is_padded and (mask.width if inner == 1 else mask.inner) > 1
+    fine = problem.is_padded and (mask.width if is_contiguous else mask.inner) > 1
     by_line = pooled and problem.is_padded and (mask.period % outer > 0 or mask.tail > 1)
 
     vector = max(_VECTOR // forms["x"].dtype.itemsize, 1)
-    align = math.gcd(vector, positions if inner == 1 else size if size > 1 else inner)
-    if of_batch and len(shape) == 3 and inner == 1 and align < vector:
+    align = math.gcd(vector, positions if is_contiguous else size if size > 1 else inner)
+    if of_batch and len(shape) == 3 and is_contiguous and align < vector:
         align = 1  # or sequences of all lengths would compile four variants
     # An address and a flag for each element take registers too, and so do line numbers of 64 bits.
-    is_crowded = align == 1 or (fine and inner > 1) or disguised(geometry.lines) >= 2**31
+    is_crowded = align == 1 or (fine and not is_contiguous) or disguised(geometry.lines) >= 2**31
     is_crowded |= sum(name in forms for name in ("residual", *OUTPUT_STEPS)) > 2
-    is_wide = inner > 1 and is_norm  # each thread has the statistics of several lines
+    is_wide = not is_contiguous and is_norm  # each thread has the statistics of several lines
     per_thread = _AMONG_SEVERAL if spec.backward or not spec.stages & REDUCE else _ALONE
     per_thread //= 2 if is_crowded or (fine and is_norm) else 1
 
     fitted, pieces = None, 1
-    if spec.stages & REDUCE and spec.stages & APPLY and not of_batch:
+    if (
+        spec.stages & REDUCE
+        and spec.stages & APPLY
+        and not (of_batch or spec.frozen or geometry.packed)
+    ):
         fitted = _whole_tile(geometry, vector, per_thread, _MOST_THREADS // (2 if is_wide else 1))
-    if fitted and spec.family == ROW and inner == 1 and not (is_crowded or fine):
+    if fitted and spec.family == ROW and is_contiguous and not (is_crowded or fine):
         fitted, pieces, per_thread = _in_pieces(width, fitted, per_thread)
     if not fitted and is_norm:
         per_thread = _AMONG_SEVERAL // (2 if is_crowded else 1) // (2 if by_line else 1)
     elements = _THREADS_IF_SPLIT * per_thread
     lines, block = fitted or _part_tile(outer, width, inner, elements, of_batch)
+    lines, block = packed_tile if geometry.packed else (lines, block)
 
     whole, grouped = fitted is not None, fitted is not None and size > 1
     span, tiles = size if grouped else lines, -(-width // block)
-    blocks = -(-outer // span) if inner == 1 else outer * -(-inner // span)
-    if geometry.sets > 1 and spec.family == ROW and inner == 1:  # a block stays within one set
+    blocks = -(-outer // span) if is_contiguous else outer * -(-inner // span)
+    if geometry.sets > 1 and spec.family == ROW and is_contiguous:  # a block stays within one set
         blocks = geometry.sets * -(-outer // geometry.sets // span)
     steps = pieces
     if not whole and is_norm and not (spec.family == ROW and spec.backward):
         steps = _steps(tiles, size, blocks if of_batch else None)
-    parts, align = -(-tiles // steps), align if inner == 1 else math.gcd(vector, inner, span)
-    full = whole and width == block * pieces and inner == size == 1 and not fine
+    parts, align = -(-tiles // steps), align if is_contiguous else math.gcd(vector, inner, span)
+    full = whole and width == block * pieces and is_contiguous and size == 1 and not fine
 
     sizes = [outer * inner, width, inner, positions, channels or 1, blocks, blocks, steps, parts]
     sizes += mask.period, mask.heads, mask.tail, mask.width, *(1, 1, *box)[-2:]
-    sizes += geometry.sets, geometry.period
-    flags = [int(inner == 1), lines, block, full, align, size, grouped, channels is not None]
+    sizes += geometry.sets, geometry.period, geometry.outer
+    flags = [int(is_contiguous), lines, block, full, align, size, grouped, channels is not None]
     flags += of_batch, pooled, fine, by_line, len(box), bool(spec.stages & TRACK), spec.rule
     fields: list[Any] = [*map(disguised, sizes), floor_of(spec.eps, spec.rule)]
     is_stepped = spec.activation is not None or any(name in forms for name in OUTPUT_STEPS)
-    steps_after = geometry.sets > 1, is_stepped, spec.activation or "", float(spec.negative_slope)
+    steps_after = (
+        geometry.sets > 1,
+        geometry.packed,
+        is_stepped,
+        spec.activation or "",
+        float(spec.negative_slope),
+    )
     fields += (
         *map(tl.constexpr, (*flags, spec.log, spec.gaps, *steps_after)),
         (*map(tl.constexpr, range(pieces)),),
@@ -132,6 +147,13 @@ def _in_pieces(width: int, tile: tuple[int, int], each: int) -> tuple[tuple[int,
         if block >= 128 and width <= pieces * block:
             return (max(8 * _FEWEST_THREADS // block, 1), block), pieces, 8
     return tile, 1, each
+
+
+def _packed_tile(geometry: Geometry) -> tuple[int, int]:
+    """As many rows as a sample has on average, within limits, so that few lanes are idle."""
+    lines = min(power_of_two(geometry.inner), 2 * _STRIP)
+    most = _THREADS_IF_SPLIT * _AMONG_SEVERAL // 2 // lines
+    return lines, min(max(power_of_two(geometry.width // geometry.outer + 1), most // 8, 32), most)
 
 
 def _part_tile(outer: int, width: int, inner: int, size: int, of_batch: bool) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.masks import Lengths, channel_mask, checked_mask, checked_padding
-from isonorm._ops import channel, row, softmax
+from isonorm._ops import causal, channel, moments, row, softmax
 from isonorm._ops.steps import Steps, check_steps, split
 
 from ..errors import Refusal
@@ -60,12 +60,25 @@ def channel_norm(
         return function(x, zero_filled(mask), lengths, *args)
     if x.dim() > 1:
         x._padding.require_ordinary(1)
+    return _marked(x, function(plain(x), _channel_mask(x, mask, lengths), None, *args))
+
+
+def _channel_mask(x: Tensor, mask: Any, lengths: Any) -> Tensor:
     given = checked_padding(plain(x), zero_filled(mask), lengths)
-    mask = _joint_mask(x, channel_mask(plain(x), *given))
-    return _marked(x, function(plain(x), mask, None, *args))
+    return _joint_mask(x, channel_mask(plain(x), *given))
 
 
-@rule(channel.instance_norm, channel.group_norm)
+@rule(moments.moments)
+def channel_moments(function: Function, x: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
+    if not isinstance(x, PaddedTensor):
+        return function(x, zero_filled(mask), lengths, *args)
+    for d in range(min(x.dim(), 2)):
+        if d in x._padding.padded or (d == 0) != has_batch(x._padding.dims[d]):
+            raise Refusal("moments need the samples on dimension 0, and unpadded channels on 1")
+    return function(plain(x), _channel_mask(x, mask, lengths), None, *args)
+
+
+@rule(channel.instance_norm, channel.group_norm, channel.given_norm, causal.group_norm)
 def per_sample_norm(function: Function, x: Tensor, mask: Any, lengths: Any, *args: Any) -> Tensor:
     """As `channel_norm`, where each index of the first dimension has its own statistics."""
     x, args = _with_plain_steps(x, args)

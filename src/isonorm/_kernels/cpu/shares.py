@@ -1,0 +1,79 @@
+"""A worker's share of a strided task, which in a packed batch is a sample.
+
+Packed samples are shared out by their rows, so that a long one is cut among the workers. Its parts
+are summed in a first round, and merged and written in a second, which `resumes`. A sample of one
+part needs only the first.
+"""
+
+from typing import Any, NamedTuple
+
+from .compiler import inline
+from .tasks import ADD, PARTIAL_ROWS, SUM, Task, columns_of, parts_of, share, strided_task, tasks_of
+
+_OVERHEAD = 8  # a sample costs about as much as so many more rows
+
+
+class Share(NamedTuple):
+    own: range  # the parts that this worker takes
+    parts: int
+    rows: int
+    stages: int
+
+
+@inline
+def _cost_before(a: Any, sample: int) -> int:
+    return a.offsets[sample] + _OVERHEAD * sample
+
+
+@inline
+def _samples_before(a: Any, cost: int) -> int:
+    """How many start before so much work is done."""
+    low, high = 0, a.outer
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if _cost_before(a, middle) < cost else (low, middle)
+    return low
+
+
+@inline
+def strided_tasks(a: Any, worker: int) -> range:
+    if not a.packed:
+        return tasks_of(a, worker)
+    work = share(a, worker, _cost_before(a, a.outer))
+    return range(max(_samples_before(a, work.start) - 1, 0), _samples_before(a, work.stop))
+
+
+@inline
+def share_of(a: Any, worker: int, number: int) -> tuple[Task, Share]:
+    if not a.packed:
+        return strided_task(a, worker, number), Share(
+            parts_of(a, worker), a.parts, a.width, a.stages
+        )
+    work, start = share(a, worker, _cost_before(a, a.outer)), _cost_before(a, number)
+    rows, size = a.offsets[number + 1] - a.offsets[number], a.part_width
+    parts = max(rows // size, 1)
+    first = min((max(work.start - start, 0) + size - 1) // size, parts)
+    stop = min((max(work.stop - start, 0) + size - 1) // size, parts)
+    slot, stages = worker, 0 if a.resumes else a.stages
+    if parts > 1:  # each part has `size` rows or more, so no other sample's can have these slots
+        slot = a.workers + a.offsets[number] // size
+        stages = a.stages & (ADD | SUM) if a.stages & SUM else a.stages
+    partials = a.partials + slot * a.lines * PARTIAL_ROWS * a.pitch
+    task = Task(number, 0, a.batch, number * a.batch, partials, first == 0)
+    return task, Share(range(first, stop), parts, rows, stages if first < stop else 0)
+
+
+@inline
+def rows_of(a: Any, work: Share, part: int) -> range:
+    if not a.packed:
+        return columns_of(a, part)
+    stop = work.rows if part + 1 == work.parts else (part + 1) * a.part_width
+    return range(part * a.part_width, stop)
+
+
+@inline
+def padding_of(a: Any, worker: int) -> range:
+    """A worker's share of the elements past the last offset."""
+    start = a.offsets[a.outer] * a.inner
+    own = share(a, worker, 0 if a.resumes else a.width * a.inner - start)
+    return range(start + own.start, start + own.stop)

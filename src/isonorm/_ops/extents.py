@@ -1,0 +1,74 @@
+"""Check where a call's valid data is, by a mask, lengths or offsets, and its fused steps."""
+
+from typing import Any
+
+from torch import Tensor
+
+from isonorm._core.errors import ArgumentError
+from isonorm._core.masks import checked_padding
+from isonorm._core.offsets import Packed, Segments, checked_offsets, within
+from isonorm._core.spec import CHANNEL, ROW, Operands, Spec, packed_dim, replaced
+from isonorm._core.statistics import CENTRED, RMS
+from isonorm._core.values import Require, require
+
+from .steps import Steps, check_steps
+
+
+def implied_dims(spec: Spec) -> tuple[int, ...]:
+    """Those that a mask may lack."""
+    if spec.family == CHANNEL:
+        return (1,)
+    return spec.dims if spec.family == ROW and spec.rule in (CENTRED, RMS) else ()
+
+
+def checked_extent(
+    spec: Spec, operands: Operands, steps: Steps | None, given: Tensor, require: Require = require
+) -> tuple[Operands, Steps | None]:
+    """`given` is the input as the caller gave it."""
+    x, mask, lengths, *others = operands
+    if isinstance(mask, Packed):
+        operands, steps = _checked_packing(spec, operands, steps, require)
+    elif mask is not None or lengths is not None:
+        padding = checked_padding(x, mask, lengths, implied_dims(spec), require)
+        operands = Operands(x, *padding, *others)
+    if steps is not None:
+        check_steps(steps, given)
+    return operands, steps
+
+
+def _checked_packing(
+    spec: Spec, operands: Any, steps: Steps | None, require: Require
+) -> tuple[Operands, Steps | None]:
+    x, (offsets, mask), dim = operands.x, operands.mask, packed_dim(spec)
+    if mask is not None or operands.lengths is not None:
+        raise ArgumentError("give one of mask, lengths and offsets: got two. Drop one of them.")
+    if spec.family == CHANNEL and x.dim() != 2:
+        raise ArgumentError(
+            f"with offsets the input must be (total, C): got shape {tuple(x.shape)}. "
+            "For a padded batch, pass lengths."
+        )
+    offsets = checked_offsets(offsets, x, dim, require)
+    if steps is not None:
+        steps = by_position(steps, offsets, x)
+    if spec.family == CHANNEL and spec.groups is None:  # samples make no difference to a batch norm
+        return replaced(operands, mask=within(offsets, x, dim)), steps
+    return replaced(operands, mask=None, offsets=offsets), steps
+
+
+def by_position(steps: Steps, offsets: Tensor, x: Tensor) -> Steps:
+    """With a scale and a shift for each position of a packed input, from those of each sample."""
+    samples = offsets.shape[0] - 1
+
+    def spread(name: str, operand: Any) -> Any:
+        if not isinstance(operand, Tensor) or operand.dim() != x.dim() or operand.shape[0] == 1:
+            return operand
+        if operand.shape[0] != samples or operand.device != x.device:
+            raise ArgumentError(
+                f"{name} of a packed batch must have a row for each of its {samples} samples, or "
+                f"one for all, on {x.device}: got shape {tuple(operand.shape)} on {operand.device}."
+            )
+        wide = operand.float() if operand.dtype.itemsize < 4 else operand  # for its gradient's sum
+        return Segments(offsets, x.shape[0]).spread(wide)
+
+    scale, shift = spread("scale", steps.scale), spread("shift", steps.shift)
+    return Steps(steps.residual, scale, shift, steps.gate, steps.options)
