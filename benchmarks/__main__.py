@@ -12,6 +12,8 @@ SUITES = (
     "layers",
     "fused",
     "masked",
+    "packed",
+    "causal",
     "bfloat16",
     "awkward",
     "onnx_runtime",

@@ -18,6 +18,7 @@ SHARED = {
         "derivatives",
         "fused_steps",
         "packed",
+        "running_statistics",
         "moments",
         "causal",
         "huge",

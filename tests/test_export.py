@@ -45,6 +45,15 @@ def test_options_are_exported_around_torchs_operator():
     assert_close(torch.export.export(block, (x,)).module()(x), wanted)
 
 
+@pytest.mark.parametrize("has_stream", [False, True])
+def test_a_narrow_layer_keeps_what_is_float32(has_stream):
+    layer = isonorm.LayerNorm(8, weight_offset=1.0, dtype=torch.float16)
+    x, steps = torch.randn(3, 8).half(), {"residual": torch.randn(3, 8) + 1e5} if has_stream else {}
+    with isonorm.use_backend("reference"):
+        wanted = layer(x, **steps)
+    assert_close(torch.export.export(layer, (x,), steps).module()(x, **steps), wanted)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_onnx_has_one_node_for_a_layer_norm_and_none_for_a_folded_batch_norm():
     model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.LayerNorm(7))

@@ -94,7 +94,7 @@ def test_a_subclass_keeps_attributes_of_the_same_names(reference):
 
 def test_the_transformers_fast_path_does_not_skip_an_option(reference):
     block = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
-    block.norm1 = isonorm.LayerNorm(8, activation="tanh")
+    block.norm1 = isonorm.LayerNorm(8, activation="tanh", dim=-1)
     block.norm2 = isonorm.LayerNorm(8, weight_offset=1.0)
     encoder, x = nn.TransformerEncoder(block, 2).eval(), torch.randn(2, 5, 8)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
@@ -170,6 +170,19 @@ def test_only_the_operands_are_saved(steps, whole):
     assert sizes.count(SHAPE) == whole
 
 
+@pytest.mark.parametrize("name", ["group", "layer"])
+def test_no_two_gradients_share_memory(name):
+    operands = leaves(operands_for(name, torch.randn(SHAPE), {"shift": "shared"}))
+    with isonorm.use_backend("fallback"):
+        CALLS[name](**operands).sum().backward()
+    assert len({t.grad.untyped_storage().data_ptr() for t in operands.values()}) == len(operands)
+
+
+def test_a_leaky_relus_slope_may_be_symbolic(reference):
+    layer, x = isonorm.LayerNorm(8, activation=nn.LeakyReLU(0.2)), torch.randn(3, 8)
+    assert_close(torch.compile(layer, backend="eager", dynamic=True, fullgraph=True)(x), layer(x))
+
+
 def second_derivatives(function, operands):
     tensors = [t for t in operands.values() if t is not None]
     y, h = function(operands)
@@ -236,6 +249,8 @@ def test_autocast_mixes_dtypes():
         x = linear(stream)
         y, h = ours.rms_norm(x, (8,), residual=stream, return_residual=True)
         gated = ours.layer_norm(stream, (8,), gate=x, scale=x[:1], activation="silu")
+        for _ in range(2):
+            assert_close(ours.rms_norm(stream, (8,), residual=x, return_residual=True)[1], h)
     assert_close(h, x + stream)
     assert_close(y, F.rms_norm(h, (8,)).bfloat16())
     assert_close(gated, F.layer_norm(stream, (8,)) * x[:1].float() * F.silu(x.float()))

@@ -20,6 +20,7 @@ from .support.guards import SIDES, guarded
 from .support.inputs import threads
 from .support.norms import BY_NAME, NORMS, each
 from .support.oracle import BOUNDS, assert_within, check
+from .support.packing import mask_for, packed
 from .support.random_cases import Case
 from .support.ranks import leaf, on_ranks
 from .support.steps import CALLS, check_steps, operands_for
@@ -56,6 +57,19 @@ def check_random_call(norm, seed):
 @each_seed
 def test_norms(norm, seed):
     check_random_call(norm, seed)
+
+
+@pytest.mark.parametrize("name", ["instance", "group", "softmax", "log-softmax"])
+@each_seed
+def test_packed_batches(name, seed):
+    case = Case(name, seed)
+    channels = case.pick([2, 6, 16, 34, 130])
+    longest = int(case.elements) // channels + 1
+    lengths = [
+        case.pick([0, 1, 3, case.random.randint(0, longest)]) for _ in range(case.pick([1, 4, 9]))
+    ]
+    mask, norm = mask_for(lengths), packed(BY_NAME[name], lengths, case.pick([0, 1, 40]))
+    run_guarded(case, check, norm, torch.randn(len(lengths), channels, mask.shape[-1]) + 50, mask)
 
 
 @pytest.mark.slow

@@ -12,20 +12,10 @@ from isonorm import functional as ours
 from .support.inputs import threads
 from .support.norms import BY_NAME, CHANNEL_NORMS, SOFTMAXES, each
 from .support.oracle import check
-from .support.packing import mask_for, offsets_for, packing
+from .support.packing import mask_for, offsets_for, packed, packing
 from .support.steps import CALLS, check_steps, operands_for
 
 LENGTHS = [0, 5, 1, 0, 0, 37, 2, 0]
-
-
-def packed(norm, lengths, spare=3):
-    def call(x, weight, bias, offsets):
-        if norm.denominator is None:
-            return getattr(ours, norm.name.replace("-", "_"))(x, 0, offsets=offsets)
-        return CALLS[norm.name](x, weight=weight, bias=bias, offsets=offsets)
-
-    padded = packing(call, lengths, spare, norm.fill)
-    return norm._replace(call=lambda x, w, b, m: padded(x, weight=w, bias=b))
 
 
 def check_packed(norm, lengths, channels, mean=0.0, dtype=torch.float32, spare=3):
@@ -161,3 +151,19 @@ def test_jagged_tensors_with_fused_steps(backend, is_channel):
         stream = sample + sample.cos()
         wanted = F.instance_norm(stream.T[None])[0].T if is_channel else F.layer_norm(stream, (4,))
         assert_close((y[index], h[index]), (wanted * scale[index], stream))
+
+
+@pytest.mark.parametrize("name", ["group", "softmax"])
+def test_a_samples_bits_depend_on_neither_its_batch_nor_the_threads(name):
+    def call(x, offsets):
+        return (
+            ours.softmax(x, 0, offsets=offsets)
+            if name == "softmax"
+            else CALLS[name](x, offsets=offsets)
+        )
+
+    lengths = [7, 5000, 0, 40]
+    x = torch.randn(sum(lengths), 64)
+    with threads(3):
+        together = call(x, offsets_for(lengths))
+    assert torch.equal(together, torch.cat([call(t, [0, len(t)]) for t in x.split(lengths)]))

@@ -7,14 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import isonorm
-from isonorm.distributed import sync_batch_norm, sync_group_norm
+from isonorm import functional
+from isonorm.distributed import sync_batch_norm, sync_group_norm, sync_moments
 
 from ..support import steps
 from ..support.inputs import each_dtype, each_layout, laid_out, make_mask
 from ..support.norms import BY_NAME
 from ..support.oracle import BOUNDS, assert_within
+from ..support.packing import offsets_for
 from ..support.ranks import (
     assert_near,
     expect_collectives,
@@ -258,3 +261,50 @@ def test_a_bad_operand_on_one_rank_stops_all(rank, size):
     x = torch.randn(2, 4, 5)
     with pytest.raises((ValueError, RuntimeError), match="gate must have the input's shape"):
         sync_group_norm(x, 2, gate=x[rank:])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["batch", "group", "moments"])
+@pytest.mark.parametrize("order", [1, 2])
+def test_packed_batches(rank, size, name, order):
+    """Each rank has a piece of each sample, and some pieces are empty."""
+    lengths = [[3, 0, 0, 5], [4, 6, 0, 0]]
+    pieces = [leaf(torch.randn(sum(own), 4) + 10) for own in lengths]
+    x, offsets = leaf(pieces[rank]), offsets_for(lengths[rank])
+    with expect_collectives(1):
+        if name == "batch":
+            y = sync_batch_norm(x, None, None, training=True, offsets=offsets)
+        elif name == "group":
+            y = sync_group_norm(x, 2, offsets=offsets)
+        else:
+            merged = sync_moments(functional.moments(x, 2, offsets=offsets))
+            y = functional.group_norm(x, 2, offsets=offsets, moments=merged)
+
+    samples = torch.cat([torch.arange(4).repeat_interleave(torch.tensor(own)) for own in lengths])
+    rows, wanted = torch.cat(pieces).double(), torch.zeros(len(samples), 4, dtype=torch.float64)
+    for own in [samples >= 0] if name == "batch" else [samples == n for n in (0, 1, 3)]:
+        groups = 4 if name == "batch" else 2
+        wanted = wanted.index_put((own,), nn.functional.group_norm(rows[own].T[None], groups)[0].T)
+    steps.assert_near("the output", y, wanted.split(list(map(sum, lengths)))[rank])
+    for output, inputs in (y, [x]), (wanted, pieces):
+        loss = output.sin().sum()
+        if order == 2:
+            loss = torch.cat(torch.autograd.grad(loss, inputs, create_graph=True)).square().sum()
+        loss.backward()
+    steps.assert_near("the gradient", x.grad, pieces[rank].grad.double())
+
+
+@on_ranks(2)
+def test_bad_offsets_on_one_rank_stop_all(rank, size):
+    with pytest.raises((ValueError, RuntimeError), match="offsets must never fall"):
+        sync_group_norm(torch.randn(6, 4), 2, offsets=[0, 4, 6 - 3 * rank])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_running_statistics_with_a_checkpoint_and_an_overflow(rank, size, reentrant):
+    ours, theirs, x = isonorm.SyncBatchNorm(4), nn.BatchNorm1d(4), torch.randn(2, 3, 4, 5)
+    theirs(x.flatten(0, 1))
+    theirs.running_mean[0], theirs.running_var[0], x[1, 0, 0, 0] = 0.0, 1.0, torch.inf
+    checkpoint(ours, leaf(x[rank]), use_reentrant=reentrant).sum().backward()
+    assert_close(ours.state_dict(), theirs.state_dict())

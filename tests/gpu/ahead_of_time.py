@@ -76,7 +76,7 @@ def forward(spec, x, **operands):
 
 def backward(spec, x, weight=None, grad=None, **operands):
     if spec.family != SOFTMAX:
-        operands["statistics"] = empty(*table_shape(spec, x.shape, F32))
+        operands.setdefault("statistics", empty(*table_shape(spec, x.shape, F32)))
     spec = spec._replace(backward=True, parameter_grads=None if weight is None else weight.dtype)
     run(spec, Operands(x, weight=weight, grad=x if grad is None else grad, **operands), TRITON)
 
@@ -189,6 +189,16 @@ def run_fused(thorough):
     for activation in ACTIVATIONS if thorough else ():
         spec = Spec(CHANNEL, groups=64, activation=activation, negative_slope=0.01)
         run_steps(spec, x, empty(64), lengths=empty(4, dtype=torch.int64))
+
+
+def run_packed(thorough):
+    offsets, sizes = empty(257, dtype=torch.int64), (8, 128, 7) if thorough else (128,)
+    for channels, total in itertools.product(sizes, (6000, 200_000) if thorough else (6000,)):
+        x, weight = empty(total, channels, dtype=BF16), empty(channels)
+        spec = Spec(CHANNEL, groups=channels, eps=1e-5)
+        backward(spec, x, weight, offsets=offsets, statistics=forward(spec, x, offsets=offsets))
+        for direction in forward, backward:
+            direction(Spec(SOFTMAX, (0,)), x, offsets=offsets)
 
 
 def run_steps(spec, x, weight, residual=None, **operands):
@@ -316,6 +326,8 @@ def main():
         run_loss()
         case.update(case="fused")
         run_fused(options.thorough)
+        case.update(case="packed")
+        run_packed(options.thorough)
         chosen = settings(options.target, options.thorough)
         for setting, strided in itertools.product(chosen, (False, True)):
             case.update(case=repr(setting), aligned=setting[2])

@@ -3,6 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from isonorm import functional as ours
+
+from .steps import CALLS
+
 
 def mask_for(lengths):
     return torch.arange(max(*lengths, 1)) < torch.tensor(lengths).view(-1, 1, 1)
@@ -36,3 +40,15 @@ def packing(call, lengths, spare=3, fill=0.0):
         return tuple(unpack(t, x) for t in result) if type(result) is tuple else unpack(result, x)
 
     return padded
+
+
+def packed(norm, lengths, spare=3):
+    """An entry of the table of norms, run on a packed batch."""
+
+    def call(x, weight, bias, offsets):
+        if norm.denominator is None:
+            return getattr(ours, norm.name.replace("-", "_"))(x, 0, offsets=offsets)
+        return CALLS[norm.name](x, weight=weight, bias=bias, offsets=offsets)
+
+    padded = packing(call, lengths, spare, norm.fill)
+    return norm._replace(call=lambda x, w, b, m: padded(x, weight=w, bias=b))

@@ -102,7 +102,7 @@ class Broadcast:
         dots, sums, grads = dots.view(self._shape), sums.view(self._shape), {}
         scale = given["scale"] if "scale" in self._folded else None
         if "shift" in self._folded and "shift" in self._step_grads:
-            grads["shift_grad"] = sums
+            grads["shift_grad"] = sums.clone()  # or it might share its memory with the bias's
         if scale is not None and "scale" in self._step_grads:
             weight, bias = self._parameters(given)
             grad = self._times(dots, weight)

@@ -1,6 +1,5 @@
 """Layer, RMS and L2 norm. Constructors, parameters and state dicts are torch's."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ class _RowNorm(Layer):
 
     def _take_row_options(self, activation: Activation, dim: int | None, offset: float) -> None:
         offset = row.checked_weight_offset(offset, self.weight is not None)
-        dim = None if dim is None else operator.index(dim)
+        row.check_first_dim(dim)
         self._take_options(activation=activation, dim=dim, weight_offset=offset or None)
         if self._option_names:
             self.register_forward_pre_hook(_no_fast_path)

@@ -20,7 +20,7 @@ from isonorm._kernels.cache import Variants, arranger, picker, remember, variant
 from .autograd import Step, as_op, returned, step_for
 from .extents import checked_extent, implied_dims
 from .routing import chosen, renamed, route_for
-from .steps import around_torch, finish, needs_finishing, split, with_steps
+from .steps import Steps, around_torch, finish, mixes_dtypes, needs_finishing, split, with_steps
 
 # What the checks make of a call. Its mask or lengths are still as the user gave them.
 Call: TypeAlias = tuple[Spec, Operands]
@@ -76,7 +76,7 @@ def _entry_point(
         own, steps = split(args)
         checked = check(*own)
         if not isinstance(checked, tuple):
-            return checked(args[0]) if steps is None else around_torch(checked, args[0], steps)
+            return checked(args[0]) if steps is None else _left_to_torch(call, checked, steps, args)
         spec, given = checked
         operands, steps = checked_extent(spec, given, steps, args[0])
         if steps is not None:
@@ -86,7 +86,9 @@ def _entry_point(
         if variants is None or isinstance(given.mask, Packed) or _holds_tensor(own[count:]):
             return execute(spec, operands)
 
-        if not all(map(is_, given, as_operands((*own, None)))):
+        if not all(map(is_, given, as_operands((*own, None)))) or (
+            steps is not None and steps.residual is not args[-5]
+        ):
             return execute(spec, operands)
         is_checked = given.lengths is None and operands.mask is given.mask
         checking = None if is_checked else _padding_check(spec, args, count)
@@ -106,6 +108,14 @@ def execute(spec: Spec, operands: Operands, keep: Callable[[Step], None] | None 
     if keep is not None:
         keep(step)
     return step(tuple(t for t in operands if t is not None))[0]
+
+
+def _left_to_torch(call: Callable[..., Any], norm: Torchs, steps: Steps, args: Any) -> Any:
+    """torch's function has one dtype, so a mask of ones takes a call with two to the reference."""
+    x, mask, *others = args
+    if mask is None and mixes_dtypes(steps, x):
+        return call(x, x.new_ones([1] * x.dim(), dtype=torch.bool), *others)
+    return around_torch(norm, x, steps)
 
 
 def _keep(variants: Variants, args: tuple[Any, ...], checking: Any, step: Step) -> None:

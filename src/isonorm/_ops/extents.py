@@ -11,7 +11,7 @@ from isonorm._core.spec import CHANNEL, ROW, Operands, Spec, packed_dim, replace
 from isonorm._core.statistics import CENTRED, RMS
 from isonorm._core.values import Require, require
 
-from .steps import Steps, check_steps
+from .steps import Steps, checked_steps
 
 
 def implied_dims(spec: Spec) -> tuple[int, ...]:
@@ -32,7 +32,7 @@ def checked_extent(
         padding = checked_padding(x, mask, lengths, implied_dims(spec), require)
         operands = Operands(x, *padding, *others)
     if steps is not None:
-        check_steps(steps, given)
+        steps = checked_steps(steps, given)
     return operands, steps
 
 

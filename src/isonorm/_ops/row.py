@@ -44,7 +44,8 @@ def layer_norm(
     weight_offset: float,
 ) -> Call | Torchs:
     def torchs(x: Tensor, shape: list[int], weight: Tensor | None) -> Tensor:
-        return F.layer_norm(x, shape, weight, bias, eps)
+        is_widened = bias is not None and weight_offset != 0 and weight is not None
+        return F.layer_norm(x, shape, weight, bias.to(x.dtype) if is_widened else bias, eps)  # type: ignore[union-attr]
 
     if only_torch_takes(x, mask):
         return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
@@ -97,7 +98,7 @@ def _left_to(
         if weight is not None and offset != 0:
             wide = weight.to(computed_dtype(weight.dtype)) + offset
             return _left_to(norm, wide, sizes, dim, 0)(x.to(wide.dtype)).to(x.dtype)
-        if dim is None:
+        if dim is None or axis(dim, x.dim()) == x.dim() - len(sizes):
             return norm(x, sizes, weight)
         dims, last = normalized_dims(x, sizes, dim)[0], tuple(range(-len(sizes), 0))
         return norm(x.movedim(dims, last), sizes, weight).movedim(last, dims)
@@ -139,11 +140,16 @@ def checked_eps_mode(eps_mode: str) -> int:
 
 
 def checked_weight_offset(offset: float, has_weight: bool) -> float:
-    if isinstance(offset, Tensor) or offset is None:
+    if isinstance(offset, Tensor | str) or offset is None:
         raise TypeError(f"weight_offset must be a number: got {offset!r}.")
     if not -math.inf < offset < math.inf:
         raise ArgumentError(f"weight_offset must be a finite number: got {offset}.")
     return float(offset) if offset != 0 and has_weight else 0
+
+
+def check_first_dim(dim: int | None) -> None:
+    if isinstance(dim, tuple | list | float | str):
+        raise TypeError(f"dim must be the first normalized dimension, or None: got {dim!r}.")
 
 
 def normalized_dims(
@@ -154,6 +160,7 @@ def normalized_dims(
     if type(shape) is not tuple:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
     sizes = x.shape
+    check_first_dim(dim)
     first = len(sizes) - len(shape) if dim is None else axis(dim, len(sizes))
     if not shape or first < 0 or sizes[first : first + len(shape)] != shape:
         which = "last sizes" if dim is None else f"sizes from dim={dim} on"

@@ -65,7 +65,7 @@ def _options_of(return_residual: bool, activation: Any) -> Options:
     if activation is None or isinstance(activation, str):
         slope = _NEGATIVE_SLOPE if activation == "leaky_relu" else 0
         return Options(return_residual, activation, slope)
-    if type(activation) is nn.LeakyReLU and math.isfinite(activation.negative_slope):
+    if type(activation) is nn.LeakyReLU and -math.inf < activation.negative_slope < math.inf:
         return Options(return_residual, "leaky_relu", float(activation.negative_slope))
     if type(activation) is nn.GELU and activation.approximate == "tanh":
         return Options(return_residual, "gelu_tanh")
@@ -98,7 +98,7 @@ def check_activation(activation: Any) -> None:
         )
 
 
-def check_steps(steps: Steps, x: Tensor) -> None:
+def checked_steps(steps: Steps, x: Tensor) -> Steps:
     """`x` is the input as the caller gave it."""
     check_activation(steps.options.activation)
     check_activation(steps.options.unfused)
@@ -113,11 +113,15 @@ def check_steps(steps: Steps, x: Tensor) -> None:
         ):
             continue
         rule = ", where any size may be 1" if may_broadcast else ""
-        fix = "Add the missing dimensions, as in scale[:, :, None]." if rule else "Expand it."
+        is_short = may_broadcast and operand.dim() < x.dim()
+        fix = f" Add the missing dimensions, as in {name}[:, :, None]." if is_short else ""
         raise ArgumentError(
             f"{name} must have the input's shape {tuple(x.shape)}{rule}: got "
-            f"{tuple(operand.shape)}. {fix}"
+            f"{tuple(operand.shape)}.{fix}"
         )
+    if steps.residual is not None and _is_from_autocast(steps.residual, x):
+        return Steps(steps.residual.float(), *steps[1:])  # or the sum would lose the input's bits
+    return steps
 
 
 def _is_from_autocast(operand: Any, x: Tensor) -> bool:
@@ -164,9 +168,13 @@ def finish(result: Any, operands: Operands, steps: Steps) -> Any:
     return y, select(mask, operands.x) if stream is None else stream
 
 
+def mixes_dtypes(steps: Steps, x: Tensor) -> bool:
+    return not x.is_nested and any(isinstance(t, Tensor) and t.dtype != x.dtype for t in steps[:4])
+
+
 def around_torch(norm: Callable[[Tensor], Tensor], x: Tensor, steps: Steps) -> Any:
     """The steps as plain operations, around one of torch's own functions."""
-    check_steps(steps, x)
+    steps = checked_steps(steps, x)
     spec, operands = with_steps(Spec(ROW), Operands(x), steps)
     stream = x if steps.residual is None else (x + steps.residual).to(steps.residual.dtype)
     y = reference.output(spec, operands, norm(stream.to(x.dtype)), None)

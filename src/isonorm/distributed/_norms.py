@@ -216,7 +216,11 @@ def _local_moments(
             stream = reference.steps.stream_of(
                 operands.x, steps.residual, valid_mask(spec, operands)
             )
-            operands = replaced(operands, x=stream, residual=None)
+            operands = replaced(
+                operands,
+                x=stream.to(torch.promote_types(stream.dtype, operands.x.dtype)),
+                residual=None,
+            )
     chosen = route_for(spec, replaced(operands, running_mean=None, running_var=None, batches=None))
     return spec, operands, steps, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
 
@@ -249,7 +253,7 @@ def _normalized(
     y = _Norm.apply((spec, chosen, group), *tensors)
     if steps is None:
         return y
-    stream = None if steps.residual is None else operands.x
+    stream = None if steps.residual is None else operands.x.to(steps.residual.dtype)
     return finish((y.to(x.dtype), stream), operands, steps)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isonorm._core.masks import Lengths, channel_mask, checked_mask, checked_padding
 from isonorm._ops import causal, channel, moments, row, softmax
-from isonorm._ops.steps import Steps, check_steps, split
+from isonorm._ops.steps import Steps, checked_steps, split
 
 from ..errors import Refusal
 from ..padding import Padding, has_batch
@@ -38,7 +38,7 @@ def _with_plain_steps(x: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, tuple[A
         return x, args
     operands = [t for t in (x, *steps) if isinstance(t, Tensor)]
     steps = Steps(*map(plain, steps))  # type: ignore[arg-type]
-    check_steps(steps, plain(x))
+    checked_steps(steps, plain(x))
     if any(isinstance(t, PaddedTensor) for t in operands):
         x = wrap(plain(x), broadcast(operands))
     return x, (*own, *steps)

@@ -1,0 +1,49 @@
+"""Running statistics survive a batch that overflows, and count a checkpointed step once."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import isonorm
+
+each_kind = pytest.mark.parametrize("kind", ["BatchNorm1d", "InstanceNorm1d"])
+
+
+def layers(kind):
+    return [
+        getattr(library, kind)(4, affine=True, track_running_stats=True)
+        for library in (isonorm, nn)
+    ]
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.compiles)]
+)
+def test_a_channel_that_is_not_finite_keeps_its_buffers(backend, kind, dtype):
+    (ours, theirs), x = layers(kind), (torch.randn(3, 4, 9) + 2).to(dtype)
+    theirs(x.float())
+    theirs.running_mean[:2], theirs.running_var[:2] = 0.0, 1.0
+    x[1, 0, 5], x[2, 1, 0] = torch.inf, torch.nan
+    assert ours(x).isfinite().all(2).all(0).tolist() == [False, False, True, True]
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_batch_of_nothing_but_nan_is_counted(backend):
+    layer = isonorm.BatchNorm1d(4)
+    layer(torch.full((3, 4, 9), torch.nan))
+    assert_close(
+        layer.state_dict(),
+        nn.BatchNorm1d(4).state_dict() | {"num_batches_tracked": torch.tensor(1)},
+    )
+
+
+@each_kind
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_step_updates_once(backend, kind, reentrant):
+    (ours, theirs), x = layers(kind), torch.randn(3, 4, 9, requires_grad=True)
+    checkpoint(lambda x: ours(x).sin(), x, use_reentrant=reentrant).sum().backward()
+    assert_close(x.grad, torch.autograd.grad(theirs(x).sin().sum(), x)[0])
+    assert_close(ours.state_dict(), theirs.state_dict())
