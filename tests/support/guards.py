@@ -56,8 +56,8 @@ def guarded(sides=SIDES):
     """Guard every launch in the block. The results are those of the last of `sides`."""
     counts = []
 
-    def guarded_launcher(names, scratch, rounds):
-        launch = launcher([*names, *scratch], {}, rounds)
+    def guarded_launcher(names, scratch, aliases, rounds):
+        launch = launcher([*names, *scratch], {}, aliases, rounds)
 
         def guarded_launch(tensors):
             tensors = *tensors, *(torch.zeros(size, dtype=torch.uint8) for size in scratch.values())

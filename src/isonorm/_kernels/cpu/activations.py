@@ -54,5 +54,5 @@ def activated(a: Any, z: Any, g: Any) -> tuple[Any, Any]:
     if a.tanh:
         less = expm1(magnitude(z) * -2.0)
         negative = less / (less + 2.0)
-        return choose(z < 0.0, negative, 0.0 - negative), g * (1.0 - negative * negative)
+        return choose(z < 0.0, negative, 0.0 - negative), g * (_sigmoid(z * 2.0)[1] * 4.0)
     return z, g
