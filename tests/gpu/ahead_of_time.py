@@ -38,7 +38,7 @@ from isonorm._core.spec import (
 from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS
 from isonorm._kernels.triton import tiles
 from isonorm._ops import stages
-from isonorm._ops.autograd import run
+from isonorm._ops.backward import run
 from isonorm._ops.routing import Route
 from isonorm.distributed._exchange import Exchange
 from isonorm.distributed._fused_loss import FusedLoss, Options

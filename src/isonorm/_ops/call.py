@@ -73,26 +73,26 @@ def _entry_point(
 
         if is_jagged(args[0]) and (result := on_jagged(call, *args)) is not None:
             return result
-        own, steps = split(args)
+        return checking_call(args, variants)
+
+    def checking_call(args: tuple[Any, ...], variants: Variants | None) -> Any:
+        own, given_steps = split(args)
         checked = check(*own)
         if not isinstance(checked, tuple):
-            return checked(args[0]) if steps is None else _left_to_torch(call, checked, steps, args)
+            return _left_to_torch(call, checked, given_steps, args)
         spec, given = checked
-        operands, steps = checked_extent(spec, given, steps, args[0])
+        operands, steps = checked_extent(spec, given, given_steps, args[0])
         if steps is not None:
             spec, operands = with_steps(spec, operands, steps)
-        if steps is not None and needs_finishing(steps):
-            return finish(execute(spec, operands), operands, steps)
-        if variants is None or isinstance(given.mask, Packed) or _holds_tensor(own[count:]):
+            if needs_finishing(steps):
+                return finish(execute(spec, operands), operands, steps)
+        if variants is None or steps is not given_steps or isinstance(given.mask, Packed):
             return execute(spec, operands)
-
-        if not all(map(is_, given, as_operands((*own, None)))) or (
-            steps is not None and steps.residual is not args[-5]
-        ):
+        if _holds_tensor(own[count:]) or not all(map(is_, given, as_operands((*own, None)))):
             return execute(spec, operands)
         is_checked = given.lengths is None and operands.mask is given.mask
         checking = None if is_checked else _padding_check(spec, args, count)
-        return execute(spec, operands, functools.partial(_keep, variants, args, checking))
+        return execute(spec, operands, lambda step: remember(variants, args, (step, checking)))
 
     return renamed(call)
 
@@ -110,16 +110,14 @@ def execute(spec: Spec, operands: Operands, keep: Callable[[Step], None] | None 
     return step(tuple(t for t in operands if t is not None))[0]
 
 
-def _left_to_torch(call: Callable[..., Any], norm: Torchs, steps: Steps, args: Any) -> Any:
+def _left_to_torch(call: Callable[..., Any], norm: Torchs, steps: Steps | None, args: Any) -> Any:
     """torch's function has one dtype, so a mask of ones takes a call with two to the reference."""
     x, mask, *others = args
+    if steps is None:
+        return norm(x)
     if mask is None and mixes_dtypes(steps, x):
         return call(x, x.new_ones([1] * x.dim(), dtype=torch.bool), *others)
     return around_torch(norm, x, steps)
-
-
-def _keep(variants: Variants, args: tuple[Any, ...], checking: Any, step: Step) -> None:
-    remember(variants, args, (step, checking))
 
 
 def _holds_tensor(value: Any) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from isonorm import _reference as reference
 from isonorm._core.spec import APPLY, RECORD, REDUCE, Operands, Spec, parameter_shape, replaced
 
-from .autograd import backward_route, differentiate, run
+from .backward import backward_route, differentiate, run
 from .routing import Route, route_for
 
 

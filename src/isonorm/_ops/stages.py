@@ -24,9 +24,9 @@ from isonorm._core.spec import (
     replaced,
 )
 from isonorm._core.statistics import COUNT, computed_dtype, groups_of, merged_moments, widened
-from isonorm._kernels.plan import parameter_dtype
+from isonorm._kernels.forms import parameter_dtype
 
-from .autograd import run
+from .backward import run
 from .routing import Route, route
 
 _NO_STEPS = Spec(CHANNEL)

@@ -9,7 +9,7 @@ from isonorm._core import collectives
 from isonorm._core.spec import Operands
 from isonorm._core.statistics import merged_exponentials, wide
 from isonorm._ops import stages
-from isonorm._ops.autograd import backward_route
+from isonorm._ops.backward import backward_route
 from isonorm._reference.common import nonzero, select
 
 from ._softmax import probabilities

@@ -11,7 +11,7 @@ from isonorm._core import collectives, torch_internals
 from isonorm._core.spec import APPLY, SOFTMAX, Operands, Spec
 from isonorm._core.values import values_at_hand
 from isonorm._ops import stages
-from isonorm._ops.autograd import backward_route, run
+from isonorm._ops.backward import backward_route, run
 from isonorm._ops.routing import Route
 
 from . import _shards as shards

@@ -13,7 +13,7 @@ from isonorm._core.spec import SOFTMAX, Operands
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._core.torch_internals import function_output
 from isonorm._ops import stages
-from isonorm._ops.autograd import backward_route
+from isonorm._ops.backward import backward_route
 from isonorm._ops.checks import autocast, check_input, checked_dim
 from isonorm._ops.routing import Route, overridable, route
 from isonorm._reference.common import nonzero, select, widened

@@ -11,19 +11,13 @@ from isonorm._core.statistics import CENTRED
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
 from .padding import pad, valid_columns
-from .parameter_grads import carry, is_due, sums_bias, totals_of
 from .pointwise import (
     add_residual,
     fetch_operands,
-    first_gradient,
     output,
-    pad_gradient,
-    pad_operand_grads,
-    second_gradient,
-    store_gradient,
 )
 from .simd.lanes import count_valid, fast_spans, where
-from .simd.pointers import AHEAD, clear, filled, on_stack, only_if, prefetch, rounded
+from .simd.pointers import AHEAD, filled, on_stack, prefetch, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
     ADD,
@@ -39,9 +33,9 @@ from .tasks import (
     parts_of,
     tasks_of,
 )
-from .terms import TERM_ROWS, Terms, find_backward_terms, find_forward_terms, read_terms, terms_in
+from .terms import TERM_ROWS, Terms, find_forward_terms, terms_in
 
-_PARTIALS_ROOM, _TERMS_ROOM = PARTIAL_ROWS * LANES, TERM_ROWS * LANES
+PARTIALS_ROOM, TERMS_ROOM = PARTIAL_ROWS * LANES, TERM_ROWS * LANES
 
 
 @inline
@@ -179,7 +173,7 @@ def write_output(a: Any, task: Task, part: int, terms: Terms) -> None:
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
-    room, terms = on_stack(None, _PARTIALS_ROOM), terms_in(on_stack(a.terms, _TERMS_ROOM), LANES)
+    room, terms = on_stack(None, PARTIALS_ROOM), terms_in(on_stack(a.terms, TERMS_ROOM), LANES)
     for worker in range(first_worker, last_worker):
         parts = parts_of(a, worker)
         for number in tasks_of(a, worker):
@@ -201,119 +195,3 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                 find_forward_terms(a, task, a.parts, terms)
             for part in parts if a.stages & WRITE else range(0):
                 write_output(a, task, part, terms)
-
-
-@inline
-def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: Terms) -> None:
-    """Σg·w and Σg·w·d. A channel's sums also go to the gradients of its parameters."""
-    rescale, centre, statistic = terms.rescale[entry], terms.centre[entry], task.first + entry
-    (lines, columns), (grad_sums, grad_dots) = part_of(a, part), totals_of(a, a.totals, worker)
-    first_channel = statistic * a.group_size % a.channels if a.per_channel else 0
-    sums = dots = others = filled(a.x, 0.0)
-    sum1, sum2, room = 0.0, 0.0, BLOCK
-    for index in lines:
-        line = line_of(a, statistic, index)
-        x, grad, start = a.x + line * a.width, a.grad + line * a.width, columns.start
-        stop, holes = valid_columns(a, line, columns)
-        channel = first_channel if a.pooled else first_channel + index
-        if not a.per_channel:
-            channel = first_parameter(a, line)
-        if a.stepped:
-            slope, intercept = affine_terms(a, terms, entry, channel)
-            pad_operand_grads(a, line * a.width + stop, line * a.width + columns.stop)
-        while True:
-            end = min(start + room, stop)
-            for at in fast_spans(start, end, holes):
-                prefetch(x + AHEAD, at)
-                prefetch(grad + AHEAD, at)
-                g, deviation, room = grad[at], x[at] * rescale - centre, room - LANES
-                if a.stepped:
-                    u = by_columns(a, channel, at, deviation * slope + intercept)
-                    g = first_gradient(a, line * a.width, at, u, AHEAD)
-                if not a.per_channel and a.weight:
-                    g *= (a.weight + channel)[at]
-                g = where(at, g, 0.0)
-                sums += g
-                dots, others = others, dots + g * where(at, deviation, 0.0)
-            if room <= 0 or not a.pooled or index + 1 == lines.stop:
-                grad_sum, grad_dot = both_totals(sums, dots + others)
-                sums = dots = others = filled(a.x, 0.0)
-                weight, room = 1.0, BLOCK
-                if a.per_channel:
-                    if a.weight:
-                        weight = a.weight[channel]
-                    if a.totals:
-                        grad_sums[channel] += grad_sum
-                        grad_dots[channel] += (
-                            1.0 * grad_dot * terms.slope[entry]
-                            + 1.0 * grad_sum * terms.intercept[entry]
-                        )
-                sum1, sum2 = sum1 + weight * grad_sum, sum2 + weight * grad_dot
-            if end == stop:
-                break
-            start = end
-    partial = moments_in(task.partials, part, LANES)
-    partial.sum1[entry], partial.sum2[entry] = sum1, sum2
-
-
-@inline
-def write_gradient(a: Any, worker: int, task: Task, part: int, terms: Terms) -> None:
-    """Write dx, and add a row's g and g·x̂ to its parameters' gradients: each if it is asked for."""
-    (lines, columns), recent = part_of(a, part), totals_of(a, a.recent, worker)
-    runs, first_channel, size = runs_of(a, task, lines)
-    for run in runs:
-        entry, member, channel, first = 0, 0, first_channel, line_of(a, task.first, run)
-        for line in range(first, first + size):
-            x, grad, dx = a.x + line * a.width, a.grad + line * a.width, a.out + line * a.width
-            stop, holes = valid_columns(a, line, columns)
-            rescale, centre, rstd = terms.rescale[entry], terms.centre[entry], terms.rstd[entry]
-            grad_slope, grad_intercept = terms.grad_slope[entry], terms.grad_intercept[entry]
-            slope, intercept = affine_terms(a, terms, entry, channel)
-            if a.per_channel:
-                weight = a.weight[channel] if a.weight else rounded(x, 1.0)
-            else:
-                channel = first_parameter(a, line)
-                weights, dots = a.weight + channel, recent[1] + channel
-                sums = only_if(sums_bias(a), recent[0] + channel)
-            for at in fast_spans(columns.start, stop, holes):
-                prefetch(x + a.ahead, at)
-                prefetch(grad + a.ahead, at)
-                prefetch(dx + AHEAD, at)
-                g, deviation = grad[at], x[at] * rescale - centre
-                if a.stepped:
-                    u = by_columns(a, channel, at, deviation * slope + intercept)
-                    g = second_gradient(a, line * a.width, at, u, AHEAD)
-                if a.per_channel:
-                    g *= weight
-                else:
-                    if a.recent:
-                        dots[at] += where(at, g * (deviation * slope + intercept), 0.0)
-                        if sums:
-                            sums[at] += where(at, g, 0.0)
-                    if a.weight:
-                        g *= weights[at]
-                if not (a.per_channel and a.frozen):
-                    g -= deviation * grad_slope + grad_intercept
-                if a.per_channel or a.out:
-                    store_gradient(a, line * a.width, at, g * rstd)
-            pad_gradient(a, line * a.width + stop, line * a.width + columns.stop)
-            if not a.per_channel and a.recent and is_due(a, line):
-                carry(a, worker, range(channel + columns.start, channel + columns.stop))
-            entry, member, channel = next_line(a, entry, member, channel)
-
-
-def backward(first_worker: int, last_worker: int, a: Any) -> None:
-    room, terms = on_stack(None, _PARTIALS_ROOM), terms_in(on_stack(a.terms, _TERMS_ROOM), LANES)
-    clear(room, 0, _PARTIALS_ROOM)
-    for worker in range(first_worker, last_worker):
-        parts = parts_of(a, worker)
-        for number in tasks_of(a, worker):
-            task = contiguous_task(a, worker, number, room)
-            read_terms(a, task, terms)
-            for part in parts if a.stages & SUM else range(0):
-                for entry in range(task.size):
-                    sum_gradient(a, worker, task, entry, part, terms)
-            if a.stages != SUM:
-                find_backward_terms(a, task, a.parts, terms)
-            for part in parts if a.stages & WRITE else range(0):
-                write_gradient(a, worker, task, part, terms)

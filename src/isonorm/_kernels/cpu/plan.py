@@ -12,7 +12,9 @@ from isonorm._core.statistics import computed_dtype
 from ..problem import Launch, Problem
 from . import (
     norm_contiguous,
+    norm_contiguous_backward,
     norm_strided,
+    norm_strided_backward,
     padding,
     parameter_grads,
     running,
@@ -30,6 +32,10 @@ from .terms import TERM_ROWS
 
 # The most exponentials that a worker keeps outside the output. More would leave the cache.
 MOST_POWERS = 1 << 17
+_NORMS = (
+    (norm_contiguous.forward, norm_contiguous_backward.backward),
+    (norm_strided.forward, norm_strided_backward.backward),
+)
 
 
 def prepare(problem: Problem) -> Launch:
@@ -128,7 +134,7 @@ class _Program:
         if spec.stages & TRACK and "table" not in self.tensors:
             self.scratch["table"] = 4 * n.all_statistics * 8
         writes = bool(spec.stages & APPLY) or column_totals
-        self.run(norm_strided if self.is_strided else norm_contiguous, sums, writes)
+        self.run(_NORMS[self.is_strided][spec.backward], sums, writes)
         if has_totals:
             size = n.total_slots * 2 * in_vectors(n.channels)
             self.scratch["totals"] = size * 8
@@ -155,10 +161,11 @@ class _Program:
         if not (spec.backward or spec.log or fits_output or in_parts) and size <= MOST_POWERS:
             self.numbers = n._replace(powers_size=size)
             self.scratch["powers"] = n.workers * size * self.real.itemsize
-        self.run(softmax_strided if self.is_strided else softmax_contiguous, True, True)
+        kernels = softmax_strided if self.is_strided else softmax_contiguous
+        self.run(kernels.backward if spec.backward else kernels.forward, True, True)
 
-    def run(self, kernels: Any, sums: bool, writes: bool) -> None:
-        n, kernel = self.numbers, kernels.backward if self.spec.backward else kernels.forward
+    def run(self, kernel: Callable[..., None], sums: bool, writes: bool) -> None:
+        n = self.numbers
         slots, has_rounds = n.tasks if n.split else n.workers, n.split
         if self.variant.packed:
             slots, has_rounds = n.workers + n.width // n.part_width, n.width >= 2 * n.part_width

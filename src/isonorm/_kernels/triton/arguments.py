@@ -12,7 +12,7 @@ class Data(NamedTuple):
     x: Any = None
     mask: Any = None
     lengths: Any = None
-    pieces: Any = None  # of a packed batch, and the first of each sample: see `pieces`
+    slices: Any = None  # of a packed batch, and the first of each sample: see `slices.py`
     firsts: Any = None
     weight: Any = None
     bias: Any = None
@@ -59,7 +59,7 @@ class View(NamedTuple):
     box_width: Any
     sets: Any  # of a row norm's parameters: see `Geometry`
     period: Any
-    samples: Any  # of a packed batch, whose outer index counts pieces
+    samples: Any  # of a packed batch, whose outer index counts slices
     floor: Any  # eps in the unit of x, in which float32 can hold even 1e-80
     AXIS: Any  # along which a tile's lines run
     LINES: Any

@@ -3,7 +3,7 @@
 Partials are float32 tables, one after another. Each is (runs, results, size), and a result merges
 its `size` entries of every run. These kernels touch nothing but the tables.
 
-In a packed batch a run is a piece, and holds only the results of its sample.
+In a packed batch a run is a slice, and holds only the results of its sample.
 """
 
 from typing import Any, NamedTuple

@@ -14,8 +14,8 @@ from . import backward, forward, merging, running, softmax
 from .arguments import disguised
 from .launch import Round, launcher
 from .merging import GradientMerge, Merge, MomentsMerge, merge_of
-from .pieces import pieces_of
 from .running import Tracking, update_of
+from .slices import slices_of
 from .tiling import MOST_TILES, floor_of, tiling_of
 
 _RUNNING, _AFTER = "running_mean running_var", "weight bias scale shift gate"
@@ -33,12 +33,12 @@ def prepare(problem: Problem) -> Launch:
     else:
         (program.norm_backward if spec.backward else program.norm_forward)()
     names, geometry = list(problem.forms), problem.geometry
-    indices = ["pieces", "firsts"] * geometry.packed
+    indices = ["slices", "firsts"] * geometry.packed
     launch = launcher(names + indices, program.scratch, program.rounds, problem.forms["x"].device)
     if not geometry.packed:
         return launch
     place, rows = names.index("offsets"), program.tiling.view.BLOCK.value
-    return lambda tensors: launch(tensors + pieces_of(tensors[place], geometry.width, rows))
+    return lambda tensors: launch(tensors + slices_of(tensors[place], geometry.width, rows))
 
 
 class _Program:
@@ -62,7 +62,7 @@ class _Program:
         parts = -(-tiling.tiles // sizes["steps"]) if "steps" in sizes else tiling.parts
         programs, pointers = (
             sizes.get("chunks", tiling.blocks) * parts,
-            f"x mask lengths pieces {pointers}",
+            f"x mask lengths slices {pointers}",
         )
         self.rounds.append(Round(kernel, programs, tiling.warps, view, pointers, tiling.registers))
 
@@ -72,7 +72,7 @@ class _Program:
         )
 
     def merge_of_statistics(self, runs: int, wanted: bool = True) -> tuple[Merge, int]:
-        """Each statistic's entries in so many runs of partials, or in those of its pieces."""
+        """Each statistic's entries in so many runs of partials, or in those of its slices."""
         geometry, groups = self.geometry, 0
         if geometry.packed:
             runs, groups = (

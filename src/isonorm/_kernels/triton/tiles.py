@@ -103,7 +103,7 @@ def lines_at(view: View, data: Data, block: tl.tensor) -> Lines:
         first = own_set.to(tl.int64) * aligned(view, view.width, view.AXIS == 1) if IN_SETS else 0
     statistic = (line // view.SIZE).to(tl.int64)
     if view.PACKED:
-        sample = tl.minimum(tl.load(data.pieces + outer), size(view.samples) - 1)
+        sample = tl.minimum(tl.load(data.slices + outer), size(view.samples) - 1)
         statistic = (sample * inner + channel) // view.SIZE
     return Lines(line, present & (lane < SPAN), channel, statistic, outer, first)
 
@@ -133,10 +133,10 @@ def tile_at(view: View, data: Data, lines: Lines, step: tl.tensor) -> Tile:
     )
     if view.PACKED:
         inner = aligned(view, view.inner, True)
-        piece, pieces = data.pieces + lines.outer, size(view.lines) // inner
-        width = tl.load(piece + 2 * pieces).to(tl.int32)
+        own, slices = data.slices + lines.outer, size(view.lines) // inner
+        width = tl.load(own + 2 * slices).to(tl.int32)
         has_column = column < width
-        offset = ((tl.load(piece + pieces) + column) * inner)[:, None] + lines.channel
+        offset = ((tl.load(own + slices) + column) * inner)[:, None] + lines.channel
     elif view.AXIS == 0:
         inner = aligned(view, view.inner, True)
         offset = ((lines.outer.to(tl.int64) * width + column) * inner)[:, None] + lines.channel
@@ -152,7 +152,7 @@ def tile_at(view: View, data: Data, lines: Lines, step: tl.tensor) -> Tile:
     if view.FULL:
         count = tl.full([view.LINES], view.BLOCK, tl.int32)
     if view.PACKED:
-        is_sample = tl.load(piece) < size(view.samples)
+        is_sample = tl.load(own) < size(view.samples)
         valid, count = valid & is_sample, tl.where(is_sample, count, 0)
         loaded = valid
     if data.mask is not None:
@@ -258,7 +258,7 @@ def write_to(
     pointer: tl.tensor, data: Data, tile: Tile, values: tl.tensor, PADDING: tl.constexpr = 0.0
 ) -> None:
     if pointer is not None:
-        if data.mask is not None or data.lengths is not None or data.pieces is not None:
+        if data.mask is not None or data.lengths is not None or data.slices is not None:
             values = tl.where(tile.valid, values, PADDING)
         tl.store(pointer + tile.offset, narrowed(values, pointer.dtype.element_ty), tile.inside)
 

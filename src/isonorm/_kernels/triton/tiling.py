@@ -12,7 +12,7 @@ from ..geometry import Geometry, has_plain_lengths
 from ..problem import Problem
 from .arguments import View, disguised
 from .launch import WARP
-from .pieces import most_pieces
+from .slices import most_slices
 
 # The elements that each thread holds in registers: of one tile, or of each of several.
 _ALONE, _AMONG_SEVERAL = 32, 16
@@ -57,8 +57,8 @@ def tiling_of(problem: Problem) -> Tiling:
     spec, geometry, mask, forms = problem
     shape, _, outer, width, inner, channels, size, pooled = geometry[:8]
     is_contiguous, packed_tile = not geometry.is_strided, _packed_tile(geometry)
-    if geometry.packed:  # each piece is an outer index of its own
-        outer, width = most_pieces(outer, width, packed_tile[1]), packed_tile[1]
+    if geometry.packed:  # each slice is an outer index of its own
+        outer, width = most_slices(outer, width, packed_tile[1]), packed_tile[1]
     box = shape[2:] if "lengths" in forms else ()
     positions, is_norm = math.prod(box) if box else width, spec.family != SOFTMAX
     of_batch = spec.family == CHANNEL and spec.groups is None

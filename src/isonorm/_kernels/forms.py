@@ -1,0 +1,151 @@
+"""The geometry of a call, and the form in which kernels take each operand and give each result."""
+
+import torch
+from torch import Tensor
+
+from isonorm._core.spec import (
+    MERGE,
+    OUTPUT_STEPS,
+    RECORD,
+    RUNNING,
+    SOFTMAX,
+    Operands,
+    Spec,
+    batch_shape,
+    parameter_dims,
+    parameter_shape,
+    shape_along,
+    table_shape,
+)
+from isonorm._core.statistics import computed_dtype
+
+from .geometry import (
+    Geometry,
+    MaskLayout,
+    geometry_of,
+    mask_layout,
+    packed_geometry,
+    with_sample_dims,
+)
+from .memory import Form, dense_strides
+from .problem import Problem
+
+BUFFERS = "running_mean", "running_var", "batches"
+_LIKE_INPUT = "x", "residual", *OUTPUT_STEPS, "stream_grad", "grad"
+
+
+def parameter_dtype(operands: Operands) -> torch.dtype:
+    """Kernels read weight and bias in the input's dtype, or else in the one they compute in."""
+    dtype, parameters = operands.x.dtype, (operands.weight, operands.bias)
+    is_same = all(t is None or t.dtype == dtype for t in parameters)
+    return dtype if is_same else computed_dtype(dtype)
+
+
+def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
+    """Those of APPLY's results. A stream that nobody wants is summed in the output, if it fits."""
+    x, residual = operands.x, operands.residual
+    if spec.backward:
+        dtype = _dtype_of("grad", spec, operands)
+        return {"out": dtype} if dtype == x.dtype else {"out": dtype, "stream": x.dtype}
+    if residual is None or (residual.dtype == x.dtype and not spec.returns_stream):
+        return {"out": x.dtype}
+    return {"out": x.dtype, "stream": residual.dtype}
+
+
+def problem_of(spec: Spec, operands: Operands) -> Problem:
+    """All but its forms."""
+    x, mask, lengths, weight, bias = operands[:5]
+    if spec.family in (RUNNING, MERGE):
+        statistics = x.shape[1 if spec.family == RUNNING else 2 :].numel()
+        geometry = Geometry(x.shape, tuple(range(x.dim())), statistics, 1, 1, x.shape[-1])
+    elif operands.offsets is not None:
+        geometry = packed_geometry(spec, tuple(x.shape), len(operands.offsets) - 1)
+    else:
+        has_parameters = weight is not None or bias is not None or spec.parameter_grads is not None
+        geometry = geometry_of(spec, x, has_parameters)
+        if weight is not None and spec.family != SOFTMAX and weight.dim() == x.dim():
+            dims = _sample_dims(spec, x, weight)
+            geometry = with_sample_dims(geometry, spec, dims) or geometry
+    if lengths is not None:
+        return Problem(spec, geometry, mask_layout(geometry, (len(x), 1, *x.shape[2:])), {})
+    return Problem(
+        spec, geometry, MaskLayout() if mask is None else mask_layout(geometry, mask.shape), {}
+    )
+
+
+def _sample_dims(spec: Spec, x: Tensor, weight: Tensor) -> list[int]:
+    """Those along which a weight that `Broadcast` has made varies, beside a parameter's own."""
+    own = parameter_dims(spec)
+    dims = [d for d, size in enumerate(weight.shape) if size > 1 and d not in own]
+    return dims if weight.shape == shape_along((*own, *dims), x.shape) else []
+
+
+def _dtype_of(name: str, spec: Spec, operands: Operands) -> torch.dtype:
+    """That in which kernels read an operand of the input's shape: its own, if they can."""
+    dtype, own = operands.x.dtype, getattr(operands, name).dtype
+    is_free = spec.family != SOFTMAX and name != "stream_grad"
+    return own if is_free and computed_dtype(own) == computed_dtype(dtype) else dtype
+
+
+def form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtype) -> Form:
+    """The form in which the kernels take an operand. Its size is checked here."""
+    spec, geometry, _, _ = problem
+    x, tensor = operands.x, getattr(operands, name)
+    if name == "mask":
+        return mask_form(problem, x)
+    if name in (*_LIKE_INPUT, "statistics", "projections"):
+        shape: tuple[int, ...] = x.shape
+        if name in _LIKE_INPUT:
+            dtype = _dtype_of(name, spec, operands)
+            form = Form(shape, dense_strides(shape, geometry.order), dtype, x.device)
+        else:
+            form = _table_form(problem, operands, tables, name == "projections")
+            if name == "statistics" and spec.family != SOFTMAX and tables == torch.float32:
+                rows = 5 if tensor.dtype != tables else max(len(tensor), 4)
+                form = form._replace(shape=(rows, *form.shape[1:]))
+            shape = (
+                form.shape
+                if tensor.dtype == tables
+                else table_shape(spec, batch_shape(operands), torch.float64, name == "projections")
+            )
+        if tensor.shape != shape:
+            raise RuntimeError(f"{name} must have shape {tuple(shape)}: got {tuple(tensor.shape)}.")
+        return form
+    size, dtype = geometry.parameters, parameter_dtype(operands)
+    if name == "offsets":
+        size, dtype = geometry.outer + 1, torch.int64
+    elif name in ("lengths", "batches"):
+        size, dtype = 1 if name == "batches" else x.shape[0] * (x.dim() - 2), torch.int64
+    elif name in BUFFERS:
+        is_same = operands.running_mean.dtype == operands.running_var.dtype  # type: ignore[union-attr]
+        size, dtype = size // geometry.sets, tensor.dtype if is_same else torch.float64
+    elif spec.parameter_grads is not None:
+        dtype = spec.parameter_grads
+    if tensor.numel() != size:
+        raise RuntimeError(f"a kernel needs {size} values: got shape {tuple(tensor.shape)}.")
+    return Form(tensor.shape, dense_strides(tensor.shape), dtype, x.device)
+
+
+def mask_form(problem: Problem, x: Tensor) -> Form:
+    shape = problem.mask.shape
+    return Form(shape, dense_strides(shape, problem.geometry.order), torch.bool, x.device)
+
+
+def _table_form(problem: Problem, operands: Operands, dtype: torch.dtype, backward: bool) -> Form:
+    """A row's statistics lie in the order of the lines."""
+    shape = table_shape(problem.spec, batch_shape(operands), dtype, backward)
+    order = None if not problem.spec.dims else (0, *(d + 1 for d in problem.geometry.order))
+    return Form(shape, dense_strides(shape, order), dtype, operands.x.device)
+
+
+def table_forms(problem: Problem, operands: Operands, dtype: torch.dtype) -> dict[str, Form]:
+    """Those of the results that are not laid out like the input."""
+    spec, x, forms = problem.spec, operands.x, {}
+    if spec.stages & RECORD:
+        forms["table"] = _table_form(problem, operands, dtype, spec.backward)
+    if spec.parameter_grads is not None:
+        sets, shape = problem.geometry.sets, parameter_shape(spec, x.shape)
+        shape = shape if sets == 1 else (sets, *shape)
+        form = Form(shape, dense_strides(shape), spec.parameter_grads, x.device)
+        forms |= {"weight_grad": form, "bias_grad": form}
+    return forms
