@@ -97,7 +97,7 @@ def test_an_activation_over_its_whole_range(kernels, activation, dtype):
 @pytest.mark.parametrize(
     "activation",
     [nn.LeakyReLU(0.2, inplace=True), nn.GELU("tanh"), nn.ELU(inplace=True), torch.cos],
-    ids=repr,
+    ids=["leaky", "gelu", "elu", "cos"],
 )
 @pytest.mark.parametrize("steps", [{}, {"gate": "whole"}], ids=str)
 @pytest.mark.sampled
