@@ -12,7 +12,7 @@ from isonorm._nn.channel import (
     InstanceNorm2d,
     InstanceNorm3d,
 )
-from isonorm._nn.conversion import convert, revert
+from isonorm._nn.conversion import convert, register_conversion, revert, survey
 from isonorm._nn.row import L2Norm, LayerNorm, RMSNorm
 from isonorm._nn.softmax import LogSoftmax, Softmax
 from isonorm._nn.synced import SyncBatchNorm
@@ -46,7 +46,9 @@ __all__ = [
     "functional",
     "lengths_to_mask",
     "pad",
+    "register_conversion",
     "register_rule",
     "revert",
+    "survey",
     "use_backend",
 ]

@@ -257,3 +257,46 @@ def saving_through_hooks() -> bool:
         and not torch.is_inference_mode_enabled()
         and _C._autograd._top_saved_tensors_default_hooks(False) is not None
     )
+
+
+def is_plain_example(value: Any) -> bool:
+    """Whether a traced value is an ordinary dense tensor, or the compiler's stand-in for one."""
+    is_plain = type(value) in (*_PLAIN_TYPES, torch._subclasses.FakeTensor)
+    return (
+        is_plain
+        and value.layout is torch.strided
+        and not value.is_nested
+        and not _is_wrapped(value)
+    )
+
+
+def operator_mutates(target: Any) -> bool | None:
+    """Whether a registered op writes to an argument. None for anything but such an op."""
+    return target._schema.is_mutable if isinstance(target, torch._ops.OpOverload) else None
+
+
+# Calls that the compiler leaves in a graph, and that change neither a tensor nor a mode.
+HARMLESS_CALLS = (
+    *("_assert", "_assert_async", "_check", "_log_api_usage_once", "Size"),
+    "_are_functorch_transforms_active",
+)
+
+
+# What a module keeps about the hooks that run when it is called.
+_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_CALL_HOOK_OPTIONS = (
+    *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"),
+    *("_forward_hooks_always_called", "_is_full_backward_hook"),
+)
+_call_hooks_of = operator.attrgetter(*_CALL_HOOKS)
+_has_global_hooks = _hook("nn.modules.module._has_any_global_hook", lambda: True)
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of the module runs any hook, its own or a global one."""
+    return any(_call_hooks_of(module)) or bool(_has_global_hooks())
+
+
+def share_call_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """The hooks' handles go on working, since they refer to the same dictionaries."""
+    vars(target).update({name: vars(source)[name] for name in (*_CALL_HOOKS, *_CALL_HOOK_OPTIONS)})

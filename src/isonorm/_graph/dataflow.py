@@ -1,0 +1,176 @@
+"""Which nodes share memory and which write to it, and so whether a call may be moved."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from isonorm._core.torch_internals import HARMLESS_CALLS, is_plain_example, operator_mutates
+
+from .operations import (
+    NORMS,
+    PYTHON_MODULES,
+    Operation,
+    example,
+    is_cast,
+    is_in_place,
+    name_of,
+    operation_of,
+)
+
+# After one of these, a tensor's example no longer says what it was before.
+_CHANGES_METADATA = (
+    *("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "as_strided_"),
+    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_", "setattr"),
+)
+# These write to an argument, although their names do not say so.
+_WRITES_UNSEEN = ("batch_norm", "instance_norm", "fused_moving_avg")
+
+
+class Dataflow:
+    """What is known of a graph's memory. A piece of memory is named by the node that made it.
+
+    Building one makes every use of a tensor after an in-place call a use of that call. The graph
+    computes the same, and a node then stands for one value.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.position: dict[Node, float] = {node: at for at, node in enumerate(graph.nodes)}
+        self.memory: dict[Node, Node] = {}
+        self.writes: dict[Node, list[Node]] = {}
+        self.opaque: set[Node] = set()  # these may write anywhere, or switch autocast or grad mode
+        self._sharers: dict[Node, list[Node]] = {}
+        self._storages: dict[int, Node] = {}
+        self._stale: set[Node] = set()
+        for node in graph.nodes:
+            self._add(node)
+        self._visible = {node for node in self.writes if self._is_write_visible(node)}
+
+    def operation(self, node: Any) -> Operation | None:
+        """What a node computes, if it has no other effect but to update running statistics."""
+        found = operation_of(node)
+        if found is None or (node in self._visible and found.kind not in NORMS):
+            return None
+        if any(self.memory[n] in self._stale for n in (node, *node.all_input_nodes)):
+            return None
+        return None if found.kind == "cast" and not is_cast(node, found.args[0]) else found
+
+    def can_move(self, nodes: Collection[Node], to: float) -> bool:
+        """Whether these nodes compute the same if they all run at one position."""
+        for node in nodes:
+            start, stop = sorted((self.position[node], to))
+            if any(start < self.position[other] < stop for other in self.opaque):
+                return False
+            read = [self.memory[source] for source in node.all_input_nodes]
+            for written in self._written_between(start, stop, nodes):
+                # Two inputs may share memory in a later call, even if they did not in this one.
+                if written in read or (self._is_input(written) and any(map(self._is_input, read))):
+                    return False
+            if node in self._visible:
+                users = self._users_of(self.writes[node])
+                if any(start < self.position[user] < stop for user in users if user not in nodes):
+                    return False
+        return True
+
+    def is_written_after(self, at: float, values: Iterable[Node], but: Collection[Node]) -> bool:
+        written = set(self._written_between(at, float("inf"), but))
+        return any(self.memory[value] in written for value in values)
+
+    def replace(self, old: Node, new: Node, at: float) -> None:
+        """Let `new`, at this position, stand for the value of `old`."""
+        new.meta.update(old.meta)
+        old.replace_all_uses_with(new, lambda user: user is not new)
+        self.position[new], self.memory[new] = at, self.memory[old]
+        self._sharers[self.memory[new]].append(new)
+
+    def insert(self, call: Node, at: float, nodes: Collection[Node]) -> None:
+        """Note a call that takes over the writes of `nodes` to running statistics."""
+        self.position[call], self.memory[call], self._sharers[call] = at, call, [call]
+        if written := [m for node in nodes if node in self._visible for m in self.writes[node]]:
+            self.writes[call] = written
+
+    def erase(self, node: Node) -> None:
+        self.writes.pop(node, None)
+        node.graph.erase_node(node)
+
+    def _add(self, node: Node) -> None:
+        first = next(iter(node.all_input_nodes), None)
+        found, value = operation_of(node), example(node)
+        # Whether these copy depends on strides, which an example may have wrong.
+        may_alias = (found is not None and found.kind in ("cast", "reshape")) or is_in_place(node)
+        is_part = first is not None and first in self.opaque
+        memory = self.memory[first] if first is not None and (may_alias or is_part) else node
+        if is_plain_example(value):
+            memory = self._storages.setdefault(id(value.untyped_storage()), memory)
+        self.memory[node] = memory
+        self._sharers.setdefault(memory, []).append(node)
+
+        if not node.op.startswith("call_"):
+            return
+        written = _written_by(node, found)
+        if written is None:
+            self.opaque.add(node)
+        elif written:
+            self.writes[node] = [self.memory[target] for target in written]
+        if name_of(node) in _CHANGES_METADATA:
+            self._stale.add(memory)
+        # `1 += x` and `x @= y` only look as if they were in place.
+        if first is not None and is_in_place(node) and _is_same_tensor(value, example(first)):
+            at = self.position[node]
+            first.replace_all_uses_with(node, lambda user: self.position[user] > at)
+
+    def _is_write_visible(self, node: Node) -> bool:
+        """Whether anything but the node's own result could tell that it works in place."""
+        memory, at = self.memory[node], self.position[node]
+        if self.writes[node] != [memory] or self._is_input(memory):
+            return True
+        earlier = [sharer for sharer in self._sharers[memory] if self.position[sharer] < at]
+        users = [user for sharer in earlier for user in sharer.users]
+        # An opaque call may have kept the tensor, and a list of views has no memory of its own.
+        return any(self.position[user] > at or _may_keep(user, self.opaque) for user in users)
+
+    def _is_input(self, memory: Node) -> bool:
+        return not memory.op.startswith("call_") or memory in self.opaque
+
+    def _users_of(self, memories: list[Node]) -> list[Node]:
+        return [user for m in memories for sharer in self._sharers[m] for user in sharer.users]
+
+    def _written_between(self, start: float, stop: float, but: Collection[Node]) -> Iterator[Node]:
+        for node, written in self.writes.items():
+            if start < self.position[node] < stop and node not in but:
+                yield from written
+
+
+def _is_same_tensor(first: Any, second: Any) -> bool:
+    if not (is_plain_example(first) and is_plain_example(second)):
+        return False
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def _may_keep(user: Node, opaque: set[Node]) -> bool:
+    value = example(user)
+    is_list = isinstance(value, tuple | list) and any(isinstance(v, Tensor) for v in value)
+    return user in opaque or is_list
+
+
+def _written_by(node: Node, found: Operation | None) -> list[Node] | None:
+    """The arguments that a call writes to. None if it could do anything."""
+    name = name_of(node)
+    if name is None:
+        return [] if operator_mutates(node.target) is False else None
+    if found is not None and found.kind in NORMS[:2]:
+        *running, training, _ = found.args[4:]
+        return [] if training is False else [r for r in running if r is not None]
+    if is_in_place(node) and not name.startswith("_"):
+        return node.all_input_nodes[:1]
+    is_python = getattr(node.target, "__module__", None) in PYTHON_MODULES
+    if is_python or name in HARMLESS_CALLS:
+        return []
+    has_max_norm = name.startswith("embedding") and any(
+        isinstance(a, float) for a in node.args[3:4]
+    )
+    writes_unseen = has_max_norm or node.kwargs.get("max_norm") or node.kwargs.get("out")
+    if writes_unseen or name.startswith("_") or any(part in name for part in _WRITES_UNSEEN):
+        return None
+    return None if example(node) is None else []

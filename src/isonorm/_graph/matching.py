@@ -1,0 +1,147 @@
+"""Read a node as a norm and the steps around it, in the order of the fused call.
+
+    activation((normalized(input + residual) · weight + bias) · scale + shift)
+
+Only the arithmetic is checked here. Whether a reading may replace its nodes is up to `rewrite`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from isonorm._core.statistics import computed_dtype
+
+from .dataflow import Dataflow
+from .formulas import Reader, folded_norms, normalizing_products
+from .norm import Activation, Norm, same_shape
+from .operations import NORMS, Operation, constant, example, is_tensor
+
+_MOST_STEPS = 10  # five steps, each with a cast
+
+
+def readings(flow: Dataflow, node: Node) -> Iterator[Norm]:
+    """The norms whose result is `node`. One that takes in its residual comes first."""
+    for norm in _ending_at(flow, node, _MOST_STEPS):
+        yield from _with_residual(flow, norm)
+        yield norm
+
+
+def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
+    found = flow.operation(node)
+    if found is None or steps == 0 or not is_tensor(node):
+        return
+
+    def before(source: Any, *users: Node) -> Iterator[Norm]:
+        if is_tensor(source) and set(source.users) <= {node, *users}:
+            for norm in _ending_at(flow, source, steps - 1):
+                yield norm.taking(node, *users)
+
+    if activated := _activation(flow, node):
+        source, activation, nodes = activated
+        for norm in before(source, *nodes):
+            if norm.activation is None:
+                yield norm._replace(activation=activation)
+    if found.kind in NORMS:
+        yield from _called(flow, node, found)
+    elif found.kind == "cast":
+        yield from before(found.args[0])
+    elif found.kind in ("add", "mul"):
+        for first, second in found.args, found.args[::-1]:
+            for norm in before(first):
+                yield from (_plus if found.kind == "add" else _times)(flow, norm, second)
+            if found.kind == "add":
+                yield from (norm.taking(node) for norm in folded_norms(flow, first, second))
+    if found.kind in ("mul", "div"):
+        for norm, factors in normalizing_products(flow, node):
+            norms = [norm]
+            for factor in sorted(factors, key=norm.is_parameter, reverse=True):
+                norms = [longer for norm in norms for longer in _times(flow, norm, factor)]
+            yield from norms
+
+
+def _activation(flow: Dataflow, node: Any) -> tuple[Node, Activation, list[Node]] | None:
+    """The argument of an activation, its name, and its nodes."""
+    reader = Reader(flow)
+    if found := reader.read(node, "activation", ()):
+        return found[0], found[1], reader.nodes
+    factors = reader.read(node, "mul", ())
+    for x, sigmoid in (factors, factors[::-1]) if factors else ():
+        if flow.operation(sigmoid) == ("activation", (x, "sigmoid")):
+            return x, "silu", [node, sigmoid]
+    return None
+
+
+def _called(flow: Dataflow, node: Node, found: Operation) -> Iterator[Norm]:
+    """One of torch's functions."""
+    x, weight, bias, eps, *others = found.args
+    if not is_tensor(x) or not all(t is None or is_tensor(t) for t in (weight, bias)):
+        return
+    dims, settings = (1,), {"eps": eps}
+    if found.kind == "group_norm":
+        settings["num_groups"] = others[0]
+    elif found.kind in ("layer_norm", "rms_norm"):
+        shape, rank = example(others[0]), example(x).dim()
+        if not isinstance(shape, tuple | list):
+            return
+        dims = tuple(range(rank - len(shape), rank))  # type: ignore[assignment]
+        if eps is None:
+            settings["eps"] = torch.finfo(computed_dtype(example(x).dtype)).eps
+    else:
+        mode = "training" if found.kind == "batch_norm" else "use_input_stats"
+        settings.update(zip(("running_mean", "running_var", mode, "momentum"), others, strict=True))
+    plain = Norm(found.kind, dims, settings, (node,), x, weight, bias)
+
+    reader = Reader(flow)
+    x, bias = reader.source(x), bias and reader.source(bias)
+    norm = plain.taking(*reader.nodes, input=x, bias=bias)
+    yield from [norm] if weight is None else _weighted(flow, norm, weight)
+    yield plain
+
+
+def _weighted(flow: Dataflow, norm: Norm, weight: Node) -> Iterator[Norm]:
+    reader = Reader(flow)
+    base, offset = reader.plus_number(weight)
+    if norm.kind in ("layer_norm", "rms_norm") and constant(offset):
+        base, settings = reader.source(base), {**norm.settings, "weight_offset": constant(offset)}
+        yield norm.taking(*reader.nodes, weight=base, settings=settings)
+    reader = Reader(flow)
+    weight = reader.source(weight)
+    yield norm.taking(*reader.nodes, weight=weight)
+
+
+def _times(flow: Dataflow, norm: Norm, factor: Any) -> Iterator[Norm]:
+    if norm.activation is not None or not norm.is_operand(factor):
+        return
+    reader = Reader(flow)
+    source = reader.source(factor)
+    if (gated := _activation(flow, source)) and same_shape(factor, norm.input):
+        gating = Reader(flow)
+        gate, nodes = gating.source(gated[0]), (*reader.nodes, *gated[2])
+        yield norm.taking(*nodes, *gating.nodes, gate=gate, activation=gated[1])
+    if norm.scale is None and norm.shift is None:
+        if norm.weight is None and norm.bias is None and norm.is_parameter(factor):
+            yield from _weighted(flow, norm, factor)
+        else:
+            yield norm.taking(*reader.nodes, scale=source)
+
+
+def _plus(flow: Dataflow, norm: Norm, term: Any) -> Iterator[Norm]:
+    if norm.activation is None and norm.shift is None and norm.is_operand(term):
+        reader = Reader(flow)
+        source = reader.source(term)
+        takes_bias = norm.kind != "rms_norm" and norm.bias is None and norm.scale is None
+        name = "bias" if takes_bias and norm.is_parameter(term) else "shift"
+        yield norm.taking(*reader.nodes, **{name: source})
+
+
+def _with_residual(flow: Dataflow, norm: Norm) -> Iterator[Norm]:
+    """The sum has the residual's dtype, so that is the wider term."""
+    total, found = norm.input, flow.operation(norm.input)
+    if found is None or found.kind != "add":
+        return
+    if all(norm.is_operand(term) and same_shape(term, total) for term in found.args):
+        x, residual = sorted(found.args, key=lambda term: example(term).dtype.itemsize)
+        if example(residual).dtype == example(total).dtype:
+            yield norm.taking(total, input=x, residual=residual, sum=total)

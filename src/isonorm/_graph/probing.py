@@ -1,0 +1,253 @@
+"""Run a stand-in for a layer on random numbers, rewrite its trace, and compare the two."""
+
+import contextlib
+import itertools
+import random
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph
+
+from isonorm._ops.routing import use_backend
+
+from .call import fused_norm
+from .norm import Norm
+from .operations import example, is_tensor, operation_of
+from .rewrite import fuse_norms
+from .stand_in import Refusal, TensorFacts, stand_in, summary, thawed
+from .tracing import Recorder
+
+ANY = -1  # in a shape: a size that makes no difference
+
+
+class Argument(NamedTuple):
+    """A tensor that is passed to the layer. All have the same shape."""
+
+    dtype: torch.dtype
+    requires_grad: bool
+    order: tuple[int, ...] | None = None  # its dimensions, outermost first, unless contiguous
+
+
+class Call(NamedTuple):
+    """All that decides a layer's operations, but for the shape of its arguments."""
+
+    layer: tuple[Any, ...]  # its summary
+    arguments: tuple[Any, ...]  # each an `Argument`, or a frozen value
+    keywords: tuple[str, ...]  # the names of the last of those
+    device: torch.device
+    autocast: torch.dtype | None
+    grad_enabled: bool
+    world_size: int  # a layer may be a plain norm only as long as there is one rank
+
+
+class Program(NamedTuple):
+    """A forward with its norm fused: `run(function, *tensor arguments, *layer's tensors)`.
+
+    `function` stands in for `functional.batch_norm`, unless it is None.
+    """
+
+    run: Callable[..., Any]
+    source: str
+    norm: str  # in words
+    uses_batch: bool
+    extra: str | None  # what it does besides
+
+
+class Finding(NamedTuple):
+    """A program, or why there is none, or the dimensions whose sizes must be known first."""
+
+    program: Program | None = None
+    reason: str = ""
+    needs: tuple[int, ...] = ()
+    kinds: frozenset[str] = frozenset()  # of the operations that were traced
+
+
+def examine(call: Call, shape: tuple[int, ...]) -> Finding:
+    """Two probes, which differ in every size that is `ANY`, must give one program."""
+    recorders, programs = [], []
+    free = (size for size in itertools.count(3) if size not in shape)
+    spare = list(itertools.islice(free, len(shape) + 1))
+    with (
+        torch.set_grad_enabled(call.grad_enabled),
+        torch.autocast(call.device.type, call.autocast, enabled=call.autocast is not None),
+        use_backend("reference"),
+    ):
+        for attempt in 0, 1:
+            sizes = [spare[d + attempt] if size == ANY else size for d, size in enumerate(shape)]
+            recorders.append(recorder := Recorder())
+            try:
+                programs.append(_probe(call, sizes, recorder, is_small=attempt == 1))
+                reason = "" if programs[0][1:] == programs[-1][1:] else "it depends on the shape"
+            except Refusal as refusal:
+                reason = str(refusal)
+            except Exception as error:
+                reason = f"it cannot be traced: {type(error).__name__}: {error}".splitlines()[0]
+            # A size that was read may be that of a reshaped tensor, and so depend on any.
+            read = recorder.read_sizes - {1, *shape}
+            unknown = [d for d, size in enumerate(shape) if size == ANY]
+            needs = [d for d in unknown if sizes[d] in read or not read <= set(sizes)]
+            if needs or reason:
+                return Finding(None, reason, tuple(needs), frozenset(recorder.kinds))
+    return Finding(programs[0], kinds=frozenset(recorder.kinds))
+
+
+def _probe(call: Call, sizes: list[int], recorder: Recorder, is_small: bool) -> Program:
+    """`is_small` asks for inputs so small that `eps` shows in the result."""
+    layer, leaves, state = _drawn(call, sizes, is_small)
+    inputs = [leaf.clone() for leaf in leaves]
+    for tensor in (*inputs, *state):
+        recorder.add_input(tensor)
+    del tensor
+    before = summary(layer, [])
+    with _random_state_kept(), recorder:
+        result = _forward(layer, call, inputs)
+    if summary(layer, []) != before:
+        raise Refusal("it changes its own attributes")
+    if not all(isinstance(part, Tensor) for part in _parts(result)):
+        raise Refusal("it returns something other than tensors")
+    nodes = tuple(map(recorder.node_of, _parts(result)))
+    recorder.graph.output(nodes if type(result) is tuple else nodes[0])
+    wanted = _observed(result, inputs, leaves, state)
+
+    traced = [weakref.ref(t) for t, _ in recorder.tensors.values() if not _is_among(t, state)]
+    del result, inputs
+    recorder.tensors.clear()
+    if any(reference() is not None for reference in traced):
+        raise Refusal("it keeps a tensor for later")
+
+    dtypes = {example(node).dtype for node in recorder.graph.nodes if is_tensor(node)}
+    program = _rewritten(recorder.graph, sizes)
+    _, leaves, state = _drawn(call, sizes, is_small)
+    inputs = [leaf.clone() for leaf in leaves]
+    found = _observed(program.run(None, *inputs, *state), inputs, leaves, state)
+    if not _agree(found, wanted, max(torch.finfo(dtype).eps for dtype in dtypes)):
+        raise Refusal("its numbers differ from those of the norm that it resembles")
+    return program
+
+
+def _drawn(call: Call, sizes: list[int], is_small: bool) -> tuple[nn.Module, list[Tensor], Any]:
+    """The stand-in, its tensor arguments and its own tensors: the same numbers every time."""
+    generator, state = torch.Generator().manual_seed(0), []
+
+    def draw(facts: TensorFacts) -> Tensor:
+        if not facts.is_plain:
+            raise Refusal("one of its tensors is of a subclass")
+        values = torch.rand(facts.shape, generator=generator) + 0.5
+        state.append(values.to(facts.device, facts.dtype).requires_grad_(facts.requires_grad))
+        return state[-1]
+
+    layer, leaves = stand_in(call.layer, draw), []
+    for dtype, requires_grad, order in (a for a in call.arguments if isinstance(a, Argument)):
+        values = 3 * torch.randn(sizes, generator=generator) + 1
+        values *= 1e-3 if is_small and dtype.itemsize > 2 and call.autocast is None else 1
+        order = order or tuple(range(len(sizes)))
+        leaf = torch.empty_permuted(sizes, order, dtype=dtype, device=call.device)
+        leaves.append(leaf.copy_(values).requires_grad_(requires_grad))
+    return layer, leaves, state
+
+
+def _forward(layer: nn.Module, call: Call, inputs: list[Tensor]) -> Any:
+    tensors = iter(inputs)
+    values = [next(tensors) if isinstance(a, Argument) else thawed(a) for a in call.arguments]
+    count = len(values) - len(call.keywords)
+    return layer.forward(*values[:count], **dict(zip(call.keywords, values[count:], strict=True)))
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Python's and NumPy's. The recorder stops torch's draws before they happen."""
+    python, arrays = random.getstate(), numpy.random.get_state()
+    try:
+        yield
+    finally:
+        if random.getstate() != python or not all(
+            map(numpy.array_equal, numpy.random.get_state(), arrays)
+        ):
+            random.setstate(python)
+            numpy.random.set_state(arrays)
+            raise Refusal("it draws random numbers")
+
+
+def _parts(result: Any) -> tuple[Any, ...]:
+    return result if type(result) is tuple else (result,)
+
+
+def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    return any(tensor is other for other in others)
+
+
+def _observed(
+    result: Any, inputs: list[Tensor], leaves: list[Tensor], state: list[Tensor]
+) -> list[Tensor]:
+    """The outputs, the inputs and the layer's tensors after the call, and the gradients."""
+    values = [t.detach() for t in (*_parts(result), *inputs, *state)]
+    outputs = [part for part in _parts(result) if part.requires_grad]
+    # In 16 bits, rounding takes too many values across the kink of an activation.
+    if not outputs or any(t.is_floating_point() and t.itemsize == 2 for t in values):
+        return values
+    generator = torch.Generator().manual_seed(1)
+    upstream = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
+    sources = [t for t in (*leaves, *state) if t.requires_grad]
+    return [*values, *torch.autograd.grad(outputs, sources, upstream, materialize_grads=True)]
+
+
+def _agree(found: list[Tensor], wanted: list[Tensor], rounding: float) -> bool:
+    if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in wanted]:
+        return False
+    pairs = ((a.cpu().double(), b.cpu().double()) for a, b in zip(found, wanted, strict=True))
+    return all((a - b).norm() <= rounding**0.5 * b.norm() for a, b in pairs)
+
+
+def _rewritten(graph: Graph, sizes: list[int]) -> Program:
+    norms = fuse_norms(graph)
+    if len(norms) != 1:
+        raise Refusal("it is more than one norm" if norms else "its formula is none of isonorm's")
+    (norm,), extra = norms, _extra(graph, sizes)
+    uses_batch = norm.kind == "batch_norm" and norm.settings["training"] is True
+    with graph.inserting_before():
+        function = graph.placeholder("function")
+    if uses_batch:
+        (node,) = graph.find_nodes(op="call_function", target=fused_norm)
+        node.update_kwarg("function", function)
+    code = graph.python_code("self")
+    namespace = dict(code.globals)
+    exec(code.src, namespace)  # a GraphModule would keep its source until the process ends
+    run = namespace.pop("forward").__get__(namespace)
+    return Program(run, code.src, _in_words(norm), uses_batch, extra)
+
+
+def _extra(graph: Graph, sizes: list[int]) -> str | None:
+    """What the graph still does, besides views, casts, an activation and counting batches."""
+    inputs = [node for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
+    usual = {torch.float32, torch.float64, *(example(node).dtype for node in inputs)}
+    for node in graph.nodes:
+        if (found := operation_of(node)) is None or found.kind == "element":
+            continue
+        if is_tensor(node) and example(node).dtype not in usual:
+            return f"it also rounds to {example(node).dtype}"
+        is_count = found.kind == "add" and not is_tensor(node) and node.target == "add_"
+        if is_count and any(n.kwargs.get("training") for n in graph.nodes):
+            continue
+        if found.kind not in ("cast", "reshape", "permute", "unfused activation"):
+            return f"it does more than a norm: {getattr(node.target, '__name__', node.target)}"
+    outputs = graph.output_node().all_input_nodes
+    if any(list(example(node).shape) != sizes for node in outputs):
+        return "it also changes the shape"
+    return None
+
+
+def _in_words(norm: Norm) -> str:
+    is_frozen = norm.kind == "batch_norm" and not norm.settings["training"]
+    words = [f"frozen {norm.kind}" if is_frozen else norm.kind]
+    if norm.kind in ("layer_norm", "rms_norm") and norm.dims[-1] != example(norm.input).dim() - 1:
+        words.append(f"dim={norm.dims[0]}")
+    if offset := norm.settings.get("weight_offset"):
+        words.append(f"weight_offset={offset:g}")
+    words += [name for name in ("residual", "scale", "shift", "gate") if name in norm.tensors()]
+    if norm.activation is not None:
+        words.append(norm.activation if isinstance(norm.activation, str) else norm.activation[0])
+    return ", ".join(words)

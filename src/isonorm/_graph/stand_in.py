@@ -1,0 +1,130 @@
+"""A summary of all that a layer's forward can depend on, and a layer built from only that.
+
+Layers with equal summaries compute alike, so they are traced once, and never themselves.
+"""
+
+import enum
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from isonorm._core.torch_internals import has_call_hooks, is_plain_type
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_ATOMS = frozenset(
+    [bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type]
+) | {types.FunctionType, types.BuiltinFunctionType}
+_LONGEST = 32  # of the lists and dictionaries that are summarized in every call
+
+
+class Refusal(BaseException):
+    """Why a layer is left alone. It is no `Exception`, so that the layer cannot catch it."""
+
+
+# The summaries are plain tuples, since one is made in every call.
+class TensorFacts(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_plain: bool
+
+
+class LayerFacts(NamedTuple):
+    cls: type[nn.Module]
+    attributes: tuple[tuple[str, Any], ...]
+    tensors: tuple[tuple[str, Any], ...]
+    children: tuple[tuple[str, Any, bool], ...]  # the last says whether it has hooks
+
+
+def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """The fields of `LayerFacts`. The layer's tensors are appended to `tensors`."""
+    attributes, own, children = [], [], []
+    named = [*layer._parameters.items(), *layer._buffers.items()]
+    for name, value in vars(layer).items():
+        if name in _BOOKKEEPING:
+            continue
+        if type(value) in _ATOMS:
+            attributes.append((name, value))
+        elif isinstance(value, Tensor):
+            named.append((name, value))
+        else:
+            attributes.append((name, frozen(value)))
+    for name, t in named:
+        if t is None:
+            attributes.append((name, None))
+        else:
+            own.append((name, (t.shape, t.dtype, t.device, t.requires_grad, is_plain_type(t))))
+            tensors.append(t)
+    for name, child in layer._modules.items():
+        if child is None:
+            attributes.append((name, None))
+        else:
+            children.append((name, summary(child, tensors), has_call_hooks(child)))
+    return type(layer), tuple(attributes), tuple(own), tuple(children)
+
+
+def frozen(value: Any, depth: int = 3) -> Any:
+    """A hashable form of a plain value. Of any other object, only the type is kept."""
+    kind = type(value)
+    if kind in _ATOMS or isinstance(value, enum.Enum):
+        return value
+    if kind in (tuple, list, dict) and len(value) <= _LONGEST and depth:
+        items = value.items() if kind is dict else value
+        return kind, tuple([frozen(item, depth - 1) for item in items])
+    return kind, None
+
+
+def thawed(value: Any) -> Any:
+    if type(value) is not tuple:
+        return value
+    kind, items = value
+    return _Unknown(kind) if items is None else kind(map(thawed, items))
+
+
+def stand_in(facts: tuple[Any, ...], draw: Callable[[TensorFacts], Tensor]) -> nn.Module:
+    """A layer with this summary, no hooks, and tensors from `draw`."""
+    cls, attributes, tensors, children = facts
+    layer = object.__new__(cls)
+    vars(layer).update(vars(nn.Module()), **{name: thawed(value) for name, value in attributes})
+    for name, tensor in tensors:
+        layer._buffers[name] = draw(TensorFacts(*tensor))
+    for name, child, is_hooked in children:
+        if is_hooked or any(attribute == "forward" for attribute, _ in child[1]):
+            raise Refusal(f"its {name} has hooks, which a fused call would skip")
+        layer._modules[name] = stand_in(child, draw)
+    return layer
+
+
+def feature_shapes(facts: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
+    """The sizes that the layer may expect of its input: its tensors', and its whole numbers."""
+    layer = LayerFacts(*facts)
+    values = [tensor[0] for _, tensor in layer.tensors] + [thawed(v) for _, v in layer.attributes]
+    for value in values:
+        sizes = value if isinstance(value, tuple | list) else [value]
+        if all(type(size) is int for size in sizes):
+            yield from filter(None, [tuple(size for size in sizes if size > 1)])
+
+
+class _Unknown:
+    """Stands for an object that could change without changing the summary."""
+
+    def __init__(self, kind: type) -> None:
+        object.__setattr__(self, "_kind", kind)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = object.__getattribute__(self, "_kind").__name__
+        raise Refusal(f"it uses a {name}, which could change unnoticed")
+
+    __getattr__ = __setattr__ = __call__ = __bool__ = __getitem__ = __setitem__ = _refuse
+    __eq__ = __ne__ = __iter__ = __len__ = __float__ = __index__ = __str__ = _refuse
+
+    def __hash__(self) -> int:
+        self._refuse()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # what `isinstance` asks last
+        return object.__getattribute__(self, "_kind")

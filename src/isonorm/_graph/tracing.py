@@ -1,0 +1,144 @@
+"""Record the operations of a layer's forward as a graph, and stop at any that no norm has."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+
+from .operations import operation_of
+from .stand_in import Refusal
+
+# What a forward may ask of a tensor: the answers are the same wherever its trace is used.
+_QUESTIONS = (
+    *("dtype", "device", "ndim", "dim", "ndimension", "requires_grad", "layout", "is_nested"),
+    *("is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_meta", "element_size"),
+)
+_READS_VALUES = ("item", "tolist", "numpy", "bool", "float", "int", "index")
+
+
+class Recorder(TorchFunctionMode):
+    """While it is active, each operation is added to `graph` before it runs.
+
+    An unknown one never runs, so tracing draws no random numbers and sends nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.kinds: set[str] = set()  # of the operations so far
+        self.read_sizes: set[int] = set()
+        self.tensors: dict[int, tuple[Tensor, Node]] = {}
+        self._grad_enabled = torch.is_grad_enabled()
+
+    def add_input(self, tensor: Tensor) -> None:
+        self._note(tensor, self.graph.placeholder(f"tensor_{len(self.graph.nodes)}"))
+
+    def node_of(self, value: Any) -> Any:
+        if isinstance(value, _Sizes):
+            return tuple(value)
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self.tensors:
+            raise Refusal("it uses a tensor that is neither its own nor an argument")
+        return self.tensors[id(value)][1]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        if name in _QUESTIONS or func is torch.device:
+            return func(*args, **kwargs)
+        if name in ("shape", "size", "numel", "__len__"):
+            return self._size(name, *args, **kwargs)
+        if name in _READS_VALUES[:3] or name in (f"__{n}__" for n in _READS_VALUES[3:]):
+            raise Refusal("what it does depends on the values of a tensor")
+        if torch.is_grad_enabled() != self._grad_enabled or name == "_set_grad_enabled":
+            raise Refusal("it has a backward of its own, or turns gradients off")
+
+        args, kwargs = map_aggregate(
+            (args, kwargs), lambda a: torch.Size(a) if isinstance(a, _Sizes) else a
+        )  # type: ignore[misc]
+        arguments: Any = map_aggregate((_plain(args), _plain(kwargs)), self.node_of)
+        if getattr(Tensor, name, None) is func or func is Tensor.__pow__:
+            node = self.graph.call_method(name, *arguments)
+        else:
+            node = self.graph.call_function(func, *arguments)
+        if (found := operation_of(node)) is None:
+            raise Refusal(f"it calls {name} in a way that is no part of a norm")
+        self.kinds.add("root" if found.kind == "pow" and found.args[1] != 2 else found.kind)
+
+        result = func(*args, **kwargs)
+        if isinstance(result, tuple):
+            node.meta["example_value"] = tuple(map(_example, result))
+            for index, part in enumerate(result):
+                self._note(part, self.graph.call_method("__getitem__", (node, index)))
+        elif isinstance(result, Tensor):
+            self._note(result, node)
+        else:
+            raise Refusal(f"it calls {name} in a way that is no part of a norm")
+        return result
+
+    def _note(self, tensor: Tensor, node: Node) -> None:
+        node.meta["example_value"] = _example(tensor)
+        known = self.tensors.get(id(tensor))
+        # A cast with nothing to do returns its input, whose other uses are no uses of the cast.
+        found = operation_of(node)
+        if known and found and found.kind == "cast" and node.target != "contiguous":
+            self.graph.erase_node(node)
+        else:
+            self.tensors[id(tensor)] = tensor, node
+
+    def _size(self, name: str, tensor: Tensor, dim: int | None = None) -> Any:
+        sizes = _Sizes(tensor.shape, self.read_sizes)
+        if name == "numel":
+            return sizes[:].numel()
+        return sizes[0] if name == "__len__" else sizes if dim is None else sizes[dim]
+
+
+def _example(tensor: Tensor) -> Tensor:
+    """The same memory in another object, so that the graph keeps no traced tensor alive."""
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _plain(arguments: Any) -> Any:
+    """`torch.fx` would write a `torch.Size` as a name that it does not import."""
+    if isinstance(arguments, dict):
+        return {name: _plain(value) for name, value in arguments.items()}
+    return tuple(map(_plain, arguments)) if isinstance(arguments, tuple) else arguments
+
+
+class _Sizes:
+    """A shape that notes which of its sizes are read, since a trace holds only for those."""
+
+    def __init__(self, shape: torch.Size, read: set[int]) -> None:
+        self._shape, self._read = shape, read
+
+    def __len__(self) -> int:
+        return len(self._shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = self._shape[index]
+        self._read.update(part if isinstance(index, slice) else [part])
+        return part
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self[:])
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self[:] == (other[:] if isinstance(other, _Sizes) else other))
+
+    def __hash__(self) -> int:
+        return hash(self[:])
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # what `isinstance` asks last
+        return torch.Size

@@ -1,0 +1,146 @@
+"""What `convert` does with each layer, and why."""
+
+import copy
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from isonorm._graph.recognition import verdict_on
+
+from .channel import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+)
+from .foreign import Converted
+from .row import LayerNorm, RMSNorm
+from .softmax import LogSoftmax, Softmax
+from .synced import SyncBatchNorm
+
+OURS: dict[type[nn.Module], type[nn.Module]] = {
+    getattr(nn, ours.__name__): ours
+    for ours in (
+        *(BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm),
+        *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, GroupNorm),
+        *(LayerNorm, RMSNorm, Softmax, LogSoftmax),
+    )
+}
+THEIRS = {ours: theirs for theirs, ours in OURS.items()}
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_TORCH_NORMS = (*OURS, _NormBase)
+# A name never gets a layer converted. It only gets one that was left alone into the report.
+_SOUNDS_LIKE_A_NORM = re.compile(r"Norm(?!al(?!i[sz]))")
+
+
+class Decision(NamedTuple):
+    name: str
+    layer: nn.Module
+    converts: bool
+    text: str  # what it becomes, or why not
+    is_synced: bool = False
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Survey:
+    """What each norm-like layer becomes, or why it is left, by its name in `named_modules`."""
+
+    converted: dict[str, str]
+    left: dict[str, str]
+    _classes: dict[str, str]
+
+    def __repr__(self) -> str:
+        rows = [("Layer", "Class", "Result")]
+        for name, cls in self._classes.items():
+            result = self.converted.get(name) or f"left: {self.left[name]}"
+            rows.append((name or "(root)", cls, result))
+        first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+        lines = [f"{name:{first}}  {cls:{second}}  {result}" for name, cls, result in rows]
+        return "\n".join([*lines, f"{len(self.converted)} converted, {len(self.left)} left"])
+
+
+def decisions(root: nn.Module, sync: bool) -> list[Decision]:
+    """One for each norm-like layer, in the order of `named_modules`. Nothing is changed."""
+    found: dict[int, Decision] = {}
+
+    def decide(name: str, layer: nn.Module) -> Iterator[Decision]:
+        inner = itertools.islice(layer.modules(), 1, None)
+        # A block around other layers is no norm, even if those are all that it has.
+        is_block = any(id(module) in found or _has_tensors(module) for module in inner)
+        if isinstance(layer, _TORCH_NORMS) or not (is_block or _is_builtin(layer)):
+            yield from _decided(name, layer, sync, is_block)
+
+    modules = list(root.named_modules())
+    for name, layer in reversed(modules):
+        found.update((id(layer), decision) for decision in decide(name, layer))
+    return [found[id(layer)] for _, layer in modules if id(layer) in found]
+
+
+def _has_tensors(module: nn.Module) -> bool:
+    return any(t is not None for t in (*module._parameters.values(), *module._buffers.values()))
+
+
+def _is_builtin(layer: nn.Module) -> bool:
+    """torch's other layers and ours are what their names say."""
+    if isinstance(layer, Converted):
+        return False
+    origin = getattr(type(layer).forward, "__module__", None) or ""
+    return origin.startswith(("torch.nn.", "torch.ao.", "torch.jit.", "torch.fx.", "isonorm."))
+
+
+def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Iterator[Decision]:
+    cls = type(layer)
+    is_norm_like = isinstance(layer, _TORCH_NORMS) or _SOUNDS_LIKE_A_NORM.search(cls.__name__)
+    if reason := _obstacle(layer, is_block):
+        if is_norm_like:
+            yield Decision(name, layer, False, reason)
+    elif cls in OURS or cls in THEIRS:
+        theirs = THEIRS.get(cls, cls)
+        is_synced = theirs is nn.SyncBatchNorm or (sync and theirs in BATCH_NORMS)
+        ours = SyncBatchNorm if is_synced else OURS[theirs]
+        yield Decision(name, layer, True, f"isonorm.{ours.__name__}", is_synced)
+    else:
+        was_synced = isinstance(layer, Converted) and layer._is_synced
+        cls = layer._foreign_class if isinstance(layer, Converted) else cls
+        tried = _with_momentum(layer) if sync or was_synced else layer
+        norm, reason, uses_batch, resembles_norm = verdict_on(tried, cls)
+        if norm is not None:
+            is_synced = was_synced or (sync and uses_batch)
+            yield Decision(name, layer, True, "synced " * is_synced + norm, is_synced)
+        elif is_norm_like or resembles_norm:
+            yield Decision(name, layer, False, reason)
+
+
+def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
+    if "forward" in vars(layer):  # as offloading wrappers do. It is bound to the old class.
+        return "its forward was replaced on the instance"
+    if isinstance(layer, LazyModuleMixin) or any(map(nn.parameter.is_lazy, layer.parameters())):
+        return "it is lazy, and has not run yet"
+    if parametrize.is_parametrized(layer):
+        return "it is parametrized"
+    if type(layer) in OURS or type(layer) in THEIRS:
+        return None
+    if isinstance(layer, (*THEIRS, nn.SyncBatchNorm)):
+        return "it is a subclass of a layer that is isonorm's or synced already"
+    if isinstance(layer, Converted) and Converted not in type(layer).__bases__:
+        return "its class was changed after it was converted"
+    return "it has other layers inside" if is_block else None
+
+
+def _with_momentum(layer: nn.Module) -> nn.Module:
+    """A cumulative average reads the count of batches, so it is never fused. It can be synced."""
+    if not isinstance(layer, _BatchNorm) or layer.momentum is not None:
+        return layer
+    twin = copy.copy(layer)
+    twin.momentum = 0.1
+    return twin
