@@ -48,14 +48,14 @@ def test_hooks_survive_and_can_be_removed():
 
 @pytest.mark.parametrize(("library", "change"), [(nn, isonorm.convert), (isonorm, isonorm.revert)])
 def test_a_subclass_is_left_alone_and_named(library, change):
-    class Activated(library.BatchNorm1d):
+    class Clamped(library.BatchNorm1d):
         def forward(self, x):
-            return super().forward(x).relu()
+            return super().forward(x).clamp(max=3)
 
-    model = nn.ModuleDict({"plain": library.BatchNorm1d(4), "fused": Activated(4)})
-    with pytest.warns(UserWarning, match=r"class: fused \(Activated\)\.$"):
+    model = nn.ModuleDict({"plain": library.BatchNorm1d(4), "fused": Clamped(4)})
+    with pytest.warns(UserWarning, match=r"class: fused \(Clamped\)\.$"):
         change(model)
-    assert type(model.fused) is Activated
+    assert type(model.fused) is Clamped
     assert type(model.plain) is not library.BatchNorm1d
 
 

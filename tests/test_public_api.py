@@ -66,6 +66,8 @@ API = {
         "Moments": "(count, mean, var)",
         "convert": "(module, *, sync=False, process_group=None)",
         "revert": "(module)",
+        "survey": "(module, *, sync=False)",
+        "register_conversion": "(cls)",
         "lengths_to_mask": "(lengths, max_length)",
         "use_backend": "(name)",
         "pad": "(samples, dim=0)",

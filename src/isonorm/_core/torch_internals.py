@@ -270,6 +270,11 @@ def is_plain_example(value: Any) -> bool:
     )
 
 
+def operator_name(target: Any) -> str | None:
+    """As in "isonorm::forward". None for anything but a registered op."""
+    return target._schema.name if isinstance(target, torch._ops.OpOverload) else None
+
+
 def operator_mutates(target: Any) -> bool | None:
     """Whether a registered op writes to an argument. None for anything but such an op."""
     return target._schema.is_mutable if isinstance(target, torch._ops.OpOverload) else None

@@ -8,6 +8,8 @@ from torch.fx import GraphModule
 
 from isonorm._core.errors import ArgumentError
 
+from .dataflow import has_effect
+from .own_calls import restore_own_calls
 from .rewrite import fuse_norms
 
 
@@ -32,6 +34,10 @@ def compile_graph(
     if backend == "isonorm":
         raise ArgumentError("the backend after isonorm must be another: got 'isonorm'. Omit it.")
     for part in _with_checkpointed(module):
+        restore_own_calls(part.graph)
+        for node in reversed(part.graph.nodes):  # a use that leads nowhere would prevent a fusion
+            if not node.users and not has_effect(node):
+                part.graph.erase_node(node)
         fuse_norms(part.graph)
         part.recompile()
     if backend is None:

@@ -24,6 +24,7 @@ _CHANGES_METADATA = (
     *("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "as_strided_"),
     *("resize_", "resize_as_", "set_", "detach_", "requires_grad_", "setattr"),
 )
+_QUERIES = ("getattr", "getitem", "size", "dim", "detach", "_are_functorch_transforms_active")
 # These write to an argument, although their names do not say so.
 _WRITES_UNSEEN = ("batch_norm", "instance_norm", "fused_moving_avg")
 
@@ -140,6 +141,14 @@ class Dataflow:
         for node, written in self.writes.items():
             if start < self.position[node] < stop and node not in but:
                 yield from written
+
+
+def has_effect(node: Node) -> bool:
+    """False only for the calls that are known to do nothing but give their result."""
+    if not node.op.startswith("call_") or is_in_place(node):
+        return True
+    found = operation_of(node)
+    return found.kind in NORMS if found else name_of(node) not in _QUERIES
 
 
 def _is_same_tensor(first: Any, second: Any) -> bool:

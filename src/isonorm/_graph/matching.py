@@ -13,9 +13,10 @@ from torch.fx import Node
 
 from isonorm._core.statistics import computed_dtype
 
+from .call import fused_norm
 from .dataflow import Dataflow
 from .formulas import Reader, folded_norms, normalizing_products
-from .norm import Activation, Norm, same_shape
+from .norm import TENSORS, Activation, Norm, same_shape
 from .operations import NORMS, Operation, constant, example, is_tensor
 
 _MOST_STEPS = 10  # five steps, each with a cast
@@ -43,7 +44,9 @@ def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
         for norm in before(source, *nodes):
             if norm.activation is None:
                 yield norm._replace(activation=activation)
-    if found.kind in NORMS:
+    if node.target is fused_norm:
+        yield _own(node)
+    elif found.kind in NORMS:
         yield from _called(flow, node, found)
     elif found.kind == "cast":
         yield from before(found.args[0])
@@ -71,6 +74,14 @@ def _activation(flow: Dataflow, node: Any) -> tuple[Node, Activation, list[Node]
         if flow.operation(sigmoid) == ("activation", (x, "sigmoid")):
             return x, "silu", [node, sigmoid]
     return None
+
+
+def _own(node: Any) -> Norm:
+    """One of our calls, which may have some steps already."""
+    settings = dict(node.kwargs)
+    steps = {name: settings.pop(name) for name in (*TENSORS, "activation") if name in settings}
+    settings.pop("order", None)
+    return Norm(node.args[0], node.args[1], settings, (node,), **steps)
 
 
 def _called(flow: Dataflow, node: Node, found: Operation) -> Iterator[Norm]:
@@ -139,7 +150,7 @@ def _plus(flow: Dataflow, norm: Norm, term: Any) -> Iterator[Norm]:
 def _with_residual(flow: Dataflow, norm: Norm) -> Iterator[Norm]:
     """The sum has the residual's dtype, so that is the wider term."""
     total, found = norm.input, flow.operation(norm.input)
-    if found is None or found.kind != "add":
+    if found is None or found.kind != "add" or norm.residual is not None:
         return
     if all(norm.is_operand(term) and same_shape(term, total) for term in found.args):
         x, residual = sorted(found.args, key=lambda term: example(term).dtype.itemsize)

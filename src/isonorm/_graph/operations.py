@@ -11,6 +11,8 @@ from torch.fx import Node
 
 from isonorm._core.torch_internals import is_plain_example
 
+from .call import fused_norm
+
 PYTHON_MODULES = ("_operator", "builtins", "math")
 _TORCH_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C"),
@@ -63,6 +65,8 @@ def name_of(node: Node) -> str | None:
     """The name of the method or of torch's function that a node calls. `+=` is `add_`."""
     if node.op == "call_method":
         name = str(node.target)
+    elif node.target is fused_norm:
+        name = str(node.args[0])
     elif getattr(node.target, "__module__", None) in (*_TORCH_MODULES, *PYTHON_MODULES):
         name = getattr(node.target, "__name__", "")
     else:
@@ -87,6 +91,8 @@ def operation_of(node: Any) -> Operation | None:
     """What a node computes, in place or not. None if no norm is written with it."""
     if not isinstance(node, Node) or not node.op.startswith("call_"):
         return None
+    if node.target is fused_norm:
+        return _own_call(node)
     name = (name_of(node) or "").removesuffix("_")
     name = _SYNONYMS.get(name, name)
     if name in NORMS[:2] and node.target.__module__ != "torch.nn.functional":
@@ -97,6 +103,13 @@ def operation_of(node: Any) -> Operation | None:
     except TypeError:  # an argument that changes the meaning, such as `alpha` or `out`
         return None
     return found and Operation(found[0], found[1:])
+
+
+def _own_call(node: Node) -> Operation:
+    """With the arguments that tell what it writes to. `matching` reads the others."""
+    get = node.kwargs.get
+    first = map(get, ("input", "weight", "bias", "eps", "running_mean", "running_var"))
+    return Operation(str(node.args[0]), (*first, get("training", True), get("momentum")))
 
 
 def is_cast(node: Node, source: Any) -> bool:

@@ -1,0 +1,263 @@
+"""convert on other libraries' layers, survey, and register_conversion."""
+
+import copy
+import pickle
+import random
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import isonorm
+
+from .support.foreign import (
+    IMAGES,
+    IMPOSTORS,
+    NORMS,
+    ROWS,
+    WIDTH,
+    BatchNormAct,
+    Written,
+    assert_alike,
+    kernel_calls,
+    llama,
+    observe,
+    rms,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:isonorm")
+each_norm = pytest.mark.parametrize("case", NORMS.values(), ids=NORMS)
+
+
+class HomeMadeNorm(Written):
+    """Its name gets it into the report, even if its trace stops before any statistic."""
+
+
+def pair(layer):
+    return isonorm.convert(copy.deepcopy(layer)), layer
+
+
+def assert_same_step(ours, theirs, *inputs):
+    found, wanted = observe(ours, ours, inputs), observe(theirs, theirs, inputs)
+    assert_alike(found, wanted)
+    assert [y.stride() for y in found["outputs"]] == [y.stride() for y in wanted["outputs"]]
+
+
+@each_norm
+def test_a_norm_is_recognized_and_gives_the_same(case):
+    ours, theirs = pair(case.build())
+    assert isonorm.survey(theirs).converted == {"": case.words}
+    assert isinstance(ours, type(theirs))
+    assert vars(ours).keys() == vars(theirs).keys()
+    inputs = [torch.randn(case.shape) * 0.2 + 0.1 for _ in range(case.inputs)]
+    for training in True, False:
+        assert_same_step(ours.train(training), theirs.train(training), *inputs)
+        assert kernel_calls(copy.deepcopy(ours), *inputs) == 1
+    assert type(isonorm.revert(ours)) is type(theirs)
+
+
+@each_norm
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_the_dtype_and_the_layout_of_the_output_stay(case, weights):
+    ours, theirs = pair(case.build().to(weights))
+    inputs = [torch.randn(case.shape[::-1]).bfloat16() for _ in range(case.inputs)]
+    inputs = [x.permute(*reversed(range(x.dim()))) for x in inputs]
+    with isonorm.use_backend("reference"):
+        found, wanted = (torch.atleast_1d(layer(*inputs)) for layer in (ours, theirs))
+    assert_close(found, wanted, rtol=2**-5, atol=2**-5, check_stride=True)
+
+
+@pytest.mark.parametrize(("formula", "reason"), IMPOSTORS.values(), ids=IMPOSTORS)
+def test_a_layer_that_does_anything_else_is_left_undisturbed(formula, reason):
+    model = nn.Sequential(HomeMadeNorm(formula))
+    model[0].register_forward_pre_hook(lambda *_: pytest.fail("the layer was called"))
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    attributes, python_state = dict(vars(model[0])), random.getstate()
+    assert reason in isonorm.survey(model).left["0"]
+    with pytest.warns(UserWarning, match=r"class: 0 \(HomeMadeNorm\)\.$"):
+        isonorm.convert(model)
+    assert type(model[0]) is HomeMadeNorm
+    assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert (vars(model[0]), random.getstate()) == (attributes, python_state)
+
+
+def test_only_norm_like_layers_are_reported():
+    scaled, clamped = Written(lambda m, x: x * m.weight), Written(IMPOSTORS["clamps far out"][0])
+    block = Written(lambda m, x: m.inner(x).relu())
+    block.inner = Written(rms)
+    report = isonorm.survey(nn.Sequential(scaled, nn.Linear(2, 2), clamped, block, nn.GELU()))
+    assert (list(report.converted), list(report.left)) == (["3.inner"], ["2"])
+    assert str(report).splitlines()[-2].split() == ["3.inner", "Written", "rms_norm"]
+
+
+def test_an_object_that_could_change_is_not_trusted():
+    layer = HomeMadeNorm(lambda m, x: rms(m.config, x))
+    layer.config = types.SimpleNamespace(eps=1e-5)
+    assert "SimpleNamespace" in isonorm.survey(layer).left[""]
+    layer.formula = llama
+    assert isonorm.survey(layer).converted == {"": "rms_norm"}
+
+
+BRANCHES = {
+    "length": lambda m, x: llama(m, x) * (2 if x.shape[1] > 20 else 1),
+    "elements": lambda m, x: llama(m, x) * (2 if x.numel() > 600 else 1),
+    "flattened": lambda m, x: llama(m, x) * (2 if len(x.flatten(0, -2)) > 80 else 1),
+    "rank": lambda m, x: llama(m, x) * (2 if x.dim() == 2 else 1),
+    "dtype": lambda m, x: llama(m, x) * (2 if x.dtype == torch.float64 else 1),
+    "gradients": lambda m, x: llama(m, x) * (1 if torch.is_grad_enabled() else 2),
+    "autocast": lambda m, x: llama(m, x) * (2 if torch.is_autocast_enabled("cpu") else 1),
+}
+
+
+@pytest.mark.parametrize("formula", BRANCHES.values(), ids=BRANCHES)
+@pytest.mark.filterwarnings("ignore:isonorm.convert")
+def test_a_branch_that_convert_did_not_take_is_still_taken(formula):
+    ours, theirs = pair(Written(formula))
+    rows = torch.randn(3, 30, WIDTH)
+    assert kernel_calls(ours, rows[:, :5]) == 1
+    for x in rows[:, :5], rows, rows[0], rows.double(), rows[:0]:
+        for context in torch.enable_grad(), torch.inference_mode(), torch.autocast("cpu"):
+            with context:
+                assert_close(ours(x), theirs(x), rtol=1e-5, atol=1e-5)
+
+
+def test_later_changes_to_the_layer_take_effect():
+    ours, theirs = pair(BatchNormAct())
+    changes = [
+        lambda m: setattr(m, "eps", 0.5),
+        lambda m: setattr(m, "momentum", None),
+        lambda m: setattr(m, "momentum", 0.5),
+        lambda m: setattr(m, "act", nn.Tanh()),
+        lambda m: setattr(m, "weight", nn.Parameter(torch.arange(8.0))),
+        lambda m: m.bias.requires_grad_(False),
+        lambda m: m.act.register_forward_hook(lambda _, args, y: y + args[0]),
+    ]
+    for change in changes:
+        change(ours), change(theirs)
+        assert_same_step(ours, theirs, torch.randn(IMAGES))
+
+
+def test_the_layers_own_errors_stay():
+    with pytest.raises(ValueError, match="expected 4D input"):
+        isonorm.convert(BatchNormAct())(torch.randn(ROWS))
+
+
+def test_the_first_call_may_be_inside_a_checkpoint_or_a_transform():
+    ours, theirs = pair(Written(lambda m, x: llama(m, x)))
+    x = torch.randn(2, 3, 4, 5, WIDTH)
+    found = observe(lambda x: checkpoint(ours, x, use_reentrant=False), ours, [x])
+    assert_alike(found, observe(theirs, theirs, [x]))
+    jacobians = [torch.func.vmap(torch.func.jacrev(m))(x[0, 0, 0]) for m in (ours, theirs)]
+    assert_close(*jacobians)
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_copies_and_pickles_stay_converted(sync):
+    model = nn.Sequential(BatchNormAct(), nn.Linear(6, WIDTH), Written(llama)).eval()
+    x, keys = torch.randn(IMAGES), list(model.state_dict())
+    wanted = model(x)
+    isonorm.convert(isonorm.convert(model, sync=sync))
+    for twin in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert list(map(type, twin)) == list(map(type, model))
+        assert (kernel_calls(twin, x), list(twin.state_dict())) == (2, keys)
+        assert_close(twin(x), wanted)
+    assert [type(layer) for layer in isonorm.revert(twin)] == [BatchNormAct, nn.Linear, Written]
+    assert vars(twin[0]).keys() == vars(BatchNormAct()).keys()
+
+
+def test_a_model_on_the_meta_device_is_converted():
+    with torch.device("meta"):
+        layer = isonorm.convert(Written(llama))
+        assert layer(torch.empty(ROWS)).shape == ROWS
+    layer.load_state_dict(Written(llama).state_dict(), assign=True)
+    assert kernel_calls(layer, torch.randn(ROWS)) == 1
+
+
+def test_tracers_and_padded_batches_see_the_layer_as_it_was_written():
+    ours, theirs = pair(nn.Sequential(Written(llama)))
+    x = torch.randn(ROWS)
+    assert torch.fx.symbolic_trace(ours).code == torch.fx.symbolic_trace(theirs).code
+    assert torch.equal(torch.compile(ours, backend="eager", fullgraph=True)(x), theirs(x))
+    assert torch.equal(torch.export.export(ours, (x,)).module()(x), theirs(x))
+    assert_close(ours(isonorm.pad([x[0], x[1, :2]])).unpad()[1], theirs(x[1, :2]))
+
+
+def test_revert_leaves_a_layer_with_an_option_and_sync_keeps_it():
+    model = nn.Sequential(
+        isonorm.BatchNorm2d(WIDTH, activation="relu"),
+        isonorm.LayerNorm(WIDTH, dim=1),
+        isonorm.RMSNorm(6, weight_offset=1.0),
+        isonorm.GroupNorm(2, WIDTH),
+    )
+    x = torch.randn(IMAGES)
+    wanted, classes = model(x), list(map(type, model))
+    assert type(isonorm.convert(model, sync=True)[0]) is isonorm.SyncBatchNorm
+    assert_close(model(x), wanted)
+    with pytest.warns(UserWarning, match=r"0 \(SyncBatchNorm\), 1 \(LayerNorm\), 2 \(RMSNorm\)\.$"):
+        isonorm.revert(model)
+    assert list(map(type, model)) == [*classes[:3], nn.GroupNorm]
+    assert_close(model(x), wanted)
+
+
+@pytest.fixture
+def custom():
+    """A new class, whose conversion shares its tensors and declines if it has no `eps`."""
+
+    class Custom(Written):
+        pass
+
+    @isonorm.register_conversion(Custom)
+    def _(layer):
+        new = nn.BatchNorm1d(WIDTH)
+        new.weight, new.running_mean, new.noise = layer.weight, layer.mean, torch.rand(1)
+        layer.was_offered = True
+        return new if layer.eps else None
+
+    return Custom
+
+
+def test_a_registered_conversion_and_its_undoing(custom):
+    shared, declined, subclass = custom(llama), custom(llama), type("Sub", (custom,), {})(llama)
+    declined.eps, calls = 0, []
+    shared.register_forward_hook(lambda *_: calls.append(1))
+    model = nn.Sequential(shared, nn.Sequential(shared), declined, subclass).eval()
+
+    random_state, report = torch.get_rng_state(), isonorm.survey(model)
+    assert (list(report.converted), list(report.left)) == (["0", "3"], ["2"])
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not hasattr(shared, "was_offered")
+
+    isonorm.convert(isonorm.convert(model), sync=True)
+    assert model[0] is model[1][0]
+    assert (type(model[0]), model[0].training) == (isonorm.SyncBatchNorm, False)
+    assert type(model[2]) is custom
+    assert model[0].state_dict().keys() == nn.BatchNorm1d(WIDTH).state_dict().keys()
+    model(torch.randn(3, WIDTH))
+    assert len(calls) == 2
+
+    isonorm.revert(model.double().train())
+    assert model[0] is model[1][0] is shared
+    assert (shared.training, shared.mean.dtype) == (True, torch.float64)
+
+
+def test_a_registered_conversion_never_takes_the_root(custom):
+    with pytest.warns(UserWarning, match="the module itself"):
+        assert type(isonorm.convert(custom(llama))) is custom
+
+
+def test_bad_arguments_are_refused_before_anything_changes(custom):
+    with pytest.raises(TypeError, match=r"subclass of torch\.nn\.Module: got <function"):
+        isonorm.register_conversion(llama)
+    with pytest.raises(TypeError, match="got list"):
+        isonorm.survey([])
+    broken = type("Broken", (nn.Identity,), {})
+    isonorm.register_conversion(broken)(lambda layer: "rms_norm")
+    model = nn.Sequential(nn.LayerNorm(4), custom(llama), broken())
+    with warnings.catch_warnings(), pytest.raises(TypeError, match=r"Broken must return.*got str"):
+        isonorm.convert(model)
+    assert list(map(type, model)) == [nn.LayerNorm, custom, broken]
