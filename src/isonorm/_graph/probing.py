@@ -22,6 +22,7 @@ from .stand_in import Refusal, TensorFacts, stand_in, summary, thawed
 from .tracing import Recorder
 
 ANY = -1  # in a shape: a size that makes no difference
+_NO_EXTRA = ("cast", "reshape", "permute", "unfused activation")
 
 
 class Argument(NamedTuple):
@@ -232,7 +233,7 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
         is_count = found.kind == "add" and not is_tensor(node) and node.target == "add_"
         if is_count and any(n.kwargs.get("training") for n in graph.nodes):
             continue
-        if found.kind not in ("cast", "reshape", "permute", "unfused activation"):
+        if node.target is not fused_norm and found.kind not in _NO_EXTRA:
             return f"it does more than a norm: {getattr(node.target, '__name__', node.target)}"
     outputs = graph.output_node().all_input_nodes
     if any(list(example(node).shape) != sizes for node in outputs):
