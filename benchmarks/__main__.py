@@ -18,6 +18,7 @@ SUITES = (
     "awkward",
     "onnx_runtime",
     "converted",
+    "backend",
     "startup",
     "padded",
     "ranks",

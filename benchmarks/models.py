@@ -1,4 +1,6 @@
-"""Models of stock layers, with no masks. Two follow torchaudio's and torchvision's."""
+"""Models of stock layers, with no masks. Three follow torchaudio's and torchvision's."""
+
+import itertools
 
 import torch
 from torch import nn
@@ -46,8 +48,8 @@ class Conformer(nn.Module):
         return self.layers(x.transpose(0, 1)).transpose(0, 1)
 
 
-def conv_norm(inputs, outputs, size, stride=1):
-    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+def conv_norm(inputs, outputs, size, stride=1, groups=1):
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
@@ -80,6 +82,35 @@ class ResNet(nn.Sequential):
                 layers.append(Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
                 inputs = 4 * width << stage
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs, outputs, stride, expansion):
+        super().__init__()
+        width = inputs * expansion
+        self.body = nn.Sequential(
+            *([conv_norm(inputs, width, 1), nn.ReLU6(True)] if expansion > 1 else []),
+            conv_norm(width, width, 3, stride, groups=width),
+            nn.ReLU6(True),
+            conv_norm(width, outputs, 1),
+        )
+        self.skips = stride == 1 and inputs == outputs
+
+    def forward(self, x):
+        return x + self.body(x) if self.skips else self.body(x)
+
+
+class MobileNetV2(nn.Sequential):
+    def __init__(self, classes=1000):
+        layers, inputs = [conv_norm(3, 32, 3, 2), nn.ReLU6(True)], 32
+        widths, depths = (16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1)
+        for width, depth, stride in zip(widths, depths, (1, 2, 2, 2, 1, 2, 1), strict=True):
+            for block in range(depth):
+                expansion = 1 if width == widths[0] else 6
+                layers.append(InvertedResidual(inputs, width, 1 if block else stride, expansion))
+                inputs = width
+        layers += conv_norm(inputs, 1280, 1), nn.ReLU6(True), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        super().__init__(*layers, nn.Dropout(0.2), nn.Linear(1280, classes))
 
 
 class Residual(nn.Module):
@@ -122,6 +153,43 @@ class UNet(nn.Sequential):
         first = widths[0]
         head = nn.GroupNorm(32, first), nn.SiLU(), nn.Conv2d(first, 3, 3, padding=1)
         super().__init__(nn.Conv2d(3, first, 3, padding=1), Level(first, *widths), *head)
+
+
+class Conditioned(Residual):
+    """With a scale and a shift from the time step, after the second norm."""
+
+    def __init__(self, inputs, outputs, features):
+        super().__init__(inputs, outputs)
+        self.film = nn.Sequential(nn.SiLU(), nn.Linear(features, 2 * outputs))
+
+    def forward(self, x, time):
+        scale, shift = self.film(time)[:, :, None, None].chunk(2, 1)
+        y = x
+        for index, layer in enumerate(self.body):
+            y = layer(y) * (1 + scale) + shift if index == 3 else layer(y)
+        return y + self.shortcut(x)
+
+
+class DiffusionUNet(nn.Module):
+    """Images, and the embeddings of their time steps, to images."""
+
+    def __init__(self, widths=(64, 128, 256), features=128):
+        super().__init__()
+        first, pairs = widths[0], list(itertools.pairwise(widths))
+        self.stem = nn.Conv2d(3, first, 3, padding=1)
+        self.down = nn.ModuleList(Conditioned(a, b, features) for a, b in [(first, first), *pairs])
+        self.up = nn.ModuleList(Conditioned(a + b, a, features) for a, b in reversed(pairs))
+        self.head = nn.Sequential(nn.GroupNorm(32, first), nn.SiLU(), nn.Conv2d(first, 3, 3, 1, 1))
+
+    def forward(self, x, time):
+        x, skips = self.down[0](self.stem(x), time), []
+        for block in self.down[1:]:
+            skips.append(x)
+            x = block(nn.functional.avg_pool2d(x, 2), time)
+        for block in self.up:
+            x = nn.functional.interpolate(x, scale_factor=2)
+            x = block(torch.cat([skips.pop(), x], 1), time)
+        return self.head(x)
 
 
 class TransformerLayer(nn.Module):

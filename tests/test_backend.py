@@ -223,10 +223,12 @@ def test_under_autocast():
 @pytest.mark.parametrize(
     "then", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_by_name_and_before_another_backend(then):
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_by_name_and_before_another_backend(then, dynamic):
     model = block(lambda m, x, y, z: F.leaky_relu(m.gn(resnet(m, x, y, z)), 0.3))
     twin, inputs = copy.deepcopy(model), [torch.randn(IMAGES) for _ in range(3)]
-    compiled = torch.compile(twin, backend="isonorm", options=then and {"backend": then})
+    options = then and {"backend": then}
+    compiled = torch.compile(twin, backend="isonorm", options=options, dynamic=dynamic)
     assert_alike(observe(compiled, twin, inputs), observe(model, model, inputs))
     with torch.profiler.profile() as profile:
         observe(compiled, twin, inputs)
@@ -241,6 +243,7 @@ def test_by_name_and_before_another_backend(then):
         (dict(mode="max-autotune"), "no mode"),
         (dict(options={"max_autotune": True}), "no option but"),
         (dict(options={"backend": "isonorm"}), "must be another"),
+        (dict(options={"backend": "inducter"}), "got 'inducter'"),
     ],
 )
 def test_bad_options(arguments, message):

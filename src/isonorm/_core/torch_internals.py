@@ -6,6 +6,7 @@ Where a hook on the way to a kernel is missing, its stand-in chooses the slower 
 import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -69,9 +70,18 @@ def dispatch_mode_active() -> bool:
     return _dispatch_modes() > 0
 
 
+class _Lowering(threading.local):
+    """Set while a compiler's backend traces one of our calls, on stand-ins for plain tensors."""
+
+    active = False
+
+
+lowering = _Lowering()
+
+
 def graph_being_recorded() -> bool:
     """Whether `torch.jit.trace`, `make_fx` or `torch.export` is recording a graph."""
-    return (
+    return not lowering.active and (
         torch.jit.is_tracing()  # type: ignore[attr-defined]
         or _key_included(_PRE_DISPATCH)
         or (dispatch_mode_active() and _dispatch_mode(_PROXY) is not None)
@@ -100,7 +110,7 @@ def _facts_of(tensors: tuple[Tensor, ...]) -> list[Any]:
 
 
 def is_plain_type(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN_TYPES
+    return type(tensor) in _PLAIN_TYPES or lowering.active
 
 
 def is_jagged(value: Any) -> bool:
@@ -268,6 +278,11 @@ def is_plain_example(value: Any) -> bool:
         and not value.is_nested
         and not _is_wrapped(value)
     )
+
+
+def compiler_backend(name: Any) -> Callable[..., Any]:
+    """The backend of `torch.compile` with this name. A function stands for itself."""
+    return torch._dynamo.lookup_backend(name)
 
 
 def operator_name(target: Any) -> str | None:

@@ -7,7 +7,9 @@ import torch
 from torch.fx import GraphModule
 
 from isonorm._core.errors import ArgumentError
+from isonorm._core.torch_internals import compiler_backend, lowering
 
+from .call import fused_norm
 from .dataflow import has_effect
 from .own_calls import restore_own_calls
 from .rewrite import fuse_norms
@@ -20,30 +22,47 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Fuse the norms of a captured graph, and run it eagerly or through `options["backend"]`.
-
-    The other options are that backend's.
-    """
-    others = dict(options or {})
-    backend = others.pop("backend", None)
-    if mode is not None or (others and backend is None):
-        raise ArgumentError(
-            f"the isonorm backend has no mode, and no option but the backend to run after it: got "
-            f'{mode or others!r}. Pass options={{"backend": "inductor", ...}} for Inductor\'s.'
-        )
-    if backend == "isonorm":
-        raise ArgumentError("the backend after isonorm must be another: got 'isonorm'. Omit it.")
+    """Fuse the norms of a captured graph, and run it eagerly or through `options["backend"]`."""
+    then = _next_backend(dict(options or {}), mode)
     for part in _with_checkpointed(module):
-        restore_own_calls(part.graph)
-        for node in reversed(part.graph.nodes):  # a use that leads nowhere would prevent a fusion
+        graph = part.graph
+        restore_own_calls(graph)
+        for node in reversed(graph.nodes):  # a use that leads nowhere would prevent a fusion
             if not node.users and not has_effect(node):
-                part.graph.erase_node(node)
-        fuse_norms(part.graph)
+                graph.erase_node(node)
+        fuse_norms(graph)
+        for node in graph.nodes:
+            if then is not None and node.target is fused_norm:
+                node.target = lowered_norm
         part.recompile()
-    if backend is None:
-        return module.forward
-    # Dynamo captures the graph again, because it alone sees our calls as registered ops.
-    return torch.compile(module.forward, backend=backend, options=others or None)
+    return module.forward if then is None else then(module, example_inputs)
+
+
+def lowered_norm(*args: Any, **kwargs: Any) -> Any:
+    """`fused_norm` for the next backend to trace. It sees our registered op, not the reference."""
+    previous, lowering.active = lowering.active, True
+    try:
+        return fused_norm(*args, **kwargs)
+    finally:
+        lowering.active = previous
+
+
+def _next_backend(options: dict[str, Any], mode: str | None) -> Callable[..., Any] | None:
+    name = options.pop("backend", None)
+    if mode is not None or options:
+        raise ArgumentError(
+            f'the isonorm backend has no mode, and no option but "backend": got '
+            f"{mode or options!r}. Set Inductor's own in torch._inductor.config."
+        )
+    if name is None:
+        return None
+    others = [other for other in torch.compiler.list_backends(()) if other != "isonorm"]
+    if not callable(name) and name not in others:
+        raise ArgumentError(
+            f'options["backend"] must be another backend of torch.compile: got {name!r}. '
+            'Use "inductor", or leave it out to run the graph eagerly.'
+        )
+    return compiler_backend(name)
 
 
 def _with_checkpointed(module: GraphModule) -> Iterator[GraphModule]:

@@ -1,0 +1,92 @@
+"""Whole float32 training steps of unmodified models: `backend="isonorm"` against eager torch."""
+
+import copy
+import sys
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch import nn
+from torch.profiler import profile
+
+from .harness import OURS, header, medians, row
+from .models import DiffusionUNet, MobileNetV2, ResNet
+
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
+ROUNDS = 7
+
+
+def bert():
+    config = transformers.BertConfig(num_hidden_layers=4)
+    return transformers.BertModel(config, add_pooling_layer=False)
+
+
+def llama():
+    sizes = dict(hidden_size=512, intermediate_size=1376, num_attention_heads=8, vocab_size=8000)
+    config = transformers.LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes)
+    return transformers.LlamaModel(config)
+
+
+MODELS = {
+    "MobileNetV2": (MobileNetV2, lambda: [torch.randn(16, 3, 224, 224)]),
+    "ResNet-50": (ResNet, lambda: [torch.randn(8, 3, 224, 224)]),
+    "Diffusion U-Net": (DiffusionUNet, lambda: [torch.randn(4, 3, 64, 64), torch.randn(4, 128)]),
+    "BERT": (bert, lambda: [torch.randint(8000, (8, 256))]),
+    "Llama": (llama, lambda: [torch.randint(8000, (8, 256))]),
+}
+
+
+def trainer(model: nn.Module, inputs: list[torch.Tensor]) -> Callable[[], None]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+    def step():
+        output = model(*inputs)
+        (output if torch.is_tensor(output) else output[0]).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peak_megabytes(step: Callable[[], None]) -> float:
+    """What a step allocates at its peak, beyond the weights and the optimizer's state."""
+    with profile(profile_memory=True) as recorded:
+        step()
+    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item() / 1e6
+
+
+def measure(name: str) -> str:
+    """All contestants take turns, and each side counts in its better layout."""
+    make, draw = MODELS[name]
+    stock, inputs, steps = make().train(), draw(), {}
+    torch.compiler.reset()
+    for layout in LAYOUTS if inputs[0].dim() == 4 else ["contiguous"]:
+        given = [x.contiguous(memory_format=LAYOUTS[layout]) if x.dim() == 4 else x for x in inputs]
+        theirs = copy.deepcopy(stock).to(memory_format=LAYOUTS[layout])
+        ours = torch.compile(copy.deepcopy(theirs), backend=OURS, dynamic=False)
+        steps |= {(OURS, layout): trainer(ours, given), ("torch", layout): trainer(theirs, given)}
+    steps[OURS] = steps.pop((OURS, "contiguous"))  # the harness counts rounds by this name
+    times = medians(steps, seconds=1.0, rounds=ROUNDS)
+    steps[OURS, "contiguous"], times[OURS, "contiguous"] = steps.pop(OURS), times.pop(OURS)
+    best = [
+        min((key for key in times if key[0] == side), key=times.get) for side in (OURS, "torch")
+    ]
+    return row(
+        f"{name} {'×'.join(map(str, inputs[0].shape))}",
+        *(f"{times[key] * 1e3:.0f} ({key[1]})" for key in best),
+        f"{times[best[1]] / times[best[0]]:.2f}×",
+        *(f"{peak_megabytes(steps[key]):.0f}" for key in best),
+    )
+
+
+def run(names=MODELS) -> None:
+    titles = f"{OURS}, ms", "torch, ms", "Speed", f"{OURS}, peak MB", "torch, peak MB"
+    print(*header("Model", *titles), sep="\n")
+    for name in names:
+        print(measure(name), flush=True)
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:] or MODELS)
