@@ -23,6 +23,7 @@ from .support.foreign import (
     llama,
     observe,
     rms,
+    without_compiling,  # noqa: F401
 )
 
 STEPS = "residual", "return_residual", "scale", "shift", "gate"
@@ -204,6 +205,14 @@ def test_it_finds_what_convert_finds(name):
     assert call.split()[0] in words
 
 
+@pytest.mark.slow
+def test_a_padded_batch_keeps_its_padding():
+    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.GroupNorm(2, 4), nn.Sigmoid(), nn.Conv1d(4, 2, 3))
+    clips = [torch.randn(3, 9), torch.randn(3, 6)]
+    found = torch.compile(model, backend="isonorm")(isonorm.pad(clips, dim=1)).unpad()
+    torch.testing.assert_close(list(found), [model(clip[None])[0] for clip in clips])
+
+
 def test_one_graph_serves_every_length():
     model = Written(lambda m, x, y, z: llama(m, x + y) * F.silu(z))
     calls = check(model, ROWS, (4, 11, WIDTH), dynamic=True)
@@ -258,7 +267,7 @@ STATEMENTS = [
     *(lambda m, a, b: a + b, lambda m, a, b: a * b, lambda m, a, b: a + b[:, :, :1, :1]),
     *(lambda m, a, b: F.silu(a), lambda m, a, b: a * b.sigmoid(), lambda m, a, b: F.gelu(a)),
     *(lambda m, a, b: a.add_(b), lambda m, a, b: a.mul_(0.5), lambda m, a, b: F.silu(a, True)),
-    *(lambda m, a, b: a.view(IMAGES), lambda m, a, b: a.float(), lambda m, a, b: a.detach()),
+    *(lambda m, a, b: a.view(IMAGES), lambda m, a, b: a.double(), lambda m, a, b: a.detach()),
     lambda m, a, b: (a[0].add_(1), b)[1],
 ]
 
@@ -285,8 +294,8 @@ def random_program(seed):
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 150))]
 )
 def test_random_programs_with_aliases_and_writes(seed):
-    model = block(random_program(seed))
-    twin, inputs = copy.deepcopy(model), [torch.randn(IMAGES) for _ in range(3)]
+    model = block(random_program(seed)).double()
+    twin, inputs = copy.deepcopy(model), [torch.randn(IMAGES).double() for _ in range(3)]
     compiled = torch.compile(twin, backend="isonorm", fullgraph=True)
     try:
         wanted = observe(copy_of := copy.deepcopy(model), copy_of, inputs)
@@ -299,4 +308,4 @@ def test_random_programs_with_aliases_and_writes(seed):
             )
     else:
         found = observe(compiled, twin, inputs)
-    assert_alike(found, wanted, 1e-4)
+    assert_alike(found, wanted, 1e-9)

@@ -27,6 +27,7 @@ from .support.foreign import (
     llama,
     observe,
     rms,
+    without_compiling,  # noqa: F401
 )
 
 pytestmark = pytest.mark.filterwarnings("error:isonorm")
@@ -140,6 +141,24 @@ def test_later_changes_to_the_layer_take_effect():
     for change in changes:
         change(ours), change(theirs)
         assert_same_step(ours, theirs, torch.randn(IMAGES))
+
+
+def test_variables_outside_the_layer_are_followed():
+    log, doubles = [], False
+
+    class Switched(Written):
+        def forward(self, x):
+            return llama(self, x) * (2 if doubles else 1)
+
+    class Logged(Written):
+        def forward(self, x):
+            log.append("called")
+            return llama(self, x)
+
+    assert "outside itself" in isonorm.survey(Logged(None)).left[""]
+    layer, x = isonorm.convert(Switched(None)), torch.randn(ROWS)
+    once, doubles = layer(x), True
+    assert_close(layer(x), 2 * once)
 
 
 def test_the_layers_own_errors_stay():

@@ -9,7 +9,7 @@ import transformers
 
 import isonorm
 
-from .support.foreign import assert_alike, kernel_calls
+from .support.foreign import assert_alike, kernel_calls, without_compiling  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:isonorm")
 

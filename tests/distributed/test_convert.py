@@ -13,7 +13,16 @@ from ..support.foreign import IMAGES, BatchNormAct
 from ..support.ranks import expect_collectives, leaf, on_ranks, summed
 
 
-@pytest.mark.parametrize("way", ["fused", "cumulative", "hooked on one rank", "one rank is empty"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "fused",
+        "cumulative",
+        "hooked on one rank",
+        "one rank is empty",
+        pytest.param("compiled", marks=pytest.mark.slow),
+    ],
+)
 @on_ranks(2)
 def test_it_is_synced_and_keeps_its_activation(rank, size, way):
     theirs = BatchNormAct(momentum=None if way == "cumulative" else 0.1)
@@ -26,8 +35,9 @@ def test_it_is_synced_and_keeps_its_activation(rank, size, way):
     (wanted := theirs(whole)).backward(grad)
 
     x = leaf(whole[own])
+    run = torch.compile(ours, backend="isonorm") if way == "compiled" else ours
     with expect_collectives(2):
-        (y := ours(x)).backward(grad[own])
+        (y := run(x)).backward(grad[own])
     assert_close((y, x.grad), (wanted[own], whole.grad[own]))
     assert_close(summed(ours.weight.grad), theirs.weight.grad)
     assert_close(ours.state_dict(), theirs.state_dict())

@@ -3,11 +3,14 @@
 import random
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import isonorm
 
 WIDTH = 8
 ROWS, IMAGES = (3, 5, WIDTH), (3, WIDTH, 4, 6)
@@ -198,6 +201,13 @@ IMPOSTORS = {
     "hooks": (hooks, "register_hook"),
     "twice": (lambda m, x: llama(m, llama(m, x)), "more than one"),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_compiling(request):
+    """The fallback is called, and saves tensors, as the kernels are. `--thorough` runs those."""
+    with isonorm.use_backend("cpu" if request.config.getoption("--thorough") else "fallback"):
+        yield
 
 
 class KernelCalls(TorchDispatchMode):

@@ -18,8 +18,10 @@ _TORCH_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C"),
     *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
 )
-_UPDATES = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-_UPDATES += ("and", "or", "xor", "lshift", "rshift", "concat")
+_UPDATES = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+    *("and", "or", "xor", "lshift", "rshift", "concat"),
+)
 _SYNONYMS = {
     **dict.fromkeys(["truediv", "true_divide", "divide"], "div"),
     "rtruediv": "rdiv",

@@ -12,6 +12,7 @@ from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, TRACK, Operands, Res
 from isonorm._core.statistics import CENTRED, RMS
 from isonorm._core.torch_internals import operator_name
 from isonorm._ops.registered import unpacked
+from isonorm._ops.routing import chosen
 
 from .call import fused_norm
 from .norm import TENSORS
@@ -26,7 +27,9 @@ def restore_own_calls(graph: Graph) -> None:
     for node in [n for n in graph.nodes if operator_name(n.target) == "isonorm::forward"]:
         spec, operands, backend = unpacked(node.args)
         given = {name: t for name, t in operands._asdict().items() if t is not None}
-        is_default = backend == ("cpu" if example(operands.x).is_cpu else "triton")
+        is_default = backend == (
+            chosen.backend or ("cpu" if example(operands.x).is_cpu else "triton")
+        )
         if is_default and given.keys() <= _TAKEN and (call := _described(spec, operands)):
             _restore(node, spec, {"input": given.pop("x"), **given}, *call)
 

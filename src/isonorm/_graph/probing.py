@@ -18,7 +18,7 @@ from .call import fused_norm
 from .norm import Norm
 from .operations import example, is_tensor, operation_of
 from .rewrite import fuse_norms
-from .stand_in import Refusal, TensorFacts, stand_in, summary, thawed
+from .stand_in import Refusal, TensorFacts, stand_in, summary, surroundings, thawed
 from .tracing import Recorder
 
 ANY = -1  # in a shape: a size that makes no difference
@@ -37,6 +37,7 @@ class Call(NamedTuple):
     """All that decides a layer's operations, but for the shape of its arguments."""
 
     layer: tuple[Any, ...]  # its summary
+    surroundings: tuple[Any, ...]
     arguments: tuple[Any, ...]  # each an `Argument`, or a frozen value
     keywords: tuple[str, ...]  # the names of the last of those
     device: torch.device
@@ -108,6 +109,8 @@ def _probe(call: Call, sizes: list[int], recorder: Recorder, is_small: bool) -> 
         result = _forward(layer, call, inputs)
     if summary(layer, []) != before:
         raise Refusal("it changes its own attributes")
+    if surroundings(type(layer)) != call.surroundings:
+        raise Refusal("it changes a variable outside itself")
     if not all(isinstance(part, Tensor) for part in _parts(result)):
         raise Refusal("it returns something other than tensors")
     nodes = tuple(map(recorder.node_of, _parts(result)))

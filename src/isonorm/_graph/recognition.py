@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core.collectives import world_size
-from isonorm._core.torch_internals import is_plain_type
+from isonorm._core.torch_internals import is_plain_type, never_compiled_alone
 
 from .operations import NORMS
 from .probing import ANY, Argument, Call, Finding, Program, examine
-from .stand_in import LayerFacts, TensorFacts, feature_shapes, frozen, summary
+from .stand_in import LayerFacts, TensorFacts, feature_shapes, frozen, summary, surroundings
 
 _LARGEST = 1 << 22  # values in a tensor of a layer that is worth a stand-in
 _CPU = torch.device("cpu")
@@ -34,11 +34,13 @@ class Verdict(NamedTuple):
     resembles_norm: bool = True
 
 
+@never_compiled_alone
 def program_for(
     layer: nn.Module, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Program | None, list[Tensor]]:
     """What stands for `cls.forward` in this call, and the tensors that it takes."""
-    arguments, tensors = [], []
+    arguments = []
+    tensors: list[Tensor] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if not isinstance(value, Tensor):
             arguments.append(frozen(value))
@@ -55,8 +57,8 @@ def program_for(
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     facts = (cls, *summary(layer, tensors)[1:])
     modes = autocast, torch.is_grad_enabled(), world_size(None)
-    findings = _findings((facts, tuple(arguments), tuple(kwargs), device, *modes))
-    return findings.at(sizes).program, tensors
+    call = facts, surroundings(cls), tuple(arguments), tuple(kwargs), device, *modes
+    return _findings(call).at(sizes).program, tensors
 
 
 def _is_ordinary(x: Tensor) -> bool:
@@ -98,18 +100,24 @@ def _in_isolation(call: Call, shape: tuple[int, ...]) -> Finding:
         return thread.submit(examine, call, shape).result()
 
 
+def forget_findings() -> None:
+    """They do not follow every change to the code that a forward calls."""
+    _findings.cache_clear()
+
+
 def verdict_on(layer: nn.Module, cls: type) -> Verdict:
     """Whether `cls.forward` is one norm and no more, in training and in eval."""
     facts = LayerFacts(cls, *summary(layer, [])[1:])
     if any(math.prod(tensor[0]) > _LARGEST for _, tensor in facts.tensors):
         return Verdict(None, "its tensors are too large to try it", resembles_norm=False)
     modes = [_on_cpu(facts, training) for training in (True, False)]
-    failures = []
+    failures, around = [], surroundings(cls)
     for count, sizes in _trials(facts):
         arguments = (Argument(torch.float32, True),) * count
-        programs = []
+        programs: list[Program] = []
         for mode in modes:
-            finding = _findings((mode, arguments, (), _CPU, None, True, world_size(None))).at(sizes)
+            call = Call(mode, around, arguments, (), _CPU, None, True, world_size(None))
+            finding = _findings(call).at(sizes)
             if finding.program is None or finding.program.extra:
                 failures.append((len(programs), finding))
                 break

@@ -74,7 +74,7 @@ def _place_for(flow: Dataflow, norm: Norm, last: Node) -> Node | None:
         return None  # it may be a hook, which must see the norm's share of the sum's gradient
 
     calls = [node for node in norm.nodes if (operation_of(node) or ("",))[0] in NORMS]
-    saved = [*norm.tensors().values(), *[norm.sum] * bool(norm.sum)]
+    saved = [*norm.tensors().values(), *filter(None, [norm.sum])]
     for place in last, *calls:
         at = flow.position[place]
         if (

@@ -67,6 +67,16 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
     return type(layer), tuple(attributes), tuple(own), tuple(children)
 
 
+def surroundings(cls: type[nn.Module]) -> tuple[Any, ...]:
+    """The attributes of a class, and the globals and enclosed variables that its forward names."""
+    forward = cls.forward
+    values = [forward, *vars(cls).values()]
+    if type(forward) is types.FunctionType:
+        values += map(forward.__globals__.get, forward.__code__.co_names)
+        values += [cell.cell_contents for cell in forward.__closure__ or ()]
+    return tuple([value if type(value) in _ATOMS else frozen(value) for value in values])
+
+
 def frozen(value: Any, depth: int = 3) -> Any:
     """A hashable form of a plain value. Of any other object, only the type is kept."""
     kind = type(value)

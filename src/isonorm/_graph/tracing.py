@@ -17,7 +17,7 @@ _QUESTIONS = (
     *("dtype", "device", "ndim", "dim", "ndimension", "requires_grad", "layout", "is_nested"),
     *("is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_meta", "element_size"),
 )
-_READS_VALUES = ("item", "tolist", "numpy", "bool", "float", "int", "index")
+_READS_VALUES = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__")
 
 
 class Recorder(TorchFunctionMode):
@@ -56,14 +56,14 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("shape", "size", "numel", "__len__"):
             return self._size(name, *args, **kwargs)
-        if name in _READS_VALUES[:3] or name in (f"__{n}__" for n in _READS_VALUES[3:]):
+        if name in _READS_VALUES:
             raise Refusal("what it does depends on the values of a tensor")
         if torch.is_grad_enabled() != self._grad_enabled or name == "_set_grad_enabled":
             raise Refusal("it has a backward of its own, or turns gradients off")
 
         args, kwargs = map_aggregate(
             (args, kwargs), lambda a: torch.Size(a) if isinstance(a, _Sizes) else a
-        )  # type: ignore[misc]
+        )
         arguments: Any = map_aggregate((_plain(args), _plain(kwargs)), self.node_of)
         if getattr(Tensor, name, None) is func or func is Tensor.__pow__:
             node = self.graph.call_method(name, *arguments)

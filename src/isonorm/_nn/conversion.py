@@ -99,7 +99,8 @@ def revert(module: _Module) -> _Module:
         # A forward set on the instance, as offloading wrappers do, is bound to the old class.
         if is_ours and "forward" not in vars(layer):
             layers.append(layer)
-            with_options += [(name, layer)] * _has_options(layer)
+            if _has_options(layer):
+                with_options.append((name, layer))
         elif isinstance(layer, (*THEIRS, Converted)):
             subclassed.append((name, layer))
     _warn("revert", _MAY_DO_MORE, subclassed)

@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import itertools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -12,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from isonorm._graph.recognition import verdict_on
+from isonorm._graph.recognition import forget_findings, verdict_on
 
 from .channel import (
     BatchNorm1d,
@@ -40,7 +38,7 @@ THEIRS = {ours: theirs for theirs, ours in OURS.items()}
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _TORCH_NORMS = (*OURS, _NormBase)
 # A name never gets a layer converted. It only gets one that was left alone into the report.
-_SOUNDS_LIKE_A_NORM = re.compile(r"Norm(?!al(?!i[sz]))")
+_NORM = re.compile(r"Norm(?!al(?!i[sz]))")
 
 
 class Decision(NamedTuple):
@@ -71,19 +69,21 @@ class Survey:
 
 def decisions(root: nn.Module, sync: bool) -> list[Decision]:
     """One for each norm-like layer, in the order of `named_modules`. Nothing is changed."""
-    found: dict[int, Decision] = {}
+    forget_findings()
+    names = {id(layer): name for name, layer in root.named_modules()}
+    found: dict[int, Decision | None] = {}
 
-    def decide(name: str, layer: nn.Module) -> Iterator[Decision]:
-        inner = itertools.islice(layer.modules(), 1, None)
-        # A block around other layers is no norm, even if those are all that it has.
-        is_block = any(id(module) in found or _has_tensors(module) for module in inner)
-        if isinstance(layer, _TORCH_NORMS) or not (is_block or _is_builtin(layer)):
-            yield from _decided(name, layer, sync, is_block)
+    def decide(layer: nn.Module) -> Decision | None:
+        if id(layer) not in found:
+            found[id(layer)], inner = None, list(layer.modules())[1:]
+            has_norms = any([decide(module) for module in inner])
+            is_block = has_norms or any(map(_has_tensors, inner))
+            # A block around a norm is no norm, even if that is all that it has.
+            if isinstance(layer, _TORCH_NORMS) or not (has_norms or _is_builtin(layer)):
+                found[id(layer)] = _decided(names[id(layer)], layer, sync, is_block)
+        return found[id(layer)]
 
-    modules = list(root.named_modules())
-    for name, layer in reversed(modules):
-        found.update((id(layer), decision) for decision in decide(name, layer))
-    return [found[id(layer)] for _, layer in modules if id(layer) in found]
+    return list(filter(None, map(decide, root.modules())))
 
 
 def _has_tensors(module: nn.Module) -> bool:
@@ -98,27 +98,26 @@ def _is_builtin(layer: nn.Module) -> bool:
     return origin.startswith(("torch.nn.", "torch.ao.", "torch.jit.", "torch.fx.", "isonorm."))
 
 
-def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Iterator[Decision]:
+def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Decision | None:
     cls = type(layer)
-    is_norm_like = isinstance(layer, _TORCH_NORMS) or _SOUNDS_LIKE_A_NORM.search(cls.__name__)
+    sounds_like = cls.__name__.endswith("Norm") if is_block else _NORM.search(cls.__name__)
+    is_norm_like = isinstance(layer, _TORCH_NORMS) or sounds_like
     if reason := _obstacle(layer, is_block):
-        if is_norm_like:
-            yield Decision(name, layer, False, reason)
-    elif cls in OURS or cls in THEIRS:
+        return Decision(name, layer, False, reason) if is_norm_like else None
+    if cls in OURS or cls in THEIRS:
         theirs = THEIRS.get(cls, cls)
         is_synced = theirs is nn.SyncBatchNorm or (sync and theirs in BATCH_NORMS)
         ours = SyncBatchNorm if is_synced else OURS[theirs]
-        yield Decision(name, layer, True, f"isonorm.{ours.__name__}", is_synced)
-    else:
-        was_synced = isinstance(layer, Converted) and layer._is_synced
-        cls = layer._foreign_class if isinstance(layer, Converted) else cls
-        tried = _with_momentum(layer) if sync or was_synced else layer
-        norm, reason, uses_batch, resembles_norm = verdict_on(tried, cls)
-        if norm is not None:
-            is_synced = was_synced or (sync and uses_batch)
-            yield Decision(name, layer, True, "synced " * is_synced + norm, is_synced)
-        elif is_norm_like or resembles_norm:
-            yield Decision(name, layer, False, reason)
+        return Decision(name, layer, True, f"isonorm.{ours.__name__}", is_synced)
+
+    was_synced = isinstance(layer, Converted) and layer._is_synced
+    cls = layer._foreign_class if isinstance(layer, Converted) else cls
+    tried = _with_momentum(layer) if sync or was_synced else layer
+    norm, reason, uses_batch, resembles_norm = verdict_on(tried, cls)
+    if norm is None:
+        return Decision(name, layer, False, reason) if is_norm_like or resembles_norm else None
+    is_synced = was_synced or (sync and uses_batch)
+    return Decision(name, layer, True, "synced " * is_synced + norm, is_synced)
 
 
 def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
