@@ -243,7 +243,7 @@ def test_by_name_and_before_another_backend(then, dynamic):
         observe(compiled, twin, inputs)
     names = [event.name for event in profile.events()]
     assert names.count("isonorm::forward" if then else "_Norm") == 3
-    assert not any("relu" in name or "batch_norm" in name for name in names)
+    assert not {"aten::native_batch_norm", "aten::native_group_norm", "aten::relu_"} & set(names)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,9 @@ from ..support.ranks import expect_collectives, leaf, on_ranks, summed
         pytest.param("compiled", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.parametrize("name", ["fallback", pytest.param("cpu", marks=pytest.mark.slow)])
 @on_ranks(2)
-def test_it_is_synced_and_keeps_its_activation(rank, size, way):
+def test_it_is_synced_and_keeps_its_activation(rank, size, way, name):
     theirs = BatchNormAct(momentum=None if way == "cumulative" else 0.1)
     ours = isonorm.convert(copy.deepcopy(theirs), sync=True, process_group=dist.group.WORLD)
     ours = copy.deepcopy(ours)
@@ -36,10 +37,10 @@ def test_it_is_synced_and_keeps_its_activation(rank, size, way):
 
     x = leaf(whole[own])
     run = torch.compile(ours, backend="isonorm") if way == "compiled" else ours
-    with expect_collectives(2):
+    with expect_collectives(2), isonorm.use_backend(name):
         (y := run(x)).backward(grad[own])
     assert_close((y, x.grad), (wanted[own], whole.grad[own]))
     assert_close(summed(ours.weight.grad), theirs.weight.grad)
     assert_close(ours.state_dict(), theirs.state_dict())
-    with expect_collectives(0):
+    with expect_collectives(0), isonorm.use_backend(name):
         assert_close(ours.eval()(whole), theirs.eval()(whole))

@@ -36,6 +36,7 @@ class BatchNormAct(nn.BatchNorm2d):
         self.drop, self.act = nn.Dropout(drop), act or nn.ReLU(inplace=True)
 
     def forward(self, x):
+        torch._assert(x.is_floating_point(), "as timm's layers check their input")
         return self.act(self.drop(super().forward(x)))
 
 
@@ -125,6 +126,7 @@ NORMS = {
     "channels first": Case(written(channels_first), IMAGES, "layer_norm, dim=1"),
     "unpacks its shape": Case(written(unpacks_its_shape), IMAGES, "layer_norm, dim=1"),
     "permuted": Case(written(permuted), IMAGES, "layer_norm"),
+    "permuted + gelu": Case(written(lambda m, x: F.gelu(permuted(m, x))), IMAGES, "layer_norm"),
     "folded": Case(written(folded), IMAGES, "frozen batch_norm"),
     "frozen": Case(written(frozen), IMAGES, "frozen batch_norm"),
     "group + swish": Case(
@@ -199,6 +201,7 @@ IMPOSTORS = {
     "keeps": (keeps, "keeps a tensor"),
     "tracks": (tracks, "more than a norm"),
     "hooks": (hooks, "register_hook"),
+    "activates first": (lambda m, x: llama(m, x.relu()), "more than a norm: relu"),
     "twice": (lambda m, x: llama(m, llama(m, x)), "more than one"),
 }
 

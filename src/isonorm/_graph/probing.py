@@ -22,7 +22,6 @@ from .stand_in import Refusal, TensorFacts, stand_in, summary, surroundings, tha
 from .tracing import Recorder
 
 ANY = -1  # in a shape: a size that makes no difference
-_NO_EXTRA = ("cast", "reshape", "permute", "unfused activation")
 
 
 class Argument(NamedTuple):
@@ -228,6 +227,7 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
     """What the graph still does, besides views, casts, an activation and counting batches."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
     usual = {torch.float32, torch.float64, *(example(node).dtype for node in inputs)}
+    is_activated = True  # until the norm, since an activation before it is more than a norm
     for node in graph.nodes:
         if (found := operation_of(node)) is None or found.kind == "element":
             continue
@@ -236,7 +236,11 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
         is_count = found.kind == "add" and not is_tensor(node) and node.target == "add_"
         if is_count and any(n.kwargs.get("training") for n in graph.nodes):
             continue
-        if node.target is not fused_norm and found.kind not in _NO_EXTRA:
+        if found.kind.endswith("activation") and not is_activated:
+            is_activated = True
+        elif node.target is fused_norm:
+            is_activated = "activation" in node.kwargs
+        elif found.kind not in ("cast", "reshape", "permute"):
             return f"it does more than a norm: {getattr(node.target, '__name__', node.target)}"
     outputs = graph.output_node().all_input_nodes
     if any(list(example(node).shape) != sizes for node in outputs):

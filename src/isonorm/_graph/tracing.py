@@ -9,6 +9,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from isonorm._core.torch_internals import HARMLESS_CALLS
+
 from .operations import operation_of
 from .stand_in import Refusal
 
@@ -52,7 +54,7 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         name = func.__name__
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if name in _QUESTIONS or func is torch.device:
+        if name in _QUESTIONS or (name in HARMLESS_CALLS and not any(map(torch.is_tensor, args))):
             return func(*args, **kwargs)
         if name in ("shape", "size", "numel", "__len__"):
             return self._size(name, *args, **kwargs)

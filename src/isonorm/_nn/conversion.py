@@ -93,7 +93,9 @@ def revert(module: _Module) -> _Module:
     """
     _check_module(module)
     replacements.put_back(module)
-    layers, subclassed, with_options = [], [], []
+    layers: list[nn.Module] = []
+    subclassed: list[tuple[str, Any]] = []
+    with_options = []
     for name, layer in module.named_modules():
         is_ours = type(layer) in THEIRS or Converted in type(layer).__bases__
         # A forward set on the instance, as offloading wrappers do, is bound to the old class.

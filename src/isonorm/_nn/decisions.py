@@ -76,7 +76,7 @@ def decisions(root: nn.Module, sync: bool) -> list[Decision]:
     def decide(layer: nn.Module) -> Decision | None:
         if id(layer) not in found:
             found[id(layer)], inner = None, list(layer.modules())[1:]
-            has_norms = any([decide(module) for module in inner])
+            has_norms = any(map(decide, inner))
             is_block = has_norms or any(map(_has_tensors, inner))
             # A block around a norm is no norm, even if that is all that it has.
             if isinstance(layer, _TORCH_NORMS) or not (has_norms or _is_builtin(layer)):
