@@ -96,6 +96,16 @@ def test_only_norm_like_layers_are_reported():
     assert str(report).splitlines()[-2].split() == ["3.inner", "Written", "rms_norm"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_unusual_modules_and_attributes_are_no_obstacle():
+    layer = Written(llama)
+    layer.settings, layer.history = {"a": {"b": {"c": {object(): 1}}}}, list(range(100))
+    others = [torch.jit.script(nn.LayerNorm(4)), nn.LSTM(2, 2), nn.Module(), isonorm.L2Norm()]
+    others.append(torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())))
+    report = isonorm.survey(nn.ModuleList([layer, *others]))
+    assert (report.converted, report.left) == ({"0": "rms_norm"}, {})
+
+
 def test_an_object_that_could_change_is_not_trusted():
     layer = HomeMadeNorm(lambda m, x: rms(m.config, x))
     layer.config = types.SimpleNamespace(eps=1e-5)

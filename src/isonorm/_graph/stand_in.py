@@ -18,6 +18,7 @@ _ATOMS = frozenset(
     [bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type]
 ) | {types.FunctionType, types.BuiltinFunctionType}
 _LONGEST = 32  # of the lists and dictionaries that are summarized in every call
+_EMPTY = types.CellType()
 
 
 class Refusal(BaseException):
@@ -73,7 +74,7 @@ def surroundings(cls: type[nn.Module]) -> tuple[Any, ...]:
     values = [forward, *vars(cls).values()]
     if type(forward) is types.FunctionType:
         values += map(forward.__globals__.get, forward.__code__.co_names)
-        values += [cell.cell_contents for cell in forward.__closure__ or ()]
+        values += [cell.cell_contents for cell in forward.__closure__ or () if cell != _EMPTY]
     return tuple([value if type(value) in _ATOMS else frozen(value) for value in values])
 
 
@@ -83,8 +84,10 @@ def frozen(value: Any, depth: int = 3) -> Any:
     if kind in _ATOMS or isinstance(value, enum.Enum):
         return value
     if kind in (tuple, list, dict) and len(value) <= _LONGEST and depth:
-        items = value.items() if kind is dict else value
-        return kind, tuple([frozen(item, depth - 1) for item in items])
+        if kind is not dict:
+            return kind, tuple([frozen(item, depth - 1) for item in value])
+        if all(type(key) is str for key in value):
+            return kind, tuple([(key, frozen(item, depth - 1)) for key, item in value.items()])
     return kind, None
 
 
@@ -92,7 +95,9 @@ def thawed(value: Any) -> Any:
     if type(value) is not tuple:
         return value
     kind, items = value
-    return _Unknown(kind) if items is None else kind(map(thawed, items))
+    if items is None:
+        return _Unknown(kind)
+    return {key: thawed(item) for key, item in items} if kind is dict else kind(map(thawed, items))
 
 
 def stand_in(facts: tuple[Any, ...], draw: Callable[[TensorFacts], Tensor]) -> nn.Module:
@@ -112,9 +117,9 @@ def stand_in(facts: tuple[Any, ...], draw: Callable[[TensorFacts], Tensor]) -> n
 def feature_shapes(facts: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
     """The sizes that the layer may expect of its input: its tensors', and its whole numbers."""
     layer = LayerFacts(*facts)
-    values = [tensor[0] for _, tensor in layer.tensors] + [thawed(v) for _, v in layer.attributes]
-    for value in values:
-        sizes = value if isinstance(value, tuple | list) else [value]
+    for value in [tensor[0] for _, tensor in layer.tensors] + [v for _, v in layer.attributes]:
+        sizes = value[1] or () if type(value) is tuple else value  # as `frozen` made it
+        sizes = sizes if isinstance(sizes, tuple) else (sizes,)
         if all(type(size) is int for size in sizes):
             yield from filter(None, [tuple(size for size in sizes if size > 1)])
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import re
 from typing import NamedTuple
 
@@ -94,8 +95,10 @@ def _is_builtin(layer: nn.Module) -> bool:
     """torch's other layers and ours are what their names say."""
     if isinstance(layer, Converted):
         return False
-    origin = getattr(type(layer).forward, "__module__", None) or ""
-    return origin.startswith(("torch.nn.", "torch.ao.", "torch.jit.", "torch.fx.", "isonorm."))
+    forward = getattr(type(layer), "forward", None)  # a scripted module's class has none
+    if not inspect.isfunction(forward):
+        return True
+    return (forward.__module__ or "").startswith(("torch.nn.", "torch.ao.", "isonorm."))
 
 
 def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Decision | None:
