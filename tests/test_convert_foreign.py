@@ -106,6 +106,13 @@ def test_unusual_modules_and_attributes_are_no_obstacle():
     assert (report.converted, report.left) == ({"0": "rms_norm"}, {})
 
 
+def test_a_layer_with_a_matrix_is_not_tried():
+    """Inputs as wide as its weight would take minutes to draw."""
+    layer = Written(lambda m, x: pytest.fail("it was traced"))
+    layer.weight = nn.Parameter(torch.empty(768, 2304))
+    assert str(isonorm.survey(layer)).endswith("0 converted, 0 left")
+
+
 def test_an_object_that_could_change_is_not_trusted():
     layer = HomeMadeNorm(lambda m, x: rms(m.config, x))
     layer.config = types.SimpleNamespace(eps=1e-5)

@@ -21,7 +21,8 @@ from .operations import NORMS
 from .probing import ANY, Argument, Call, Finding, Program, examine
 from .stand_in import LayerFacts, TensorFacts, feature_shapes, frozen, summary, surroundings
 
-_LARGEST = 1 << 22  # values in a tensor of a layer that is worth a stand-in
+# The most values that a weight may have. More are a matrix, unless the layer is an `nn.LayerNorm`.
+_WIDEST, _WIDEST_KNOWN = 1 << 15, 1 << 22
 _CPU = torch.device("cpu")
 # How many dimensions come before the features, and how many after.
 _LAYOUTS = ((2, 0), (1, 2), (1, 1), (3, 0), (1, 0), (1, 3), (4, 0))
@@ -108,11 +109,12 @@ def forget_findings() -> None:
 def verdict_on(layer: nn.Module, cls: type) -> Verdict:
     """Whether `cls.forward` is one norm and no more, in training and in eval."""
     facts = LayerFacts(cls, *summary(layer, [])[1:])
-    if any(math.prod(tensor[0]) > _LARGEST for _, tensor in facts.tensors):
+    widest = _WIDEST_KNOWN if issubclass(cls, nn.LayerNorm | nn.RMSNorm) else _WIDEST
+    if any(math.prod(tensor[0]) > widest for _, tensor in facts.tensors):
         return Verdict(None, "its tensors are too large to try it", resembles_norm=False)
     modes = [_on_cpu(facts, training) for training in (True, False)]
     failures, around = [], surroundings(cls)
-    for count, sizes in _trials(facts):
+    for count, sizes in _trials(facts, widest):
         arguments = (Argument(torch.float32, True),) * count
         programs: list[Program] = []
         for mode in modes:
@@ -154,9 +156,9 @@ def _on_cpu(facts: tuple[Any, ...], training: bool) -> tuple[Any, ...]:
     )
 
 
-def _trials(facts: LayerFacts) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _trials(facts: LayerFacts, widest: int) -> Iterator[tuple[int, tuple[int, ...]]]:
     """How many tensors to pass, and of what shape: nothing says what a layer expects."""
-    features = [shape for shape in feature_shapes(facts) if math.prod(shape) <= _LARGEST]
+    features = [shape for shape in feature_shapes(facts) if math.prod(shape) <= widest]
     signature = inspect.signature(facts.cls.forward)
     for count in 1, 2:
         try:
@@ -164,5 +166,5 @@ def _trials(facts: LayerFacts) -> Iterator[tuple[int, tuple[int, ...]]]:
         except TypeError:
             continue
         for shape in list(dict.fromkeys(features))[:3] or [(8,)]:
-            for before, after in _LAYOUTS:
+            for before, after in _LAYOUTS if math.prod(shape) <= _WIDEST else [(1, 0)]:
                 yield count, (*range(2, 2 + before), *shape, *range(3, 3 + after))
