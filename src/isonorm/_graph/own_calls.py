@@ -20,6 +20,10 @@ from .operations import constant, example, is_in_place
 
 _OUT, _TABLE, _STREAM = map(Results._fields.index, ("out", "table", "stream"))
 _TAKEN = {"x", "running_mean", "running_var", *TENSORS}
+_OTHER_SETTINGS = set(Spec._fields) - {
+    *("family", "dims", "groups", "rule", "eps", "stages", "frozen", "momentum"),
+    *("weight_offset", "activation", "negative_slope", "returns_stream"),
+}
 
 
 def restore_own_calls(graph: Graph) -> None:
@@ -37,6 +41,8 @@ def restore_own_calls(graph: Graph) -> None:
 def _described(spec: Spec, operands: Operands) -> tuple[str, tuple[int, ...], Any] | None:
     """The function's name, the dimensions of its weight, and its settings."""
     if not spec.stages & APPLY or not (spec.frozen or spec.stages & REDUCE):
+        return None
+    if any(getattr(spec, name) != Spec._field_defaults[name] for name in _OTHER_SETTINGS):
         return None
     settings: dict[str, Any] = {"eps": spec.eps}
     if spec.activation == "leaky_relu":

@@ -38,6 +38,7 @@ OURS: dict[type[nn.Module], type[nn.Module]] = {
 THEIRS = {ours: theirs for theirs, ours in OURS.items()}
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _TORCH_NORMS = (*OURS, _NormBase)
+_PRODUCTS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)  # some normalize their own weight
 # A name never gets a layer converted. It only gets one that was left alone into the report.
 _NORM = re.compile(r"Norm(?!al(?!i[sz]))")
 
@@ -96,7 +97,7 @@ def _is_builtin(layer: nn.Module) -> bool:
     if isinstance(layer, Converted):
         return False
     forward = getattr(type(layer), "forward", None)  # a scripted module's class has none
-    if not inspect.isfunction(forward):
+    if not inspect.isfunction(forward) or isinstance(layer, _PRODUCTS):
         return True
     return (forward.__module__ or "").startswith(("torch.nn.", "torch.ao.", "isonorm."))
 
