@@ -78,14 +78,16 @@ def step(model, inputs):
     return dict(logits=[logits], grads=grads)
 
 
-@pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
-def test_every_norm_is_replaced(build):
-    theirs, inputs = build()
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in ("Llama", "Qwen3"))) for n in MODELS]
+)
+def test_every_norm_is_replaced(name):
+    theirs, inputs = MODELS[name]()
     report = isonorm.survey(with_uneven_norms(theirs))
     assert (list(report.converted), report.left) == (norms_of(theirs), {})
     ours, calls = isonorm.convert(copy.deepcopy(theirs)), []
-    for name in report.converted:
-        ours.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
+    for norm in report.converted:
+        ours.get_submodule(norm).register_forward_hook(lambda *_: calls.append(1))
     assert kernel_calls(ours, **inputs) == len(calls) >= len(report.converted)
     for training in True, False:
         assert_alike(step(ours.train(training), inputs), step(theirs.train(training), inputs))
