@@ -188,7 +188,8 @@ def test_the_first_call_may_be_inside_a_checkpoint_or_a_transform():
     x = torch.randn(2, 3, 4, 5, WIDTH)
     found = observe(lambda x: checkpoint(ours, x, use_reentrant=False), ours, [x])
     assert_alike(found, observe(theirs, theirs, [x]))
-    jacobians = [torch.func.vmap(torch.func.jacrev(m))(x[0, 0, 0]) for m in (ours, theirs)]
+    with isonorm.use_backend("fallback"):  # kernels that were asked for would refuse a transform
+        jacobians = [torch.func.vmap(torch.func.jacrev(m))(x[0, 0, 0]) for m in (ours, theirs)]
     assert_close(*jacobians)
 
 
