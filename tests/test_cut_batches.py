@@ -61,7 +61,7 @@ X, MOMENTS = torch.ones(10, 4), isonorm.Moments(*torch.ones(3, 3, 2))
     [
         (lambda: ours.group_norm(X, 2, offsets=OFFSETS, mask=X > 0), "one of mask, lengths and"),
         (lambda: ours.group_norm(X[None], 2, offsets=OFFSETS), r"\(total, C\)"),
-        (lambda: ours.group_norm(X, 2, offsets=OFFSETS, scale=X), "each of its 3 samples"),
+        (lambda: ours.group_norm(X, 2, offsets=OFFSETS, scale=X), r"shape \(3, 4\), with a row"),
         (lambda: ours.softmax(X, offsets=OFFSETS), "dim must name"),
         (lambda: ours.group_norm(X, 2, moments=MOMENTS), r"\(10, 2\) or \(2,\)"),
         (lambda: ours.group_norm(X, 2, moments=tuple(MOMENTS)), "isonorm.Moments"),
@@ -110,7 +110,7 @@ def test_higher_derivatives(name):
 def test_compiled_once_for_any_offsets(name, backend_name):
     torch.compiler.reset()
     compiled = torch.compile(CALLS[name], backend=backend_name, fullgraph=True, dynamic=True)
-    for index, (total, offsets) in enumerate([(10, [0, 4, 4, 6, 9]), (13, [0, 2, 5, 5, 11, 13])]):
+    for index, (total, offsets) in enumerate([(10, [0, 4, 4, 6, 9]), (40, [0, 2, 5, 5, 11, 40])]):
         x, offsets = torch.randn(total, 4, requires_grad=True), torch.tensor(offsets)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             y, wanted = compiled(x, offsets), CALLS[name](x, offsets)
@@ -146,6 +146,14 @@ def test_exported(name):
     x, other = torch.randn(10, 4), torch.tensor([0, 2, 7, 10])
     exported = torch.export.export(Model(), (x, torch.tensor(OFFSETS))).module()
     assert_close(exported(x, other), CALLS[name](x, other))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_traced_causal_norm_takes_longer_samples():
+    traced = torch.jit.trace(CALLS["causal"], (torch.randn(4, 4), torch.tensor([0, 1, 4])))
+    inputs = torch.randn(40, 4), torch.tensor([0, 3, 40])
+    with isonorm.use_backend("reference"):
+        assert_close(traced(*inputs), CALLS["causal"](*inputs))
 
 
 def test_padded_tensors():

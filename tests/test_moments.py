@@ -126,3 +126,11 @@ def test_denormalize_undoes_the_norm(backend, per_sample):
     assert_close(back, x.where(valid, 0.0))
     assert_close(torch.autograd.grad(back.sum(), x)[0], valid.expand(x.shape).float())
     assert_close(packing(found.denormalize, lengths)(y), back)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_gradients_at_extreme_sizes(kernels, size):
+    x, upstream = (torch.randn(2, 4, 9) * size).requires_grad_(), torch.randn(2, 4, 9)
+    y, wide = ours.group_norm(x, 2, eps=0.0, moments=ours.moments(x, 2)), x.double()
+    wanted = torch.autograd.grad(F.group_norm(wide, 2, eps=0.0), wide, upstream.double())[0]
+    assert_near("the gradient", torch.autograd.grad(y, x, upstream)[0] * size, wanted * size)

@@ -1,10 +1,12 @@
 """Running statistics survive a batch that overflows, and count a checkpointed step once."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import isonorm
 
@@ -46,4 +48,15 @@ def test_a_checkpointed_step_updates_once(backend, kind, reentrant):
     (ours, theirs), x = layers(kind), torch.randn(3, 4, 9, requires_grad=True)
     checkpoint(lambda x: ours(x).sin(), x, use_reentrant=reentrant).sum().backward()
     assert_close(x.grad, torch.autograd.grad(theirs(x).sin().sum(), x)[0])
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@each_kind
+@pytest.mark.parametrize("training", [False, True])
+def test_a_selective_checkpoint(kind, training):
+    (ours, theirs), x = layers(kind), torch.randn(3, 4, 9, requires_grad=True)
+    context = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    y = checkpoint(ours.train(training), x, use_reentrant=False, context_fn=context)
+    wanted = theirs.train(training)(x)
+    assert_close(*(torch.autograd.grad(t.sin().sum(), x) for t in (y, wanted)))
     assert_close(ours.state_dict(), theirs.state_dict())

@@ -94,7 +94,8 @@ def batch_norm(
             [[-1.,  1.,  0.]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    mask, running = or_packed(mask, offsets), channel.updated_once(running_mean, running_var, None)
+    mask = or_packed(mask, offsets)
+    running = channel.updated_once(training, running_mean, running_var, None)
     return channel.batch_norm(
         input, mask, lengths, weight, bias, *running, training, float(momentum), eps, *steps
     )
@@ -134,7 +135,8 @@ def instance_norm(
     tensor([[[-1.0000,  1.0000,  0.0000,  0.0000]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    mask, running = or_packed(mask, offsets), channel.updated_once(running_mean, running_var)
+    mask = or_packed(mask, offsets)
+    running = channel.updated_once(use_input_stats, running_mean, running_var)
     if moments is not None:
         _moments.refuse_running(*running)
         return _moments.normalize(input, mask, lengths, weight, bias, None, eps, moments, *steps)

@@ -79,6 +79,11 @@ class _Lowering(threading.local):
 lowering = _Lowering()
 
 
+def dispatch_modes_disabled() -> Any:
+    """A context in which no dispatch mode sees the ops."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def graph_being_recorded() -> bool:
     """Whether `torch.jit.trace`, `make_fx` or `torch.export` is recording a graph."""
     return not lowering.active and (

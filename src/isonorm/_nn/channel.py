@@ -59,7 +59,7 @@ class _BatchNorm(batchnorm._BatchNorm, Layer):
         (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
         if self.training and self.track_running_stats:
-            mean, var, batches = channel.updated_once(mean, var, self.num_batches_tracked)
+            mean, var, batches = channel.updated_once(True, mean, var, self.num_batches_tracked)
         elif self.training:
             mean = var = None
         is_tracked, mask = mean is not None, or_packed(mask, offsets)
@@ -170,7 +170,10 @@ class _InstanceNorm(instancenorm._InstanceNorm, Layer):
         )
 
     def _normalize(self, input: Tensor, mask: Any, lengths: Any, moments: Any, *steps: Any) -> Any:
-        (weight, bias), running = self._affine(), channel.updated_once(*self._running())
+        (weight, bias), running = (
+            self._affine(),
+            channel.updated_once(self.training, *self._running()),
+        )
         if moments is not None:
             refuse_running(*running)
             return normalize(input, mask, lengths, weight, bias, None, self.eps, moments, *steps)

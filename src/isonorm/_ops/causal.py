@@ -26,6 +26,7 @@ from .extents import checked_extent
 from .measure import measure
 from .moments import Moments, check_moments, shapes_for, table_of
 from .routing import overridable
+from .scan import cumsum_within
 from .steps import Options, Steps, finish, with_steps
 
 
@@ -97,7 +98,11 @@ def _with_parameters(operands: Operands, steps: Steps, valid: Tensor | None) -> 
 
 
 def _so_far(frames: Moments, past: Moments | None, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The mean and variance up to each frame, by Welford's update, in which nothing cancels."""
+    """The mean and variance up to each frame, by Welford's update, in which nothing cancels.
+
+    A frame of n values, after `before` others, adds n · var + step² · n · before / (n + before) to
+    the sum of squares, where `step` is the distance from the mean before it to its own.
+    """
     counts, means, variances = frames.count, wide(frames.mean), wide(frames.var)
     if past is None:
         past = Moments(*(t.new_zeros(t.shape[1]) for t in frames))
@@ -113,7 +118,7 @@ def _so_far(frames: Moments, past: Moments | None, offsets: Tensor | None) -> tu
         past = Moments(*(segments.spread(t.expand(shape))[..., None] for t in past))
 
         def running(values: Tensor) -> Tensor:
-            return _cumsum_within(values, segments.index)
+            return cumsum_within(values, segments.index)
 
     seen = running(counts) + past.count
     before, share = seen - counts, 1 / seen.clamp_min(1).to(means.dtype)
@@ -124,13 +129,3 @@ def _so_far(frames: Moments, past: Moments | None, offsets: Tensor | None) -> tu
     step = distances - (sums - counts * distances) / before.clamp_min(1)
     squares = running(counts * variances + counts * share * before * step * step)
     return anchor + sums * share, (squares + past.count * past.var) * share
-
-
-def _cumsum_within(values: Tensor, samples: Tensor) -> Tensor:
-    """Doubling the reach each time. One sum over all samples would let their errors and NaN mix."""
-    reach = 1
-    while reach < values.shape[0]:
-        is_own = (samples[reach:] == samples[:-reach]).view(-1, 1, 1)
-        values = torch.cat([values[:reach], values[reach:] + values[:-reach].where(is_own, 0)])
-        reach *= 2
-    return values

@@ -11,7 +11,7 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import groups_of
-from isonorm._core.torch_internals import in_backward
+from isonorm._core.torch_internals import dispatch_modes_disabled, in_backward
 from isonorm._core.values import surely
 
 from . import jagged
@@ -129,11 +129,12 @@ def given_norm(
     return spec, replaced(operands, statistics=statistics)
 
 
-def updated_once(*running: Any) -> tuple[Any, ...]:
+def updated_once(training: bool, *running: Any) -> tuple[Any, ...]:
     """The running statistics to train with. A checkpoint's second forward gets copies."""
-    if not in_backward():
+    if not (training and in_backward()):
         return running
-    return tuple(t.clone() if isinstance(t, Tensor) else t for t in running)
+    with dispatch_modes_disabled():  # a selective checkpoint expects the first forward's ops
+        return tuple(t.clone() if isinstance(t, Tensor) else t for t in running)
 
 
 def checked_group_norm(operands: Operands, groups: int, eps: float) -> Call:

@@ -60,13 +60,18 @@ def by_position(steps: Steps, offsets: Tensor, x: Tensor) -> Steps:
     samples = offsets.shape[0] - 1
 
     def spread(name: str, operand: Any) -> Any:
-        if not isinstance(operand, Tensor) or operand.dim() != x.dim() or operand.shape[0] == 1:
+        if not isinstance(operand, Tensor):
             return operand
-        if operand.shape[0] != samples or operand.device != x.device:
+        shape, sizes = (samples, *x.shape[1:]), operand.shape
+        if len(sizes) != len(shape) or any(
+            n != 1 and n != full for n, full in zip(sizes, shape, strict=True)
+        ):
             raise ArgumentError(
-                f"{name} of a packed batch must have a row for each of its {samples} samples, or "
-                f"one for all, on {x.device}: got shape {tuple(operand.shape)} on {operand.device}."
+                f"{name} of a packed batch must have shape {shape}, with a row for each sample, "
+                f"where any size may be 1: got {tuple(sizes)}."
             )
+        if sizes[0] == 1 or operand.device != x.device:  # the latter is refused next
+            return operand
         wide = operand.float() if operand.dtype.itemsize < 4 else operand  # for its gradient's sum
         return Segments(offsets, x.shape[0]).spread(wide)
 

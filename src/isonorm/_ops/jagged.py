@@ -81,7 +81,8 @@ def softmax(entry: Callable[..., Any], x: Any, mask: Any, dim: Any, *args: Any) 
 def _packing_of(x: Any, mask: Any) -> Packed:
     if x.lengths() is not None:
         raise ArgumentError(
-            "a jagged tensor's samples must lie end to end: got one with gaps. Call .contiguous()."
+            "a jagged tensor's samples must lie end to end: got one with gaps. "
+            "Call .contiguous() on it, before any transpose."
         )
     return Packed(x.offsets(), mask)
 

@@ -59,13 +59,15 @@ def _input_gradient(
     That is a norm's rstd · (g·w − along_ones − x̂ · along_output), with a weight of 0.
     """
     x, (count, mean, std, _) = operands.x, table.unbind()
-    unit = torch.where(std > 2.0**-60, std, 1.0)
+    unit = torch.where(std > 2.0**-126, std, 1.0)
     share = -unit / count.clamp_min(1)
     operands = replaced(
         operands,
         weight=x.new_zeros(parameter_shape(spec, x.shape)),
         statistics=torch.stack([count, mean, torch.zeros_like(std), 1 / unit]),
-        projections=torch.stack([of_mean * share, 2 * of_var * unit * share]),
+        projections=torch.stack(
+            [of_mean * share, torch.where(std > 0, 2 * of_var * unit * share, 0.0)]
+        ),
         grad=x,
     )
     return run(replaced(spec, stages=APPLY, backward=True), operands, chosen)[0]

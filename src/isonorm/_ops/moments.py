@@ -61,9 +61,10 @@ class Moments(NamedTuple):
         """
         padding = or_packed(mask, offsets)
         groups = _checked_groups(y, padding, self.mean.shape[-1], self)
+        square = self.var + checked_eps(eps)
         scale, shift = (
             _by_channel(t, y.shape[1]).view(-1, y.shape[1], *[1] * (y.dim() - 2))
-            for t in ((self.var + checked_eps(eps)).sqrt(), self.mean)
+            for t in (torch.where(square == 0, 0.0, nonzero(square).sqrt()), self.mean)
         )
         dtype, zeros = computed_dtype(y.dtype), torch.zeros_like(self.mean)
         steps = steps_of(None, False, scale.to(dtype), shift.to(dtype), None, None)
@@ -114,6 +115,8 @@ def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: 
     found = Moments(*measure(spec, checked_extent(spec, Operands(x, mask, lengths), None, x)[0]))
     if per_sample or groups == x.shape[1]:
         return found
+    if x.shape[1] == 0:
+        return Moments(*(t.new_zeros(groups) for t in found))
     return pooled(Moments(*(t.view(groups, -1) for t in found)), 1)
 
 

@@ -60,7 +60,8 @@ def sync_batch_norm(
     tensor([-1.0000,  1.0000])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    mask, running = or_packed(mask, offsets), channel.updated_once(running_mean, running_var, None)
+    mask = or_packed(mask, offsets)
+    running = channel.updated_once(training, running_mean, running_var, None)
     rate = math.nan if momentum is None else momentum
     return batch_norm(
         input, mask, lengths, weight, bias, *running, training, rate, eps, process_group, *steps

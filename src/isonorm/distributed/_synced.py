@@ -18,6 +18,8 @@ from isonorm._ops.backward import backward_route, differentiate, shaped
 from isonorm._ops.routing import Route
 from isonorm._ops.steps import Steps, finish
 
+_TENSORS = "x", "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS, "statistics"
+
 
 def _for(chosen: Route | None, operands: Operands) -> Operands:
     return operands if chosen else replaced(operands, statistics=widened(operands.statistics))
@@ -32,7 +34,7 @@ def normalized(
     x: Tensor,
 ) -> Any:
     """`operands` have the stream as their input, and the statistics of all ranks."""
-    tensors = (getattr(operands, name) for name in _Norm.TENSORS)
+    tensors = (getattr(operands, name) for name in _TENSORS)
     y = _Norm.apply((spec, chosen, group), *tensors)
     if steps is None:
         return y
@@ -41,12 +43,10 @@ def normalized(
 
 
 class _Norm(torch.autograd.Function):
-    TENSORS = "x", "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS, "statistics"
-
     @staticmethod
     def forward(ctx: Any, settings: tuple[Spec, Route | None, Group], *tensors: Any) -> Tensor:
         spec, chosen, _ = ctx.settings = settings
-        given = dict(zip(_Norm.TENSORS, tensors, strict=True))
+        given = dict(zip(_TENSORS, tensors, strict=True))
         ctx.bias_shape = None if given["bias"] is None else given["bias"].shape
         operands = _for(chosen, Operands(**given))
         if not reference.has_output_steps(spec, operands):
@@ -58,8 +58,8 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Every rank takes part, since another may need a gradient that this one does not."""
         spec, chosen, group = ctx.settings
-        operands = Operands(**dict(zip(_Norm.TENSORS, ctx.saved_tensors, strict=True)), grad=grad)
-        needs = dict(zip(_Norm.TENSORS, ctx.needs_input_grad[1:], strict=True))
+        operands = Operands(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)), grad=grad)
+        needs = dict(zip(_TENSORS, ctx.needs_input_grad[1:], strict=True))
         if torch.is_grad_enabled():
             if needs["bias"] and operands.bias is None:  # no gradient depends on it
                 bias = operands.x.new_zeros(ctx.bias_shape, dtype=torch.float64)
@@ -84,7 +84,7 @@ class _Norm(torch.autograd.Function):
                 found["weight"] = shaped(found["weight"], operands.weight.shape)  # type: ignore[union-attr]
             if needs["bias"]:
                 found["bias"] = shaped(found["bias"], ctx.bias_shape)
-        return None, *(found[name] if needs[name] else None for name in _Norm.TENSORS)
+        return None, *(found[name] if needs[name] else None for name in _TENSORS)
 
 
 def _differentiate_reference(

@@ -176,7 +176,8 @@ class _Program:
         if not (has_rounds and sums):
             self.add(kernel, self.variant, stages=first | second)
             return
-        self.add(kernel, self.variant, stages=first | second * self.variant.packed)
+        # In a packed batch, the first round also finishes the samples that have one part.
+        self.add(kernel, self.variant, stages=first | second if self.variant.packed else first)
         self.add(kernel, self.variant, stages=second, resumes=True)
 
 

@@ -142,7 +142,8 @@ class _Program:
             sizes = GradientMerge(parameters, lines, *flags)
             self.merge(merging.merge_gradient, first + others, sizes, pointers)
         if spec.stages & APPLY and not tiling.whole:
-            source = "projections" if "projections" in self.forms else "table" * (not spec.frozen)
+            found = "" if spec.frozen else "table"
+            source = "projections" if "projections" in self.forms else found
             self.over_tiles(backward.write_gradient, f"{inputs} {_WRITING_DX} projections={source}")
 
     def sum_channels(self, pointers: str) -> tuple[int, int, str]:
