@@ -309,3 +309,13 @@ def test_random_programs_with_aliases_and_writes(seed):
     else:
         found = observe(compiled, twin, inputs)
     assert_alike(found, wanted, 1e-9)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [torch.add, lambda y, z: y.relu(), lambda y, z: y * F.silu(z)],
+    ids=["add", "relu", "gate"],
+)
+def test_no_step_moves_inside_a_gate(after):
+    model = block(lambda m, x, y, z: after(m.ln(x, gate=y), z), isonorm)
+    assert check(model, IMAGES) == ["layer_norm gate"]

@@ -298,3 +298,40 @@ def test_bad_arguments_are_refused_before_anything_changes(custom):
     with warnings.catch_warnings(), pytest.raises(TypeError, match=r"Broken must return.*got str"):
         isonorm.convert(model)
     assert list(map(type, model)) == [nn.LayerNorm, custom, broken]
+
+
+def test_a_forward_sees_its_tensors_and_classes_as_they_are():
+    class Base(nn.Module):
+        eps = 1e-6
+
+    class Norm(Base):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(WIDTH))
+            self.weight.is_centred = True
+
+        def forward(self, x):
+            x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+            for weight in self.parameters():
+                x = x * (1 + weight if getattr(weight, "is_centred", False) else weight)
+            return x
+
+    theirs, x = Norm(), torch.randn(ROWS)
+    ours = isonorm.convert(copy.copy(theirs))
+    assert kernel_calls(ours, x) == 1
+    assert_close(ours(x), theirs(x))
+    Base.eps = 5.0
+    assert_close(ours(x), theirs(x))
+    type(ours).eps = theirs.eps = 1.0
+    assert_close(ours(x), theirs(x))
+
+
+def test_a_class_that_cannot_be_subclassed_is_left():
+    class Registered(Written):
+        def __init_subclass__(cls, *, name):
+            super().__init_subclass__()
+
+    class MyNorm(Registered, name="mine"):
+        pass
+
+    assert isonorm.survey(MyNorm(llama)).left == {"": "a subclass of it needs arguments"}

@@ -42,7 +42,7 @@ def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
     if activated := _activation(flow, node):
         source, activation, nodes = activated
         for norm in before(source, *nodes):
-            if norm.activation is None:
+            if _is_open(norm):
                 yield norm._replace(activation=activation)
     if node.target is fused_norm:
         yield _own(node)
@@ -62,6 +62,11 @@ def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
             for factor in sorted(factors, key=norm.is_parameter, reverse=True):
                 norms = [longer for norm in norms for longer in _times(flow, norm, factor)]
             yield from norms
+
+
+def _is_open(norm: Norm) -> bool:
+    """An activation or a gate is the last step of a call."""
+    return norm.activation is None and norm.gate is None
 
 
 def _activation(flow: Dataflow, node: Any) -> tuple[Node, Activation, list[Node]] | None:
@@ -123,7 +128,7 @@ def _weighted(flow: Dataflow, norm: Norm, weight: Node) -> Iterator[Norm]:
 
 
 def _times(flow: Dataflow, norm: Norm, factor: Any) -> Iterator[Norm]:
-    if norm.activation is not None or not norm.is_operand(factor):
+    if not _is_open(norm) or not norm.is_operand(factor):
         return
     reader = Reader(flow)
     source = reader.source(factor)
@@ -139,7 +144,7 @@ def _times(flow: Dataflow, norm: Norm, factor: Any) -> Iterator[Norm]:
 
 
 def _plus(flow: Dataflow, norm: Norm, term: Any) -> Iterator[Norm]:
-    if norm.activation is None and norm.shift is None and norm.is_operand(term):
+    if _is_open(norm) and norm.shift is None and norm.is_operand(term):
         reader = Reader(flow)
         source = reader.source(term)
         takes_bias = norm.kind != "rms_norm" and norm.bias is None and norm.scale is None

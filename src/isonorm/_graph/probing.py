@@ -140,7 +140,8 @@ def _drawn(call: Call, sizes: list[int], is_small: bool) -> tuple[nn.Module, lis
         if not facts.is_plain:
             raise Refusal("one of its tensors is of a subclass")
         values = torch.rand(facts.shape, generator=generator) + 0.5
-        state.append(values.to(facts.device, facts.dtype).requires_grad_(facts.requires_grad))
+        values = values.to(facts.device, facts.dtype).requires_grad_(facts.requires_grad)
+        state.append(nn.Parameter(values, facts.requires_grad) if facts.is_parameter else values)
         return state[-1]
 
     layer, leaves = stand_in(call.layer, draw), []

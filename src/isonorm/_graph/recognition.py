@@ -146,7 +146,7 @@ def _on_cpu(facts: tuple[Any, ...], training: bool) -> tuple[Any, ...]:
 
     def moved(tensor: TensorFacts) -> tuple[Any, ...]:
         dtype = torch.float32 if tensor.dtype.is_floating_point else tensor.dtype
-        return tensor.shape, dtype, _CPU, tensor.requires_grad, True
+        return tensor.shape, dtype, _CPU, tensor.requires_grad, True, *tensor[5:]
 
     return (
         cls,

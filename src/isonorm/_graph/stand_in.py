@@ -32,6 +32,9 @@ class TensorFacts(NamedTuple):
     device: torch.device
     requires_grad: bool
     is_plain: bool
+    is_parameter: bool
+    home: str  # the layer's dictionary that holds it
+    attributes: Any
 
 
 class LayerFacts(NamedTuple):
@@ -44,21 +47,23 @@ class LayerFacts(NamedTuple):
 def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
     """The fields of `LayerFacts`. The layer's tensors are appended to `tensors`."""
     attributes, own, children = [], [], []
-    named = [*layer._parameters.items(), *layer._buffers.items()]
+    named: list[Any] = [(*item, "_parameters") for item in layer._parameters.items()]
+    named += [(*item, "_buffers") for item in layer._buffers.items()]
     for name, value in vars(layer).items():
         if name in _BOOKKEEPING:
             continue
         if type(value) in _ATOMS:
             attributes.append((name, value))
         elif isinstance(value, Tensor):
-            named.append((name, value))
+            named.append((name, value, "__dict__"))
         else:
             attributes.append((name, frozen(value)))
-    for name, t in named:
+    for name, t, home in named:
         if t is None:
             attributes.append((name, None))
         else:
-            own.append((name, (t.shape, t.dtype, t.device, t.requires_grad, is_plain_type(t))))
+            kind = is_plain_type(t), type(t) is nn.Parameter, home, frozen(vars(t))
+            own.append((name, (t.shape, t.dtype, t.device, t.requires_grad, *kind)))
             tensors.append(t)
     for name, child in layer._modules.items():
         if child is None:
@@ -69,9 +74,11 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
 
 
 def surroundings(cls: type[nn.Module]) -> tuple[Any, ...]:
-    """The attributes of a class, and the globals and enclosed variables that its forward names."""
+    """A class's attributes, and the globals and enclosed variables that its forward names."""
     forward = cls.forward
-    values = [forward, *vars(cls).values()]
+    values: list[Any] = [forward]
+    for base in cls.__mro__[:-1]:
+        values += () if base.__module__.startswith("torch.") else vars(base).values()
     if type(forward) is types.FunctionType:
         values += map(forward.__globals__.get, forward.__code__.co_names)
         values += [cell.cell_contents for cell in forward.__closure__ or () if cell != _EMPTY]
@@ -106,7 +113,9 @@ def stand_in(facts: tuple[Any, ...], draw: Callable[[TensorFacts], Tensor]) -> n
     layer = object.__new__(cls)
     vars(layer).update(vars(nn.Module()), **{name: thawed(value) for name, value in attributes})
     for name, tensor in tensors:
-        layer._buffers[name] = draw(TensorFacts(*tensor))
+        own = TensorFacts(*tensor)
+        getattr(layer, own.home)[name] = drawn = draw(own)
+        vars(drawn).update(thawed(own.attributes))
     for name, child, is_hooked in children:
         if is_hooked or any(attribute == "forward" for attribute, _ in child[1]):
             raise Refusal(f"its {name} has hooks, which a fused call would skip")

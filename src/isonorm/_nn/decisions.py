@@ -137,7 +137,17 @@ def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
         return "it is a subclass of a layer that is isonorm's or synced already"
     if isinstance(layer, Converted) and Converted not in type(layer).__bases__:
         return "its class was changed after it was converted"
+    if not (isinstance(layer, Converted) or _is_easily_subclassed(type(layer))):
+        return "a subclass of it needs arguments"
     return "it has other layers inside" if is_block else None
+
+
+def _is_easily_subclassed(cls: type) -> bool:
+    hook = cls.__init_subclass__
+    try:
+        return not inspect.ismethod(hook) or inspect.signature(hook).bind() is not None
+    except TypeError:
+        return False
 
 
 def _with_momentum(layer: nn.Module) -> nn.Module:

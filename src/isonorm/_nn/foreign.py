@@ -17,6 +17,8 @@ from isonorm.distributed import sync_batch_norm
 
 from .base import Layer
 
+_MEMBERS = "forward", "_foreign_class", "_is_synced", "_abc_impl"
+
 
 class Converted:
     """The first base of such a subclass. It keeps nothing on the layer but a `process_group`."""
@@ -52,7 +54,7 @@ def _forward(cls: type[nn.Module], is_synced: bool) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         syncs = is_synced and self.training
         # A compiler or an exporter sees the layer as it was written.
-        if not (torch.compiler.is_compiling() or graph_being_recorded()):
+        if not (torch.compiler.is_compiling() or graph_being_recorded() or _has_grown(type(self))):
             program, tensors = program_for(self, cls, args, kwargs)
             if program is not None:
                 return program.run(_synced(self.process_group) if syncs else None, *tensors)
@@ -62,6 +64,11 @@ def _forward(cls: type[nn.Module], is_synced: bool) -> Callable[..., Any]:
             return cls.forward(self, *args, **kwargs)
 
     return functools.wraps(cls.forward)(forward)
+
+
+def _has_grown(subclass: type) -> bool:
+    """An attribute that is set on the subclass hides one that the trace has read."""
+    return any(name not in _MEMBERS and name[:2] != "__" for name in vars(subclass))
 
 
 def _synced(group: Group) -> Callable[..., Any]:
