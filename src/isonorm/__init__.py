@@ -18,7 +18,7 @@ from isonorm._nn.softmax import LogSoftmax, Softmax
 from isonorm._nn.synced import SyncBatchNorm
 from isonorm._ops.moments import Moments
 from isonorm._ops.routing import use_backend
-from isonorm._padded import PaddedTensor, PaddingError, as_padded, check, pad, register_rule
+from isonorm._padded import PaddedTensor, PaddingError, as_padded, check, exact, pad, register_rule
 
 __all__ = [
     "BatchNorm1d",
@@ -43,6 +43,7 @@ __all__ = [
     "compat",
     "convert",
     "distributed",
+    "exact",
     "functional",
     "lengths_to_mask",
     "pad",

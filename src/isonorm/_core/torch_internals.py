@@ -325,3 +325,54 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
 def share_call_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
     """The hooks' handles go on working, since they refer to the same dictionaries."""
     vars(target).update({name: vars(source)[name] for name in (*_CALL_HOOKS, *_CALL_HOOK_OPTIONS)})
+def overrides_ignored() -> Any:
+    """A context in which neither tensor subclasses nor modes see torch's functions."""
+    return _C.DisableTorchFunction()
+
+
+def subclasses_are_seen() -> bool:
+    """False inside `subclasses_ignored`."""
+    return _C._is_torch_function_enabled()
+
+
+def inside_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def open_checkpoint() -> Any:
+    """The record of the innermost non-reentrant checkpoint that is running its function, if any."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
+        return None
+    held = [cell.cell_contents for cell in hooks[0].__closure__ or ()]
+    return next((value for value in held if hasattr(value, "recompute_fn")), None)
+
+
+def wrap_recomputation(checkpoint: Any, wrapper: Callable[[Any], Any]) -> None:
+    checkpoint.recompute_fn = wrapper(checkpoint.recompute_fn)
+
+
+def saved_count(checkpoint: Any) -> int:
+    return len(checkpoint.weak_holders)
+
+
+def forget_saved(checkpoint: Any, start: int) -> None:
+    """As if the checkpoint's function had saved only its first `start` tensors."""
+    del checkpoint.weak_holders[start:], checkpoint.x_metadatas[start:]
+
+
+def stops_recomputation(error: BaseException) -> bool:
+    """Whether this is how a checkpoint leaves its function, once it has all that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+@contextlib.contextmanager
+def modes_ignored() -> Any:
+    """A context in which tensor subclasses see torch's functions, and modes do not."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)

@@ -4,7 +4,18 @@ from . import rules
 from .audit import check
 from .batching import as_padded, pad
 from .errors import PaddingError
+from .exact import exact, undo_exact
 from .registry import register_rule
 from .tensor import PaddedTensor
 
-__all__ = ["PaddedTensor", "PaddingError", "as_padded", "check", "pad", "register_rule", "rules"]
+__all__ = [
+    "PaddedTensor",
+    "PaddingError",
+    "as_padded",
+    "check",
+    "exact",
+    "pad",
+    "register_rule",
+    "rules",
+    "undo_exact",
+]

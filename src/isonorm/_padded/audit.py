@@ -13,6 +13,7 @@ from isonorm._core.errors import ArgumentError
 
 from .batching import pad
 from .compare import Tree, copied, error, leaves, tree_of
+from .context import current, switched
 from .errors import PaddingError
 from .report import Report, Row
 from .state import restored
@@ -52,7 +53,7 @@ def check(
             and bfloat16.
 
     Returns:
-        A report with `ok`, `max_error` and `first_leak`, which prints as a table.
+        A report with `ok`, `max_error`, `first_leak` and `per_sample`, which prints as a table.
 
     Raises:
         PaddingError: If the model uses an operation that cannot be followed. A note names the
@@ -77,7 +78,9 @@ def check(
             f"shape {tuple(samples[0].shape)}. Add a shorter one."
         )
 
-    batched = _calls(model, run, batch)
+    notes: list[tuple[nn.Module, str, bool]] = []
+    with switched(notes=notes):
+        batched = _calls(model, run, batch)
     rows: dict[tuple[str, int], Row] = {}
     input_errors: dict[tuple[str, int], float] = {}
     checked_to_the_end = set()
@@ -117,7 +120,21 @@ def check(
     # A module whose input is already wrong is not to blame: the code that called it is.
     while leak is not None and leak[0] and input_errors.get(leak, 0.0) > rtol:
         leak = batched[leak].caller
-    return Report(leak and leak[0], rtol, tuple(rows[key] for key in order))
+    return Report(
+        leak and leak[0], rtol, tuple(rows[key] for key in order), *_by_name(model, notes)
+    )
+
+
+def _by_name(model: nn.Module, notes: list[tuple[nn.Module, str, bool]]) -> list[dict[str, str]]:
+    """The modules that ran sample by sample, and those in which only an operation did."""
+    names = {module: name for name, module in model.named_modules()}
+    modules: dict[str, str] = {}
+    operations: dict[str, str] = {}
+    for module, reason, whole in sorted(notes, key=lambda note: not note[2]):
+        if module in names:
+            is_leaf = next(module.children(), None) is None
+            (modules if whole or is_leaf else operations).setdefault(names[module], reason)
+    return [modules, operations]
 
 
 def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _Call]:
@@ -127,15 +144,25 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
     repeats: Counter[str] = Counter()
     stack: list[tuple[tuple[str, int], Tree]] = [(("", -1), [])]
 
-    def copies(value: Any) -> Tree:
-        return copied(tree_of(value))  # a later layer may work in place
+    def copies(value: Any, first: bool = False) -> Tree:
+        with switched(run=None):
+            tree = tree_of(value)
+            return copied(
+                list(leaves(tree))[:1] if first else tree
+            )  # a later layer may work in place
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if current.alone is not None:  # the module around it is compared
+            return
         name = names[module]
-        stack.append(((name, repeats[name]), copies(list(leaves(tree_of((args, kwargs))))[:1])))
+        stack.append(((name, repeats[name]), copies((args, kwargs), first=True)))
         repeats[name] += 1
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
+        if current.alone is not None:
+            return
+        while stack[-1][0][0] != names[module]:  # a try that `exact` has given up
+            stack.pop()
         key, inputs = stack.pop()
         calls[key] = _Call(type(module).__name__, stack[-1][0], inputs, copies(output))
 

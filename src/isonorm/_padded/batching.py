@@ -11,10 +11,12 @@ from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, checked_lengths
 
+from .context import on_whole_batch
 from .padding import Dim, Factor
 from .tensor import PaddedTensor, wrap
 
 
+@on_whole_batch
 def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor:
     """Stack tensors of different sizes along a new first dimension, and keep track of the sizes.
 
@@ -50,6 +52,7 @@ def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor
     return _marked(batch, lengths, [d + 1 for d in dims], 0)
 
 
+@on_whole_batch
 def as_padded(
     tensor: Tensor, lengths: Lengths, *, dim: int | Sequence[int], batch_dim: int = 0
 ) -> PaddedTensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from isonorm._core.values import values_at_hand
 
+from .context import under_exact
 from .errors import FROM_SHAPE, Refusal, require_lengths
 
 
@@ -40,6 +41,11 @@ def is_padded(dim: Dim) -> bool:
 
 def has_batch(dim: Dim) -> bool:
     return any(factor.batch for factor in dim)
+
+
+def is_tracked(dims: Sequence[Dim]) -> bool:
+    """Whether a tensor with these dimensions is a `PaddedTensor`."""
+    return any(is_padded(dim) for dim in dims) or (under_exact() and any(map(has_batch, dims)))
 
 
 def is_ordinary(dim: Dim) -> bool:
@@ -133,7 +139,8 @@ class Padding:
         batch = [d for d, dim in enumerate(dims) if has_batch(dim)]
         self.batch_dim = batch[0] if batch else None
         lengths = [f.lengths for dim in dims for f in dim if f.lengths is not None]
-        self.samples = lengths[0].shape[0]
+        counts = [f.size for dim in dims for f in dim if f.batch]
+        self.samples = lengths[0].shape[0] if lengths else counts[0]
         if any(other.shape[0] != self.samples for other in lengths):
             raise Refusal("its operands come from batches of different sizes")
         if self.samples != 1 and len(batch) != 1:
@@ -162,7 +169,8 @@ class Padding:
                 positions = torch.arange(size, device=device).view(along)
                 valid = positions < moved(lengths, device).view(per_sample)
                 mask = valid if mask is None else mask & valid
-        assert mask is not None
+        if mask is None:  # only `exact` tracks a batch without padding
+            mask = torch.ones((), dtype=torch.bool, device=device)
         shape = [math.prod([factor.size for factor in dim]) for dim in self.dims]
         return mask.expand([factor.size for factor in factors]).reshape(shape)
 

@@ -1,6 +1,6 @@
 """What `check` found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _SHOWN = 12
@@ -24,11 +24,14 @@ class Report:
             in: "" for the model's own `forward`, and None if there is none.
         rtol: The largest error that counts as rounding.
         rows: The modules, in the order in which they returned.
+        per_sample: For each module that `exact` ran sample by sample, its name and the reason.
     """
 
     first_leak: str | None
     rtol: float
     rows: tuple[Row, ...]
+    per_sample: dict[str, str] = field(default_factory=dict, hash=False)
+    _operations: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def max_error(self) -> float:
@@ -64,4 +67,14 @@ class Report:
         widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         summary = f"{verdict}: the largest error is {self.max_error:.1e} (rtol {self.rtol:.1e})."
+        for what, reasons in (
+            ("Sample by sample", self.per_sample),
+            ("One operation sample by sample", self._operations),
+        ):
+            found = [
+                f"{what} in {name or 'the model itself'}: {why}." for name, why in reasons.items()
+            ]
+            lines += found[:_SHOWN] + [f"... and {len(found) - _SHOWN} more."] * (
+                len(found) > _SHOWN
+            )
         return "\n".join([summary, *lines])

@@ -1,13 +1,8 @@
 """Undo what a forward pass may change, even in eval mode: caches, observers, random state."""
 
 import contextlib
-import copy
-import dataclasses
 import random
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,33 +11,13 @@ from torch import Tensor, nn
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 
-# By exact type, because a subclass may forbid writes.
-_CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, deque, set)
-
-
-def _state_of(model: nn.Module) -> list[Any]:
-    """The containers and tensors that hang on the modules, however deeply nested."""
-    found: dict[int, Any] = {}
-    pending: list[Any] = list(model.modules())
-    while pending:
-        value = pending.pop()
-        if id(value) in found:
-            continue
-        found[id(value)] = value
-        if type(value) in _CONTAINERS or isinstance(value, tuple):
-            pending += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, nn.Module | SimpleNamespace) or (
-            dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
-        ):
-            pending.append(vars(value))
-    return list(found.values())
+from .containers import contents, holds, put, reachable
 
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
-    state = _state_of(model)
-    containers = [(value, copy.copy(value)) for value in state if type(value) in _CONTAINERS]
-    tensors = [value for value in state if isinstance(value, Tensor)]
+    found, tensors = reachable([model])
+    containers = [(container, contents(container)) for container in found]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")
     tensors = [x for x in tensors if x.layout == torch.strided and not (x.is_meta or x.is_nested)]
@@ -58,8 +33,8 @@ def restored(model: nn.Module) -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for container, saved in containers:
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(saved)
+            if not holds(container, saved):
+                put(container, saved)
         with torch_internals.subclasses_ignored():
             for tensor, value in zip(tensors, values, strict=True):
                 _put_back(tensor, value)

@@ -23,9 +23,10 @@ from torch.autograd.function import BackwardCFunction
 
 from isonorm._core import torch_internals
 
+from .context import on_whole_batch, switched
 from .errors import Refusal, explained
 from .fill import fill
-from .padding import Dim, Factor, Padding, counts_along, has_batch, is_padded
+from .padding import Dim, Factor, Padding, counts_along, has_batch, is_tracked
 from .registry import RULES, TRACKED_RULES, Function, key_of, name_of
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -55,11 +56,13 @@ class PaddedTensor(Tensor):
     _seal: tuple[int, bool] | None
     _made_without_grad = False
     _guarded_version = -1
+    _from_sizes = False  # under `exact`: computed from sizes, and from no sample's values
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
 
     @property
+    @on_whole_batch
     def lengths(self) -> Tensor:
         """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
         padding = self._padding
@@ -67,25 +70,30 @@ class PaddedTensor(Tensor):
         return torch.stack(columns, 1).squeeze(1)
 
     @property
+    @on_whole_batch
     def mask(self) -> Tensor:
         """True at valid positions. It has this tensor's rank, and broadcasts against it."""
         return self._padding.mask(self.device).clone()
 
+    @on_whole_batch
     def filled(self, value: float = 0.0) -> Tensor:
         """A plain copy with `value` in the padding."""
-        _follow_custom_functions([self])
+        follow_custom_functions([self])
         with torch_internals.subclasses_ignored():
             return fill(self, self._padding.mask(self.device), value)
 
+    @on_whole_batch
     def unpad(self) -> list[Tensor]:
         """The samples as plain tensors, without the padding and the batch dimension."""
-        _follow_custom_functions([self])
+        follow_custom_functions([self])
         with torch_internals.subclasses_ignored():
             return samples_of(self, keepdim=False)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        data = repr(self.filled().detach()).replace("\n", "\n" + " " * len("PaddedTensor("))
-        return f"PaddedTensor({data}, lengths={self.lengths.tolist()})"
+        with switched(run=None):
+            data = repr(self.filled().detach()).replace("\n", "\n" + " " * len("PaddedTensor("))
+            lengths = self.lengths.tolist() if self._padding.padded else None
+        return f"PaddedTensor({data}, lengths={lengths})"
 
     def __format__(self, format_spec: str) -> str:
         return object.__format__(self, format_spec)
@@ -107,7 +115,7 @@ class PaddedTensor(Tensor):
         key, kwargs = key_of(func), kwargs or {}
         if torch.compiler.is_compiling():
             torch_internals.admit_to_compiled_graphs(cls)
-        _follow_custom_functions([*args, *kwargs.values()])
+        follow_custom_functions([*args, *kwargs.values()])
         if key in TRACKED_RULES:
             return TRACKED_RULES[key](func, *args, **kwargs)
         try:
@@ -124,7 +132,7 @@ class PaddedTensor(Tensor):
         raise error  # torch 2.11 cannot compile `raise ... from`
 
 
-def _follow_custom_functions(values: Sequence[Any]) -> None:
+def follow_custom_functions(values: Sequence[Any]) -> None:
     """Track the backward of a user's `autograd.Function`, which knows nothing of padding.
 
     torch does not dispatch `apply`. What shows is its forward: inputs that require a gradient are
@@ -141,7 +149,7 @@ def _follow_custom_functions(values: Sequence[Any]) -> None:
                         with contextlib.suppress(RuntimeError):
                             _hook_gradients(x)
         elif type(x) in (list, tuple) and x and isinstance(x[0], Tensor):
-            _follow_custom_functions(x)
+            follow_custom_functions(x)
 
 
 def _hook_gradients(x: PaddedTensor) -> None:
@@ -175,12 +183,12 @@ def _without_padding(padding: Padding, grad: Tensor | None) -> Tensor | None:
 def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) -> Tensor:
     """Mark a tensor that the caller has just made. With no padded dimension, it stays plain."""
     if not isinstance(dims, Padding):
-        if not any(is_padded(dim) for dim in dims):
+        if not is_tracked(dims):
             return plain(result)
         dims = Padding(dims)
     if dims.samples == 1 and dims.batch_dim is not None and result.shape[dims.batch_dim] != 1:
         # What was taken for the dimension of a batch of one has turned out to hold features.
-        dims = Padding([() if has_batch(dim) else dim for dim in dims.dims])
+        return wrap(result, [() if has_batch(dim) else dim for dim in dims.dims], sealed)
     if isinstance(result, PaddedTensor) or torch.compiler.is_compiling():
         result = result.as_subclass(PaddedTensor)
     else:
@@ -266,7 +274,7 @@ def is_sealed(x: Any) -> bool:
 def sealed(x: Tensor) -> Tensor:
     """`x` with zeros in its padding, where no gradient passes. A plain tensor has none."""
     _require_lengths_in_backward()
-    if not isinstance(x, PaddedTensor) or is_sealed(x):
+    if not isinstance(x, PaddedTensor) or not x._padding.padded or is_sealed(x):
         return x
     return wrap(filled(x, 0), x._padding, sealed=True)
 

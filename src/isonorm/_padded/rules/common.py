@@ -9,6 +9,7 @@ from torch import Tensor
 from isonorm._core.layouts import axis
 
 from ..batching import grown
+from ..context import current, under_exact
 from ..errors import Refusal, require, require_lengths
 from ..fill import fill
 from ..padding import Dim, Factor, Padding, is_padded, is_scattered, joined, require_unit
@@ -82,12 +83,25 @@ def aligned(operands: Sequence[tuple[Tensor, Sequence[Any]]]) -> dict[Any, Dim]:
                     held[label] = joined(held[label], dim)
                 else:
                     require_unit(dim)
+    if under_exact():
+        for tensor, labels in operands:
+            _require_own_sizes(tensor, [held[label] for label in labels])
     for label, dim in held.items():
         if len(dim) > 1 and is_scattered(dim):
             for tensor, labels in operands:
                 if label in labels:
                     _require_constant(tensor, list(labels).index(label))
     return held
+
+
+def _require_own_sizes(x: Tensor, held: list[Dim]) -> None:
+    """What is the same for every sample must fit each, and not only the padded batch."""
+    run = current.run
+    assert run is not None
+    for size, own, dim in zip(x.shape, dims_of(x), held, strict=True):
+        lined_up = dim and not own and size != 1
+        if lined_up and not run.plain.lines_up(x) and set(run.counts_of(dim)) != {size}:
+            raise Refusal(f"an operand has size {size} where the samples have other sizes")
 
 
 def _require_constant(x: Tensor, d: int) -> None:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from isonorm._core import torch_internals
 
+from ..context import under_exact
 from ..errors import Refusal
-from ..padding import Padding, identical, is_padded
+from ..padding import Padding, identical, is_tracked
 from ..registry import Function, key_of, name_of, named, new_key, parameters_of, rule
 from ..tensor import (
     PaddedTensor,
@@ -71,7 +72,7 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     if function is torch.where and len(values) == 1:
         raise Refusal("it returns positions, which depend on the padded size")
     padding = _shared_padding(operands)
-    writes = _is_in_place(function, args, kwargs)
+    writes = is_in_place(function, args, kwargs)
     if padding is None:
         return function(*args, **kwargs)
     if writes:
@@ -119,10 +120,10 @@ def _shared_padding(operands: list[Tensor]) -> Padding | None:
             and all(identical(a, b) for a, b in zip(x._padding.dims, dims, strict=True))
         ):
             return x._padding
-    return Padding(dims) if any(is_padded(dim) for dim in dims) else None
+    return Padding(dims) if is_tracked(dims) else None
 
 
-def _is_in_place(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def is_in_place(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     name = name_of(function)
     if name.endswith("__"):
         return name.startswith("__i") and name != "__invert__"
@@ -140,7 +141,12 @@ def _prepare_target(target: Tensor, padding: Padding) -> None:
                 "Create the target with torch.zeros_like(x), or use the out-of-place form.",
             )
         return
-    if type(target) is not Tensor or _may_overlap(target) or torch_internals.is_view(target):
+    if (
+        under_exact()
+        or type(target) is not Tensor
+        or _may_overlap(target)
+        or torch_internals.is_view(target)
+    ):
         raise Refusal(
             "it writes padded values into a plain tensor, which cannot carry their lengths",
             "Create the target with torch.zeros_like(x), or use the out-of-place form.",
@@ -178,7 +184,7 @@ def _is_linear(function: Function, values: list[Any]) -> bool:
 
 def _guarded(function: Function, x: Any, values: list[Any], padding: Padding) -> Any:
     """An operand whose gradient takes nothing from the padding, however the function behaves."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or not padding.padded:
         return x
     if covers(x, padding) or not x.requires_grad:
         return sealed(x)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from isonorm._core.layouts import axis
 
+from ..context import current, under_exact
 from ..errors import Refusal, require, require_lengths
 from ..padding import Dim, Factor, is_ordinary, is_padded, moved
 from ..registry import Function, name_of, rule
@@ -122,6 +123,11 @@ def made_ordinary(dims: list[Dim], d: int) -> list[Dim]:
 
 def _of_samples(dims: list[Dim], index: Any, count: int) -> list[Dim]:
     """The dimensions of some of the samples."""
+    if under_exact():
+        run = current.run
+        if run is None or not run.plain.is_every_sample(index):
+            raise Refusal("it indexes the batch dimension")
+        return dims
 
     def subset(factor: Factor) -> Factor:
         if factor.lengths is None:

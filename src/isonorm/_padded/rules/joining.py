@@ -9,6 +9,7 @@ from torch import Tensor
 from isonorm._core import torch_internals
 from isonorm._core.layouts import axis
 
+from ..context import under_exact
 from ..errors import Refusal
 from ..padding import Dim, Factor, Padding, has_batch, is_ordinary, is_padded
 from ..registry import Function, rule
@@ -51,6 +52,8 @@ def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 def _joined_batches(tensors: list[Tensor], d: int) -> list[Dim]:
     """A batch of all the samples, which each part must arrange in the same way."""
+    if under_exact():
+        raise Refusal("it joins along the batch dimension")
     parts = [dims_of(x) for x in tensors]
     kinds = [[[(f.batch, f.ordinary) for f in dim] for dim in dims] for dims in parts]
     if any(kind != kinds[0] for kind in kinds) or not parts[0][d][0].batch:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..context import under_exact
 from ..errors import Refusal
 from ..padding import has_batch, is_ordinary
 from ..registry import Function, name_of, rule
@@ -28,6 +29,8 @@ def _pooling_windows(x: Tensor, k: int, size: Any, *settings: Any) -> list[Windo
     not tell whose size it is.
     """
     windows, padded = windows_of(k, size, *settings), list(spatial_lengths(x, k))
+    if under_exact():  # where a size from x.shape is known for what it is
+        return windows
     if len(padded) <= len(repeated(size, 1)) and all(
         windows[d].size == x.shape[d] and windows[d].padding == 0 and windows[d].dilation == 1
         for d in padded

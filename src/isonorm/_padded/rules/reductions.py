@@ -7,6 +7,7 @@ from torch import Tensor
 
 from isonorm._core import torch_internals
 
+from ..context import under_exact
 from ..errors import Refusal, require_lengths
 from ..fill import fill
 from ..padding import Dim, counts_along, has_batch, is_padded, is_scattered
@@ -24,6 +25,8 @@ class Reduction:
         dims = dims_of(x)
         self.padded = [d for d in self.over if is_padded(dims[d])]
         self.joins = any(has_batch(dims[d]) for d in self.over)
+        if self.joins and under_exact():
+            raise Refusal("it reduces the batch dimension")
         self.left: list[Dim] = [
             () if d in self.over else dim
             for d, dim in enumerate(dims)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from isonorm._core.layouts import axis
 
+from ..context import under_exact
 from ..errors import Refusal
-from ..padding import Dim, Factor, is_ordinary, require_unit
+from ..padding import Dim, Factor, counts_along, is_ordinary, require_unit
 from ..registry import Function, name_of, rule
 from ..tensor import PaddedTensor, dims_of, is_sealed, like, mark, padding_of, require_plain, wrap
 from .common import axes, broadcast, listed
@@ -72,6 +73,13 @@ def squeeze(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Ten
         if d in named and input.shape[d] == 1:
             require_unit(dim)
         else:
+            if (
+                d in named
+                and dim
+                and under_exact()
+                and (torch.as_tensor(counts_along(dim)) == 1).any()
+            ):
+                raise Refusal("it drops a dimension that has size 1 in a sample alone")
             dims.append(dim)
     return wrap(function(input, *args, **kwargs), dims, is_sealed(input))
 

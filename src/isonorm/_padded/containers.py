@@ -1,0 +1,175 @@
+"""Find the mutable state that hangs on a model or an argument, and read and write it."""
+
+import contextvars
+import functools
+import random
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from operator import is_
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_OWN = {*vars(nn.Module()), "forward"}
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_DEPTH = 3  # of objects within objects: enough for a cache of caches of layers
+_MANY = 1000  # a longer container is kept, but not searched
+_LARGE = 2**16  # a larger array is taken for a constant
+
+
+def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], list[Tensor]]:
+    """The containers and the tensors. An object's attributes are a container too.
+
+    `ambient` adds what is not a sample's own: random generators, and what hooks can reach.
+    """
+    containers, tensors, seen = [], [], set()
+    pending = [(root, 0) for root in roots]
+    while pending:
+        value, depth = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        kind = type(value)
+        inside: Iterable[Any] = ()
+        if issubclass(kind, Tensor):
+            tensors.append(value)
+        elif issubclass(kind, nn.Module):
+            own = vars(value)
+            containers.append(own)
+            inside, depth = [own[name] for name in own.keys() - _OWN], 0
+            inside += own["_modules"].values()
+            for table in own["_parameters"], own["_buffers"]:
+                if table and type(table) is dict:
+                    containers.append(table)
+                    inside += table.values()
+            for name in _HOOKS if ambient else ():
+                inside += own[name].values()
+        elif issubclass(kind, (dict, list, deque, set, tuple)):
+            if not issubclass(kind, tuple):
+                containers.append(value)
+            if len(value) <= _MANY:
+                inside = value.values() if issubclass(kind, dict) else value
+                inside = [*inside, getattr(value, "__dict__", None)] if kind is not dict else inside
+        elif issubclass(kind, _GENERATORS):
+            containers += [value] if ambient and kind is not random.SystemRandom else []
+        elif kind is np.ndarray:
+            if value.size <= _LARGE and value.flags.writeable and not value.dtype.hasobject:
+                containers.append(value)
+        elif kind in (FunctionType, MethodType, functools.partial):
+            inside = _held_by(value) if ambient and depth < _DEPTH else ()
+            depth += 1
+        elif depth < _DEPTH and _is_state(kind):
+            inside, depth = [getattr(value, "__dict__", None)], depth + 1
+            if _slots_of(kind):
+                containers.append(value)
+                inside += contents(value).values()
+        pending += [(item, depth) for item in inside if type(item) not in _CONSTANTS]
+    return containers, tensors
+
+
+def context_values() -> list[Any]:
+    """Where libraries collect what their hooks see."""
+    return list(contextvars.copy_context().values())
+
+
+def _held_by(function: Any) -> list[Any]:
+    if isinstance(function, MethodType):
+        return [function.__self__]
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    held = [function.__globals__.get(name) for name in function.__code__.co_names]
+    held = [value for value in held if isinstance(value, dict | list | deque | set)]
+    for cell in function.__closure__ or ():
+        if cell != type(cell)():  # an empty one can't be read
+            held.append(cell.cell_contents)
+    return [*held, *(function.__defaults__ or ())]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_state(kind: type) -> bool:
+    """Python's own objects, such as loggers and queues, belong to the process."""
+    package = str(kind.__module__).partition(".")[0]
+    is_foreign = package not in sys.stdlib_module_names and package != "isonorm"
+    return kind is SimpleNamespace or (is_foreign and not issubclass(kind, type))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> tuple[Any, ...]:
+    slot = type(functools.partial.func)
+    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return tuple(
+        member for base in classes for member in vars(base).values() if type(member) is slot
+    )
+
+
+def contents(container: Any) -> Any:
+    """What it holds now, as a new dict or list."""
+    if type(container) is dict:
+        return container.copy()
+    if isinstance(container, dict):
+        return dict(dict.items(container) if not isinstance(container, OrderedDict) else container)
+    if isinstance(container, list | deque | set):
+        return list(container)
+    if isinstance(container, np.ndarray):
+        return [container.tobytes()]
+    if isinstance(container, torch.Generator):
+        return [container.get_state().numpy().tobytes()]
+    if isinstance(container, random.Random):
+        return [container.getstate()]
+    if isinstance(container, np.random.Generator):
+        return [container.bit_generator.state]
+    if isinstance(container, np.random.RandomState):
+        return [container.get_state(legacy=False)]
+    return {
+        s: s.__get__(container)
+        for s in _slots_of(type(container))
+        if hasattr(container, s.__name__)
+    }
+
+
+def put(container: Any, new: Any) -> None:
+    """Give it these contents, by the base class's methods: a subclass may forbid writes."""
+    if isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        for key in [key for key in container if key not in new]:
+            base.__delitem__(container, key)
+        for key, value in new.items():
+            base.__setitem__(container, key, value)
+    elif isinstance(container, list | deque | set):
+        base = next(kind for kind in (list, deque, set) if isinstance(container, kind))
+        base.clear(container)
+        (set.update if base is set else base.extend)(container, new)
+    elif isinstance(container, np.ndarray):
+        container[...] = np.frombuffer(new[0], container.dtype).reshape(container.shape)
+    elif isinstance(container, torch.Generator):
+        container.set_state(torch.frombuffer(bytearray(new[0]), dtype=torch.uint8))
+    elif isinstance(container, random.Random):
+        container.setstate(new[0])
+    elif isinstance(container, np.random.Generator):
+        container.bit_generator.state = new[0]
+    elif isinstance(container, np.random.RandomState):
+        container.set_state(new[0])
+    else:
+        for slot in contents(container).keys() - new.keys():
+            slot.__delete__(container)
+        for slot, value in new.items():
+            slot.__set__(container, value)
+
+
+def holds(container: Any, old: Any) -> bool:
+    """Whether it still has these contents."""
+    if type(container) is not dict:
+        if isinstance(container, (np.ndarray, *_GENERATORS)):
+            return repr(contents(container)) == repr(old)
+        container = contents(container)
+    if len(container) != len(old):
+        return False
+    if type(old) is dict:
+        return all(map(is_, container.values(), old.values())) and container.keys() == old.keys()
+    return all(map(is_, container, old))

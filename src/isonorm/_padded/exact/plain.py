@@ -1,0 +1,103 @@
+"""Plain arguments that may have a row per sample, such as labels, and all that comes from them.
+
+Every other plain tensor in a model under `exact` is the same for each sample. These are not known
+to be, so they line up with the batch position by position, and are never cut.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isonorm._core import torch_internals
+
+from .sizes import PlainSize, refuse
+from .trees import leaves
+
+UNCUT = (
+    "a plain tensor that may have a row per sample, and there is no telling which part of it is "
+    "whose"
+)
+
+
+class PlainArguments:
+    def __init__(self, samples: int, padded_sizes: set[int]) -> None:
+        self.samples, self.padded_sizes = samples, padded_sizes
+        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._lists: list[Any] = []
+        self.exist = False
+        self.were_used = False
+        self.have_escaped = False  # into Python, from where they may come back as any tensor
+        self.batch_was_read = False
+
+    def may_be_batch(self, size: int, d: int) -> bool:
+        if self.samples == 1:
+            return False
+        return size == self.samples or (d == 0 and size > 0 and size % self.samples == 0)
+
+    def may_vary(self, size: int, d: int) -> bool:
+        return self.may_be_batch(size, d) or (size > 1 and size in self.padded_sizes)
+
+    def consider(self, value: Any) -> None:
+        """Take note of an argument of the model, or of something inside one."""
+        if isinstance(value, Tensor):
+            if type(value) is Tensor and any(map(self.may_vary, value.shape, range(value.dim()))):
+                self.admit(value)
+        elif isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+            found = leaves([value])
+            is_plain = not any(hasattr(x, "_padding") or hasattr(x, "parts") for x in found)
+            if self.samples > 1 and len(value) == self.samples and is_plain:
+                self._lists.append(value)
+                self.admit(found, escapes=True)
+
+    def admit(self, value: Any, escapes: bool = False) -> None:
+        for x in leaves([value]):
+            if type(x) is Tensor:
+                self._tensors[id(x)] = x
+                self.exist = True
+        if escapes and self.samples > 1:
+            self.exist = self.have_escaped = True
+
+    def is_noted(self, value: Any) -> bool:
+        return self.exist and id(value) in self._tensors
+
+    def holds(self, value: Any) -> bool:
+        if not self.exist:
+            return False
+        if not isinstance(value, Tensor):
+            return type(value) is PlainSize or any(value is other for other in self._lists)
+        if id(value) in self._tensors:
+            return True
+        if not self.have_escaped or type(value) is not Tensor:
+            return False
+        with torch_internals.overrides_ignored():
+            return value.shape[:1] == (self.samples,)
+
+    def lines_up(self, x: Tensor) -> bool:
+        """Whether an ordinary dimension of `x` may meet the batch, or a padded dimension."""
+        return self.holds(x) or (self.exist and hasattr(x, "_padding"))
+
+    def is_every_sample(self, index: Any) -> bool:
+        if not isinstance(index, Tensor) or not self.holds(index):
+            return False
+        return index.tolist() == list(range(self.samples))
+
+    def require_absent(self, values: Iterable[Any]) -> None:
+        """Before `values` are given to each sample as they are."""
+        for value in values if self.samples > 1 else ():
+            if self.holds(value) and not (isinstance(value, Tensor) and value.dim() == 0):
+                if not isinstance(value, nn.Parameter):
+                    refuse(f"it takes {UNCUT}")
+
+    def note_batch_read(self) -> None:
+        """The model has seen a batch of 1, which is at odds with an argument that has N rows."""
+        if self.samples > 1 and (self.were_used or self.have_escaped):
+            refuse(f"it reads the size of the batch as a number, beside {UNCUT}")
+        self.batch_was_read = self.samples > 1
+
+    def shape_of(self, x: Tensor) -> torch.Size:
+        sizes = [PlainSize(n) if self.may_vary(n, d) else n for d, n in enumerate(x.shape)]
+        return torch.Size(sizes)

@@ -1,0 +1,74 @@
+"""What a call does besides returning a value."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..registry import Function, name_of
+from .trees import leaves
+
+_RUNNING = ("running_mean", "running_var", "batches")
+_IN_PLACE_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITERS = {"__setitem__", *[f"__i{name}__" for name in _IN_PLACE_OPERATORS.split()]}
+_KEEP_VALUES = ("requires_grad_", "share_memory_")
+_NATIVE_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training")
+_AUTOGRAD = (Tensor.backward, torch.autograd.backward)
+
+
+class Effects:
+    """The facts about one function that are needed in every call."""
+
+    def __init__(self, function: Function) -> None:
+        self.name = name = name_of(function)
+        home = getattr(function, "__module__", None) or ""
+        try:
+            self.parameters = tuple(inspect.signature(function).parameters)
+        except (TypeError, ValueError):
+            self.parameters = ()
+        self.is_batch_norm = "batch_norm" in name
+        self.is_norm = self.is_batch_norm or "instance_norm" in name
+        if self.is_norm and "running_mean" not in self.parameters:
+            self.parameters = _NATIVE_NORM
+        self.is_loss = getattr(F, name, None) is function and "reduction" in self.parameters
+        self.is_collective = home.startswith(("torch.distributed", "isonorm.distributed"))
+        self.is_irreversible = self.is_collective or function in _AUTOGRAD
+        self.in_place = name in _WRITERS or (
+            name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
+        )
+        arguments = getattr(getattr(function, "_schema", None), "arguments", ())
+        self.mutated = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.parameters = tuple(a.name for a in arguments) or self.parameters
+        self.may_write = bool(
+            self.in_place or self.is_norm or self.mutated or "inplace" in self.parameters
+        )
+
+    def named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False)) | kwargs
+
+    def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that the call is known to write."""
+        if not self.may_write and "out" not in kwargs:
+            return []
+        named = self.named(args, kwargs)
+        targets = [kwargs.get("out"), *[named.get(name) for name in self.mutated]]
+        if self.in_place or named.get("inplace"):
+            targets.append(args[0] if args else next(iter(kwargs.values())))
+        if self.is_norm and named.get("training", named.get("use_input_stats", False)):
+            targets += [named.get(name) for name in _RUNNING]
+        return [x for x in leaves(targets) if isinstance(x, Tensor)]
+
+    def sees_whole_batch(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether it is one of the few whose result for a sample depends on the others."""
+        if self.is_batch_norm:
+            return bool(self.named(args, kwargs).get("training", self.is_collective))
+        if self.is_loss:
+            named = self.named(args, kwargs)
+            return named.get("reduction", "mean") != "none" and named.get("reduce") is not False
+        return False
+
+
+effects_of = functools.lru_cache(maxsize=4096)(Effects)
