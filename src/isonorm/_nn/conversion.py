@@ -10,6 +10,7 @@ from torch import nn
 
 from isonorm._core.collectives import Group, world_size
 from isonorm._core.errors import ArgumentError
+from isonorm._padded import undo_exact
 
 from . import replacements
 from .decisions import BATCH_NORMS, OURS, THEIRS, Decision, Survey, decisions
@@ -93,6 +94,7 @@ def revert(module: _Module) -> _Module:
     """
     _check_module(module)
     replacements.put_back(module)
+    undo_exact(module)
     layers: list[nn.Module] = []
     subclassed: list[tuple[str, Any]] = []
     with_options = []

@@ -71,6 +71,11 @@ def check(
     if rtol is not None and not rtol >= 0:
         raise ArgumentError(f"rtol must be non-negative: got {rtol}.")
     samples = list(samples)
+    if samples and not isinstance(samples[0], Tensor):
+        raise TypeError(
+            f"check takes tensors as samples: got {type(samples[0]).__name__}. Pass one field, and "
+            "build the call from it in run=."
+        )
     batch = pad(samples, dim).detach()
     if all(sample.shape == samples[0].shape for sample in samples):
         raise ArgumentError(

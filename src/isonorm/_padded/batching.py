@@ -1,30 +1,39 @@
 """The two ways to make a `PaddedTensor`."""
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast, overload
 
 import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
-from isonorm._core.masks import Lengths, checked_lengths
+from isonorm._core.masks import Lengths, checked_lengths, checked_mask
+from isonorm._core.values import values_at_hand
 
+from .collating import collated
 from .context import on_whole_batch
-from .padding import Dim, Factor
+from .padding import Dim, Factor, moved
 from .tensor import PaddedTensor, wrap
 
 
+@overload
+def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor: ...
+@overload
+def pad(samples: Iterable[Any], dim: Any = 0) -> Any: ...
 @on_whole_batch
-def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor:
+def pad(samples: Iterable[Any], dim: Any = 0) -> Any:
     """Stack tensors of different sizes along a new first dimension, and keep track of the sizes.
 
     It can serve as a DataLoader's `collate_fn`, and gradients flow back to the samples.
 
     Args:
-        samples: Tensors of one dtype and device, whose shapes differ only along `dim`.
-        dim: The variable dimension of a sample, or a tuple of them.
+        samples: Tensors of one dtype and device, whose shapes differ only along `dim`. Or dicts or
+            tuples, which are batched field by field: tensors, arrays and lists of numbers are
+            padded, scalars are stacked into a plain tensor, and strings stay a list.
+        dim: The variable dimension of a sample, or a tuple of them. For dicts it may be a dict, in
+            which a missing key means 0, and for tuples a list with an entry per field.
 
     >>> pad([torch.tensor([1, 2, 3]), torch.tensor([4])])
     PaddedTensor(tensor([[1, 2, 3],
@@ -32,8 +41,17 @@ def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor
     >>> images = pad([torch.rand(3, 20, 30), torch.rand(3, 24, 16)], dim=(1, 2))
     >>> images.shape, images.lengths.tolist()
     (torch.Size([2, 3, 24, 30]), [[20, 30], [24, 16]])
+    >>> batch = pad([{"input_ids": [7, 8], "labels": 1}, {"input_ids": [9], "labels": 0}])
+    >>> batch["input_ids"].lengths, batch["labels"]
+    (tensor([2, 1]), tensor([1, 0]))
     """
     samples = list(samples)
+    if samples and isinstance(samples[0], Mapping | tuple):
+        return collated(samples, dim, _padded)
+    return _padded(samples, dim)
+
+
+def _padded(samples: list[Tensor], dim: int | Sequence[int]) -> PaddedTensor:
     _check_samples(samples)
     first = samples[0]
     dims = _checked_dims(dim, first.dim(), "dim")
@@ -54,20 +72,35 @@ def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor
 
 @on_whole_batch
 def as_padded(
-    tensor: Tensor, lengths: Lengths, *, dim: int | Sequence[int], batch_dim: int = 0
+    tensor: Tensor,
+    lengths: Lengths | None = None,
+    *,
+    dim: int | Sequence[int],
+    batch_dim: int = 0,
+    mask: Tensor | None = None,
 ) -> PaddedTensor:
-    """View a batch that is already padded, on the right, as a `PaddedTensor`. Nothing is copied.
+    """View a batch that is already padded as a `PaddedTensor`.
 
     Args:
         tensor: The batch. Its padding may hold anything, NaN included.
         lengths: Integers, as a tensor or a list: (N,), or (N, k) with a column for each of `dim`.
+            The padding is on the right, and nothing is copied.
         dim: The padded dimension of `tensor`, or a tuple of k of them.
         batch_dim: The dimension of size N.
+        mask: Instead of `lengths`: (N, T), true or 1 at valid positions, as a tokenizer's
+            `attention_mask`. If padding lies on the left or in holes, the result is a copy of the
+            same size, with the valid positions first.
 
     >>> time_first = torch.tensor([[1.0, 5.0], [3.0, torch.nan]])
     >>> as_padded(time_first, [2, 1], dim=0, batch_dim=1).mean(0)
     tensor([2., 5.])
+    >>> ids = torch.tensor([[0, 0, 7], [4, 5, 6]])
+    >>> as_padded(ids, mask=ids != 0, dim=1).unpad()
+    [tensor([7]), tensor([4, 5, 6])]
     """
+    if (lengths is None) == (mask is None):
+        got = "neither" if mask is None else "both"
+        raise ArgumentError(f"give one of lengths and mask: got {got}.")
     _check_dense(tensor, "the batch")
     dims = _checked_dims(dim, tensor.dim(), "dim")
     (batch,) = _checked_dims([batch_dim], tensor.dim(), "batch_dim")
@@ -76,6 +109,9 @@ def as_padded(
             f"the batch dimension cannot be padded: got dim={dim} and batch_dim={batch_dim}. "
             "Here dim counts on the batched tensor, so (N, T) data has dim=1."
         )
+    if mask is not None:
+        tensor, lengths = _valid_first(tensor, mask, dims, batch)
+    assert lengths is not None
     lengths = checked_lengths(lengths, [tensor.shape[d] for d in dims], "cpu")
     if lengths.shape[0] != tensor.shape[batch]:
         raise ArgumentError(
@@ -83,6 +119,36 @@ def as_padded(
             f"{batch_dim} of shape {tuple(tensor.shape)}."
         )
     return _marked(tensor.view_as(tensor), lengths, dims, batch)
+
+
+def _valid_first(
+    tensor: Tensor, mask: Tensor, dims: list[int], batch: int
+) -> tuple[Tensor, Tensor]:
+    """The batch with its padding on the right, and its lengths."""
+    _check_dense(mask, "mask")
+    if len(dims) != 1:
+        raise ArgumentError(
+            f"a mask is for one padded dimension: got {len(dims)}. Give lengths of shape (N, k)."
+        )
+    (d,) = dims
+    shape = tensor.shape[batch], tensor.shape[d]
+    if mask.shape != shape:
+        raise ArgumentError(
+            f"mask must have shape (N, T) = {shape}: got {tuple(mask.shape)}. It has the batch "
+            "first, whatever batch_dim is. Pass lengths as lengths=."
+        )
+    valid = checked_mask(mask, mask)
+    lengths = valid.sum(1)
+    positions = torch.arange(shape[1], device=valid.device)
+    is_first = positions < lengths.unsqueeze(1)
+    if values_at_hand(valid) and torch.equal(valid, is_first):
+        return tensor, lengths
+    # A permutation, so that each position's gradient goes back to where it came from.
+    places = torch.where(valid, valid.cumsum(1), lengths.unsqueeze(1) + (~valid).cumsum(1)) - 1
+    order = torch.empty_like(places).scatter(1, places, positions.expand_as(places))
+    along = [size if i in (batch, d) else 1 for i, size in enumerate(tensor.shape)]
+    index = moved(order if batch < d else order.T, tensor.device).reshape(along)
+    return tensor.gather(d, index.expand(tensor.shape)), lengths
 
 
 def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -118,7 +184,7 @@ def _check_dense(tensor: Tensor, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(
             f"{name} must be a tensor: got {type(tensor).__name__}. Convert an array with "
-            "torch.as_tensor, and pad each field of a tuple or a dict by itself."
+            "torch.as_tensor."
         )
     if isinstance(tensor, PaddedTensor):
         raise ArgumentError(f"{name} must be a plain tensor: got a PaddedTensor. Call .filled().")

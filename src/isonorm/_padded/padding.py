@@ -9,11 +9,12 @@ as a product of factors, outermost first. An ordinary dimension has none.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from isonorm._core.errors import ArgumentError
 from isonorm._core.values import values_at_hand
 
 from .context import under_exact
@@ -186,6 +187,24 @@ class Padding:
             if not is_ordinary(self.dims[d]):
                 d %= len(self.dims)
                 raise Refusal(f"it works along dimension {d}, which holds {describe(self.dims[d])}")
+
+    def packed(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        """The valid positions of `data`, sample after sample, and the offsets of the samples."""
+        batch, (d, *more) = self.batch_dim, self.padded
+        is_merged = batch is not None and batch != d and len(self.dims[batch]) > 1
+        if more or is_merged or (batch == d and not self.dims[d][0].batch):
+            held = ", ".join(describe(dim) or "features" for dim in self.dims)
+            raise ArgumentError(
+                f"packed() needs one padded dimension, and the batch by itself: got ({held}). "
+                "Flatten the padded dimensions into one, or use unpad()."
+            )
+        counts: Any = counts_along(self.dims[d])
+        leading = [d] if batch is None or batch == d else [batch, d]
+        front = list(range(len(leading)))
+        mask = self.mask(counts.device).movedim(leading, front)
+        index = torch.nonzero(mask.reshape(mask.shape[: len(leading)]))  # where the lengths are
+        values = data.movedim(leading, front)[moved(index, data.device).unbind(1)]
+        return values, torch.cat([counts.new_zeros(1), counts.cumsum(0)])
 
     def owners(self) -> Tensor:
         """The sample to which each position of the batch dimension belongs."""

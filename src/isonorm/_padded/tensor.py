@@ -23,6 +23,7 @@ from torch.autograd.function import BackwardCFunction
 
 from isonorm._core import torch_internals
 
+from . import callers
 from .context import on_whole_batch, switched
 from .errors import Refusal, explained
 from .fill import fill
@@ -89,6 +90,22 @@ class PaddedTensor(Tensor):
         with torch_internals.subclasses_ignored():
             return samples_of(self, keepdim=False)
 
+    @on_whole_batch
+    def packed(self) -> tuple[Tensor, Tensor]:
+        """The valid positions of all samples, one after the other, and where each sample starts.
+
+        Returns:
+            `values`, (total, *the other dimensions), and int64 `offsets`, (N + 1,), on the device
+            of the lengths. There must be one padded dimension.
+
+        >>> import isonorm, torch
+        >>> isonorm.pad([torch.tensor([1, 2, 3]), torch.tensor([4])]).packed()
+        (tensor([1, 2, 3, 4]), tensor([0, 3, 4]))
+        """
+        follow_custom_functions([self])
+        with torch_internals.subclasses_ignored():
+            return self._padding.packed(plain(self))
+
     def __repr__(self) -> str:  # type: ignore[override]
         with switched(run=None):
             data = repr(self.filled().detach()).replace("\n", "\n" + " " * len("PaddedTensor("))
@@ -101,11 +118,12 @@ class PaddedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # As a plain tensor, the data goes from a DataLoader's worker through shared memory.
         with torch_internals.subclasses_ignored():
-            return wrap, (self.detach().requires_grad_(self.requires_grad), self._padding.dims)
+            dims = [[tuple(factor) for factor in dim] for dim in self._padding.dims]
+            return unpickled, (self.detach().requires_grad_(self.requires_grad), dims)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         _, (data, dims) = self.__reduce_ex__(None)
-        return wrap(copy.deepcopy(data, memo), dims)
+        return unpickled(copy.deepcopy(data, memo), dims)
 
     @classmethod
     @torch_internals.never_compiled_alone
@@ -129,6 +147,8 @@ class PaddedTensor(Tensor):
                 return RULES[key](func, *args, **kwargs)
         except Refusal as refusal:
             error = explained(refusal, name_of(func))
+        if not torch.compiler.is_compiling() and callers.is_trainer():
+            return func(*callers.for_trainer(args), **callers.for_trainer(kwargs))
         raise error  # torch 2.11 cannot compile `raise ... from`
 
 
@@ -196,6 +216,14 @@ def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) ->
         # written in place, as by every ReLU of a ResNet.
         result.__class__ = PaddedTensor
     return mark(result, dims, sealed)
+
+
+def unpickled(data: Tensor, dims: list[list[tuple[Any, ...]]]) -> Tensor:
+    """What pickles call. It takes only tensors and lists, so `weights_only` may allow it."""
+    return wrap(data, [tuple([Factor(*factor) for factor in dim]) for dim in dims])
+
+
+torch.serialization.add_safe_globals([unpickled])
 
 
 def wrap_view(x: Tensor, dims: Sequence[Dim] | Padding) -> Tensor:

@@ -30,10 +30,26 @@ from .writes import Effects, effects_of
 _AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # These show the batch's memory or its node in the graph, for which a copy cannot stand in.
 _NEED_THE_TENSOR = frozenset(
-    ["stride", "storage_offset", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "data_ptr", "untyped_storage", "storage", "set_", "detach_", "register_post_accumulate_grad_hook", "__dlpack__"]
+    [
+        "stride",
+        "storage_offset",
+        "as_strided",
+        "as_strided_",
+        "as_strided_copy",
+        "as_strided_scatter",
+        "data_ptr",
+        "untyped_storage",
+        "storage",
+        "set_",
+        "detach_",
+        "register_post_accumulate_grad_hook",
+        "__dlpack__",
+    ]
 )
 _TO_PYTHON = frozenset(["tolist", "numpy", "__array__", "__len__", "__iter__", "unbind"])
-_FOR_A_LOSS = frozenset(["to", "type", "type_as", "long", "float", "double", "contiguous", "flatten", "squeeze"])
+_FOR_A_LOSS = frozenset(
+    ["to", "type", "type_as", "long", "float", "double", "contiguous", "flatten", "squeeze"]
+)
 _LAYOUTS = frozenset(["view", "reshape", "expand", "unflatten", "broadcast_to", "__getitem__"])
 
 
@@ -132,8 +148,7 @@ def _plain_call(
         flattens
         or effects.is_loss
         or effects.name in _FOR_A_LOSS
-        or (args[0:1]
-        and _is_scalar(args[0]))
+        or (args[0:1] and _is_scalar(args[0]))
     ):
         if run.plain.batch_was_read:
             refuse(f"it reads the size of the batch as a number, beside {UNCUT}")

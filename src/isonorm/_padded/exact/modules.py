@@ -11,6 +11,7 @@ from ..context import current, switched
 from .attempts import batches_in, run_model, run_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_METHODS = ("forward", "generate")
 
 # Their forward is one call of torch's, and so never has to run again.
 _LAYERS = "activation batchnorm conv dropout instancenorm linear normalization sparse"
@@ -46,18 +47,24 @@ def exact(model: _Module) -> _Module:
         raise TypeError("exact cannot see inside TorchScript. Wrap the module in an nn.Sequential.")
     for module in model.modules():
         if module is model or _may_need_rerun(module):
-            for name in ("forward", "generate"):
+            for name in _METHODS:
                 method = vars(module).get(name, getattr(type(module), name, None))
-                if callable(method) and not _is_wrapped(method):
+                if (wrapper := _wrapper_in(method)) is not None:
+                    wrapper.is_on = True
+                elif callable(method):
                     vars(module)[name] = Method(module, name)
     return model
 
 
 def undo_exact(model: nn.Module) -> None:
     """Take away all that `exact` has added to the model."""
-    for module in model.modules():
-        for name, method in list(vars(module).items()):
-            if isinstance(method, Method):
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        for name in _METHODS:
+            method = _wrapper_in(vars(module).get(name))
+            if method is None:
+                continue
+            method.is_on = False  # another library may have wrapped it in turn
+            if vars(module)[name] is method:
                 del vars(module)[name]
                 if method.own is not None:
                     vars(module)[name] = method.own
@@ -73,8 +80,9 @@ def _may_need_rerun(module: nn.Module) -> bool:
     return forward is not nn.Module.forward and not is_simple
 
 
-def _is_wrapped(method: Any) -> bool:
-    return isinstance(inspect.unwrap(method, stop=lambda f: isinstance(f, Method)), Method)
+def _wrapper_in(method: Any) -> "Method | None":
+    inner = inspect.unwrap(method, stop=lambda function: isinstance(function, Method))
+    return inner if isinstance(inner, Method) else None
 
 
 class Method:
@@ -83,6 +91,7 @@ class Method:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
         self.own: Callable[..., Any] | None = vars(module).get(name)
+        self.is_on = True
         self.reasons: dict[bool, str] = {}  # in training mode, and in eval mode
 
     @property
@@ -93,11 +102,13 @@ class Method:
         return getattr(type(self.module), self.name).__get__(self.module)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__self__"):
+        if name in ("__name__", "__qualname__", "__code__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on:
+            return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             if not batches_in(args, kwargs, deep=False):
                 return self.__wrapped__(*args, **kwargs)

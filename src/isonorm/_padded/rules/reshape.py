@@ -9,6 +9,7 @@ from torch import Tensor
 
 from isonorm._core.layouts import axis
 
+from .. import callers
 from ..errors import FROM_SHAPE, Refusal, require_lengths
 from ..padding import Dim, Factor, coalesced, is_padded, joined, require_unit
 from ..registry import Function, rule
@@ -31,6 +32,11 @@ def reshape(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Ten
 
 @rule("view_as reshape_as")
 def reshape_as(function: Function, input: Tensor, other: Tensor) -> Tensor:
+    if input is other and not torch.compiler.is_compiling() and callers.is_dtensor():
+        raise Refusal(
+            "it becomes a DTensor, which would drop the lengths",
+            "Wrap the model with isonorm.exact, or give the parallel layers .packed() values.",
+        )
     result = function(input, other)
     dims = dims_of(input)
     if input.shape != other.shape:

@@ -64,6 +64,21 @@ def unsqueeze(function: Function, input: Tensor, dim: int) -> Tensor:
     return wrap(input.unsqueeze(dim), dims, is_sealed(input))
 
 
+@rule(torch.atleast_1d, torch.atleast_2d, torch.atleast_3d)
+def at_least(function: Function, *tensors: Any) -> Any:
+    given = tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors
+    results = []
+    for x in given:
+        result, dims = function(x), dims_of(x)
+        if (
+            result.dim() > x.dim() and dims
+        ):  # (T,) becomes (1, T) or (1, T, 1), and (A, B) (A, B, 1)
+            dims = [*[()] * (x.dim() == 1), *dims, *[()] * (result.dim() == 3)]
+            result = wrap(result, dims)
+        results.append(result)
+    return results[0] if given is tensors and len(tensors) == 1 else tuple(results)
+
+
 @rule(torch.squeeze, Tensor.squeeze)
 def squeeze(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     given = [*args, *kwargs.values()]

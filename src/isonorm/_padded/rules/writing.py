@@ -60,7 +60,13 @@ def _assign(target: Tensor, value: Any) -> None:
 
 @rule("scatter scatter_add")
 def scatter(
-    function: Function, input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None
+    function: Function,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Any = None,
+    value: Any = None,
+    **kwargs: Any,
 ) -> Tensor:
     d, source = axis(dim, input.dim()), value if src is None else src
     tensors = [x for x in (input, index, source) if isinstance(x, Tensor) and x.dim()]
@@ -71,5 +77,5 @@ def scatter(
     dims = aligned_except(tensors, d)
     inside = filled(wrap_view(index, dims), 0)
     operation: Function = torch.scatter_add if "add" in name_of(function) else torch.scatter
-    result = wrap(operation(input, d, inside, source), dims)
+    result = wrap(operation(input, d, inside, source, **kwargs), dims)
     return elementwise(Tensor.copy_, input, result) if name_of(function).endswith("_") else result
