@@ -18,7 +18,16 @@ from isonorm._nn.softmax import LogSoftmax, Softmax
 from isonorm._nn.synced import SyncBatchNorm
 from isonorm._ops.moments import Moments
 from isonorm._ops.routing import use_backend
-from isonorm._padded import PaddedTensor, PaddingError, as_padded, check, exact, pad, register_rule
+from isonorm._padded import (
+    PaddedTensor,
+    PaddingError,
+    as_padded,
+    check,
+    exact,
+    exportable,
+    pad,
+    register_rule,
+)
 
 __all__ = [
     "BatchNorm1d",
@@ -44,6 +53,7 @@ __all__ = [
     "convert",
     "distributed",
     "exact",
+    "exportable",
     "functional",
     "lengths_to_mask",
     "pad",

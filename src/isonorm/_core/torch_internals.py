@@ -376,3 +376,46 @@ def modes_ignored() -> Any:
     finally:
         for mode in reversed(modes):
             _C._push_on_torch_function_stack(mode)
+
+
+def outside_of_tracing(function: Callable[[], Any]) -> Any:
+    """Run it eagerly on real tensors, although `torch.export` may be tracing the caller.
+
+    A new thread has none of a tracer's modes. Its flags and patches are global, and are lifted.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    from torch.fx._symbolic_trace import _maybe_revert_all_patches
+
+    flags = vars(torch.compiler)
+    before = {
+        name: flags[name] for name in flags if name.startswith("_is_") and name.endswith("_flag")
+    }
+    flags.update(dict.fromkeys(before, False))
+    try:
+        with _maybe_revert_all_patches(), ThreadPoolExecutor(1) as thread:
+            return thread.submit(function).result()
+    finally:
+        flags.update(before)
+
+
+def example_size(size: Any) -> int:
+    """What a symbolic size is in the example, without fixing it to that."""
+    return size.node.hint if isinstance(size, torch.SymInt) else int(size)
+
+
+@contextlib.contextmanager
+def recurrence_of_any_length() -> Any:
+    """While a graph is exported, torch would unroll an LSTM or a GRU, and so fix its length."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError):
+            from torch.export import _patches
+
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        yield
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it is a tracer's stand-in, which has a shape and no values."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)

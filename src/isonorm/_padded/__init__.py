@@ -5,6 +5,7 @@ from .audit import check
 from .batching import as_padded, pad
 from .errors import PaddingError
 from .exact import exact, undo_exact
+from .export import exportable
 from .registry import register_rule
 from .tensor import PaddedTensor
 
@@ -14,6 +15,7 @@ __all__ = [
     "as_padded",
     "check",
     "exact",
+    "exportable",
     "pad",
     "register_rule",
     "rules",

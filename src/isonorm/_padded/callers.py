@@ -1,6 +1,7 @@
 """Libraries that take a batch where torch offers no hook, so that only the caller tells."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -8,15 +9,22 @@ from torch import Tensor
 _TRAINER = ("transformers.trainer_pt_utils", "accelerate.utils.operations")
 
 
-def _caller(*skipped: str) -> str:
-    """The name of the nearest module on the stack that is not in one of these packages."""
+def _callers() -> Iterator[str]:
+    """The names of the modules on the stack, nearest first."""
     frame: Any = sys._getframe()
     while frame is not None:
-        name = frame.f_globals.get("__name__") or ""
-        if not name.startswith(skipped):
-            return name
+        yield frame.f_globals.get("__name__") or ""
         frame = frame.f_back
-    return ""
+
+
+def _caller(*skipped: str) -> str:
+    return next((name for name in _callers() if not name.startswith(skipped)), "")
+
+
+def is_exporter() -> bool:
+    """Whether an exporter is looking at its example. It has not called the model yet."""
+    outer = ("torch.export", "torch.onnx", "torch.nn.modules.module")
+    return next((name for name in _callers() if name.startswith(outer)), outer[2]) != outer[2]
 
 
 def is_dtensor() -> bool:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 
+from isonorm._core import torch_internals
+
 if TYPE_CHECKING:
     from .exact.alone import Alone
     from .exact.run import Run
@@ -19,6 +21,7 @@ class _Current(threading.local):
     run: "Run | None" = None  # while it runs on the batch
     alone: "Alone | None" = None  # while one of its modules runs on one sample
     notes: list[Any] | None = None  # where `check` collects what ran sample by sample
+    for_graph: bool = False  # while `exportable` runs it on the rules alone
     is_plain: bool = False  # while it runs on plain tensors
 
 
@@ -28,6 +31,13 @@ current = _Current()
 def under_exact() -> bool:
     """If so, the batch dimension is tracked even without padding, and no rule may work along it."""
     return not torch.compiler.is_compiling() and current.run is not None
+
+
+def for_graph() -> bool:
+    """If so, a rule may not read the lengths, or loop over the samples."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch_internals.exporting()
+    return current.for_graph
 
 
 class switched:

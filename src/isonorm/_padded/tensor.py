@@ -209,13 +209,22 @@ def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) ->
     if dims.samples == 1 and dims.batch_dim is not None and result.shape[dims.batch_dim] != 1:
         # What was taken for the dimension of a batch of one has turned out to hold features.
         return wrap(result, [() if has_batch(dim) else dim for dim in dims.dims], sealed)
-    if isinstance(result, PaddedTensor) or torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling() and torch_internals.is_fake(result):
+        result = plain(result)
+        result.__class__ = _traced_class(type(result))
+    elif isinstance(result, PaddedTensor) or torch.compiler.is_compiling():
         result = result.as_subclass(PaddedTensor)
     else:
         # `as_subclass` makes a view, and autograd copies the gradient of a view that is later
         # written in place, as by every ReLU of a ResNet.
         result.__class__ = PaddedTensor
     return mark(result, dims, sealed)
+
+
+@functools.cache
+def _traced_class(fake: type) -> type:
+    """The exporter's stand-in for a tensor must keep its own class too."""
+    return type("PaddedTensor", (PaddedTensor, fake), {})
 
 
 def unpickled(data: Tensor, dims: list[list[tuple[Any, ...]]]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..context import current, switched
+from ..context import current, for_graph, switched
 from .attempts import batches_in, run_model, run_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -107,7 +107,7 @@ class Method:
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_on:
+        if not self.is_on or for_graph():
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             if not batches_in(args, kwargs, deep=False):

@@ -9,7 +9,7 @@ from torch import Tensor
 from isonorm._core.layouts import axis
 
 from ..batching import grown
-from ..context import current, under_exact
+from ..context import current, for_graph, under_exact
 from ..errors import Refusal, require, require_lengths
 from ..fill import fill
 from ..padding import Dim, Factor, Padding, is_padded, is_scattered, joined, require_unit
@@ -176,6 +176,8 @@ def sample_by_sample(
     x: Tensor, function: Callable[[Tensor], Tensor], shape: Sequence[int] | None = None
 ) -> Tensor:
     """The last resort, exact and slow. With a `shape`, each result is padded to it."""
+    if for_graph():
+        raise Refusal("it runs sample by sample, which a graph cannot")
     padding = padding_of(x)
     d = padding.batch_dim
     if d is not None and (not padding.dims[d][0].batch or d in padding.padded):

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from isonorm._core import torch_internals
 
-from ..errors import Refusal
+from .. import callers
+from ..errors import PaddingError, Refusal
 from ..registry import Function, rule
 from ..tensor import PaddedTensor, is_sealed, like, padding_of, plain, wrap
 
 _PROPERTIES = """
     shape ndim dtype device layout itemsize nbytes requires_grad is_leaf grad_fn retains_grad
     grad_dtype output_nr is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested is_sparse
-    is_sparse_csr is_quantized is_mkldnn
+    is_sparse_csr is_mkldnn
 """
 _QUESTIONS = """
     size dim ndimension numel nelement __len__ stride storage_offset element_size dim_order data_ptr
@@ -33,6 +34,21 @@ def getters(names: str) -> list[Function]:
 @rule(*torch_internals.TENSOR_QUESTIONS)
 def untouched(function: Function, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+@rule(*getters("is_quantized"))
+def is_quantized(function: Function, input: Tensor) -> bool:
+    """Each exporter asks this of its example, and would then trace it as a plain tensor."""
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and callers.is_exporter()
+        and not torch_internals.is_fake(input)
+    ):
+        raise PaddingError(
+            "a graph cannot take a PaddedTensor, and would compute with its padding. Export "
+            "isonorm.exportable(model, dim=...) on the example (batch.filled(), batch.lengths)."
+        )
+    return function(input)
 
 
 @rule(_FACTORIES, Tensor.new_tensor)

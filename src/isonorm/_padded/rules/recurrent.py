@@ -6,9 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from ..context import for_graph
 from ..padding import is_ordinary, is_padded
 from ..registry import Function, rule
-from ..tensor import dims_of, like, mask_of, padding_of, require_plain, sealed, wrap, wrap_view
+from ..tensor import (
+    dims_of,
+    like,
+    mask_of,
+    padding_of,
+    plain,
+    require_plain,
+    sealed,
+    wrap,
+    wrap_view,
+)
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -31,6 +42,9 @@ def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *setting
         )
         return like(input, output), *[wrap(h, state_dims) for h in states]
 
+    if for_graph():
+        output, states = _unpacked(function, input, initial, weights, options, time)
+        return like(input, output), *[wrap(h, state_dims) for h in states]
     if is_padded(dims[rows]):
         lengths = mask_of(input).sum(time).flatten().cpu()
     else:
@@ -54,3 +68,42 @@ def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *setting
         for h, h0 in zip(states, initial, strict=True)
     ]
     return like(input, output), *[wrap(h, state_dims) for h in states]
+
+
+def _unpacked(
+    function: Function, input: Tensor, initial: list[Tensor], weights: Any, options: Any, time: int
+) -> tuple[Tensor, list[Tensor]]:
+    """The same without a packed sequence, which no graph can hold: one layer and direction a time."""
+    has_biases, layers, dropout, train, bidirectional = options
+    x = plain(sealed(input)).transpose(0, time)
+    valid = mask_of(input).transpose(0, time).expand(x.shape[0], x.shape[1], 1)
+    lengths = valid.sum(0, keepdim=True)
+    steps = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
+    backwards = torch.where(valid, lengths - 1 - steps, steps)
+
+    def at(values: Tensor, index: Tensor) -> Tensor:
+        return values.gather(0, index.expand(-1, -1, values.shape[2]))
+
+    directions, finals = 1 + bidirectional, []
+    count = len(weights) // (layers * directions)
+    for layer in range(layers):
+        outputs = []
+        for i in range(layer * directions, (layer + 1) * directions):
+            own, state = list(weights[i * count : (i + 1) * count]), [h[i : i + 1] for h in initial]
+            source = at(x, backwards) if i % directions else x
+            if len(state) == 2:
+                source, own[0] = _holding_the_cell(source, valid, own[0])
+            hx = state if len(state) == 2 else state[0]
+            output, _, *cell = function(source, hx, own, has_biases, 1, 0.0, train, False, False)
+            last = torch.where(lengths > 0, at(output, (lengths - 1).clamp(min=0)), state[0])
+            finals.append([last, *cell])
+            outputs.append(at(output, backwards) if i % directions else output)
+        x = torch.where(valid, torch.cat(outputs, 2), 0)
+        x = torch.dropout(x, dropout, train) if train and layer < layers - 1 else x
+    return x.transpose(0, time), [torch.cat(states) for states in zip(*finals, strict=True)]
+
+
+def _holding_the_cell(x: Tensor, valid: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """One more feature, 1 in the padding, shuts an LSTM's input gate and opens its forget gate."""
+    gates = [weight.new_full((weight.shape[0] // 4, 1), value) for value in (-1e4, 1e4, 0, 0)]
+    return torch.cat([x, (~valid).to(x.dtype)], 2), torch.cat([weight, torch.cat(gates)], 1)
