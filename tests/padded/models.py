@@ -116,3 +116,19 @@ def build(name, dtype=torch.float64):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model, [torch.randn(shape, dtype=dtype) for shape in shapes], dims
+
+
+class Call(nn.Module):
+    """A function as a module, with the modules that it calls."""
+
+    def __init__(self, function, *children):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(children) if children else None
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def clips(lengths=(9, 4, 6)):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randn(4, n, dtype=torch.float64, generator=generator) for n in lengths]

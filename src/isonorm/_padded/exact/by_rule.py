@@ -180,6 +180,7 @@ def _require_statistics_apart(rule: Any, effects: Effects, args: Any, kwargs: An
         count = 1 if isinstance(shape, int) else len(shape)
         first = rank - count if dim is None else dim % rank
         over = list(range(first, first + count))
+        x._padding.require_ordinary(*over)  # a constant shape does not fit every sample
     elif "soft" in effects.name:
         over = axes((0 if rank in (1, 3) else 1) if dim is None else dim, rank)
     else:

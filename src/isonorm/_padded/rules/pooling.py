@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..context import under_exact
+from ..context import for_graph, under_exact
 from ..errors import Refusal
 from ..padding import has_batch, is_ordinary
 from ..registry import Function, name_of, rule
@@ -55,7 +55,12 @@ def max_pool(
     windows = _pooling_windows(input, k, kernel_size, stride, padding, dilation, ceil_mode)
     lengths = {d: windows[d].number(n) for d, n in spatial_lengths(input, k).items()}
     settings = kernel_size, stride, padding, dilation, ceil_mode, *[True] * return_indices
-    result = function(filled(input, lowest(input.dtype)), *settings)
+    source = filled(input, lowest(input.dtype))
+    if k == 1 and not return_indices and for_graph():  # torch's own would fix the length
+        planar = [(unit, *repeated(s, 1)) for unit, s in zip((1, 1, 0, 1), settings, strict=False)]
+        result = torch.max_pool2d(source.unsqueeze(-2), *planar, ceil_mode).squeeze(-2)
+    else:
+        result = function(source, *settings)
     if not isinstance(result, Tensor) and any(d > -k for d in lengths):
         raise Refusal("the indices that it returns depend on the padded width")
     return each(result, lambda tensor: resized(dims_of(input), tensor, lengths))

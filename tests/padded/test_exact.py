@@ -1,0 +1,225 @@
+"""Under `exact`, any code gives each sample its own outputs and gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import isonorm
+from isonorm import PaddedTensor, PaddingError
+
+from .cases import CASES
+from .cases.parts import Parameters, draw, frames
+from .cases.sizes import FOLLOWED, RERUN
+from .models import Call, clips
+from .oracle import as_tuple, assert_close, assert_matches_unpadded
+
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
+
+
+def exact_case(case, samples):
+    p = Parameters()
+    case(samples[0][None], p)
+    return isonorm.exact(Call(lambda x: case(x, p))), p.all()
+
+
+@pytest.mark.parametrize("name", FOLLOWED | RERUN)
+def test_code_that_uses_sizes(name):
+    for lengths in (9, 4, 6), (4, 8, 5, 4), (6, 6), (7,):
+        samples = clips(lengths)
+        model, parameters = exact_case((FOLLOWED | RERUN)[name], samples)
+        for _ in range(2):  # the second call knows what to split
+            assert_matches_unpadded(model, samples, (1,), parameters, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", FOLLOWED | RERUN)
+def test_code_that_uses_sizes_with_spare_padding_in_inference_mode(name):
+    for lengths in (9, 4, 6), (5, 5), (7,):
+        samples = clips(lengths)
+        model, _ = exact_case((FOLLOWED | RERUN)[name], samples)
+        expected = [as_tuple(model(x[None].clone())) for x in samples]
+        wider = F.pad(isonorm.pad(samples, 1).filled(torch.nan), (0, 3), value=torch.nan)
+        with torch.inference_mode():
+            outputs = model(isonorm.as_padded(wider, lengths, dim=2))
+        for i, output in enumerate(as_tuple(outputs)):
+            parts = output.unpad() if isinstance(output, PaddedTensor) else output.chunk(len(samples))
+            for part, alone in zip(parts, expected, strict=True):
+                assert_close(part, alone[i], 1e-9)
+
+
+@pytest.mark.parametrize("name", FOLLOWED | RERUN)
+def test_check_says_what_ran_sample_by_sample(name):
+    torch.manual_seed(1)
+    samples = clips()
+    inner, _ = exact_case((FOLLOWED | RERUN)[name], samples)
+    inner.add_module("child", nn.Identity())  # a leaf is also named for a single operation
+    report = isonorm.check(isonorm.exact(nn.Sequential(nn.Tanh(), inner)), samples, 1)
+    assert report.ok
+    assert list(report.per_sample) == ["1"] * (name in RERUN)
+    assert all(reason in str(report) for reason in report.per_sample.values())
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CASES)
+def test_every_rule_still_holds(name):
+    k, case = CASES[name]
+    for count in 4, 1:
+        samples = draw(k, count, len(name))
+        model, parameters = exact_case(case, samples)
+        assert_matches_unpadded(model, samples, range(1, k + 1), parameters, rtol=1e-9)
+
+
+def test_an_operation_without_a_rule_is_named():
+    model = nn.Sequential(Call(torch.fft.hfft), Call(lambda x: x.flipud(), nn.Identity()))
+    assert isonorm.check(model[:0].append(nn.Tanh()), clips(), 1).per_sample == {}
+    report = isonorm.check(isonorm.exact(model), clips(), 1)
+    assert report.ok
+    assert list(report.per_sample) == ["0"]
+    assert "fft_hfft" in report.per_sample["0"]
+    assert "One operation sample by sample in 1: cannot follow the padding through flipud" in str(report)
+
+
+def test_outputs_are_plain_or_padded_and_their_sizes_are_ints():
+    model = Call(lambda x: {"y": x * 2, "pooled": x.mean(-1), "peak": [x.max()], "size": x.shape[-1]})
+    output = isonorm.exact(model)(isonorm.pad(clips(), 1))
+    assert [type(n) for n in output["y"].shape] == [int] * 3
+    assert (type(output["pooled"]), vars(output["pooled"])) == (torch.Tensor, {})
+    assert_close(output["peak"][0], torch.stack([x.max() for x in clips()]), 0)
+    assert output["size"].tolist() == [9, 4, 6]
+
+
+@pytest.mark.parametrize("lengths", [(9, 4), (6, 6), (7,), (8, 7)])
+@pytest.mark.parametrize("function", [lambda x: x[..., ::4] * len(range(x.shape[-1])), lambda x: torch.fft.hfft(x)[..., ::8]])
+def test_a_sequence_comes_back_padded_whatever_the_lengths(function, lengths):
+    assert isinstance(isonorm.exact(Call(function))(isonorm.pad(clips(lengths), 1)), PaddedTensor)
+
+
+LOSSES = {
+    "of positions": lambda x, join: F.mse_loss(join(x), join(x).cos()),
+    "of rows": lambda x, join: F.cross_entropy(join(frames(x).reshape(-1, 4)), join(x.argmax(1).view(-1))),
+    "of a selection": lambda x, join: F.l1_loss(join(x[x > 0]), join(x[x > 0] * 2), reduction="sum"),
+    "of pooled features": lambda x, join: F.cross_entropy(join(x.mean(-1)), join(x.amax(-1).argmax(1))),
+    "with a constant target": lambda x, join: F.cross_entropy(join(x.mean(-1)), join(torch.ones(len(x)).long())),
+    "of single numbers": lambda x, join: F.mse_loss(join(x.max()[None]), join(x.mean()[None])),
+    "without a rule": lambda x, join: F.triplet_margin_loss(join(x.mean(-1)), join(x.amax(-1)), join(x.amin(-1))),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_sees_the_whole_batch(name):
+    samples = clips()
+    seen = [[] for _ in samples]
+    for x, operands in zip(samples, seen, strict=True):
+        LOSSES[name](x[None], lambda value, operands=operands: operands.append(value) or value)
+    joined = iter(torch.cat(xs, -1 if xs[0].dim() == 3 else 0) for xs in zip(*seen, strict=True))
+    expected = LOSSES[name](samples[0][None], lambda _: next(joined))
+    model = isonorm.exact(Call(lambda x: LOSSES[name](x, lambda value: value)))
+    loss = model(isonorm.pad(samples, 1))
+    assert loss.shape == ()
+    assert_close(loss, expected, 1e-12)
+
+
+def test_a_summed_loss_is_divided_by_the_number_of_samples():
+    model = isonorm.exact(Call(lambda x: F.l1_loss(x, x * 0, reduction="sum") / x.shape[0]))
+    assert_close(model(isonorm.pad(clips(), 1)), torch.cat(clips(), 1).abs().sum() / 3, 1e-12)
+
+
+def test_train_mode_batch_norm_sees_the_whole_batch():
+    def build():
+        split = Call(lambda x: x / len(range(x.shape[-1])))
+        return nn.Sequential(nn.BatchNorm1d(4), split, nn.BatchNorm1d(4), Call(lambda x: x.mean(-1)), nn.BatchNorm1d(4)).double()
+
+    model, twin, lengths = isonorm.exact(build()), build(), [9, 4, 6]
+    parts = twin[0](torch.cat(clips(), 1)[None]).split(lengths, 2)
+    parts = twin[2](torch.cat([twin[1](part) for part in parts], 2)).split(lengths, 2)
+    expected = twin[4](torch.cat([twin[3](part) for part in parts]))
+    assert_close(model(isonorm.pad(clips(), 1)), expected, 1e-9)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("inner", "why"),
+    [(nn.BatchNorm1d(4), "batch norm"), (isonorm.BatchNorm1d(4), "batch norm"), (Call(lambda x: F.mse_loss(x, -x)), "mse_loss")],
+)
+def test_what_sees_the_whole_batch_cannot_be_split(inner, why):
+    split = Call(lambda x: inner(x) * len(range(x.shape[-1])), inner.double())
+    model = isonorm.exact(nn.Sequential(nn.Tanh(), split))
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    with pytest.raises(PaddingError, match=f"module '1' .*one number.*{why}.*submodule of its own"):
+        model(isonorm.pad(clips(), 1))
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + torch.ones(9),
+        lambda x: x * torch.ones(3, 1, 1).expand(-1, 5, 1),
+        lambda x: F.max_pool1d(x, 9),
+        lambda x: x[..., 5],
+        lambda x: F.layer_norm(x, (9,)),
+        lambda x: x.view(-1, 4, 9),
+        lambda x: x if x.shape[-1] > 4 else {}["too short"],
+    ],
+)
+def test_the_error_of_a_sample_alone_arrives_as_it_is(function):
+    with pytest.raises((RuntimeError, IndexError, KeyError)) as expected:
+        [function(x[None]) for x in clips()]
+    model = isonorm.exact(nn.Sequential(nn.Sequential(nn.Tanh(), Call(function))))
+    with pytest.raises(expected.type) as actual:
+        model(isonorm.pad(clips(), 1))
+    assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
+
+
+def test_a_plain_argument_lines_up_with_the_batch():
+    def forward(x, scale, position):
+        scaled = x * scale.view(x.shape[0], 4, 1) / x.shape[-1]
+        return scaled[torch.arange(x.shape[0]), :, position]
+
+    scales, positions = torch.randn(3, 4, dtype=torch.float64), torch.tensor([7, 0, 2])
+    output = isonorm.exact(Call(forward))(isonorm.pad(clips(), 1), scales, positions)
+    expected = [forward(x[None], *rest) for x, *rest in zip(clips(), scales, positions[:, None], strict=True)]
+    assert_close(output, torch.cat(expected), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("forward", "argument"),
+    [
+        (lambda x, y: x * y[:, None, None] * len(range(x.shape[-1])), torch.tensor([1.0, 2, 3])),
+        (lambda x, y: torch.stack([row * scale for row, scale in zip(x, y, strict=False)]), torch.tensor([1.0, 2, 3])),
+        (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), torch.tensor([1.0, 2, 3])),
+        (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), [1.0, 2.0, 3.0]),
+        (lambda x, y: x[0] * y[0], torch.tensor([1.0, 2, 3])),
+        (lambda x, y: x * torch.tensor(y)[:, None, None] * len(range(x.shape[-1])), [1.0, 2.0, 3.0]),
+        (lambda x, y: torch.kron(x, y.exp()[:, None, None]), torch.tensor([1.0, 2, 3])),
+    ],
+)
+def test_a_plain_argument_is_never_cut_by_guessing(forward, argument):
+    with pytest.raises(PaddingError, match=r"the model itself.*row per sample.*as a PaddedTensor"):
+        isonorm.exact(Call(forward))(isonorm.pad(clips(), 1), argument)
+
+
+def test_the_caller_is_split_where_a_module_cannot_be():
+    inner = Call(lambda x: x.tolist())
+    model = isonorm.exact(Call(lambda x: x * sum(inner(x[0, 0])), inner))
+    assert list(isonorm.check(model, clips(), 1).per_sample) == [""]
+    assert_matches_unpadded(model, clips(), (1,), [])
+
+
+def test_the_mask_and_the_lengths_of_the_batch_are_recognized():
+    def forward(x, mask, lengths):
+        return x * mask[:, None] * sum(range(int(lengths.max()))) / mask.shape[1]
+
+    def alone(x):
+        return forward(x, torch.ones(1, x.shape[-1]), torch.tensor([x.shape[-1]]))
+
+    model = isonorm.exact(Call(forward))
+    assert_matches_unpadded(lambda x: model(x, x.mask[:, 0].long(), lengths=x.lengths), clips(), (1,), [], alone=alone)
+    batch = isonorm.pad(clips(), 1)
+    with pytest.raises(ValueError, match=r"must line up.*as_padded\(mask, mask=mask"):
+        model(batch, batch.mask[:, 0].flip(1), batch.lengths)
+
+
+def test_only_modules_are_taken():
+    with pytest.raises(TypeError, match=r"must be an nn\.Module: got function"):
+        isonorm.exact(lambda x: x)

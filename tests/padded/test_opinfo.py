@@ -1,0 +1,146 @@
+"""Torch's own samples of every operation, under `exact`: each sample's own result, or an error."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+import isonorm
+from isonorm import PaddedTensor, PaddingError
+
+pytestmark = pytest.mark.slow
+
+PER_OPERATION = 12
+# Their results are not a function of their arguments.
+RANDOM = "empty", "rand", "dropout", "normal", "bernoulli", "multinomial", "uniform", "cauchy"
+RANDOM += "exponential", "geometric", "rrelu", "fractional_max", "lowrank", "resize", "gumbel"
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def operations():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    wanted = [op for op in op_db if torch.float64 in op.supported_dtypes("cpu")]
+    return [op for op in wanted if not any(word in op.name for word in RANDOM)]
+
+
+def calls_of(op):
+    """(function of the first operand, that operand). Operands of its shape vary with it."""
+    samples = [s for s in op.sample_inputs("cpu", torch.float64) if is_dense(s.input)]
+    samples = [s for s in samples if not s.kwargs.get("dropout_p")]
+    for sample in samples[:: max(len(samples) // PER_OPERATION, 1)]:
+
+        def function(x, sample=sample, alike=False):
+            def own(value):
+                if not isinstance(value, torch.Tensor):
+                    return value
+                if alike and is_dense(value) and value.shape == sample.input.shape:
+                    return (x.cos() + 1).to(value.dtype)
+                return value.clone()
+
+            return op(x, *tree_map(own, sample.args), **tree_map(own, sample.kwargs))
+
+        yield function, sample.input
+        others = tree_leaves((sample.args, sample.kwargs))
+        if any(is_dense(x) and x.shape == sample.input.shape for x in others):
+            yield functools.partial(function, alike=True), sample.input
+
+
+def is_dense(x):
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided and x.dim() > 0 < x.numel()
+
+
+def batches_of(function, x):
+    """(function, samples, dim): the batch on a new dimension, in place of the first, or hidden."""
+    for d, size in enumerate(x.shape):
+        samples = [x.narrow(d, size - n, n).clone() for n in (max(size - 1, 1), size, -(-size // 2))]
+        samples[0] = samples[0].flip(-1)
+        yield function, samples, d
+        if d > 0:
+            yield function, [sample[0] for sample in samples], d - 1
+        if d in (0, x.dim() - 1):
+            yield lambda batch: function(batch[0]), samples, d
+    tripled = [torch.stack([sample] * n) for sample, n in ((x[0], 2), (x[-1], 3), (x[0].flip(*range(x.dim() - 1)) if x.dim() > 1 else x[0], 1))]
+    yield lambda batch: function(batch.amax(1)), tripled, 0
+
+
+def part_of(output, n, count):
+    if isinstance(output, PaddedTensor):
+        return output.unpad()[n]
+    return output.chunk(count)[n] if output.dim() and len(output) % count == 0 else output
+
+
+def is_own(output, alone, n, count):
+    if not isinstance(output, torch.Tensor):
+        return output == alone or (type(alone) is int and output == count * alone)
+    alone = torch.as_tensor(alone, dtype=None if isinstance(alone, torch.Tensor) else output.dtype)
+    if isinstance(output, PaddedTensor):
+        parts = [output.unpad()[n]]
+    else:  # nothing marks the batch of a plain tensor, and a constant has none
+        parts = [output]
+        for d in [d for d, size in enumerate(output.shape) if size and size % count == 0]:
+            parts += [output.unflatten(d, (count, -1)).select(d, n)]
+            parts += [output.unflatten(d, (-1, count)).select(d + 1, n)]
+    return any(
+        part.dtype == alone.dtype
+        and part.squeeze().shape == alone.squeeze().shape
+        and torch.allclose(part.squeeze(), alone.squeeze(), 1e-6, 1e-8, equal_nan=True)
+        for part in parts
+    )
+
+
+def outcome(function, samples, dim):
+    try:
+        expected = [tree_leaves(function(sample[None].clone())) for sample in samples]
+    except Exception:
+        expected = None
+    batch = isonorm.pad(samples, dim)
+    batch = isonorm.as_padded(batch.filled(torch.nan), batch.lengths, dim=dim + 1)
+    try:
+        outputs = tree_leaves(isonorm.exact(Call(function))(batch))
+    except Exception as error:
+        return "invalid" if expected is None else "refused" if isinstance(error, PaddingError) else f"raises {error!r:.200}"
+    if expected is None:
+        return "answers where a sample alone raises"
+    for n, alone in enumerate(expected):
+        pairs = zip(outputs, alone, strict=True)
+        if len(outputs) != len(alone) or not all(is_own(*pair, n, len(samples)) for pair in pairs):
+            return "wrong"
+    return "exact"
+
+
+def sees_whole_batch(op):
+    """`test_exact.py` compares these with the samples joined."""
+    function = getattr(nn.functional, op.name.removeprefix("nn.functional."), None)
+    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return "batch_norm" in op.name or "reduction" in names
+
+
+@pytest.mark.parametrize("part", range(8))
+def test_every_operation_gives_each_sample_its_own_result_or_raises(part):
+    counts, faults = {"exact": 0, "refused": 0, "invalid": 0}, {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for op in [op for op in operations()[part::8] if not sees_whole_batch(op)]:
+            for call in calls_of(op):
+                for i, (function, samples, dim) in enumerate(batches_of(*call)):
+                    found = outcome(function, samples, dim)
+                    if found in counts:
+                        counts[found] += 1
+                    else:
+                        shapes = [tuple(sample.shape) for sample in samples]
+                        faults.setdefault((op.full_name, found[:30]), (found, i, shapes, dim))
+    print(counts)
+    assert not faults, "\n".join(f"{name}: {fault}" for (name, _), fault in faults.items())
+    assert counts["exact"] > 10 * counts["refused"]
