@@ -1,5 +1,7 @@
 """Small, randomly initialized configurations of `transformers` models, with all randomness off."""
 
+import copy
+
 import torch
 import transformers
 
@@ -170,13 +172,161 @@ ARCHITECTURES = {
     "DINOv2": ("Dinov2Model", IMAGES, _TEXT | {"patch_size": 8}),
 }
 
+TOKENS = [(13,), (5,), (9,)], (0,)
+VECTORS = [(21, 16), (9, 16), (14, 16)], (0,)
+VARIATES = [(16, 5), (16, 2), (16, 3)], (1,)
+_WORDS = _TEXT | {"vocab_size": 30, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LLAMA = _WORDS | {"num_key_value_heads": 1, "head_dim": 8}
+_SEQ2SEQ = {
+    "d_model": 16,
+    "encoder_layers": 2,
+    "decoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 24,
+    "decoder_ffn_dim": 24,
+}
+_SERIES = _SEQ2SEQ | {
+    "prediction_length": 8,
+    "context_length": 24,
+    "input_size": 1,
+    "lags_sequence": list(range(1, 15)),
+}
+_PATCHES = {"context_length": 16, "patch_length": 4, "patch_stride": 4, "d_model": 8}
+_RESNET = {"model_type": "resnet", "embedding_size": 8, "out_features": ["stage2"]} | _STAGES
+_VIT = _TEXT | {"patch_size": 8, "image_size": 32}
+_RESIZED = {"interpolate_pos_encoding": True}
+
+# Models that no rule was written for. (class, inputs, configuration, how it is called)
+OTHERS = {
+    "BERT": ("BertModel", TOKENS, _WORDS),
+    "RoBERTa": ("RobertaForSequenceClassification", TOKENS, _WORDS),
+    "DeBERTa v2": (
+        "DebertaV2Model",
+        TOKENS,
+        _WORDS
+        | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+    ),
+    "MPNet": ("MPNetModel", TOKENS, _WORDS),
+    "ModernBERT": (
+        "ModernBertModel",
+        TOKENS,
+        _WORDS | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    ),
+    "Longformer": ("LongformerModel", TOKENS, _WORDS | {"attention_window": 4}),
+    "FNet": ("FNetModel", TOKENS, _WORDS),
+    "XLNet": (
+        "XLNetModel",
+        TOKENS,
+        {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "vocab_size": 30},
+    ),
+    "GPT-2": ("GPT2LMHeadModel", TOKENS, _WORDS),
+    "Llama": ("LlamaForCausalLM", TOKENS, _LLAMA),
+    "Gemma 2": ("Gemma2ForSequenceClassification", TOKENS, _LLAMA | {"sliding_window": 4}),
+    "Mixtral": (
+        "MixtralForCausalLM",
+        TOKENS,
+        _LLAMA | {"num_local_experts": 3, "experts_implementation": "eager"},
+    ),
+    "BLOOM": ("BloomForCausalLM", TOKENS, _WORDS),
+    "Mamba": ("MambaForCausalLM", TOKENS, _WORDS | {"state_size": 4}),
+    "T5": (
+        "T5ForConditionalGeneration",
+        TOKENS,
+        _WORDS | {"d_kv": 8, "d_ff": 24},
+        "decoder_input_ids",
+    ),
+    "BART": ("BartForConditionalGeneration", TOKENS, _SEQ2SEQ | {"vocab_size": 30}),
+    "SpeechT5 encoder": ("SpeechT5ForSpeechToText.speecht5.encoder", WAVES, _WAVE | _SEQ2SEQ),
+    "UniSpeech": ("UniSpeechForCTC", WAVES, _WAVE),
+    "Mimi encoder": (
+        "MimiModel.encoder",
+        CHANNELS,
+        _CODEC
+        | _TEXT
+        | {
+            "num_key_value_heads": 2,
+            "upsample_groups": 16,
+            "codebook_dim": 8,
+            "vector_quantization_hidden_dimension": 8,
+        },
+    ),
+    "SeamlessM4T v2 speech encoder": (
+        "SeamlessM4Tv2ForSpeechToText.speech_encoder",
+        FRAMES,
+        _SEQ2SEQ
+        | {
+            "hidden_size": 16,
+            "vocab_size": 30,
+            "feature_projection_input_dim": 8,
+            "speech_encoder_layers": 2,
+            "speech_encoder_attention_heads": 2,
+            "speech_encoder_intermediate_size": 24,
+            "speech_encoder_chunk_size": 16,
+        },
+    ),
+    "ViT": ("ViTModel", IMAGES, _VIT, _RESIZED),
+    "BEiT": ("BeitModel", IMAGES, _VIT | {"use_relative_position_bias": True}),
+    "CLIP's vision tower": ("CLIPVisionModel", IMAGES, _VIT, _RESIZED),
+    "YOLOS": (
+        "YolosForObjectDetection",
+        IMAGES,
+        _VIT | {"image_size": [32, 32], "num_detection_tokens": 3},
+    ),
+    "DETR": (
+        "DetrForObjectDetection",
+        IMAGES,
+        _SEQ2SEQ | {"backbone_config": _RESNET, "num_queries": 4},
+    ),
+    "Swin v2": (
+        "Swinv2Model",
+        IMAGES,
+        {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4},
+    ),
+    "UPerNet": (
+        "UperNetForSemanticSegmentation",
+        IMAGES,
+        {
+            "backbone_config": _RESNET | {"out_features": ["stage1", "stage2"]},
+            "hidden_size": 8,
+            "use_auxiliary_head": False,
+        },
+    ),
+    "PatchTST": (
+        "PatchTSTModel",
+        VARIATES,
+        _PATCHES | {"num_input_channels": 1, "num_hidden_layers": 1, "ffn_dim": 8},
+    ),
+    "Time Series Transformer encoder": (
+        "TimeSeriesTransformerModel.encoder",
+        VECTORS,
+        _SERIES,
+        "inputs_embeds",
+    ),
+    "Autoformer encoder": (
+        "AutoformerModel.encoder",
+        VECTORS,
+        _SERIES | {"moving_average": 3},
+        "inputs_embeds",
+    ),
+}
+
+
+def call(name, model, x):
+    """The model's main output."""
+    (how,) = (ARCHITECTURES | OTHERS)[name][3:] or ({},)
+    if how == "inputs_embeds":
+        return main_output(model(inputs_embeds=x))
+    return main_output(model(x, **({how: x[:, 1:]} if isinstance(how, str) else how)))
+
 
 def build(name):
     """The model in float64, three samples for it, and their variable dimensions."""
-    path, (shapes, dims), options = ARCHITECTURES[name]
+    path, inputs, options = (ARCHITECTURES | OTHERS)[name][:3]
+    shapes, dims = inputs
     kind, _, part = path.partition(".")
     kind = getattr(transformers, kind)
-    config = kind.config_class(**options)
+    config = kind.config_class(**copy.deepcopy(options))
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float):
             setattr(config, key, 0.0)
@@ -185,6 +335,8 @@ def build(name):
     with torch.no_grad():  # fresh gates and biases are 0, and would hide a leak
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    if inputs is TOKENS:
+        return model, [torch.randint(3, 30, shape) for shape in shapes], dims
     return model, [torch.randn(shape, dtype=torch.float64) for shape in shapes], dims
 
 

@@ -9,7 +9,8 @@ from isonorm import PaddedTensor
 def poisoned(samples, dims):
     """A leaf batch with NaN in its padding, and its PaddedTensor. `dims` count on a sample."""
     batch = isonorm.pad([sample.detach() for sample in samples], dims)
-    leaf = batch.filled(torch.nan).requires_grad_()
+    is_float = batch.is_floating_point()
+    leaf = batch.filled(torch.nan if is_float else 10**6).requires_grad_(is_float)
     return leaf, isonorm.as_padded(leaf, batch.lengths, dim=[d + 1 for d in dims])
 
 
@@ -55,11 +56,14 @@ def assert_matches_unpadded(forward, samples, dims, parameters, *, alone=None, r
     leaf, batch = poisoned(samples, dims)
     outputs = [rows(output, len(samples)) for output in as_tuple(forward(batch))]
     actual = [part for parts in zip(*outputs, strict=True) for part in parts]
-    samples = [sample.detach().requires_grad_() for sample in samples]
+    samples = [sample.detach().requires_grad_(leaf.requires_grad) for sample in samples]
     expected = [part for x in samples for part in as_tuple((alone or forward)(x[None].clone()))]
     for a, e in zip(actual, expected, strict=True):
         assert_close(a, e, rtol)
 
+    if not leaf.requires_grad:  # tokens
+        assert_gradients_close(gradients(actual, parameters), gradients(expected, parameters), rtol)
+        return outputs
     input_grad, *grads = gradients(actual, [leaf, *parameters])
     wanted = gradients(expected, [*samples, *parameters])
     assert_close(input_grad, isonorm.pad(wanted[: len(samples)], dims).filled(0), rtol)

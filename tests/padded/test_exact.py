@@ -42,7 +42,9 @@ def test_code_that_uses_sizes_with_spare_padding_in_inference_mode(name):
         with torch.inference_mode():
             outputs = model(isonorm.as_padded(wider, lengths, dim=2))
         for i, output in enumerate(as_tuple(outputs)):
-            parts = output.unpad() if isinstance(output, PaddedTensor) else output.chunk(len(samples))
+            parts = (
+                output.unpad() if isinstance(output, PaddedTensor) else output.chunk(len(samples))
+            )
             for part, alone in zip(parts, expected, strict=True):
                 assert_close(part, alone[i], 1e-9)
 
@@ -76,11 +78,15 @@ def test_an_operation_without_a_rule_is_named():
     assert report.ok
     assert list(report.per_sample) == ["0"]
     assert "fft_hfft" in report.per_sample["0"]
-    assert "One operation sample by sample in 1: cannot follow the padding through flipud" in str(report)
+    assert "One operation sample by sample in 1: cannot follow the padding through flipud" in str(
+        report
+    )
 
 
 def test_outputs_are_plain_or_padded_and_their_sizes_are_ints():
-    model = Call(lambda x: {"y": x * 2, "pooled": x.mean(-1), "peak": [x.max()], "size": x.shape[-1]})
+    model = Call(
+        lambda x: {"y": x * 2, "pooled": x.mean(-1), "peak": [x.max()], "size": x.shape[-1]}
+    )
     output = isonorm.exact(model)(isonorm.pad(clips(), 1))
     assert [type(n) for n in output["y"].shape] == [int] * 3
     assert (type(output["pooled"]), vars(output["pooled"])) == (torch.Tensor, {})
@@ -89,19 +95,32 @@ def test_outputs_are_plain_or_padded_and_their_sizes_are_ints():
 
 
 @pytest.mark.parametrize("lengths", [(9, 4), (6, 6), (7,), (8, 7)])
-@pytest.mark.parametrize("function", [lambda x: x[..., ::4] * len(range(x.shape[-1])), lambda x: torch.fft.hfft(x)[..., ::8]])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x[..., ::4] * len(range(x.shape[-1])), lambda x: torch.fft.hfft(x)[..., ::8]],
+)
 def test_a_sequence_comes_back_padded_whatever_the_lengths(function, lengths):
     assert isinstance(isonorm.exact(Call(function))(isonorm.pad(clips(lengths), 1)), PaddedTensor)
 
 
 LOSSES = {
     "of positions": lambda x, join: F.mse_loss(join(x), join(x).cos()),
-    "of rows": lambda x, join: F.cross_entropy(join(frames(x).reshape(-1, 4)), join(x.argmax(1).view(-1))),
-    "of a selection": lambda x, join: F.l1_loss(join(x[x > 0]), join(x[x > 0] * 2), reduction="sum"),
-    "of pooled features": lambda x, join: F.cross_entropy(join(x.mean(-1)), join(x.amax(-1).argmax(1))),
-    "with a constant target": lambda x, join: F.cross_entropy(join(x.mean(-1)), join(torch.ones(len(x)).long())),
+    "of rows": lambda x, join: F.cross_entropy(
+        join(frames(x).reshape(-1, 4)), join(x.argmax(1).view(-1))
+    ),
+    "of a selection": lambda x, join: F.l1_loss(
+        join(x[x > 0]), join(x[x > 0] * 2), reduction="sum"
+    ),
+    "of pooled features": lambda x, join: F.cross_entropy(
+        join(x.mean(-1)), join(x.amax(-1).argmax(1))
+    ),
+    "with a constant target": lambda x, join: F.cross_entropy(
+        join(x.mean(-1)), join(torch.ones(len(x)).long())
+    ),
     "of single numbers": lambda x, join: F.mse_loss(join(x.max()[None]), join(x.mean()[None])),
-    "without a rule": lambda x, join: F.triplet_margin_loss(join(x.mean(-1)), join(x.amax(-1)), join(x.amin(-1))),
+    "without a rule": lambda x, join: F.triplet_margin_loss(
+        join(x.mean(-1)), join(x.amax(-1)), join(x.amin(-1))
+    ),
 }
 
 
@@ -127,7 +146,13 @@ def test_a_summed_loss_is_divided_by_the_number_of_samples():
 def test_train_mode_batch_norm_sees_the_whole_batch():
     def build():
         split = Call(lambda x: x / len(range(x.shape[-1])))
-        return nn.Sequential(nn.BatchNorm1d(4), split, nn.BatchNorm1d(4), Call(lambda x: x.mean(-1)), nn.BatchNorm1d(4)).double()
+        return nn.Sequential(
+            nn.BatchNorm1d(4),
+            split,
+            nn.BatchNorm1d(4),
+            Call(lambda x: x.mean(-1)),
+            nn.BatchNorm1d(4),
+        ).double()
 
     model, twin, lengths = isonorm.exact(build()), build(), [9, 4, 6]
     parts = twin[0](torch.cat(clips(), 1)[None]).split(lengths, 2)
@@ -139,7 +164,11 @@ def test_train_mode_batch_norm_sees_the_whole_batch():
 
 @pytest.mark.parametrize(
     ("inner", "why"),
-    [(nn.BatchNorm1d(4), "batch norm"), (isonorm.BatchNorm1d(4), "batch norm"), (Call(lambda x: F.mse_loss(x, -x)), "mse_loss")],
+    [
+        (nn.BatchNorm1d(4), "batch norm"),
+        (isonorm.BatchNorm1d(4), "batch norm"),
+        (Call(lambda x: F.mse_loss(x, -x)), "mse_loss"),
+    ],
 )
 def test_what_sees_the_whole_batch_cannot_be_split(inner, why):
     split = Call(lambda x: inner(x) * len(range(x.shape[-1])), inner.double())
@@ -178,7 +207,10 @@ def test_a_plain_argument_lines_up_with_the_batch():
 
     scales, positions = torch.randn(3, 4, dtype=torch.float64), torch.tensor([7, 0, 2])
     output = isonorm.exact(Call(forward))(isonorm.pad(clips(), 1), scales, positions)
-    expected = [forward(x[None], *rest) for x, *rest in zip(clips(), scales, positions[:, None], strict=True)]
+    expected = [
+        forward(x[None], *rest)
+        for x, *rest in zip(clips(), scales, positions[:, None], strict=True)
+    ]
     assert_close(output, torch.cat(expected), 1e-12)
 
 
@@ -186,11 +218,17 @@ def test_a_plain_argument_lines_up_with_the_batch():
     ("forward", "argument"),
     [
         (lambda x, y: x * y[:, None, None] * len(range(x.shape[-1])), torch.tensor([1.0, 2, 3])),
-        (lambda x, y: torch.stack([row * scale for row, scale in zip(x, y, strict=False)]), torch.tensor([1.0, 2, 3])),
+        (
+            lambda x, y: torch.stack([row * scale for row, scale in zip(x, y, strict=False)]),
+            torch.tensor([1.0, 2, 3]),
+        ),
         (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), torch.tensor([1.0, 2, 3])),
         (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), [1.0, 2.0, 3.0]),
         (lambda x, y: x[0] * y[0], torch.tensor([1.0, 2, 3])),
-        (lambda x, y: x * torch.tensor(y)[:, None, None] * len(range(x.shape[-1])), [1.0, 2.0, 3.0]),
+        (
+            lambda x, y: x * torch.tensor(y)[:, None, None] * len(range(x.shape[-1])),
+            [1.0, 2.0, 3.0],
+        ),
         (lambda x, y: torch.kron(x, y.exp()[:, None, None]), torch.tensor([1.0, 2, 3])),
     ],
 )
@@ -214,7 +252,9 @@ def test_the_mask_and_the_lengths_of_the_batch_are_recognized():
         return forward(x, torch.ones(1, x.shape[-1]), torch.tensor([x.shape[-1]]))
 
     model = isonorm.exact(Call(forward))
-    assert_matches_unpadded(lambda x: model(x, x.mask[:, 0].long(), lengths=x.lengths), clips(), (1,), [], alone=alone)
+    assert_matches_unpadded(
+        lambda x: model(x, x.mask[:, 0].long(), lengths=x.lengths), clips(), (1,), [], alone=alone
+    )
     batch = isonorm.pad(clips(), 1)
     with pytest.raises(ValueError, match=r"must line up.*as_padded\(mask, mask=mask"):
         model(batch, batch.mask[:, 0].flip(1), batch.lengths)

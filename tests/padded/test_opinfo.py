@@ -11,28 +11,23 @@ from torch.utils._pytree import tree_leaves, tree_map
 import isonorm
 from isonorm import PaddedTensor, PaddingError
 
+from .models import Call
+
 pytestmark = pytest.mark.slow
 
 PER_OPERATION = 12
 # Their results are not a function of their arguments.
 RANDOM = "empty", "rand", "dropout", "normal", "bernoulli", "multinomial", "uniform", "cauchy"
 RANDOM += "exponential", "geometric", "rrelu", "fractional_max", "lowrank", "resize", "gumbel"
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
+# torch writes out of bounds if their other operands do not fit the first, as they do not here.
+UNCHECKED = "lu_unpack", "lu_solve", "ldl_solve", "unpool", "segment_reduce", "unsafe", "_bag"
 
 
 def operations():
     from torch.testing._internal.common_methods_invocations import op_db
 
     wanted = [op for op in op_db if torch.float64 in op.supported_dtypes("cpu")]
-    return [op for op in wanted if not any(word in op.name for word in RANDOM)]
+    return [op for op in wanted if not any(word in op.name for word in RANDOM + UNCHECKED)]
 
 
 def calls_of(op):
@@ -64,14 +59,23 @@ def is_dense(x):
 def batches_of(function, x):
     """(function, samples, dim): the batch on a new dimension, in place of the first, or hidden."""
     for d, size in enumerate(x.shape):
-        samples = [x.narrow(d, size - n, n).clone() for n in (max(size - 1, 1), size, -(-size // 2))]
+        samples = [
+            x.narrow(d, size - n, n).clone() for n in (max(size - 1, 1), size, -(-size // 2))
+        ]
         samples[0] = samples[0].flip(-1)
         yield function, samples, d
         if d > 0:
             yield function, [sample[0] for sample in samples], d - 1
         if d in (0, x.dim() - 1):
             yield lambda batch: function(batch[0]), samples, d
-    tripled = [torch.stack([sample] * n) for sample, n in ((x[0], 2), (x[-1], 3), (x[0].flip(*range(x.dim() - 1)) if x.dim() > 1 else x[0], 1))]
+    tripled = [
+        torch.stack([sample] * n)
+        for sample, n in (
+            (x[0], 2),
+            (x[-1], 3),
+            (x[0].flip(*range(x.dim() - 1)) if x.dim() > 1 else x[0], 1),
+        )
+    ]
     yield lambda batch: function(batch.amax(1)), tripled, 0
 
 
@@ -110,7 +114,13 @@ def outcome(function, samples, dim):
     try:
         outputs = tree_leaves(isonorm.exact(Call(function))(batch))
     except Exception as error:
-        return "invalid" if expected is None else "refused" if isinstance(error, PaddingError) else f"raises {error!r:.200}"
+        return (
+            "invalid"
+            if expected is None
+            else "refused"
+            if isinstance(error, PaddingError)
+            else f"raises {error!r:.200}"
+        )
     if expected is None:
         return "answers where a sample alone raises"
     for n, alone in enumerate(expected):

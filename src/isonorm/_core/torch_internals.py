@@ -407,12 +407,19 @@ def example_size(size: Any) -> int:
 @contextlib.contextmanager
 def recurrence_of_any_length() -> Any:
     """While a graph is exported, torch would unroll an LSTM or a GRU, and so fix its length."""
+
+    def forget_kernels() -> None:
+        for op in torch.ops.aten.lstm.input, torch.ops.aten.gru.input:
+            op._dispatch_cache.clear()
+
     with contextlib.ExitStack() as stack:
+        stack.callback(forget_kernels)
         with contextlib.suppress(ImportError):
             from torch.export import _patches
 
             stack.enter_context(_patches.register_lstm_while_loop_decomposition())
             stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        forget_kernels()
         yield
 
 

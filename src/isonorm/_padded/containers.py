@@ -49,7 +49,8 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
                     containers.append(table)
                     inside += table.values()
             for name in _HOOKS if ambient else ():
-                inside += own[name].values()
+                for hook in own[name].values():
+                    inside += [hook, *_held_by(hook)]
         elif issubclass(kind, (dict, list, deque, set, tuple)):
             if not issubclass(kind, tuple):
                 containers.append(value)
@@ -61,9 +62,6 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
         elif kind is np.ndarray:
             if value.size <= _LARGE and value.flags.writeable and not value.dtype.hasobject:
                 containers.append(value)
-        elif kind in (FunctionType, MethodType, functools.partial):
-            inside = _held_by(value) if ambient and depth < _DEPTH else ()
-            depth += 1
         elif depth < _DEPTH and _is_state(kind):
             inside, depth = [getattr(value, "__dict__", None)], depth + 1
             if _slots_of(kind):
@@ -79,10 +77,13 @@ def context_values() -> list[Any]:
 
 
 def _held_by(function: Any) -> list[Any]:
+    """Where a hook may collect what it sees."""
     if isinstance(function, MethodType):
         return [function.__self__]
     if isinstance(function, functools.partial):
-        return [function.func, *function.args, *function.keywords.values()]
+        return [*_held_by(function.func), *function.args, *function.keywords.values()]
+    if not isinstance(function, FunctionType):
+        return []
     held = [function.__globals__.get(name) for name in function.__code__.co_names]
     held = [value for value in held if isinstance(value, dict | list | deque | set)]
     for cell in function.__closure__ or ():

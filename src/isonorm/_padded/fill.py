@@ -7,6 +7,8 @@ from torch import Tensor
 
 from isonorm._core import torch_internals
 
+from .context import for_graph
+
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -14,6 +16,8 @@ def fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     """`where(mask, x, value)`, in the dtype and the layout of `x`, on which a later view relies."""
     if value == 0 and x.is_floating_point() and x.element_size() in _BITS and _runs_eagerly(x):
         return _zero(x, mask)
+    if x.dtype == torch.bool and for_graph():  # ONNX Runtime has no `where` for bools
+        return x | ~mask if value else x & mask
     return x.clone().masked_fill_(~mask, value)
 
 

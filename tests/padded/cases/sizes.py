@@ -41,7 +41,9 @@ def causal(x, p):
 
 def encoder(x, p):
     layer = p.module(nn.TransformerEncoderLayer, 4, 2, 8, 0.0, batch_first=True)
-    return layer(frames(x), nn.Transformer.generate_square_subsequent_mask(length(x), dtype=x.dtype))
+    return layer(
+        frames(x), nn.Transformer.generate_square_subsequent_mask(length(x), dtype=x.dtype)
+    )
 
 
 def filled_in(x, p):
@@ -73,28 +75,58 @@ def stale_view(x, p):
 
 FOLLOWED = {
     "division by the length": lambda x, p: x.sum(-1) / length(x),
-    "a function of the length": lambda x, p: length(x) ** -0.5 * x + (length(x) // 2 - 1) - x / (length(x) / 3),
+    "a function of the length": lambda x, p: (
+        length(x) ** -0.5 * x + (length(x) // 2 - 1) - x / (length(x) / 3)
+    ),
     "rounding": lambda x, p: x * math.ceil(length(x) / 4) + round(length(x) / 3),
     "numel": lambda x, p: x.sum((1, 2)) / x.numel(),
     "the size of the batch": lambda x, p: x * x.shape[0] + len(x),
     "the length, time first": lambda x, p: x.permute(2, 0, 1).sum(0) / x.permute(2, 0, 1).size(0),
     "isinstance": lambda x, p: x * (2 if isinstance(length(x), int) else 3),
-    "a test that all pass": lambda x, p: x * (2 if length(x) > 1 and x.shape == x.cos().shape else 3),
+    "a test that all pass": lambda x, p: (
+        x * (2 if length(x) > 1 and x.shape == x.cos().shape else 3)
+    ),
     "arange": lambda x, p: x + steps(x).flip(0) + steps(x).mean(),
     "linspace": lambda x, p: x * torch.linspace(0, 1, length(x), dtype=x.dtype),
-    "ones": lambda x, p: x @ torch.ones(length(x), 2, dtype=x.dtype) + x.new_ones(x.shape).sum(-1, True),
-    "a constant that is spread and summed": lambda x, p: x.amax(-1) + p(4, 1).expand(4, length(x)).sum(-1),
-    "a mean that is spread and summed": lambda x, p: x.mean(-1, True).expand(-1, -1, length(x)).sum(-1),
+    "ones": lambda x, p: (
+        x @ torch.ones(length(x), 2, dtype=x.dtype) + x.new_ones(x.shape).sum(-1, True)
+    ),
+    "a constant that is spread and summed": lambda x, p: (
+        x.amax(-1) + p(4, 1).expand(4, length(x)).sum(-1)
+    ),
+    "a mean that is spread and summed": lambda x, p: (
+        x.mean(-1, True).expand(-1, -1, length(x)).sum(-1)
+    ),
     "a table of positions": lambda x, p: x + p(4, 64)[:, : length(x)] + p(4, 64)[:, -length(x) :],
-    "an embedding of positions": lambda x, p: frames(x) + p.module(nn.Embedding, 64, 4)(steps(x).long()),
-    "slices": lambda x, p: (x[..., : length(x) - 2], x[:, 1:, 1 : length(x) // 2 + 1 : 2], x[..., length(x) // 2 :]),
-    "an index": lambda x, p: (x[..., length(x) - 1], x[..., length(x) // 2], x.narrow(2, 1, length(x) - 2)),
+    "an embedding of positions": lambda x, p: (
+        frames(x) + p.module(nn.Embedding, 64, 4)(steps(x).long())
+    ),
+    "slices": lambda x, p: (
+        x[..., : length(x) - 2],
+        x[:, 1:, 1 : length(x) // 2 + 1 : 2],
+        x[..., length(x) // 2 :],
+    ),
+    "an index": lambda x, p: (
+        x[..., length(x) - 1],
+        x[..., length(x) // 2],
+        x.narrow(2, 1, length(x) - 2),
+    ),
     "pad to a multiple": lambda x, p: F.conv1d(F.pad(x, (0, -length(x) % 4)), p(2, 4, 4), stride=4),
-    "interpolate to a size": lambda x, p: F.interpolate(shorter(x), size=length(x), mode="linear") + x,
+    "interpolate to a size": lambda x, p: (
+        F.interpolate(shorter(x), size=length(x), mode="linear") + x
+    ),
     "interpolate to a constant": lambda x, p: F.interpolate(x, size=7).flatten(1) @ p(28, 2),
-    "a window of the whole length": lambda x, p: F.max_pool1d(x, length(x)) + F.avg_pool1d(x, x.shape[2:]),
+    "a window of the whole length": lambda x, p: (
+        F.max_pool1d(x, length(x)) + F.avg_pool1d(x, x.shape[2:])
+    ),
     "repeat": lambda x, p: x + p(1, 4, 1).repeat(x.shape[0], 1, length(x)),
-    "heads": lambda x, p: frames(x).reshape(x.shape[0], length(x), 2, 2).softmax(1).view(x.shape[0] * length(x), 4).view(-1, length(x), 4),
+    "heads": lambda x, p: (
+        frames(x)
+        .reshape(x.shape[0], length(x), 2, 2)
+        .softmax(1)
+        .view(x.shape[0] * length(x), 4)
+        .view(-1, length(x), 4)
+    ),
     "a view that is no transpose": lambda x, p: x.reshape(x.shape[0], length(x), 4).cumsum(1),
     "view by len": lambda x, p: x.mean(-1, True).view(len(x), -1) @ p(4, 2),
     "windows": windows,
@@ -118,10 +150,17 @@ FOLLOWED = {
     "a doubled batch": lambda x, p: torch.cat([x, -x]).amax(0, True),
     "selection by a mask": lambda x, p: x[x > x.amin()].mean(),
     "item": lambda x, p: x * x.detach().amax().item() * (x > 0).sum().item(),
-    "torch.tensor": lambda x, p: torch.tensor(x.detach()) + torch.as_tensor(x, dtype=torch.complex128).real,
+    "torch.tensor": lambda x, p: (
+        torch.tensor(x.detach()) + torch.as_tensor(x, dtype=torch.complex128).real
+    ),
     "masked": lambda x, p: torch.masked.mean(x, 2) + torch.masked.std(x, 2),
     "a packed sequence": lambda x, p: nn.utils.rnn.pad_packed_sequence(
-        p.module(nn.GRU, 4, 2)(nn.utils.rnn.pack_padded_sequence(frames(x), torch.ones_like(x[:, 0]).sum(1).long(), True))[0], True
+        p.module(nn.GRU, 4, 2)(
+            nn.utils.rnn.pack_padded_sequence(
+                frames(x), torch.ones_like(x[:, 0]).sum(1).long(), True
+            )
+        )[0],
+        True,
     )[0],
 }
 
@@ -142,7 +181,9 @@ RERUN = {
     "a refusal that is caught": caught,
     "an error that is caught": caught_in_an_operation,
     "a write from the end": lambda x, p: after(x, lambda y: y[..., -1].zero_()),
-    "a write through a slice": lambda x, p: after(x, lambda y: y[..., length(x) // 2 :].mul_(p(4, 1))),
+    "a write through a slice": lambda x, p: after(
+        x, lambda y: y[..., length(x) // 2 :].mul_(p(4, 1))
+    ),
     "a view that is written under": stale_view,
     "a plain accumulator": lambda x, p: torch.zeros((), dtype=x.dtype).add_(x.sum()),
     "vmap": lambda x, p: torch.vmap(lambda row: row.mean(-1), 1, 1)(x),

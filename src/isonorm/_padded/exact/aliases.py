@@ -57,7 +57,7 @@ class Aliases:
             if copy is not written:
                 copy.is_stale = self.has_stale = True
 
-    def require_fresh_values(self, values: Iterable[Any]) -> None:
+    def require_fresh(self, values: Iterable[Any]) -> None:
         tensors = [x for x in values if isinstance(x, Tensor)] if self.has_stale else []
         for x in [part for tensor in tensors for part in memory_of(tensor)]:
             copy = self._copies.get(storage_of(x))

@@ -13,13 +13,13 @@ from ..context import switched
 from ..registry import Function
 from ..tensor import PaddedTensor
 from .aliases import storage_of
+from .calls import Call
 from .per_sample import TRACKED
 from .run import Run
 from .sizes import refuse
 from .snapshot import Snapshot, overwrite
 from .splitting import Split
-from .trees import leaves, mapped
-from .writes import effects_of
+from .trees import ATOMS, leaves, mapped, replace
 
 
 class Alone:
@@ -31,25 +31,29 @@ class Alone:
         self.data = weakref.WeakValueDictionary({id(x): x for x in data})  # and what comes from it
 
     def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        effects, values = effects_of(function), leaves((args, kwargs))
+        call = Call(function, args, kwargs)
         if self.run.samples > 1:
-            if effects.sees_whole_batch(args, kwargs):
-                kind = "train-mode batch norm" if effects.is_batch_norm else effects.name
-                refuse(f"it calls {kind}, which must see the whole batch")
-            if effects.is_collective:
-                refuse(f"it calls {effects.name}, which the other ranks call only once")
-            for x in values:
-                is_own = type(x) is PaddedTensor and x._padding.samples == 1
-                if (type(x) in TRACKED and not is_own) or self._is_uncut(x):
-                    refuse("it uses the whole batch, which reaches it other than as an argument")
-        for target in effects.written(args, kwargs):
+            self._require_alone(call)
+        for target in call.written:
             self.state.save(storage_of(target))
             self.run.note_write(target)
         result = function(*args, **kwargs)
-        if any(id(x) in self.data for x in values):
-            made = [*leaves([result]), *effects.written(args, kwargs)]
+        if any(id(x) in self.data for x in call.values):
+            made = [*leaves([result]), *call.written]
             self.data.update({id(x): x for x in made if isinstance(x, Tensor)})
         return result
+
+    def _require_alone(self, call: Call) -> None:
+        effects = call.effects
+        if effects.sees_whole_batch(call.args, call.kwargs):
+            kind = "train-mode batch norm" if effects.is_batch_norm else effects.name
+            refuse(f"it calls {kind}, which must see the whole batch")
+        if effects.is_collective:
+            refuse(f"it calls {effects.name}, which the other ranks call only once")
+        for x in call.values:
+            is_own = type(x) is PaddedTensor and x._padding.samples == 1
+            if (type(x) in TRACKED and not is_own) or self._is_uncut(x):
+                refuse("it uses the whole batch, which reaches it other than as an argument")
 
     def _is_uncut(self, x: Any) -> bool:
         return self.run.plain.is_noted(x) and x.dim() > 0
@@ -65,7 +69,7 @@ def sample_by_sample(
     ]
     with torch_internals.overrides_ignored():
         values = [*arguments, *leaves(arguments), *leaves([list(items) for items in held])]
-        run.aliases.require_fresh_values(values)
+        run.aliases.require_fresh(values)
     with torch_internals.modes_ignored():
         split = Split(run, values)
     data = [key for key, x in split.tensors.items() if not x._from_sizes]
@@ -75,8 +79,8 @@ def sample_by_sample(
         own = split.own(n)
         watchers.append(Alone(run, state, [split.parts[key][n] for key in data]))
         try:
-            for container, saved in state.containers.values():
-                _replace(container, saved, own)
+            for container, _ in state.containers.values():
+                replace(container, own)
             own_args, own_values = mapped(own, (args, tuple(kwargs.values())), mutable=False)
             with switched(run=None, alone=watchers[-1]):
                 outputs.append(forward(*own_args, **dict(zip(kwargs, own_values, strict=True))))
@@ -112,13 +116,6 @@ def sample_by_sample(
     return output
 
 
-def _replace(container: Any, saved: Any, own: Callable[[Any], Any]) -> None:
-    items = list(saved.values() if type(saved) is dict else saved)
-    new = [mapped(own, item, mutable=False) for item in items]
-    if any(a is not b for a, b in zip(items, new, strict=True)):
-        put(container, dict(zip(saved, new, strict=True)) if type(saved) is dict else new)
-
-
 def _require_same(writes: list[dict[int, tuple[Tensor, Tensor]]]) -> None:
     for written in writes[1:]:
         if written.keys() != writes[0].keys() or not all(
@@ -133,17 +130,19 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 def _joined_state(split: Split, each: list[Any], saved: Any, watchers: list[Alone]) -> Any:
     """A container's contents after the call. A cache that only some samples filled stays empty."""
-    if type(saved) is dict and len({tuple(map(type, end.values())) for end in each}) > 1:
+    if type(saved) is dict:
         known = {id(x) for x in leaves([saved])}
         new = [[x for x in leaves([end]) if id(x) not in known] for end in each]
         found = zip(new, watchers, strict=True)
-        if any(new) and not any(id(x) in watcher.data for xs, watcher in found for x in xs):
-            return saved
-    if type(saved) is dict and any(end.keys() != each[0].keys() for end in each):
-        if not any(
-            id(x) in w.data for end, w in zip(each, watchers, strict=True) for x in leaves([end])
-        ):
-            return {key: value for end in each for key, value in end.items()}  # a cache by size
+        is_cache = any(new) and not any(id(x) in w.data for xs, w in found for x in xs)
+        if is_cache and len({(*end, *map(type, end.values())) for end in each}) > 1:
+            same = [
+                k
+                for k, v in each[0].items()
+                if type(v) in ATOMS
+                and all(type(e.get(k)) is type(v) and e.get(k) == v for e in each)
+            ]
+            return saved | {key: each[0][key] for key in same}
     return split.join_contents(each, as_batch=True)
 
 

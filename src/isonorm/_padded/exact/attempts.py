@@ -36,8 +36,8 @@ _MOVE_OUT = "Move what needs one sample's size into a submodule of its own, or r
 class _Restart(BaseException):
     """No `except Exception` of the model's may catch it."""
 
-    def __init__(self, method: "Method", reason: str) -> None:
-        self.method, self.reason = method, reason
+    def __init__(self, method: "Method", reason: str, cause: Exception) -> None:
+        self.method, self.reason, self.cause = method, reason, cause
 
 
 class _Unsplittable(PaddingError):
@@ -63,6 +63,7 @@ def run_model(
     outer = torch_internals.open_checkpoint()
     saved = outer and torch_internals.saved_count(outer)
     split: dict[Any, str] = {}
+    first: Exception | None = None
     while True:
         run = Run(batches, split, state, random, frame=id(sys._getframe()))
         if outer is not None:
@@ -85,10 +86,13 @@ def run_model(
             random.restore()
             if outer is not None:
                 torch_internals.forget_saved(outer, saved)
+            first = first or (restart.cause if _says_more(restart.cause) else None)
             split = run.split | {restart.method: restart.reason}
         except _Unsplittable as error:
             state.restore()
-            method, reason, why = error.args
+            if first is not None and not isinstance(first, _Unsplittable):
+                raise first from first.__cause__
+            method, reason, why = (first or error).args
             fix = _PASS_PADDED if UNCUT in reason + why else _MOVE_OUT
             raise _explained(root, method, reason, why, fix) from None
         else:
@@ -106,7 +110,7 @@ def _finished(run: Run, root: "Method", output: Any, state: Snapshot) -> Any:
         settle_state(run, root.module, state)
     except PaddingError as error:
         if root not in run.split and not root.reasons.get(root.module.training):
-            raise _Restart(root, str(error)) from None
+            raise _Restart(root, str(error), error) from None
         raise _Unsplittable(root, run.split.get(root, "it was split before"), str(error)) from None
     return output
 
@@ -142,6 +146,8 @@ def _tried(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) -> Any
     random = RandomState(run.random.device)
     try:
         output = method.__wrapped__(*args, **kwargs)
+        if run.aliases.has_stale:
+            run.aliases.require_fresh(leaves([output, args, kwargs]))
         failure = run.failure
         if failure is None:
             run.failure = outer_failure
@@ -166,22 +172,23 @@ def _tried(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) -> Any
             or run.before.obstacle()
             or not run.random.others_unchanged()
             or len(run.irreversible) > irreversible
+            or len(run.checkpoints) > 0  # each must compute again exactly what it has computed
             or torch_internals.open_checkpoint() is not None
         ):
-            raise _Restart(method, reason)
+            raise _Restart(method, reason, failure)
         random.restore()
         del run.notes[notes:]
         output = _split(run, method, reason, args, kwargs)
     except _Unsplittable as error:
-        # The first error says most, unless the caller can be split in this module's place.
-        run.failure = (
-            failure
-            if isinstance(failure, _Unsplittable) or not isinstance(failure, PaddingError)
-            else error
-        )
+        run.failure = failure if _says_more(failure) else error
         raise run.failure from run.failure.__cause__
     run.failure = outer_failure
     return output
+
+
+def _says_more(error: Exception) -> bool:
+    """Than that the caller, which was tried in turn, cannot be split either."""
+    return isinstance(error, _Unsplittable) or not isinstance(error, PaddingError)
 
 
 def _reason(error: Exception) -> str:

@@ -4,11 +4,10 @@ It must see sizes as the forward pass saw them, so it runs under the same `Run`.
 neither, and so they are noticed from within, at the first call on a tracked value.
 """
 
-import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -19,89 +18,97 @@ from torch.autograd.function import BackwardCFunction
 from isonorm._core import torch_internals
 
 from ..context import switched
-from ..registry import Function
-from ..tensor import PaddedTensor
+from ..padding import Padding
+from ..tensor import PaddedTensor, wrap_view
+from .calls import Call
 from .per_sample import PerSample, batched, parts_of
 from .run import Run
 from .sizes import refuse
 
 _APPLY = torch.autograd.Function.apply.__code__
+_PASS_GRADIENTS = ("torch.nn.", "torch.utils.checkpoint", "torch.distributed.fsdp")
 
 
-def follow(run: Run, function: Function, args: Any, tracked: list[Any]) -> None:
-    apart = [x for x in tracked if type(x) is PerSample]
+def follow(run: Run, call: Call) -> None:
     if torch.is_grad_enabled():
         checkpoint = torch_internals.open_checkpoint()
         if checkpoint is not None and checkpoint not in run.checkpoints:
             run.checkpoints.add(checkpoint)
-            torch_internals.wrap_recomputation(
-                checkpoint, functools.partial(_resumed, run, run.split)
-            )
-        with torch_internals.overrides_ignored():
-            if any(x.grad_fn is not None for x in apart):
-                refuse("an autograd.Function returns a value that has no batch dimension")
+            torch_internals.wrap_recomputation(checkpoint, functools.partial(_resumed, run))
         return
-    returns_input = function is Tensor.view_as and args[0] is args[1]
+    returns_input = call.function is Tensor.view_as and call.args[0] is call.args[-1]
     if returns_input or torch_internals.inside_function_forward():
-        if any(part.grad_fn is not None for x in apart for part in x.parts):
+        apart = [part for x in call.tracked if type(x) is PerSample for part in x.parts]
+        if any(part.grad_fn is not None for part in apart):
             refuse("an autograd.Function takes a value that has no batch dimension")
-        if not returns_input:
-            _follow_functions(run)
+        _follow_functions(run)
 
 
 def _follow_functions(run: Run) -> None:
     inner: FrameType = sys._getframe()
     while (frame := inner.f_back) is not None and id(frame) != run.frame:
         if frame.f_code is _APPLY:
-            inputs = frame.f_locals["args"]
-            given = inner.f_locals.values()
-            given = [*given, *[x[0] for x in given if type(x) is tuple and x]]  # under a decorator
-            ctx = next((x for x in given if issubclass(type(x), BackwardCFunction)), None)
-            if ctx is not None and "apply" in vars(ctx):
-                return
-            with torch_internals.overrides_ignored():
-                needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-            if ctx is not None:
-                kinds = [x._padding if type(x) is PaddedTensor else None for x in inputs]
-                ctx.apply = _resumed(
-                    run, run.split, functools.partial(_backward, weakref.ref(ctx), kinds)
-                )
-            elif needs_grad:
-                refuse("it has an autograd.Function with setup_context, whose backward is hidden")
+            kind, inputs = frame.f_locals["cls"], frame.f_locals["args"]
+            given = list(inner.f_locals.values())
+            given += [x[0] for x in given if type(x) is tuple and x]  # under a decorator
+            ctx: Any = next((x for x in given if issubclass(type(x), BackwardCFunction)), None)
+            if ctx is None:
+                with torch_internals.overrides_ignored():
+                    needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+                if needs_grad and not kind.__module__.startswith(_PASS_GRADIENTS):
+                    refuse(f"the backward of {kind.__name__} cannot be followed")
+            elif kind.__module__.startswith("torch.distributed.tensor"):
+                refuse("it makes a DTensor, which would drop the lengths")
+            elif "apply" not in vars(ctx):
+                paddings = [x._padding if type(x) is PaddedTensor else None for x in inputs]
+                ctx.apply = _resumed(run, functools.partial(_backward, weakref.ref(ctx), paddings))
         inner = frame
 
 
-def _backward(node: Any, paddings: list[Any], *grads: Any) -> Any:
-    """The gradients of a Function's inputs. A plain input has the sum of the samples'."""
-    results = BackwardCFunction.apply(node(), *grads)
-    results = list(results) if type(results) is tuple else [results]
+def register_hook(run: Run, x: Any, hook: Callable[[Tensor], Any]) -> Any:
+    """The hook gets the gradient as a batch."""
+    if type(x) is not PaddedTensor:
+        refuse("it hooks the gradient of a value that has no batch dimension")
+    padding = x._padding
+
+    def on_batch(grad: Tensor) -> Any:
+        with torch_internals.subclasses_ignored():
+            run.track(batch := wrap_view(grad, padding))
+        return _as_gradient(hook(batch), padding)
+
+    return x.register_hook(_resumed(run, on_batch))
+
+
+def _as_gradient(grad: Any, padding: Padding | None) -> Any:
+    """A plain input has the sum of the samples' gradients."""
+    if type(grad) not in (PerSample, PaddedTensor):
+        return grad
     with switched(run=None), torch_internals.modes_ignored():
-        for i, (grad, padding) in enumerate(zip(results, paddings, strict=False)):
-            if type(grad) is PerSample or (type(grad) is PaddedTensor and padding is None):
-                parts = grad.parts if type(grad) is PerSample else parts_of(grad)
-                results[i] = sum(parts) if padding is None else batched(parts, padding.dims)
-    return tuple(results)
+        if type(grad) is PaddedTensor and padding is grad._padding:
+            return grad.filled()
+        parts = grad.parts if type(grad) is PerSample else parts_of(grad)
+        return sum(parts) if padding is None else batched(parts, padding.dims).filled()  # type: ignore[attr-defined]
 
 
-def _resumed(run: Run, split: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+def _backward(node: Any, paddings: list[Any], *grads: Any) -> Any:
+    results = BackwardCFunction.apply(node(), *grads)
+    results = results if type(results) is tuple else (results,)
+    return (*map(_as_gradient, results, paddings), *results[len(paddings) :])
+
+
+def _resumed(run: Run, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        with _resuming(run, split, args):
-            return function(*args)
+        from .dispatch import Watch  # which imports this module
+
+        frame, before, was_open = run.frame, run.before, run.is_open
+        run.frame, run.before = id(sys._getframe()), None
+        run.open()
+        try:
+            with switched(run=run, alone=None), Watch():
+                return function(*args)
+        finally:
+            run.frame, run.before = frame, before
+            if not was_open:
+                run.close()
 
     return call
-
-
-@contextlib.contextmanager
-def _resuming(run: Run, split: Any, args: Any) -> Iterator[None]:
-    from .dispatch import Watch
-
-    before = run.split, run.frame, run.before, run.is_open
-    run.split, run.frame, run.before = split, id(sys._getframe(2)), None
-    run.open()
-    try:
-        with switched(run=run, alone=None), Watch():
-            yield
-    finally:
-        run.split, run.frame, run.before, was_open = before
-        if not was_open:
-            run.close()

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 
-from ..containers import contents, put, reachable
+from ..containers import contents, reachable
 from ..padding import Factor
 from ..tensor import PaddedTensor, follow_custom_functions, wrap_view
 from .per_sample import TRACKED, PerSample, parts_of, stacked
 from .run import Run
 from .sizes import NUMBERS, PlainSize, refuse
 from .snapshot import Snapshot
-from .trees import leaves, mapped
+from .trees import leaves, mapped, replace
 
 
 def admitted(
@@ -82,12 +82,14 @@ def returned(run: Run, output: Any) -> Any:
         elif type(x) is PlainSize:
             return int(x)
         elif isinstance(x, dict | list) or dataclasses.is_dataclass(x):
-            for container in [x] * isinstance(x, dict | list) + [vars(x)] * hasattr(x, "__dict__"):
-                _replace(container, outside)
+            if isinstance(x, dict | list):
+                replace(x, outside)
+            if hasattr(x, "__dict__"):
+                replace(vars(x), outside)
         return memo[id(x)][1]
 
     tensors = reachable([output])[1]
-    run.aliases.require_fresh_values(tensors)
+    run.aliases.require_fresh(tensors)
     follow_custom_functions(tensors)
     return mapped(outside, output, mutable=False)
 
@@ -96,20 +98,12 @@ def _dtype(x: Any) -> torch.dtype:
     return torch.int64 if isinstance(x, int) else torch.float64
 
 
-def _replace(container: Any, function: Any) -> None:
-    old = contents(container)
-    items = list(old.values() if type(old) is dict else old)
-    new = [mapped(function, item, mutable=False) for item in items]
-    if any(a is not b for a, b in zip(items, new, strict=True)):
-        put(container, dict(zip(old, new, strict=True)) if type(old) is dict else new)
-
-
 def settle_state(run: Run, model: nn.Module, state: Snapshot) -> None:
     """What the model has stored of sizes, it keeps as after a call on its largest sample.
 
     So a cache of positions stays consistent with the size that it is for, and serves plain calls.
     """
-    run.aliases.require_fresh_values(state.tensors)
+    run.aliases.require_fresh(state.tensors)
     changed = state.changed()
     if not changed:
         return
@@ -137,4 +131,4 @@ def settle_state(run: Run, model: nn.Module, state: Snapshot) -> None:
         return int(x) if type(x) is PlainSize else x
 
     for container in changed:
-        _replace(container, kept)
+        replace(container, kept)

@@ -3,75 +3,62 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isonorm._core import torch_internals
 
 from ..context import switched
 from ..errors import Refusal
-from ..registry import RULES, TRACKED_RULES, Function, key_of, parameters_of
-from ..rules import elementwise, metadata, norms, products, writing
+from ..registry import RULES, TRACKED_RULES, key_of, parameters_of
+from ..rules import attention, elementwise, indexing, metadata, norms, products, writing
 from ..rules.common import axes
 from ..tensor import PaddedTensor
 from . import sized
 from .aliases import storage_of
+from .calls import Call, Effects, names
 from .per_sample import PerSample
 from .run import Run
 from .sizes import NUMBERS
 from .trees import leaves, mapped
-from .writes import Effects
 
-_BROADCASTING = (
-    elementwise.elementwise,
-    products.matmul,
-    RULES[key_of(F.scaled_dot_product_attention)],
-)
-_NOT_OF_THE_BATCH = (metadata.untouched, metadata.factory)
-_VIEWS = frozenset(["__getitem__", "select", "narrow", "unbind"])
-_VIEWS_IF_DENSE = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous"])
-_FOLLOWED = frozenset(
-    ["interpolate", "squeeze", "tensor", "as_tensor", "item", "__bool__", "__int__", "__float__"]
-)
+_BROADCASTING = (elementwise.elementwise, products.matmul, attention.attention)
+_INDEXING = (indexing.getitem, writing.setitem)
+_VIEWS = names("__getitem__ select narrow unbind")
+_VIEWS_IF_DENSE = names("reshape reshape_as flatten ravel contiguous")
+_FOLLOWED = names("interpolate squeeze tensor as_tensor item __bool__ __int__ __float__")
 
 
-def is_worth_trying(function: Function, values: list[Any], written: list[Tensor]) -> bool:
+def is_worth_trying(call: Call) -> bool:
     """Small tensors that come from sizes stay apart until they meet a batch or a layer."""
-    kinds = set(map(type, values))
+    kinds, key = set(map(type, call.values)), key_of(call.function)
     if not kinds.isdisjoint(NUMBERS):
-        return function in sized.FOLLOWERS and PerSample not in kinds
-    if key_of(function) not in RULES:
-        return key_of(function) in TRACKED_RULES and PerSample not in kinds
+        return call.function in sized.FOLLOWERS and PerSample not in kinds
     if PerSample not in kinds:
-        return True
-    if any(type(x) is PerSample for x in written):
+        return key in RULES or key in TRACKED_RULES
+    if key not in RULES or PerSample in map(type, call.written):
         return False
-    return PaddedTensor in kinds or (nn.Parameter in kinds and type(values[0]) is PerSample)
+    return PaddedTensor in kinds or (nn.Parameter in kinds and type(call.values[0]) is PerSample)
 
 
-def is_notable(effects: Effects, tracked: list[Any]) -> bool:
+def is_notable(call: Call) -> bool:
     """Whether a call that runs for each sample is more than a use of sizes."""
-    return (
-        effects.name not in _FOLLOWED
-        and all(type(x) is PaddedTensor for x in tracked)
-        and not all(x._from_sizes or not x._padding.padded for x in tracked)
-    )
+    if call.effects.name in _FOLLOWED or any(type(x) is not PaddedTensor for x in call.tracked):
+        return False
+    return any(x._padding.padded and not x._from_sizes for x in call.tracked)
 
 
-def call(
-    run: Run,
-    function: Function,
-    effects: Effects,
-    args: Any,
-    kwargs: dict[str, Any],
-    tracked: list[Any],
-) -> Any:
-    rule, kinds = RULES.get(key_of(function)), set(map(type, tracked))
+def compute(run: Run, call: Call) -> Any:
+    """The result, or any error if that is not known to be right."""
+    function, effects, args, kwargs = call.function, call.effects, call.args, call.kwargs
+    rule, kinds = RULES.get(key_of(function)), set(map(type, call.tracked))
+    has_sizes = not kinds.isdisjoint(NUMBERS)
+    if rule in _INDEXING and run.plain.exist:
+        args = (args[0], mapped(lambda x: _as_every_sample(run, x), args[1]), *args[2:])
     if PerSample in kinds:
-        args, kwargs = _as_batches(run, rule, args, kwargs, tracked)
-    if function in sized.FOLLOWERS and (function in sized.ALWAYS or not kinds.isdisjoint(NUMBERS)):
+        args, kwargs = _as_batches(run, rule, args, kwargs)
+    if function in sized.FOLLOWERS and (has_sizes or function in sized.ALWAYS):
         result = sized.FOLLOWERS[function](run, function, *args, **kwargs)
-    elif not kinds.isdisjoint(NUMBERS):
+    elif has_sizes:
         raise Refusal(f"{effects.name} takes a size that differs between the samples")
     elif key_of(function) in TRACKED_RULES:
         if not any(x._padding.padded for x in leaves((args, kwargs)) if type(x) is PaddedTensor):
@@ -83,35 +70,45 @@ def call(
             _require_statistics_apart(rule, effects, args, kwargs)
         result = PaddedTensor.__torch_function__(function, (), args, kwargs)
 
-    from_sizes = all(getattr(x, "_from_sizes", True) for x in tracked)
     results = [result] if isinstance(result, Tensor) else leaves([result])
-    if not results and result is not None and rule is not metadata.untouched:
-        if run.samples > 1 and not isinstance(result, str):
-            raise Refusal(f"{effects.name} gives one answer for all samples")
-    for x in results:
+    if not results and not isinstance(result, str | None) and rule is not metadata.untouched:
+        raise Refusal(f"{effects.name} gives one answer for all samples")
+    from_sizes = all(getattr(x, "_from_sizes", True) for x in call.tracked)
+    for x in (*results, *call.written):
         if type(x) is PaddedTensor and x._padding.samples == run.samples:
-            x._from_sizes = from_sizes
+            if from_sizes or x._from_sizes:
+                x._from_sizes = from_sizes
             run.track(x)
-        elif isinstance(x, Tensor) and run.samples > 1 and not _may_be_plain(rule, args):
+        elif isinstance(x, Tensor) and not effects.is_norm and not _may_be_plain(rule, args):
             raise Refusal(f"{effects.name} works along the batch dimension")
-    if effects.in_place and not from_sizes and type(args[0]) is PaddedTensor:
-        args[0]._from_sizes = False
     if PerSample in kinds:
-        _require_no_views(run, results, tracked)
+        _require_no_views(results, call.tracked)
     elif effects.name in _VIEWS or effects.name in _VIEWS_IF_DENSE:
         _link_copies(run, effects, args, results)
-    if run.plain.exist and rule is metadata.cast and run.plain.holds(args[0]):
+    if rule is metadata.cast and run.plain.holds(args[0]):
         run.plain.admit(result)
     return result
 
 
 def _may_be_plain(rule: Any, args: Any) -> bool:
-    return rule in _NOT_OF_THE_BATCH or (
-        rule is metadata.cast and type(args[0]) is not PaddedTensor
-    )
+    if rule is metadata.cast:
+        return type(args[0]) is not PaddedTensor
+    return rule is metadata.untouched or rule is metadata.factory
 
 
-def _as_batches(run: Run, rule: Any, args: Any, kwargs: Any, tracked: list[Any]) -> tuple[Any, Any]:
+def _as_every_sample(run: Run, x: Any) -> Any:
+    """In `x[arange(B), i]` with a plain `i`, each sample's index 0 is its place in the batch."""
+    if type(x) is not PaddedTensor or not x._from_sizes or x._padding.dims != (run.batch,):
+        return x
+    with torch_internals.overrides_ignored():
+        if x.dtype != torch.int64 or x.any():
+            return x
+        every = torch.arange(run.samples, device=x.device)
+    run.plain.admit(every)
+    return every
+
+
+def _as_batches(run: Run, rule: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
     with torch_internals.overrides_ignored():
         others = [x for x in tensors if type(x) is PaddedTensor or run.plain.holds(x)]
@@ -127,28 +124,17 @@ def _as_batches(run: Run, rule: Any, args: Any, kwargs: Any, tracked: list[Any])
         # Dimensions give a number a say in the dtype, and make a matrix of a vector.
         if (own == 0 and len(dtypes) > 1) or (own < 2 and rule is products.matmul):
             raise Refusal("its operand is a single number or a vector")
-        if rule is writing.setitem or effects_index(rule):
-            if own == 1 and run.plain.exist and all(p.tolist() == [0] for p in x.parts):
-                every = torch.arange(run.samples, device=x.parts[0].device)  # as in x[arange(B), i]
-                run.plain.admit(every)
-                return every
         return run.as_batch(x, padding, rank)
 
-    return mapped(batch, tuple(args)), mapped(batch, kwargs)
+    return mapped(batch, args), mapped(batch, kwargs)
 
 
-def effects_index(rule: Any) -> bool:
-    return rule is RULES[key_of(Tensor.__getitem__)]
-
-
-def _require_no_views(run: Run, results: list[Any], tracked: list[Any]) -> None:
-    """A view of the copy that a `PerSample` has become stands for a view of its parts."""
-    for x in tracked:
-        if type(x) is PerSample and x._batched is not None:
-            if storage_of(x._batched[1]) in [
-                storage_of(y) for y in results if isinstance(y, Tensor)
-            ]:
-                raise Refusal("it gives a view of a copy")
+def _require_no_views(results: list[Any], tracked: list[Any]) -> None:
+    """A view of the copy that a `PerSample` has become would be no view of its parts."""
+    copies = [x.last_batch for x in tracked if type(x) is PerSample and x.last_batch is not None]
+    storages = {storage_of(x) for x in results if isinstance(x, Tensor)}
+    if any(storage_of(copy()) in storages for copy in copies if copy() is not None):
+        raise Refusal("it gives a view of a copy")
 
 
 def _link_copies(run: Run, effects: Effects, args: Any, results: list[Any]) -> None:

@@ -21,8 +21,9 @@ class PerSample(Tensor):
     `source` is the padding of the batch from which it was computed.
     """
 
-    parts: list[Tensor]
     source: Padding | None
+    last_batch: Any = None  # a weak reference to the last batch that was made of it
+    _parts: list[Tensor]
     _from_sizes = False
     _batched: tuple[Any, Tensor] | None = None
 
@@ -30,11 +31,18 @@ class PerSample(Tensor):
         with torch_internals.overrides_ignored():
             self = cast(PerSample, torch.empty(0, dtype=parts[0].dtype, device=parts[0].device))
         self.__class__ = cls
-        self.parts, self.source = list(parts), source
+        self._parts, self.source = list(parts), source
         return self
 
     def __init__(self, *_: Any) -> None:
         pass
+
+    @property
+    def parts(self) -> list[Tensor]:
+        with torch_internals.overrides_ignored():
+            if self.grad_fn is not None:  # the gradient would pass the parts by
+                refuse("an autograd.Function returns a value that has no batch dimension")
+        return self._parts
 
     def __repr__(self) -> str:  # type: ignore[override]
         with torch_internals.overrides_ignored():
@@ -79,10 +87,8 @@ def parts_of(x: PaddedTensor) -> list[Tensor]:
             if factor.lengths is not None:
                 lengths = factor.lengths.tolist()
                 parts = [part.narrow(i, 0, n) for part, n in zip(parts, lengths, strict=True)]
-        start = 0
-        for dim in dims if len(factors) > len(dims) else ():
+        for start, dim in enumerate(dims if len(factors) > len(dims) else ()):
             parts = [part.flatten(start, start + len(dim) - 1) for part in parts]
-            start += 1
         grad = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad):  # so that writes count
             return [part.clone() for part in parts]

@@ -10,17 +10,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from isonorm._core import torch_internals
 
-from .sizes import PlainSize, refuse
+from .calls import Call, names
+from .per_sample import TRACKED
+from .sizes import NUMBERS, PlainSize, padded_value, refuse
 from .trees import leaves
 
 UNCUT = (
     "a plain tensor that may have a row per sample, and there is no telling which part of it is "
     "whose"
 )
+_TO_PYTHON = names("tolist numpy __array__ __iter__ unbind")
+_FOR_A_LOSS = names("to type type_as long float double contiguous flatten squeeze")
+_LAYOUTS = names("view reshape expand unflatten broadcast_to")
 
 
 class PlainArguments:
@@ -48,7 +53,7 @@ class PlainArguments:
                 self.admit(value)
         elif isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
             found = leaves([value])
-            is_plain = not any(hasattr(x, "_padding") or hasattr(x, "parts") for x in found)
+            is_plain = not any(type(x) in TRACKED for x in found)
             if self.samples > 1 and len(value) == self.samples and is_plain:
                 self._lists.append(value)
                 self.admit(found, escapes=True)
@@ -87,17 +92,49 @@ class PlainArguments:
 
     def require_absent(self, values: Iterable[Any]) -> None:
         """Before `values` are given to each sample as they are."""
-        for value in values if self.samples > 1 else ():
-            if self.holds(value) and not (isinstance(value, Tensor) and value.dim() == 0):
-                if not isinstance(value, nn.Parameter):
-                    refuse(f"it takes {UNCUT}")
+        if self.samples > 1 and any(self.holds(x) and not _is_scalar(x) for x in values):
+            refuse(f"it takes {UNCUT}")
 
     def note_batch_read(self) -> None:
         """The model has seen a batch of 1, which is at odds with an argument that has N rows."""
-        if self.samples > 1 and (self.were_used or self.have_escaped):
-            refuse(f"it reads the size of the batch as a number, beside {UNCUT}")
         self.batch_was_read = self.samples > 1
+        self.require_consistent()
+
+    def require_consistent(self) -> None:
+        if self.batch_was_read and (self.were_used or self.have_escaped):
+            refuse(f"it goes through the batch, or reads its size as a number, beside {UNCUT}")
+
+    def is_laid_out_by(self, call: Call) -> bool:
+        """Whether sizes only arrange such a tensor, or scale it by the number of samples."""
+        sizes, name = call.tracked, call.effects.name
+        if not all(type(x) in NUMBERS for x in sizes) or not call.args:
+            return False
+        if name == "__getitem__":  # only `mask[:, :T]` keeps positions where they are
+            index = call.args[1] if type(call.args[1]) is tuple else call.args[1:]
+            stops = {id(item.stop) for item in index if type(item) is slice}
+            return all(id(x) in stops and x.dim for x in sizes)
+        if name in _LAYOUTS:
+            return self.holds(call.args[0])
+        is_batch = all(x.is_uniform and x.padded == x.each[0] * self.samples for x in sizes)
+        return is_batch and any(isinstance(x, Tensor) and self.holds(x) for x in call.args)
+
+    def call(self, call: Call) -> Any:
+        """A call on such tensors, and on no tracked one."""
+        name, args = call.effects.name, call.args
+        flattens = name in ("view", "reshape") and args[1:] in ((-1,), ((-1,),))
+        is_for_loss = flattens or call.effects.is_loss or name in _FOR_A_LOSS
+        if not is_for_loss and not all(_is_scalar(x) for x in call.values if self.holds(x)):
+            self.were_used = True
+            self.require_consistent()
+        result = call.with_each(padded_value)
+        self.admit([result, call.written], escapes=name in _TO_PYTHON and not _is_scalar(args[0]))
+        return result
 
     def shape_of(self, x: Tensor) -> torch.Size:
         sizes = [PlainSize(n) if self.may_vary(n, d) else n for d, n in enumerate(x.shape)]
         return torch.Size(sizes)
+
+
+def _is_scalar(x: Any) -> bool:
+    with torch_internals.overrides_ignored():
+        return isinstance(x, Tensor) and x.dim() == 0

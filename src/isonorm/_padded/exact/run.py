@@ -175,7 +175,7 @@ class Run:
         if x._batched is None or x._batched[0] != key:
             with torch_internals.overrides_ignored():
                 result: Any = batched([part[(None,) * added] for part in x.parts], dims)
-            result._from_sizes = x._from_sizes
+            result._from_sizes, x.last_batch = x._from_sizes, weakref.ref(result)
             if torch.is_grad_enabled() and any(part.requires_grad for part in x.parts):
                 return result  # a checkpoint may compute it again, and must save as much
             x._batched = key, result

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,13 @@ def _version(x: Tensor) -> int:
     return -1 if nn.parameter.is_lazy(x) or x.is_inference() else torch_internals.version(x)
 
 
+class _Saved(NamedTuple):
+    tensor: Tensor
+    data: Tensor  # `.data` may be assigned
+    values: Tensor
+    grad_fn: Any
+
+
 class Snapshot:
     def __init__(self, roots: Iterable[Any], ambient: bool = False) -> None:
         with torch_internals.overrides_ignored():
@@ -25,7 +32,7 @@ class Snapshot:
             self.containers = {id(c): (c, contents(c)) for c in found}
             self._versions = list(map(_version, self.tensors))
         self._by_storage: dict[Any, list[Tensor]] | None = None
-        self.saved: dict[int, tuple[Tensor, Tensor, Any]] = {}  # (tensor, values, grad_fn)
+        self.saved: dict[int, _Saved] = {}
 
     def tensors_in(self, storage: Any) -> list[Tensor]:
         if self._by_storage is None:
@@ -39,7 +46,7 @@ class Snapshot:
         with torch_internals.overrides_ignored():
             for x in self.tensors_in(storage):
                 if id(x) not in self.saved:
-                    self.saved[id(x)] = x, x.detach().clone(), x.grad_fn
+                    self.saved[id(x)] = _Saved(x, x.data, x.detach().clone(), x.grad_fn)
 
     def changed(self) -> list[Any]:
         with torch_internals.overrides_ignored():
@@ -57,7 +64,7 @@ class Snapshot:
         with torch_internals.overrides_ignored():
             for x, version in zip(self.tensors, self._versions, strict=True):
                 if id(x) in self.saved:
-                    if x.grad_fn is not self.saved[id(x)][2]:
+                    if x.grad_fn is not self.saved[id(x)].grad_fn:
                         return "a write in place has entered an input's or a buffer's gradient"
                 elif version not in (-1, _version(x)):
                     return "an input or a buffer was written by a call that hides its writes"
@@ -67,7 +74,9 @@ class Snapshot:
         for container in self.changed():
             put(*self.containers[id(container)])
         with torch_internals.overrides_ignored():
-            for x, values, _ in self.saved.values():
+            for x, data, values, _ in self.saved.values():
+                if storage_of(x) is not storage_of(data):
+                    x.data = data
                 overwrite(x, values)
             self.saved = {}
             self._versions = list(map(_version, self.tensors))

@@ -98,9 +98,9 @@ class Split:
             )
         if isinstance(first, tuple):
             return rebuilt(first, self.join_contents([list(value) for value in values], as_batch))
-        if kind not in ATOMS and not isinstance(first, nn.Module | np.ndarray | set):
-            if reachable([first])[0]:
-                return self._remembered(values, lambda: self._join_objects(values, as_batch))
+        is_opaque = kind in ATOMS or isinstance(first, nn.Module | np.ndarray | set)
+        if not is_opaque and reachable([first])[0]:
+            return self._remembered(values, lambda: self._join_objects(values, as_batch))
         equal = np.array_equal if isinstance(first, np.ndarray) else lambda a, b: a == b
         if not all(equal(value, first) is True for value in values):
             refuse(

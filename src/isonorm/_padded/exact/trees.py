@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..containers import contents, put
+
 ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, type(...)})
 
 
@@ -48,3 +50,12 @@ def mapped(function: Callable[[Any], Any], value: Any, mutable: bool = True) -> 
     if mutable and kind is dict:
         return {key: mapped(function, item) for key, item in value.items()}
     return function(value)
+
+
+def replace(container: Any, function: Callable[[Any], Any]) -> None:
+    """Put `function` of each of its values in that value's place."""
+    old = contents(container)
+    items = list(old.values() if type(old) is dict else old)
+    new = [mapped(function, item, mutable=False) for item in items]
+    if not all(map(is_, items, new)):
+        put(container, dict(zip(old, new, strict=True)) if type(old) is dict else new)

@@ -1,5 +1,6 @@
 """The calls that see all samples at once: train-mode batch norm, losses and collectives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,82 +8,63 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..context import switched
-from ..errors import PaddingError
 from ..registry import RULES, Function, key_of
 from ..tensor import PaddedTensor
-from .per_sample import PerSample, parts_of
+from .calls import Call
+from .per_sample import TRACKED, PerSample, parts_of
 from .run import Run
 from .sizes import NUMBERS, refuse
-from .trees import leaves, mapped
-from .writes import Effects
+
+_OPERANDS = ("input", "target", "anchor", "positive", "negative", "var")
 
 
-def call(run: Run, function: Function, effects: Effects, args: Any, kwargs: dict[str, Any]) -> Any:
-    values = leaves((args, kwargs))
-    if any(type(x) in NUMBERS for x in values) and function is not F.ctc_loss:
-        refuse(f"it gives {effects.name}, which sees the whole batch, a size of each sample's")
-    if not effects.is_loss:
-        if key_of(function) not in RULES:
-            refuse(f"it calls {effects.name}, which sees the whole batch and has no rule")
-        result = _by_rule(run, function, args, kwargs)
-        run.track(result)
-        return result
-    if function is F.ctc_loss:
-        result = _ctc_loss(run, effects.named(args, kwargs))
+def compute(run: Run, call: Call) -> Any:
+    name = call.effects.name
+    if call.function is F.ctc_loss:
+        result = _ctc_loss(run, call.named())
+    elif any(type(x) in NUMBERS for x in call.tracked):
+        refuse(f"it gives {name}, which sees the whole batch, a size of each sample's")
+    elif call.effects.is_loss:
+        result = _loss(run, call)
+    elif key_of(call.function) in RULES:
+        run.track(result := call.with_each(_as_batch(run, call)))
     else:
-        result = _loss(run, function, args, kwargs)
-    run.plain.admit(result)
+        refuse(f"it calls {name}, which sees the whole batch and has no rule")
+    if call.effects.is_loss:
+        run.plain.admit(result)
     return result
 
 
-def _by_rule(run: Run, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    partner = next((x._padding for x in leaves((args, kwargs)) if type(x) is PaddedTensor), None)
-
-    def batch(x: Any) -> Any:
-        return run.as_batch(x, partner) if type(x) is PerSample else x
-
-    return function(*mapped(batch, tuple(args)), **mapped(batch, kwargs))
+def _as_batch(run: Run, call: Call) -> Callable[[Any], Any]:
+    partner = next((x._padding for x in call.tracked if type(x) is PaddedTensor), None)
+    return lambda x: run.as_batch(x, partner) if type(x) is PerSample else x
 
 
 def _parts(x: Any) -> list[Tensor]:
     return x.parts if type(x) is PerSample else parts_of(x)
 
 
-def _loss(run: Run, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def _loss(run: Run, call: Call) -> Any:
     """The loss of all samples' rows, one after the other."""
-    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if any(map(run.plain.holds, tensors)) or any(
-        type(x) is PaddedTensor and x._padding.padded for x in tensors
-    ):
+    has_plain = any(map(run.plain.holds, call.values))
+    is_padded = any(type(x) is PaddedTensor and x._padding.padded for x in call.tracked)
+    if is_padded:
         try:
-            with switched(run=run):
-                return _on_padded(run, function, args, kwargs)
-        except PaddingError:
-            if any(map(run.plain.holds, tensors)) and not all(map(_has_no_padding, tensors)):
+            with switched(run=None):  # the rule reduces over the batch
+                return call.with_each(_as_batch(run, call))
+        except (RuntimeError, ValueError):
+            if has_plain:
                 raise
-    effects = Effects(function)
-    named = effects.named(args, kwargs)
-    operands = [name for name in effects.parameters if name.startswith(_OPERANDS) and name in named]
-    operands += [name for name, x in named.items() if type(x) in (PaddedTensor, PerSample)]
+    named = call.named()
     each = {
-        name: _parts(x) if type(x) in (PaddedTensor, PerSample) else [x] * run.samples
-        for name in operands
-        if isinstance(x := named[name], Tensor) and not run.plain.holds(x)
+        name: _parts(x) if type(x) in TRACKED else [x] * run.samples
+        for name, x in named.items()
+        if isinstance(x, Tensor)
+        and not run.plain.holds(x)
+        and (name.startswith(_OPERANDS) or type(x) in TRACKED)
     }
     with switched(run=None):
-        return function(**named | _rows(function, each))
-
-
-_OPERANDS = ("input", "target", "anchor", "positive", "negative", "var")
-
-
-def _has_no_padding(x: Any) -> bool:
-    return type(x) is not PaddedTensor or not x._padding.padded
-
-
-def _on_padded(run: Run, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    with switched(run=None):  # the rule reduces over the batch
-        return _by_rule(run, function, args, kwargs)
+        return call.function(**named | _rows(call.function, each))
 
 
 def _rows(function: Function, each: dict[str, list[Tensor]]) -> dict[str, Tensor]:

@@ -42,12 +42,12 @@ def _hide_padding(mask: Tensor | None, dims: list[Dim], device: torch.device) ->
     keys = _valid(dims, -1, device)
     if mask is None:
         return keys
-    hidden, shown = (False, True) if mask.dtype == torch.bool else (-torch.inf, 0.0)
+    is_bool = mask.dtype == torch.bool
     if keys is not None:
-        mask = torch.where(keys, mask, hidden)
+        mask = keys & mask if is_bool else torch.where(keys, mask, -torch.inf)
     queries = _valid(dims, -2, device)
     if queries is not None and mask.dim() > 1 and mask.shape[-2] != 1:
-        mask = torch.where(queries, mask, shown)
+        mask = ~queries | mask if is_bool else torch.where(queries, mask, 0.0)
     return mask
 
 

@@ -125,7 +125,9 @@ def _of_samples(dims: list[Dim], index: Any, count: int) -> list[Dim]:
     """The dimensions of some of the samples."""
     if under_exact():
         run = current.run
-        if run is None or not run.plain.is_every_sample(index):
+        assert run is not None
+        if not run.plain.is_every_sample(index):
+            run.plain.batch_was_read = run.samples > 1
             raise Refusal("it indexes the batch dimension")
         return dims
 

@@ -1,7 +1,8 @@
-"""What a call does besides returning a value."""
+"""One call of a torch function, and what it does besides returning a value."""
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..registry import Function, name_of
-from .trees import leaves
+from .per_sample import TRACKED
+from .trees import leaves, mapped
 
 _RUNNING = ("running_mean", "running_var", "batches")
 _IN_PLACE_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
@@ -39,6 +41,7 @@ class Effects:
         self.in_place = name in _WRITERS or (
             name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
         )
+        self.in_place |= name == "data" and getattr(function, "__name__", "") == "__set__"
         arguments = getattr(getattr(function, "_schema", None), "arguments", ())
         self.mutated = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
         self.parameters = tuple(a.name for a in arguments) or self.parameters
@@ -71,4 +74,26 @@ class Effects:
         return False
 
 
-effects_of = functools.lru_cache(maxsize=4096)(Effects)
+_effects_of = functools.lru_cache(maxsize=4096)(Effects)
+
+
+class Call:
+    __slots__ = ("args", "effects", "function", "kwargs", "tracked", "values", "written")
+
+    def __init__(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, tuple(args), kwargs
+        self.effects = _effects_of(function)
+        self.values = leaves((*args, *kwargs.values()) if kwargs else args)
+        self.tracked = [x for x in self.values if type(x) in TRACKED]
+        self.written = self.effects.written(args, kwargs)
+
+    def named(self) -> dict[str, Any]:
+        return self.effects.named(self.args, self.kwargs)
+
+    def with_each(self, replace: Callable[[Any], Any]) -> Any:
+        """Make the call, with `replace` of each value in its arguments."""
+        return self.function(*mapped(replace, self.args), **mapped(replace, self.kwargs))
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
