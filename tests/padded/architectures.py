@@ -213,7 +213,7 @@ OTHERS = {
         TOKENS,
         _WORDS | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     ),
-    "Longformer": ("LongformerModel", TOKENS, _WORDS | {"attention_window": 4}),
+    "ConvBERT": ("ConvBertModel", TOKENS, _WORDS | {"embedding_size": 16}),
     "FNet": ("FNetModel", TOKENS, _WORDS),
     "XLNet": (
         "XLNetModel",
@@ -292,21 +292,17 @@ OTHERS = {
             "use_auxiliary_head": False,
         },
     ),
-    "PatchTST": (
-        "PatchTSTModel",
-        VARIATES,
-        _PATCHES | {"num_input_channels": 1, "num_hidden_layers": 1, "ffn_dim": 8},
-    ),
+    "PatchTSMixer": ("PatchTSMixerModel", VARIATES, _PATCHES | {"num_layers": 1}),
     "Time Series Transformer encoder": (
         "TimeSeriesTransformerModel.encoder",
         VECTORS,
         _SERIES,
         "inputs_embeds",
     ),
-    "Autoformer encoder": (
-        "AutoformerModel.encoder",
+    "Informer encoder": (
+        "InformerModel.encoder",
         VECTORS,
-        _SERIES | {"moving_average": 3},
+        _SERIES | {"attention_type": "full"},
         "inputs_embeds",
     ),
 }

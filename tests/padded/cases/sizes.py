@@ -73,6 +73,13 @@ def stale_view(x, p):
     return last
 
 
+def viewed_accumulator(x, p):
+    total = torch.zeros(1, 4, dtype=x.dtype)
+    first = total[:, 0]
+    total += x.sum(-1)
+    return first + 1
+
+
 FOLLOWED = {
     "division by the length": lambda x, p: x.sum(-1) / length(x),
     "a function of the length": lambda x, p: (
@@ -134,6 +141,7 @@ FOLLOWED = {
     "a causal mask": causal,
     "an encoder with a mask": encoder,
     "a buffer that is filled": filled_in,
+    "a plain accumulator": lambda x, p: torch.zeros((), dtype=x.dtype).add_(x.sum()).add_(1),
     "a class token": lambda x, p: torch.cat([p(1, 4, 1).expand(x.shape[0], -1, -1), x], 2),
     "a tensor of sizes": lambda x, p: x * torch.tensor([length(x), 1, 2, 3])[:, None],
     "peak": lambda x, p: x / x.abs().max(),
@@ -185,7 +193,7 @@ RERUN = {
         x, lambda y: y[..., length(x) // 2 :].mul_(p(4, 1))
     ),
     "a view that is written under": stale_view,
-    "a plain accumulator": lambda x, p: torch.zeros((), dtype=x.dtype).add_(x.sum()),
+    "a view of an accumulator": viewed_accumulator,
     "vmap": lambda x, p: torch.vmap(lambda row: row.mean(-1), 1, 1)(x),
     "a gradient": lambda x, p: torch.func.grad(lambda y: (y / y.norm()).cos().sum())(x),
 }

@@ -74,7 +74,10 @@ def _dispatch(run: Run, call: Call) -> Any:
     if has_plain and (not call.tracked or run.plain.is_laid_out_by(call)):
         return run.plain.call(call)
     if not call.tracked:
-        return call.function(*call.args, **call.kwargs)
+        result = call.function(*call.args, **call.kwargs)
+        if not call.values and type(result) is Tensor:
+            run.made[id(result)] = result
+        return result
     if effects.name in _NEED_THE_TENSOR:
         refuse(f"it calls {effects.name}, which shows the memory of the whole batch")
     if effects.is_collective or effects.sees_whole_batch(call.args, call.kwargs):
@@ -119,6 +122,8 @@ def _sample_by_sample(run: Run, call: Call) -> Any:
     name = call.effects.name
     shared_write = f"{name} writes a sample's own values into a tensor that all share"
     for x in call.written:
+        if type(x) is Tensor and id(x) in run.made and not x.requires_grad:
+            _give_each_a_copy(run, x)
         is_own = type(x) is PerSample and len(set(map(storage_of, x.parts))) == run.samples
         if not is_own and type(x) is not PaddedTensor:
             refuse(shared_write)
@@ -136,6 +141,16 @@ def _sample_by_sample(run: Run, call: Call) -> Any:
     if versions != list(map(torch_internals.version, shared)):
         refuse(shared_write)
     split.write_back()
+    for x in call.written:
+        x._from_sizes = split.from_sizes  # type: ignore[attr-defined]
     result = split.join(results)
     # Python wants a true number from `__int__`.
     return result.value() if type(result) in NUMBERS and name.startswith("__") else result
+
+
+def _give_each_a_copy(run: Run, x: Any) -> None:
+    """As in `total = torch.zeros(4); total += pooled[0]`. Earlier views of it are then stale."""
+    parts = [x.clone() for _ in range(run.samples)]
+    run.aliases.link([x], parts)
+    x._parts, x.source, x.__class__ = parts, None, PerSample
+    run.note_write(x)

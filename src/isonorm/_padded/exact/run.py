@@ -48,6 +48,7 @@ class Run:
         self.irreversible: list[str] = []
         self.notes: list[tuple[nn.Module, str, bool]] = []  # (module, reason, the whole module)
         self.unpadded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.checkpoints: weakref.WeakSet[Any] = weakref.WeakSet()  # known to be followed
         self._sizes: dict[Any, tuple[Dim, tuple[int, ...], Any]] = {}
         self._dims: dict[tuple[int, ...], Dim] = {}

@@ -84,7 +84,9 @@ class Number:
         self.refuse()
 
     def __hash__(self) -> int:  # a cache would keep this batch's values for the next
-        return hash(self.padded) if _is_outside() else self.refuse()
+        if not _is_outside():
+            refuse("it uses a size of the batch as a key, as a cache does")
+        return hash(self.padded)
 
     def __index__(self) -> int:
         return operator.index(self.value())

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from ..context import for_graph
+from ..errors import Refusal
 from ..padding import is_ordinary, is_padded
-from ..registry import Function, rule
+from ..registry import Function, name_of, rule
 from ..tensor import (
     dims_of,
     like,
@@ -20,6 +21,14 @@ from ..tensor import (
     wrap,
     wrap_view,
 )
+
+# The operator, the order in which it wants torch's gates, and its attributes.
+_ONNX: dict[str, tuple[str, list[int], dict[str, Any]]] = {
+    "lstm": ("LSTM", [0, 3, 1, 2], {}),
+    "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+    "rnn_tanh": ("RNN", [0], {}),
+    "rnn_relu": ("RNN", [0], {"activations": ["Relu"]}),
+}
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -93,8 +102,13 @@ def _unpacked(
             source = at(x, backwards) if i % directions else x
             if len(state) == 2:
                 source, own[0] = _holding_the_cell(source, valid, own[0])
-            hx = state if len(state) == 2 else state[0]
-            output, _, *cell = function(source, hx, own, has_biases, 1, 0.0, train, False, False)
+            if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+                output, cell = _onnx_layer(function, source, state, own, has_biases)
+            else:
+                hx = state if len(state) == 2 else state[0]
+                output, _, *cell = function(
+                    source, hx, own, has_biases, 1, 0.0, train, False, False
+                )
             last = torch.where(lengths > 0, at(output, (lengths - 1).clamp(min=0)), state[0])
             finals.append([last, *cell])
             outputs.append(at(output, backwards) if i % directions else output)
@@ -107,3 +121,22 @@ def _holding_the_cell(x: Tensor, valid: Tensor, weight: Tensor) -> tuple[Tensor,
     """One more feature, 1 in the padding, shuts an LSTM's input gate and opens its forget gate."""
     gates = [weight.new_full((weight.shape[0] // 4, 1), value) for value in (-1e4, 1e4, 0, 0)]
     return torch.cat([x, (~valid).to(x.dtype)], 2), torch.cat([weight, torch.cat(gates)], 1)
+
+
+def _onnx_layer(
+    function: Function, x: Tensor, state: list[Tensor], weights: list[Tensor], has_biases: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """ONNX's own operator. The exporter's translation would fix the example's length."""
+    if len(weights) != 2 + 2 * has_biases:
+        raise Refusal("ONNX has no LSTM with proj_size", "Project the output with a linear layer.")
+    name, gates, settings = _ONNX[name_of(function)]
+    w, r, *b = [torch.cat([t.chunk(len(gates))[gate] for gate in gates])[None] for t in weights]
+    hidden = state[0].shape[2]
+    output, *finals = torch.onnx.ops.symbolic_multi_out(
+        name,
+        [x, w, r, torch.cat(b, 1) if b else None, None, *state],
+        {"hidden_size": hidden, **settings},
+        dtypes=[x.dtype] * (1 + len(state)),
+        shapes=[(x.shape[0], 1, x.shape[1], hidden), *[h.shape for h in state]],
+    )
+    return output[:, 0], finals[1:]
