@@ -1,5 +1,9 @@
 """Making batches, taking them apart, and the operations that involve more than one sample."""
 
+import io
+from collections import namedtuple
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -253,3 +257,127 @@ def test_a_statistic_of_an_empty_sample_is_zero():
     x = isonorm.pad([torch.tensor([1.0, 3.0]), torch.ones(0)]).requires_grad_()
     assert [x.mean(1).tolist(), x.var(1).tolist()] == [[2, 0], [2, 0]]
     assert torch.autograd.grad((x.std(1) + x.mean(1)).sum(), x)[0].filled().isfinite().all()
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_a_mask_moves_the_valid_positions_to_the_front(batch_first, dtype):
+    mask = torch.tensor([[0, 0, 1, 1], [1, 0, 1, 0], [1, 1, 1, 0], [0, 0, 0, 0]], dtype=dtype)
+    x = torch.randn(4, 3, 4).masked_fill(mask[:, None] == 0, torch.nan).requires_grad_()
+    given, dims = (
+        (x, {"dim": 2}) if batch_first else (x.permute(2, 1, 0), {"dim": 0, "batch_dim": 2})
+    )
+    batch = isonorm.as_padded(given, mask=mask, **dims)
+    assert batch.shape == given.shape
+    parts = [part if batch_first else part.T for part in batch.unpad()]
+    torch.testing.assert_close(parts, [row[:, own != 0] for row, own in zip(x, mask, strict=True)])
+    assert torch.equal(torch.autograd.grad(batch.sum(), x)[0], mask[:, None].expand_as(x).float())
+
+
+def test_a_mask_with_padding_on_the_right_copies_nothing():
+    x = torch.randn(2, 3)
+    batch = isonorm.as_padded(x, mask=torch.tensor([[1, 1, 0], [1, 0, 0]]), dim=1)
+    assert (batch.data_ptr(), batch.lengths.tolist()) == (x.data_ptr(), [2, 1])
+
+
+def test_dicts_and_tuples_are_batched_field_by_field():
+    pair = namedtuple("pair", "image score")
+    samples = [
+        {
+            "ids": [1, 2],
+            "wave": np.ones((2, 5)),
+            "label": 1,
+            "name": "a",
+            "none": None,
+            "pair": pair(torch.ones(3, 2, 4), 1),
+        },
+        {
+            "label": 0,
+            "ids": [],
+            "wave": np.ones((2, 3)),
+            "name": "b",
+            "none": None,
+            "pair": pair(torch.ones(3, 5, 1), 0.5),
+        },
+    ]
+    batch = isonorm.pad(samples, {"wave": 1, "pair": [(1, 2), 0]})
+    assert (batch["ids"].dtype, batch["ids"].lengths.tolist()) == (torch.int64, [2, 0])
+    assert batch["wave"].lengths.tolist() == [5, 3]
+    assert (type(batch["label"]), batch["label"].tolist()) == (torch.Tensor, [1, 0])
+    assert (batch["name"], batch["none"]) == (["a", "b"], None)
+    assert batch["pair"].image.lengths.tolist() == [[2, 4], [5, 1]]
+    assert batch["pair"].score.tolist() == [1, 0.5]
+    images, labels = isonorm.pad(
+        [(torch.ones(1, 2), torch.tensor(3)), (torch.ones(2, 1), torch.tensor(4))], (0, 1)
+    )
+    assert (images.lengths.tolist(), labels.tolist()) == ([[1, 2], [2, 1]], [3, 4])
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda x: x, lambda x: x.permute(2, 1, 0), lambda x: x.mT, lambda x: x.mT.flatten(0, 1)],
+)
+def test_packed(arrange):
+    samples = [torch.randn(3, n, requires_grad=True) for n in (4, 0, 2)]
+    values, offsets = arrange(isonorm.pad(samples, 1)).packed()
+    assert (offsets.dtype, offsets.tolist()) == (torch.int64, [0, 4, 4, 6])
+    assert type(values) is torch.Tensor
+    assert torch.equal(values, torch.cat(samples, 1).T)
+    assert torch.equal(torch.autograd.grad(values.square().sum(), samples)[2], 2 * samples[2])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: isonorm.as_padded(x, dim=1), ValueError, "got neither"),
+        (lambda x: isonorm.as_padded(x, [1, 1], mask=x, dim=1), ValueError, "got both"),
+        (lambda x: isonorm.as_padded(x, mask=x.T, dim=1), ValueError, r"\(2, 3\): got \(3, 2\)"),
+        (lambda x: isonorm.as_padded(x, mask=x * 2, dim=1), ValueError, "only 1"),
+        (
+            lambda x: isonorm.as_padded(x, mask=x.tolist(), dim=1),
+            TypeError,
+            "mask must be a tensor",
+        ),
+        (lambda x: isonorm.as_padded(x[..., None], mask=x, dim=(1, 2)), ValueError, "one padded"),
+        (
+            lambda x: isonorm.pad([{"a": x}, {"b": x}]),
+            ValueError,
+            r"same fields.*\['b'\] for sample 1",
+        ),
+        (lambda x: isonorm.pad([(x, x), (x,)]), ValueError, "same fields"),
+        (lambda x: isonorm.pad([{"a": x}, x]), ValueError, "Tensor for sample 1"),
+        (lambda x: isonorm.pad([{"a": x}], {"b": 0}), ValueError, r"fields.*got \['b'\]"),
+        (lambda x: isonorm.pad([(x, x)], [0]), ValueError, "an entry for each field"),
+        (
+            lambda x: isonorm.pad([{"a": x}, {"a": x.T}]),
+            ValueError,
+            "in field 'a', samples may differ",
+        ),
+        (
+            lambda x: isonorm.pad([{"a": x}, {"a": None}]),
+            TypeError,
+            "in field 'a', sample 1 must hold",
+        ),
+        (lambda x: isonorm.pad([{"a": [[1], [2, 3]]}]), ValueError, "rectangular"),
+        (lambda x: isonorm.pad([x, x.T], (0, 1)).packed(), ValueError, "one padded dimension"),
+    ],
+)
+def test_bad_masks_and_fields(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(2, 3))
+
+
+def test_a_saved_batch_loads_with_weights_only():
+    batch = isonorm.pad([torch.randn(2, 3, 4), torch.randn(2, 5, 1)], (1, 2)).flatten(2)
+    torch.save(batch, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(loaded.view(2, 2, 5, 4).unpad(), batch.view(2, 2, 5, 4).unpad())
+
+
+def test_masked_statistics_count_no_padding():
+    x = isonorm.as_padded(torch.tensor([[1.0, 3.0, *[torch.nan] * 6]]), [2], dim=1)
+    for name, value in ("mean", 2), ("var", 2), ("std", 2**0.5):
+        for mask in None, torch.ones(1, 8, dtype=torch.bool):
+            assert getattr(torch.masked, name)(x, 1, mask=mask).item() == pytest.approx(value)
+    assert torch.masked.mean(x, 1, mask=x > 2).item() == 3
+    assert torch.masked.mean(x.filled(), 1).item() == 0.5

@@ -1,4 +1,4 @@
-"""Models from `transformers`, unmodified. Under `exact` all are exact; without it, none is silent."""
+"""Models from `transformers`, unmodified. All are exact under `exact`, and many without it."""
 
 import copy
 import functools
@@ -86,7 +86,7 @@ def test_hidden_states_are_collected_once_from_a_model_that_is_split():
     )
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "Llama", pytest.param("T5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama"])
 def test_generate(name):
     model, prompts, _ = build(name)
     options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}

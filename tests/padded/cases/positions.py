@@ -161,6 +161,15 @@ VIEWS = {
         torch.scatter(x, 1, x.topk(2, 1).indices, x.topk(2, 1).values.softmax(1)),
         x.clone().scatter_add_(1, x.argsort(1) // 2, x * p(4, 1)),
     ),
+    "scatter with reduce": lambda x, p: x.detach().scatter(
+        1, x.argsort(1) // 2, 2.0, reduce="multiply"
+    ),
+    "at least": lambda x, p: (torch.atleast_1d(x), *torch.atleast_3d(x[:, 0], x)),
+    "masked": lambda x, p: (
+        torch.masked.mean(x, 2),
+        torch.masked.var(x, 1),
+        torch.masked.std(x, -1, mask=x > -9),
+    ),
     "gather from the start": lambda x, p: (
         x.gather(2, x.argmax(2, True)[:, :2]),
         x.gather(1, torch.ones(len(x), 2, 1).long()),

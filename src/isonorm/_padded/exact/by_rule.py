@@ -12,7 +12,7 @@ from ..errors import Refusal
 from ..registry import RULES, TRACKED_RULES, key_of, parameters_of
 from ..rules import attention, elementwise, indexing, metadata, norms, products, writing
 from ..rules.common import axes
-from ..tensor import PaddedTensor
+from ..tensor import PaddedTensor, wrap
 from . import sized
 from .aliases import storage_of
 from .calls import Call, Effects, names
@@ -56,6 +56,8 @@ def compute(run: Run, call: Call) -> Any:
         args = (args[0], mapped(lambda x: _as_every_sample(run, x), args[1]), *args[2:])
     if PerSample in kinds:
         args, kwargs = _as_batches(run, rule, args, kwargs)
+    if rule in _BROADCASTING and len(call.values) > 1 and not has_sizes and not _writes_sizes(call):
+        args, kwargs = _lined_up(run, args, kwargs)
     if function in sized.FOLLOWERS and (has_sizes or function in sized.ALWAYS):
         result = sized.FOLLOWERS[function](run, function, *args, **kwargs)
     elif has_sizes:
@@ -74,6 +76,7 @@ def compute(run: Run, call: Call) -> Any:
     if not results and not isinstance(result, str | None) and rule is not metadata.untouched:
         raise Refusal(f"{effects.name} gives one answer for all samples")
     from_sizes = all(getattr(x, "_from_sizes", True) for x in call.tracked)
+    from_sizes = from_sizes and not any(map(run.plain.holds, call.values))
     for x in (*results, *call.written):
         if type(x) is PaddedTensor and x._padding.samples == run.samples:
             if from_sizes or x._from_sizes:
@@ -88,6 +91,10 @@ def compute(run: Run, call: Call) -> Any:
     if rule is metadata.cast and run.plain.holds(args[0]):
         run.plain.admit(result)
     return result
+
+
+def _writes_sizes(call: Call) -> bool:
+    return any(getattr(x, "_from_sizes", False) for x in call.written)
 
 
 def _may_be_plain(rule: Any, args: Any) -> bool:
@@ -127,6 +134,38 @@ def _as_batches(run: Run, rule: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return run.as_batch(x, padding, rank)
 
     return mapped(batch, args), mapped(batch, kwargs)
+
+
+def _lined_up(run: Run, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """What comes from sizes has its batch in any dimension of size 1: move it to its partner's."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if not any(type(x) is PaddedTensor and x._from_sizes for x in tensors):
+        return args, kwargs
+    with torch_internals.subclasses_ignored():
+        places = [_batch_place(run, x) for x in tensors if not getattr(x, "_from_sizes", False)]
+        place = next((place for place in places if place is not None), None)
+
+        def moved(x: Any) -> Any:
+            if type(x) is not PaddedTensor or not x._from_sizes:
+                return x
+            own = _batch_place(run, x)
+            if place is None or own is None or own == place:
+                return x
+            added = max(-place - x.dim(), 0)
+            view, dims = x[(None,) * added], [*[()] * added, *x._padding.dims]
+            if len(dims[own]) > 1 or dims[place] or view.shape[place] != 1:
+                raise Refusal("its operands have the batch in different dimensions")
+            dims[own], dims[place] = (), dims[own]
+            return wrap(view.transpose(own, place), dims)
+
+        return mapped(moved, args), mapped(moved, kwargs)
+
+
+def _batch_place(run: Run, x: Tensor) -> int | None:
+    """Counted from the right."""
+    if type(x) is PaddedTensor:
+        return None if x._padding.batch_dim is None else x._padding.batch_dim - x.dim()
+    return -x.dim() if run.plain.holds(x) and x.shape[:1] == (run.samples,) else None
 
 
 def _require_no_views(results: list[Any], tracked: list[Any]) -> None:

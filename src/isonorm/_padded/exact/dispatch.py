@@ -33,6 +33,7 @@ _NEED_THE_TENSOR = names("""
     stride storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter data_ptr
     untyped_storage storage set_ detach_ register_post_accumulate_grad_hook __dlpack__
 """)
+_FACTORIES = names("tensor zeros ones empty full zeros_like ones_like empty_like full_like clone")
 _NEED_THE_NODE = names("register_hook retain_grad requires_grad_ requires_grad grad data")
 
 
@@ -75,7 +76,7 @@ def _dispatch(run: Run, call: Call) -> Any:
         return run.plain.call(call)
     if not call.tracked:
         result = call.function(*call.args, **call.kwargs)
-        if not call.values and type(result) is Tensor:
+        if type(result) is Tensor and call.effects.name in _FACTORIES:
             run.made[id(result)] = result
         return result
     if effects.name in _NEED_THE_TENSOR:
