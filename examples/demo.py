@@ -64,20 +64,25 @@ def compare_layers(names, clips):
         print("".join(map(str.ljust, row, widths)).rstrip())
 
 
+class MeanOverTime(nn.Module):
+    def forward(self, x):
+        return x.sum(-1) / x.shape[-1]
+
+
 def compare_models(clips):
-    """A model that knows nothing of padding, given a plain batch and then a PaddedTensor."""
+    """A model that knows nothing of padding, on a plain batch and then under `exact`."""
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv1d(BANDS, 64, 5, stride=2, padding=2),
         nn.GroupNorm(8, 64),
         nn.GELU(),
         nn.Conv1d(64, 32, 3, padding=1),
-        nn.AdaptiveAvgPool1d(1),
+        MeanOverTime(),
     )
     print("\nAn unmodified model on the plain padded batch, as isonorm.check sees it:\n")
     print(isonorm.check(model, clips, dim=1, run=lambda model, batch: model(batch.filled())))
-    print("\nThe same model on isonorm.pad(clips, dim=1):\n")
-    print(isonorm.check(model, clips, dim=1))
+    print("\nisonorm.exact(model) on isonorm.pad(clips, dim=1):\n")
+    print(isonorm.check(isonorm.exact(model), clips, dim=1))
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Transcribe clips with pretrained wav2vec2: one by one, as a stock batch, and as a PaddedTensor.
+"""Transcribe clips with pretrained wav2vec2: one by one, as a stock batch, and under exact.
 
     python examples/transcribe.py [--pad-to SECONDS] [FILE ...]
 
@@ -58,7 +58,7 @@ def main():
     waves = [load(path) for path in options.files]
     processor = AutoProcessor.from_pretrained(options.model)
     clips = [standardized(wave, processor) for wave in waves]
-    model = AutoModelForCTC.from_pretrained(options.model).eval()
+    model = isonorm.exact(AutoModelForCTC.from_pretrained(options.model).eval())
     results = logits_by_method(model, padded(clips, options.pad_to))
 
     for n, path in enumerate(options.files):

@@ -256,8 +256,18 @@ def test_the_mask_and_the_lengths_of_the_batch_are_recognized():
         lambda x: model(x, x.mask[:, 0].long(), lengths=x.lengths), clips(), (1,), [], alone=alone
     )
     batch = isonorm.pad(clips(), 1)
-    with pytest.raises(ValueError, match=r"must line up.*as_padded\(mask, mask=mask"):
-        model(batch, batch.mask[:, 0].flip(1), batch.lengths)
+    assert torch.equal(
+        model(batch, batch.mask[:, 0].flip(1), batch.lengths),
+        model(batch, batch.mask[:, 0], batch.lengths),
+    )
+
+
+def test_a_plain_argument_that_was_padded_on_the_left_raises():
+    ids = torch.tensor([[0, 0, 5], [7, 8, 9]])
+    model, batch = isonorm.exact(Call(torch.add)), isonorm.as_padded(ids, mask=ids != 0, dim=1)
+    assert torch.equal(model(batch, torch.ones_like(ids)), batch + 1)
+    with pytest.raises(ValueError, match=r"must line up.*same mask"):
+        model(batch, ids)
 
 
 def test_only_modules_are_taken():

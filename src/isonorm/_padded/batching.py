@@ -109,6 +109,7 @@ def as_padded(
             f"the batch dimension cannot be padded: got dim={dim} and batch_dim={batch_dim}. "
             "Here dim counts on the batched tensor, so (N, T) data has dim=1."
         )
+    given = tensor
     if mask is not None:
         tensor, lengths = _valid_first(tensor, mask, dims, batch)
     assert lengths is not None
@@ -118,7 +119,19 @@ def as_padded(
             f"lengths must have an entry per sample: got {lengths.shape[0]} for batch_dim="
             f"{batch_dim} of shape {tuple(tensor.shape)}."
         )
-    return _marked(tensor.view_as(tensor), lengths, dims, batch)
+    result = _marked(tensor.view_as(tensor), lengths, dims, batch)
+    if mask is not None and values_at_hand(mask) and tensor is not given:
+        note_moved(result._padding.lengths_along(dims[0]))
+    return result
+
+
+def note_moved(lengths: Tensor) -> None:
+    """Plain tensors that came with this batch no longer line up with it."""
+    vars(lengths)["_were_moved"] = True
+
+
+def were_moved(lengths: Tensor) -> bool:
+    return "_were_moved" in vars(lengths)
 
 
 def _valid_first(

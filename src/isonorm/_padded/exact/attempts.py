@@ -49,7 +49,9 @@ def batches_in(args: Any, kwargs: dict[str, Any], deep: bool) -> list[PaddedTens
     values = leaves((*args, *kwargs.values()))
     objects = [x for x in values if not isinstance(x, torch.Tensor | nn.Module)] if deep else []
     return [
-        x for x in (*values, *(reachable(objects)[1] if objects else ())) if type(x) is PaddedTensor
+        x
+        for x in (*values, *(reachable(objects)[1] if objects else ()))
+        if type(x) is PaddedTensor and x._padding.samples
     ]
 
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 
+from ..batching import note_moved, were_moved
 from ..containers import contents, reachable
 from ..padding import Factor
-from ..tensor import PaddedTensor, follow_custom_functions, wrap_view
+from ..tensor import PaddedTensor, follow_custom_functions, wrap, wrap_view
 from .per_sample import TRACKED, PerSample, parts_of, stacked
 from .run import Run
 from .sizes import NUMBERS, PlainSize, refuse
@@ -35,6 +36,7 @@ def admitted(
             if type(x) is not nn.Parameter:
                 run.recall(x)
         arguments = mapped(adopted, arguments, mutable=False)
+        _require_lined_up(batches, arguments)
         containers, tensors = reachable(arguments)
         for value in (*arguments, *containers, *tensors):
             run.track(value)
@@ -59,12 +61,26 @@ def _twin(x: Tensor, batch: PaddedTensor) -> Tensor | None:
     if (x == valid).all() or (x.dtype == torch.bool and (x != valid).all()):
         return wrap_view(x, [samples, dim])
     if ((x == 0) | (x == 1)).all() and torch.equal((x == 1).sum(1), lengths):
-        raise ArgumentError(
-            "a plain mask must line up with the batch, whose valid positions come first: got one "
-            "with padding on the left or in holes. Pass as_padded(mask, mask=mask, dim=1), or "
-            "leave the mask out."
-        )
+        note_moved(dim[0].lengths)  # it is the same mask, with its padding on the left or in holes
+        return wrap(valid.to(x.dtype), [samples, dim])
     return None
+
+
+def _require_lined_up(batches: list[PaddedTensor], arguments: Any) -> None:
+    dims = [batch._padding.dims[d] for batch in batches for d in batch._padding.padded]
+    shapes = {
+        (len(f.lengths), f.size)
+        for dim in dims
+        for f in dim
+        if f.lengths is not None and were_moved(f.lengths)
+    }
+    for x in leaves(arguments) if shapes else ():
+        if type(x) is Tensor and x.shape[:2] in shapes and (x != x[:, :1]).any():
+            raise ArgumentError(
+                "a plain argument must line up with the batch, whose valid positions have moved to "
+                f"the front: got one of shape {tuple(x.shape)}. Wrap it with the same mask, as "
+                "as_padded(tensor, mask=mask, dim=1)."
+            )
 
 
 def returned(run: Run, output: Any) -> Any:

@@ -9,9 +9,8 @@ from isonorm._core import torch_internals
 
 from ..context import switched
 from ..errors import Refusal
-from ..registry import RULES, TRACKED_RULES, key_of, parameters_of
+from ..registry import RULES, TRACKED_RULES, key_of
 from ..rules import attention, elementwise, indexing, metadata, norms, products, writing
-from ..rules.common import axes
 from ..tensor import PaddedTensor, wrap
 from . import sized
 from .aliases import storage_of
@@ -19,6 +18,7 @@ from .calls import Call, Effects, names
 from .per_sample import PerSample
 from .run import Run
 from .sizes import NUMBERS
+from .statistics import require_as_alone
 from .trees import leaves, mapped
 
 _BROADCASTING = (elementwise.elementwise, products.matmul, attention.attention)
@@ -40,8 +40,10 @@ def is_worth_trying(call: Call) -> bool:
     return PaddedTensor in kinds or (nn.Parameter in kinds and type(call.values[0]) is PerSample)
 
 
-def is_notable(call: Call) -> bool:
-    """Whether a call that runs for each sample is more than a use of sizes."""
+def is_notable(call: Call, reason: str) -> bool:
+    """Whether a call that runs for each sample is more than a use of sizes or of all values."""
+    if reason.endswith("the batch dimension"):
+        return False
     if call.effects.name in _FOLLOWED or any(type(x) is not PaddedTensor for x in call.tracked):
         return False
     return any(x._padding.padded and not x._from_sizes for x in call.tracked)
@@ -69,7 +71,7 @@ def compute(run: Run, call: Call) -> Any:
             result = function(*args, **kwargs)
     else:
         if rule is not None and rule.__module__ == norms.__name__:
-            _require_statistics_apart(rule, effects, args, kwargs)
+            require_as_alone(run, rule, effects, args, kwargs)
         result = PaddedTensor.__torch_function__(function, (), args, kwargs)
 
     results = [result] if isinstance(result, Tensor) else leaves([result])
@@ -77,12 +79,12 @@ def compute(run: Run, call: Call) -> Any:
         raise Refusal(f"{effects.name} gives one answer for all samples")
     from_sizes = all(getattr(x, "_from_sizes", True) for x in call.tracked)
     from_sizes = from_sizes and not any(map(run.plain.holds, call.values))
-    for x in (*results, *call.written):
+    for x in (*results, *(() if effects.is_norm else call.written)):
         if type(x) is PaddedTensor and x._padding.samples == run.samples:
             if from_sizes or x._from_sizes:
                 x._from_sizes = from_sizes
             run.track(x)
-        elif isinstance(x, Tensor) and not effects.is_norm and not _may_be_plain(rule, args):
+        elif isinstance(x, Tensor) and not _may_be_plain(rule, args):
             raise Refusal(f"{effects.name} works along the batch dimension")
     if PerSample in kinds:
         _require_no_views(results, call.tracked)
@@ -190,25 +192,3 @@ def _link_copies(run: Run, effects: Effects, args: Any, results: list[Any]) -> N
             is_view = batch is not None and x.narrow(batch, 0, 1).is_contiguous()
     if is_view:
         run.aliases.link([x], results)
-
-
-def _require_statistics_apart(rule: Any, effects: Effects, args: Any, kwargs: Any) -> None:
-    """The rules of the norms let a statistic take in the whole batch."""
-    names = effects.parameters or parameters_of(rule)[1:]
-    named = dict(zip(names, args, strict=False)) | kwargs
-    x = args[0] if args else named["input"]
-    if type(x) is not PaddedTensor or x._padding.samples == 1 or effects.is_batch_norm:
-        return
-    rank, dim = len(x._padding.dims), named.get("dim", named.get("axis"))
-    if "normalized_shape" in named:
-        shape = named["normalized_shape"]
-        count = 1 if isinstance(shape, int) else len(shape)
-        first = rank - count if dim is None else dim % rank
-        over = list(range(first, first + count))
-        x._padding.require_ordinary(*over)  # a constant shape does not fit every sample
-    elif "soft" in effects.name:
-        over = axes((0 if rank in (1, 3) else 1) if dim is None else dim, rank)
-    else:
-        over = axes(dim, rank) if effects.name == "normalize" else list(range(1, rank))
-    if x._padding.batch_dim in over:
-        raise Refusal("its statistic takes in the batch dimension")

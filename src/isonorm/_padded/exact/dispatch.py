@@ -101,7 +101,7 @@ def _dispatch(run: Run, call: Call) -> Any:
         run.plain.require_consistent()
     elif key_of(call.function) not in RULES:
         reason = f"cannot follow the padding through {effects.name}: it has no rule"
-    if reason and by_rule.is_notable(call):
+    if reason and by_rule.is_notable(call, reason):
         run.note(reason)
     return _sample_by_sample(run, call)
 

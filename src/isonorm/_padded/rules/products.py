@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import Refusal
 from ..padding import Dim, has_batch, is_ordinary, is_padded
-from ..registry import Function, rule
+from ..registry import Function, name_of, rule
 from ..tensor import (
     dims_of,
     filled,
@@ -104,6 +104,8 @@ def reflected_matmul(function: Function, input: Tensor, other: Tensor) -> Tensor
 def add_product(
     function: Function, input: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
+    if not a.dim() == b.dim() == (2 if name_of(function) == "addmm" else 3) >= input.dim():
+        return function(input, a, b)  # torch's error
     product = matmul(torch.matmul, a, b)
     product = product if alpha == 1 else elementwise(torch.mul, product, alpha)
     if beta == 0:  # torch then ignores what the input holds
