@@ -13,7 +13,7 @@ from ..registry import Function, name_of
 from .per_sample import TRACKED
 from .trees import leaves, mapped
 
-_RUNNING = ("running_mean", "running_var", "batches")
+_RUNNING = ("running_mean", "running_var", "mean", "var", "batches")
 _IN_PLACE_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITERS = {"__setitem__", *[f"__i{name}__" for name in _IN_PLACE_OPERATORS.split()]}
 _KEEP_VALUES = ("requires_grad_", "share_memory_")
@@ -33,7 +33,7 @@ class Effects:
             self.parameters = ()
         self.is_batch_norm = "batch_norm" in name
         self.is_norm = self.is_batch_norm or "instance_norm" in name
-        if self.is_norm and "running_mean" not in self.parameters:
+        if self.is_norm and not {"training", "use_input_stats"} & {*self.parameters}:
             self.parameters = _NATIVE_NORM
         self.is_loss = getattr(F, name, None) is function and "reduction" in self.parameters
         self.is_collective = home.startswith(("torch.distributed", "isonorm.distributed"))
@@ -60,14 +60,16 @@ class Effects:
         targets = [kwargs.get("out"), *[named.get(name) for name in self.mutated]]
         if self.in_place or named.get("inplace"):
             targets.append(args[0] if args else next(iter(kwargs.values())))
-        if self.is_norm and named.get("training", named.get("use_input_stats", False)):
+        tracks = named.get("training", named.get("use_input_stats")) if self.is_norm else False
+        if not isinstance(tracks, Tensor) and tracks:
             targets += [named.get(name) for name in _RUNNING]
         return [x for x in leaves(targets) if isinstance(x, Tensor)]
 
     def sees_whole_batch(self, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether it is one of the few whose result for a sample depends on the others."""
         if self.is_batch_norm:
-            return bool(self.named(args, kwargs).get("training", self.is_collective))
+            training = self.named(args, kwargs).get("training")
+            return not isinstance(training, Tensor) and bool(training)
         if self.is_loss:
             named = self.named(args, kwargs)
             return named.get("reduction", "mean") != "none" and named.get("reduce") is not False

@@ -28,11 +28,21 @@ def compute(run: Run, call: Call) -> Any:
         result = _loss(run, call)
     elif key_of(call.function) in RULES:
         run.track(result := call.with_each(_as_batch(run, call)))
+    elif call.effects.is_collective and all(_is_rows(run, x) for x in call.tracked):
+        with switched(run=None):  # as a sharded head takes pooled features
+            result = call.with_each(
+                lambda x: x.as_subclass(Tensor) if type(x) is PaddedTensor else x
+            )
+        run.plain.admit(result)
     else:
         refuse(f"it calls {name}, which sees the whole batch and has no rule")
     if call.effects.is_loss:
         run.plain.admit(result)
     return result
+
+
+def _is_rows(run: Run, x: Any) -> bool:
+    return type(x) is PaddedTensor and not x._padding.padded and x._padding.dims[0] == run.batch
 
 
 def _as_batch(run: Run, call: Call) -> Callable[[Any], Any]:
