@@ -270,6 +270,12 @@ def test_a_plain_argument_that_was_padded_on_the_left_raises():
         model(batch, ids)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_submodule_runs_for_each_sample():
+    model = isonorm.exact(nn.Sequential(torch.jit.script(nn.Softmax(-1))))
+    assert_matches_unpadded(model, clips(), (1,), [])
+
+
 def test_only_modules_are_taken():
     with pytest.raises(TypeError, match=r"must be an nn\.Module: got function"):
         isonorm.exact(lambda x: x)

@@ -382,6 +382,7 @@ def test_autocast():
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks(rank, size):
     from torch.distributed.device_mesh import init_device_mesh

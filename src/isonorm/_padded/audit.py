@@ -1,6 +1,7 @@
 """Compare a batched run with unpadded runs, module by module."""
 
 import contextlib
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -153,7 +154,7 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
         with switched(run=None):
             tree = tree_of(value)
             return copied(
-                list(leaves(tree))[:1] if first else tree
+                [*itertools.islice(leaves(tree), 1)] if first else tree
             )  # a later layer may work in place
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:

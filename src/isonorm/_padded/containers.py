@@ -35,7 +35,7 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
         if id(value) in seen:
             continue
         seen.add(id(value))
-        kind = type(value)
+        kind: Any = type(value)
         inside: Iterable[Any] = ()
         if issubclass(kind, Tensor):
             tensors.append(value)
@@ -127,11 +127,8 @@ def contents(container: Any) -> Any:
         return [container.bit_generator.state]
     if isinstance(container, np.random.RandomState):
         return [container.get_state(legacy=False)]
-    return {
-        s: s.__get__(container)
-        for s in _slots_of(type(container))
-        if hasattr(container, s.__name__)
-    }
+    kind: Any = type(container)
+    return {s: s.__get__(container) for s in _slots_of(kind) if hasattr(container, s.__name__)}
 
 
 def put(container: Any, new: Any) -> None:
@@ -145,7 +142,7 @@ def put(container: Any, new: Any) -> None:
     elif isinstance(container, list | deque | set):
         base = next(kind for kind in (list, deque, set) if isinstance(container, kind))
         base.clear(container)
-        (set.update if base is set else base.extend)(container, new)
+        getattr(base, "update" if base is set else "extend")(container, new)
     elif isinstance(container, np.ndarray):
         container[...] = np.frombuffer(new[0], container.dtype).reshape(container.shape)
     elif isinstance(container, torch.Generator):

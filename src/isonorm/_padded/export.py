@@ -156,7 +156,8 @@ class _Trial:
         self, shape: tuple[int, ...], dims: list[int], dtype: torch.dtype, device: torch.device
     ) -> list[Tensor]:
         """From the example's size down to the least that the model takes, odd and even."""
-        generator, samples = torch.Generator().manual_seed(0), {}
+        generator = torch.Generator().manual_seed(0)
+        samples: dict[tuple[int, ...], Tensor] = {}
         for divisor, less in (1, 0), (1, 1), (1.5, 0), (2, 0), (2, 1), (4, 0), (16, 1), (64, 0):
             sizes = [
                 max(int(n / divisor) - less, 2) if d in dims else n for d, n in enumerate(shape)

@@ -105,6 +105,7 @@ FOLLOWED = {
         x.mean(-1, True).expand(-1, -1, length(x)).sum(-1)
     ),
     "a table of positions": lambda x, p: x + p(4, 64)[:, : length(x)] + p(4, 64)[:, -length(x) :],
+    "a table with a batch of one": lambda x, p: x + p(1, 4, 64)[:, :, 1 : length(x) + 1].flip(2),
     "an embedding of positions": lambda x, p: (
         frames(x) + p.module(nn.Embedding, 64, 4)(steps(x).long())
     ),
@@ -193,6 +194,9 @@ RERUN = {
         x, lambda y: y[..., length(x) // 2 :].mul_(p(4, 1))
     ),
     "a view that is written under": stale_view,
+    "a write into a slice of a table": lambda x, p: after(
+        p(1, 4, 64), lambda y: y[..., : length(x)].mul_(x)
+    ),
     "a view of an accumulator": viewed_accumulator,
     "vmap": lambda x, p: torch.vmap(lambda row: row.mean(-1), 1, 1)(x),
     "a gradient": lambda x, p: torch.func.grad(lambda y: (y / y.norm()).cos().sum())(x),

@@ -71,9 +71,9 @@ def undo_exact(model: nn.Module) -> None:
 
 
 def _may_need_rerun(module: nn.Module) -> bool:
-    forward = type(module).forward
     if isinstance(module, torch.jit.ScriptModule):
         return False
+    forward = type(module).forward
     if "forward" in vars(module):
         return True
     is_simple = str(getattr(forward, "__module__", "")).startswith(_SIMPLE)

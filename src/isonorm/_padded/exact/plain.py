@@ -51,7 +51,7 @@ class PlainArguments:
         if isinstance(value, Tensor):
             if type(value) is Tensor and any(map(self.may_vary, value.shape, range(value.dim()))):
                 self.admit(value)
-        elif isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+        elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             found = leaves([value])
             is_plain = not any(type(x) in TRACKED for x in found)
             if self.samples > 1 and len(value) == self.samples and is_plain:

@@ -1,6 +1,7 @@
 """Questions about a tensor, answered as each sample alone would have them answered."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ _SIZES = ASKED - {*_SAME_FOR_ALL, *_RANK}
 def answer(run: Run, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     x = args[0]
     kind = type(x)
+    shape: Sequence[Any]
     if kind is not PaddedTensor and kind is not PerSample:
         if function not in _SIZES or not run.plain.holds(x):
             return function(*args, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 from isonorm._core import torch_internals
 
 from ..errors import Refusal
-from ..padding import Dim, Factor, has_batch, is_ordinary
+from ..padding import Dim, Factor, has_batch
 from ..registry import Function, name_of, named
 from ..rules.common import listed
 from ..tensor import PaddedTensor, dims_of, is_sealed, plain, wrap
@@ -151,13 +151,21 @@ def _arithmetic(run: Run, function: Function, input: Any, other: Any) -> Tensor:
     return _by_rule(function, input, wrap(table, dims))
 
 
+def _for_every_sample(run: Run, x: Tensor) -> Tensor:
+    """A table that all samples share, as a batch."""
+    if x.shape[:1] != (1,) or run.samples == 1 or run.plain.holds(x):
+        raise Refusal("it has no batch dimension")
+    return wrap(x.expand(run.samples, *x.shape[1:]), [run.batch, *[()] * (x.dim() - 1)])
+
+
 @_follows("__getitem__")
 def _slice(run: Run, function: Function, input: Any, index: Any) -> Tensor:
     """`x[:, :T - 2]` is a view with other lengths."""
     items = list(index) if type(index) is tuple else [index]
-    if type(input) is not PaddedTensor or not all(type(i) is slice or i is ... for i in items):
+    if not all(type(i) is slice or i is ... for i in items):
         raise Refusal("a size is its index")
-    x, rank = input, len(input._padding.dims)
+    x: Any = input if type(input) is PaddedTensor else _for_every_sample(run, input)
+    rank = len(x._padding.dims)
     ellipsis = next((n for n, item in enumerate(items) if item is ...), len(items))
     for n, item in enumerate(items):
         if item is ... or type(item.stop) is not Size:
@@ -165,7 +173,7 @@ def _slice(run: Run, function: Function, input: Any, index: Any) -> Tensor:
         d = n if n < ellipsis else rank - len(items) + n
         with torch_internals.subclasses_ignored():
             dims = dims_of(x)
-            if not is_ordinary(dims[d]):
+            if dims[d]:
                 x._padding.lengths_along(d)
             sizes = run.counts_of(dims[d] or (Factor(x.shape[d]),))
             stops = zip(sizes, item.stop.each, strict=True)

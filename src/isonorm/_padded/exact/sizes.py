@@ -101,10 +101,10 @@ class Number:
         return np.array(self.value(), dtype)
 
     def __bool__(self) -> bool:
-        return self != 0
+        return _computed(operator.ne, self, 0)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
@@ -118,11 +118,11 @@ class Number:
 
 class Size(Number, torch.SymInt):
     # `isinstance(size, int)` then takes the branch that a sample alone takes.
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
 
 
 class Ratio(Number, torch.SymFloat):
-    __class__ = property(lambda self: float)  # type: ignore[assignment]
+    __class__ = property(lambda self: float)
 
 
 NUMBERS = (Size, Ratio)

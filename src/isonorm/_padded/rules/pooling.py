@@ -58,7 +58,8 @@ def max_pool(
     source = filled(input, lowest(input.dtype))
     if k == 1 and not return_indices and for_graph():  # torch's own would fix the length
         planar = [(unit, *repeated(s, 1)) for unit, s in zip((1, 1, 0, 1), settings, strict=False)]
-        result = torch.max_pool2d(source.unsqueeze(-2), *planar, ceil_mode).squeeze(-2)
+        pool: Function = torch.max_pool2d
+        result = pool(source.unsqueeze(-2), *planar, ceil_mode).squeeze(-2)
     else:
         result = function(source, *settings)
     if not isinstance(result, Tensor) and any(d > -k for d in lengths):
