@@ -133,6 +133,8 @@ def test_a_write_that_cannot_be_undone_raises():
     x = poisoned(clips(), (1,))[1] * 2
     with pytest.raises(PaddingError, match="cannot be undone"):
         isonorm.exact(Call(lambda x: x.mul_(2) * count(x)))(x)
+    with pytest.raises(IndexError):
+        isonorm.exact(Call(lambda x: x.mul_(2)[:, 4]))(x)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,8 @@ def run_model(
                 output = _finished(run, root, output, state)
         except _Restart as restart:
             obstacle = state.obstacle() or (run.irreversible and f"{run.irreversible[0]} has run")
+            if obstacle and not isinstance(restart.cause, PaddingError):
+                raise restart.cause from restart.cause.__cause__  # most likely the model's own
             if obstacle:
                 restart.method.reasons[restart.method.module.training] = restart.reason
                 why = f"its first try cannot be undone, since {obstacle}"
