@@ -31,7 +31,7 @@ def require_as_alone(run: Run, rule: Any, effects: Effects, args: Any, kwargs: A
     elif "soft" in effects.name:
         over = axes((0 if rank in (1, 3) else 1) if dim is None else dim, rank)
         if rule is norms.torch_softmax:
-            _require_no_empty_row(x, over[0])
+            _require_no_empty_row(x, over[0], torch.inf if "min" in effects.name else -torch.inf)
     elif effects.name == "normalize":
         over = axes(dim, rank)
     else:
@@ -43,10 +43,10 @@ def require_as_alone(run: Run, rule: Any, effects: Effects, args: Any, kwargs: A
         raise Refusal("its statistic takes in the batch dimension")
 
 
-def _require_no_empty_row(x: PaddedTensor, d: int) -> None:
+def _require_no_empty_row(x: PaddedTensor, d: int, hidden: float) -> None:
     """Of a row of -inf, torch's softmax is NaN and ours is 0. No GPU should wait to find one."""
     with torch_internals.subclasses_ignored(), torch.no_grad():
-        if x.is_cpu and x.numel() and x.select(d, 0).isneginf().any():
-            is_empty = filled(x, -torch.inf).amax(d).isneginf() & mask_of(x).any(d)
+        if x.is_cpu and x.numel() and (x.select(d, 0) == hidden).any():
+            is_empty = (filled(x, hidden) == hidden).all(d) & mask_of(x).any(d)
             if is_empty.any():
-                raise Refusal("a whole row of it is -inf")
+                raise Refusal("a whole row of it is infinite")
