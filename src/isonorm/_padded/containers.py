@@ -28,7 +28,9 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
 
     `ambient` adds what is not a sample's own: random generators, and what hooks can reach.
     """
-    containers, tensors, seen = [], [], set()
+    containers: list[Any] = []
+    tensors: list[Tensor] = []
+    seen: set[int] = set()
     pending = [(root, 0) for root in roots]
     while pending:
         value, depth = pending.pop()
@@ -47,7 +49,11 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
             for table in own["_parameters"], own["_buffers"]:
                 if table and type(table) is dict:
                     containers.append(table)
-                    inside += table.values()
+                    found = [
+                        x for x in table.values() if isinstance(x, Tensor) and id(x) not in seen
+                    ]
+                    seen.update(map(id, found))
+                    tensors += found
             for name in _HOOKS if ambient else ():
                 for hook in own[name].values():
                     inside += [hook, *_held_by(hook)]

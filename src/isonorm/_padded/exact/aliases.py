@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
@@ -20,10 +19,10 @@ from .sizes import refuse
 def storage_of(tensor: Tensor) -> Any:
     """An object that all views of this memory share. What has no plain memory is its own."""
     with torch_internals.overrides_ignored():
-        is_dense = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
-        if is_dense and torch_internals.has_own_memory(tensor):
+        try:
             return tensor.untyped_storage()
-    return _Opaque()
+        except (NotImplementedError, RuntimeError):  # sparse, or wrapped by a transform
+            return _Opaque()
 
 
 class _Opaque:

@@ -15,6 +15,7 @@ from .common import (
     lowest,
     positions,
     repeated,
+    require_longer,
     resized,
     sample_by_sample,
 )
@@ -81,6 +82,8 @@ def average_pool(
     k, stride = spatial_rank(function), stride or kernel_size
     windows = _pooling_windows(input, k, kernel_size, stride, padding, 1, ceil_mode)
     lengths = spatial_lengths(input, k)
+    for d, length in lengths.items() if k == 3 and under_exact() else ():
+        require_longer(length, length >= windows[d].size, "one window")  # whatever its border
     override = [] if divisor_override is None else [divisor_override]
     settings = kernel_size, stride, padding, ceil_mode, count_include_pad, *override
     result = function(sealed(input), *settings)
