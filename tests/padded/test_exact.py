@@ -72,12 +72,12 @@ def test_every_rule_still_holds(name):
 
 
 def test_an_operation_without_a_rule_is_named():
-    model = nn.Sequential(Call(torch.fft.hfft), Call(lambda x: x.flipud(), nn.Identity()))
+    model = nn.Sequential(Call(torch.fft.ihfft), Call(lambda x: x.flipud(), nn.Identity()))
     assert isonorm.check(model[:0].append(nn.Tanh()), clips(), 1).per_sample == {}
     report = isonorm.check(isonorm.exact(model), clips(), 1)
     assert report.ok
     assert list(report.per_sample) == ["0"]
-    assert "fft_hfft" in report.per_sample["0"]
+    assert "fft_ihfft" in report.per_sample["0"]
     assert "One operation sample by sample in 1: cannot follow the padding through flipud" in str(
         report
     )

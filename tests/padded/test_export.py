@@ -109,7 +109,7 @@ def test_the_graph_equals_the_unpadded_runs(name, route):
     [
         (lambda x: x / len(range(x.shape[-1])), "must run sample by sample"),
         (lambda x: x * 2 if x.shape[-1] > 5 else x, "must run sample by sample"),
-        (torch.fft.hfft, "must run sample by sample"),
+        (torch.fft.ihfft, "must run sample by sample"),
         (lambda x: x.sort().values, "sample by sample"),
         (lambda x: F.pad(x, (0, -x.shape[-1] % 4)), "own size"),
         (lambda x: x / x.abs().max(), "mixes the samples"),

@@ -57,6 +57,7 @@ def test_caught_by_check(name):
 
 # Most of their parameters are in a module that branches on a size, or reads one as a number.
 MOSTLY_SPLIT = {"SEW", "SEW-D", "MobileNetV2, TensorFlow padding", "MobileViT", "Swin", "Swin v2"}
+MOSTLY_SPLIT |= {"Mamba"}  # its scan is a Python loop over time
 QUICK = {"SEW", "Parakeet encoder", "DINOv2", "Swin", "BERT", "Llama", "T5", "DETR"}
 
 
