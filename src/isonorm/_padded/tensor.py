@@ -50,6 +50,8 @@ class PaddedTensor(Tensor):
     [tensor([[1.5000, 3.5000]]), tensor([[6.]])]
     >>> batch.mean(dim=(1, 2))
     tensor([2.5000, 6.0000])
+    >>> pooled.packed()[1]
+    tensor([0, 2, 3])
     """
 
     __module__ = "isonorm"
@@ -92,15 +94,10 @@ class PaddedTensor(Tensor):
 
     @on_whole_batch
     def packed(self) -> tuple[Tensor, Tensor]:
-        """The valid positions of all samples, one after the other, and where each sample starts.
+        """`(values, offsets)`: the valid positions of all samples, and where each sample starts.
 
-        Returns:
-            `values`, (total, *the other dimensions), and int64 `offsets`, (N + 1,), on the device
-            of the lengths. There must be one padded dimension.
-
-        >>> import isonorm, torch
-        >>> isonorm.pad([torch.tensor([1, 2, 3]), torch.tensor([4])]).packed()
-        (tensor([1, 2, 3, 4]), tensor([0, 3, 4]))
+        There must be one padded dimension. `values` is (total, *the other dimensions), and
+        `offsets` is int64, (N + 1,), on the device of the lengths.
         """
         follow_custom_functions([self])
         with torch_internals.subclasses_ignored():
