@@ -325,6 +325,8 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
 def share_call_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
     """The hooks' handles go on working, since they refer to the same dictionaries."""
     vars(target).update({name: vars(source)[name] for name in (*_CALL_HOOKS, *_CALL_HOOK_OPTIONS)})
+
+
 def overrides_ignored() -> Any:
     """A context in which neither tensor subclasses nor modes see torch's functions."""
     return _C.DisableTorchFunction()
