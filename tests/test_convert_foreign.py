@@ -335,3 +335,11 @@ def test_a_class_that_cannot_be_subclassed_is_left():
         pass
 
     assert isonorm.survey(MyNorm(llama)).left == {"": "a subclass of it needs arguments"}
+
+
+def test_convert_after_exact():
+    theirs, x = nn.Sequential(Written(llama)), torch.randn(ROWS)
+    ours = isonorm.convert(isonorm.exact(copy.deepcopy(theirs)))
+    assert kernel_calls(ours, x) == 1
+    assert_close(ours(x), theirs(x))
+    assert vars(isonorm.revert(ours)[0]).keys() == vars(theirs[0]).keys()

@@ -37,7 +37,7 @@ def test_channel_stages(layout, groups, kind):
     statistics = on_both(stages.moments, Operands(x, mask), groups, 1e-2)
     operands = Operands(x, mask, weight=weight, statistics=statistics)
     on_both(stages.apply, operands._replace(bias=bias))
-    projections, _, _ = on_both(stages.grad_sums, operands._replace(grad=grad))
+    projections = on_both(stages.grad_sums, operands._replace(grad=grad)).table
     on_both(stages.grad_apply, operands._replace(grad=grad, projections=projections))
 
 

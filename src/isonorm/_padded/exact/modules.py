@@ -70,6 +70,11 @@ def undo_exact(model: nn.Module) -> None:
                     vars(module)[name] = method.own
 
 
+def only_wraps(method: Any) -> bool:
+    """Whether an attribute is just `exact`'s wrapper, which calls the method of the class."""
+    return type(method) is Method and method.own is None
+
+
 def _may_need_rerun(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return False
