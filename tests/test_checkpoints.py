@@ -9,10 +9,10 @@ from torch.testing import assert_close
 import isonorm
 from isonorm.distributed import get_state, set_state
 
-from .support.checkpoints import FOLDER, Run, modules, outputs
+from .support.checkpoints import FOLDER, Run, modules, outputs, stored_modules
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-RECORDS = torch.load(FOLDER / "modules.pt")
+RECORDS = stored_modules()
 
 
 def test_every_module_has_a_stored_state():

@@ -68,6 +68,8 @@ def test_packed_batches(name, seed):
     lengths = [
         case.pick([0, 1, 3, case.random.randint(0, longest)]) for _ in range(case.pick([1, 4, 9]))
     ]
+    if not any(lengths):  # no kernel would run
+        lengths[-1] = longest
     mask, norm = mask_for(lengths), packed(BY_NAME[name], lengths, case.pick([0, 1, 40]))
     run_guarded(case, check, norm, torch.randn(len(lengths), channels, mask.shape[-1]) + 50, mask)
 

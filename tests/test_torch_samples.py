@@ -20,7 +20,8 @@ each_stride = pytest.mark.parametrize("strided", [False, True], ids=["contiguous
 
 
 def test_everything_has_samples():
-    assert {NAMES[op.name] for op in OPS} == set(isonorm.functional.__all__)
+    unknown_to_torch = {"moments", "causal_group_norm"}
+    assert {NAMES[op.name] for op in OPS} == set(isonorm.functional.__all__) - unknown_to_torch
     replaced = {name for name in isonorm.__all__ if isinstance(getattr(torch.nn, name, None), type)}
     assert {info.module_cls.__name__ for info in MODULES} == replaced - {"SyncBatchNorm"}
 

@@ -143,6 +143,16 @@ def test_a_summed_loss_is_divided_by_the_number_of_samples():
     assert_close(model(isonorm.pad(clips(), 1)), torch.cat(clips(), 1).abs().sum() / 3, 1e-12)
 
 
+@pytest.mark.parametrize(
+    "count",
+    [len, lambda x: 4 * float(x.shape[0]), lambda x: x.max()[None].shape[0]],
+)
+def test_a_summed_loss_is_never_divided_by_the_batch_size_of_one_sample(count):
+    model = isonorm.exact(Call(lambda x: 2 * F.l1_loss(x, x * 0, reduction="sum") / count(x)))
+    with pytest.raises(PaddingError, match="divides a summed loss"):
+        model(isonorm.pad(clips(), 1))
+
+
 def test_train_mode_batch_norm_sees_the_whole_batch():
     def build():
         split = Call(lambda x: x / len(range(x.shape[-1])))
@@ -225,6 +235,8 @@ def test_a_plain_argument_lines_up_with_the_batch():
         (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), torch.tensor([1.0, 2, 3])),
         (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), [1.0, 2.0, 3.0]),
         (lambda x, y: x[0] * y[0], torch.tensor([1.0, 2, 3])),
+        (lambda x, y: x * y[0], torch.tensor([1.0, 2, 3])),
+        (lambda x, y: x * (y / y.max())[:, None, None], torch.tensor([1.0, 2, 3])),
         (
             lambda x, y: x * torch.tensor(y)[:, None, None] * len(range(x.shape[-1])),
             [1.0, 2.0, 3.0],
@@ -266,8 +278,16 @@ def test_a_plain_argument_that_was_padded_on_the_left_raises():
     ids = torch.tensor([[0, 0, 5], [7, 8, 9]])
     model, batch = isonorm.exact(Call(torch.add)), isonorm.as_padded(ids, mask=ids != 0, dim=1)
     assert torch.equal(model(batch, torch.ones_like(ids)), batch + 1)
-    with pytest.raises(ValueError, match=r"must line up.*same mask"):
-        model(batch, ids)
+    for plain in ids, ids[:, None], ids[:, None, None]:
+        with pytest.raises(ValueError, match=r"must line up.*same mask"):
+            model(batch, plain)
+
+
+@pytest.mark.parametrize(
+    "question", [lambda x: torch.numel(input=x), lambda x: x.is_same_size(x[..., :6]) + 1]
+)
+def test_questions_about_sizes_get_each_samples_answer(question):
+    assert_matches_unpadded(isonorm.exact(Call(lambda x: x * question(x))), clips(), (1,), [])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -167,6 +167,10 @@ class Positions(nn.Module):
         n = x.shape[-1]
         if self.kind == "each":
             return x + self.tables.setdefault(n, torch.linspace(0, 1, n)[None])
+        if self.kind == "named":
+            return x + self.tables.setdefault(f"length {n}", torch.linspace(0, 1, n)[None])
+        if self.kind == "cast" and (self.table is None or self.table.shape[1] < n):
+            self.table = torch.arange(n)[None].to(x)
         if self.kind == "last" and n != self.length:
             self.length, self.table = n, torch.linspace(0, 1, n)[None]
         if self.kind == "growing" and (self.table is None or self.table.shape[1] < n):
@@ -174,7 +178,7 @@ class Positions(nn.Module):
         return x + self.table[:, :n]
 
 
-@pytest.mark.parametrize("kind", ["last", "growing", "each"])
+@pytest.mark.parametrize("kind", ["last", "growing", "cast", "each", "named"])
 def test_a_cache_of_positions_serves_later_batches_and_plain_calls(kind):
     model = isonorm.exact(Positions(kind))
     for lengths in (9, 4, 6), (6, 9), (12, 3, 9, 5), (2, 3):

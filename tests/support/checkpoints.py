@@ -34,6 +34,7 @@ def modules():
             (isonorm.InstanceNorm2d(4, affine=True), (2, 4, 1, 3)),
             (isonorm.InstanceNorm3d(4, **_TRACKED), (2, 4, 1, 1, 3)),
             (isonorm.GroupNorm(2, 4), (2, 4, 3)),
+            (isonorm.CausalGroupNorm(2, 4), (2, 4, 3)),
             (isonorm.LayerNorm((4, 3)), (2, 4, 3)),
             (isonorm.RMSNorm(3), (2, 4, 3)),
             (isonorm.L2Norm(), (2, 4, 3)),
@@ -90,15 +91,21 @@ def _record_run(rank, size):
         torch.save(continued, FOLDER / "format-1-continued.pt")
 
 
-def record():
-    FOLDER.mkdir()
+def stored_modules():
+    return {name: x for path in FOLDER.glob("modules*.pt") for name, x in torch.load(path).items()}
+
+
+def record(file):
+    """Store the modules that no file has yet."""
     torch.manual_seed(0)
     records = {}
-    for name, (module, shape) in modules().items():
+    for name in sorted(modules().keys() - stored_modules().keys()):
+        module, shape = modules()[name]
         for tensor in module.state_dict().values():
             tensor.copy_(torch.rand(tensor.shape) + 0.5 if tensor.is_floating_point() else 3)
         inputs = [torch.randn(shape), *([torch.tensor([4, 1])] if "Head" in name else [])]
         state = copy.deepcopy(module.state_dict())
         records[name] = {"state": state, "inputs": inputs, "outputs": outputs(module, inputs)}
-    torch.save(records, FOLDER / "modules.pt")
-    run_on_ranks(2, _record_run)
+    torch.save(records, FOLDER / file)
+    if not (FOLDER / "format-1").exists():
+        run_on_ranks(2, _record_run)

@@ -53,6 +53,6 @@ def _implicit_dim(x: Tensor, log: bool) -> int:
         warnings.warn(
             f"Implicit dimension choice for {'log_softmax' if log else 'softmax'} has been "
             "deprecated. Change the call to include dim=X as an argument.",
-            stacklevel=5,
+            stacklevel=6,
         )
     return 0 if x.dim() in (0, 1, 3) else 1

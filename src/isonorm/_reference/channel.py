@@ -95,7 +95,7 @@ class Channels:
         """From the result of a reduction to a row of a table."""
         if self.groups is None:
             return values.reshape(self.x.shape[1])
-        return values[: self.samples].reshape(self.samples, self.groups)
+        return values.narrow(0, 0, self.samples).reshape(self.samples, self.groups)
 
     def _spread(self, row: Tensor) -> Tensor:
         """And from there to values that broadcast against the grouped input."""

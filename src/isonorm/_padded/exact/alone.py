@@ -38,8 +38,8 @@ class Alone:
             self.state.save(storage_of(target))
             self.run.note_write(target)
         result = function(*args, **kwargs)
-        if any(id(x) in self.data for x in call.values):
-            made = [*leaves([result]), *call.written]
+        if any(id(x) in self.data for x in call.sources):
+            made = [*leaves([result]), *call.written, *[x._base for x in call.written]]
             self.data.update({id(x): x for x in made if isinstance(x, Tensor)})
         return result
 

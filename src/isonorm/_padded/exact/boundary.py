@@ -1,6 +1,7 @@
 """What a run makes of the model's arguments, and what it leaves in its outputs and its state."""
 
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from .run import Run
 from .sizes import NUMBERS, PlainSize, refuse
 from .snapshot import Snapshot
 from .trees import leaves, mapped, replace
+
+_FORMATTED_SIZE = re.compile(r"\d\|\d")  # f"{T}" gives each sample's value, as in "9|4|6"
 
 
 def admitted(
@@ -75,7 +78,8 @@ def _require_lined_up(batches: list[PaddedTensor], arguments: Any) -> None:
         if f.lengths is not None and were_moved(f.lengths)
     }
     for x in leaves(arguments) if shapes else ():
-        if type(x) is Tensor and x.shape[:2] in shapes and (x != x[:, :1]).any():
+        views = [x.movedim(d, 1) for d in range(1, x.dim())] if type(x) is Tensor else []
+        if any(view.shape[:2] in shapes and (view != view[:, :1]).any() for view in views):
             raise ArgumentError(
                 "a plain argument must line up with the batch, whose valid positions have moved to "
                 f"the front: got one of shape {tuple(x.shape)}. Wrap it with the same mask, as "
@@ -132,6 +136,9 @@ def settle_state(run: Run, model: nn.Module, state: Snapshot) -> None:
     for x in everything:
         if type(x) in NUMBERS and not (has_cache or run.is_a_size(x.each) or x.is_uniform):
             refuse(f"it keeps a number that differs between the samples ({x}) for later calls")
+    keys = [key for c in changed if isinstance(c, dict) for key in c if type(key) in (str, tuple)]
+    if any(_FORMATTED_SIZE.search(str(key)) for key in keys):
+        refuse("it uses a size of the batch in a key, as a cache does")
     buffers = {id(module._buffers) for module in model.modules()}
     for key, values in stored.items():
         if key in buffers and not all(x._from_sizes for x in values):

@@ -31,6 +31,8 @@ _FOLLOWED = names("interpolate squeeze tensor as_tensor item __bool__ __int__ __
 def is_worth_trying(call: Call) -> bool:
     """Small tensors that come from sizes stay apart until they meet a batch or a layer."""
     kinds, key = set(map(type, call.values)), key_of(call.function)
+    if call.effects.name == "is_same_size":
+        return False
     if not kinds.isdisjoint(NUMBERS):
         return call.function in sized.FOLLOWERS and PerSample not in kinds
     if PerSample not in kinds:
@@ -78,7 +80,7 @@ def compute(run: Run, call: Call) -> Any:
     if not results and not isinstance(result, str | None) and rule is not metadata.untouched:
         raise Refusal(f"{effects.name} gives one answer for all samples")
     from_sizes = all(getattr(x, "_from_sizes", True) for x in call.tracked)
-    from_sizes = from_sizes and not any(map(run.plain.holds, call.values))
+    from_sizes = (from_sizes and not any(map(run.plain.holds, call.values))) or call.casts_sizes
     for x in (*results, *(() if effects.is_norm else call.written)):
         if type(x) is PaddedTensor and x._padding.samples == run.samples:
             if from_sizes or x._from_sizes:

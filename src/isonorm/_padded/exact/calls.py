@@ -92,6 +92,20 @@ class Call:
     def named(self) -> dict[str, Any]:
         return self.effects.named(self.args, self.kwargs)
 
+    @property
+    def sources(self) -> list[Any]:
+        """The values, less a tensor that only lends its dtype and device."""
+        name = self.effects.name
+        if name in ("to", "type_as"):
+            return self.values[:1]
+        return self.values[1:] if name.startswith("new_") else self.values
+
+    @property
+    def casts_sizes(self) -> bool:
+        """As in `arange(T).to(x)`."""
+        is_cast = self.effects.name in ("to", "type_as")
+        return is_cast and getattr(self.args[0], "_from_sizes", False)
+
     def with_each(self, replace: Callable[[Any], Any]) -> Any:
         """Make the call, with `replace` of each value in its arguments."""
         return self.function(*mapped(replace, self.args), **mapped(replace, self.kwargs))

@@ -47,8 +47,8 @@ class Watch(TorchFunctionMode):
         if run is None:
             alone = current.alone
             return func(*args, **kwargs) if alone is None else alone.call(func, args, kwargs)
-        if func in questions.ASKED and args:
-            return questions.answer(run, func, args, kwargs)
+        if func in questions.ASKED:
+            return questions.answer(run, func, args or (kwargs.pop("input"),), kwargs)
         return _dispatch(run, Call(func, args, kwargs))
 
 
@@ -83,6 +83,7 @@ def _dispatch(run: Run, call: Call) -> Any:
         refuse(f"it calls {effects.name}, which shows the memory of the whole batch")
     if effects.is_collective or effects.sees_whole_batch(call.args, call.kwargs):
         return whole_batch.compute(run, call)
+    run.plain.require_unmixed(call.values)
     if effects.name == "register_hook":
         return backward.register_hook(run, *call.args, **call.kwargs)
 
@@ -131,6 +132,7 @@ def _sample_by_sample(run: Run, call: Call) -> Any:
     if name in _NEED_THE_NODE and PaddedTensor in map(type, call.tracked):
         refuse(f"it uses {name} of the batch")
     split = Split(run, call.values)
+    split.from_sizes |= call.casts_sizes
     shared = [x for x in split.shared if not (nn.parameter.is_lazy(x) or x.is_inference())]
     versions = list(map(torch_internals.version, shared))
     try:

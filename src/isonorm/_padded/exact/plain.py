@@ -5,12 +5,13 @@ to be, so they line up with the batch position by position, and are never cut.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from isonorm._core import torch_internals
 
@@ -33,6 +34,8 @@ class PlainArguments:
         self.samples, self.padded_sizes = samples, padded_sizes
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._lists: list[Any] = []
+        self._mixed = WeakIdKeyDictionary()  # computed from the rows of several samples
+        self._sums = WeakIdKeyDictionary()  # losses that are summed over the samples
         self.exist = False
         self.were_used = False
         self.have_escaped = False  # into Python, from where they may come back as any tensor
@@ -66,6 +69,11 @@ class PlainArguments:
         if escapes and self.samples > 1:
             self.exist = self.have_escaped = True
 
+    def admit_loss(self, loss: Tensor, call: Call) -> None:
+        self.admit(loss)
+        if self.samples > 1 and call.named().get("reduction") == "sum":
+            self._sums[loss] = True
+
     def is_noted(self, value: Any) -> bool:
         return self.exist and id(value) in self._tensors
 
@@ -90,10 +98,16 @@ class PlainArguments:
             return False
         return index.tolist() == list(range(self.samples))
 
-    def require_absent(self, values: Iterable[Any]) -> None:
+    def require_absent(self, values: Sequence[Any]) -> None:
         """Before `values` are given to each sample as they are."""
         if self.samples > 1 and any(self.holds(x) and not _is_scalar(x) for x in values):
             refuse(f"it takes {UNCUT}")
+        self.require_unmixed(values)
+
+    def require_unmixed(self, values: Iterable[Any]) -> None:
+        """Before `values` meet what is a sample's own."""
+        if self._mixed and any(isinstance(x, Tensor) and x in self._mixed for x in values):
+            refuse(f"it reduces, or picks from, the rows of {UNCUT}")
 
     def note_batch_read(self) -> None:
         """The model has seen a batch of 1, which is at odds with an argument that has N rows."""
@@ -126,9 +140,29 @@ class PlainArguments:
         if not is_for_loss and not all(_is_scalar(x) for x in call.values if self.holds(x)):
             self.were_used = True
             self.require_consistent()
+        tensors = [x for x in call.values if isinstance(x, Tensor) and self.holds(x)]
+        is_sum = any(x in self._sums for x in tensors)
+        if is_sum and "div" in name and self._may_stand_for_batch(args[-1]):
+            refuse("it divides a summed loss by a number that may be a single sample's batch size")
+        had_rows = any(x.shape[:1] == (self.samples,) for x in tensors)
+        is_mixed = any(x in self._mixed for x in tensors)
         result = call.with_each(padded_value)
         self.admit([result, call.written], escapes=name in _TO_PYTHON and not _is_scalar(args[0]))
+        for x in leaves([result, call.written]):
+            if type(x) is Tensor and is_sum and not call.tracked:
+                self._sums[x] = True
+            if type(x) is Tensor and (is_mixed or (had_rows and self._has_lost_rows(x, call))):
+                self._mixed[x] = True
         return result
+
+    def _may_stand_for_batch(self, divisor: Any) -> bool:
+        """Python reads the batch size as 1, as it would for a sample alone."""
+        return type(divisor) in (int, float) and (self.batch_was_read or divisor == 1)
+
+    def _has_lost_rows(self, result: Tensor, call: Call) -> bool:
+        if self.samples == 1 or not any(map(self.holds, call.sources)):
+            return False
+        return all(size % self.samples for size in result.shape)
 
     def shape_of(self, x: Tensor) -> torch.Size:
         sizes = [PlainSize(n) if self.may_vary(n, d) else n for d, n in enumerate(x.shape)]

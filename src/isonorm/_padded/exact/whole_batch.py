@@ -37,7 +37,7 @@ def compute(run: Run, call: Call) -> Any:
     else:
         refuse(f"it calls {name}, which sees the whole batch and has no rule")
     if call.effects.is_loss:
-        run.plain.admit(result)
+        run.plain.admit_loss(result, call)
     return result
 
 
