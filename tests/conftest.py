@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import sys
 import zlib
 
 import pytest
@@ -114,6 +115,10 @@ def pytest_runtest_setup(item):
         pytest.skip("runs only with --huge")
     if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
         pytest.skip("runs only with --thorough")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux, for /proc and the GNU C library")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs fork and mprotect, which Windows lacks")
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ from .support.random_cases import Case
 from .support.ranks import leaf, on_ranks
 from .support.steps import CALLS, check_steps, operands_for
 
+pytestmark = pytest.mark.posix
 each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 16))))
 
 SHARDED_LOG_SOFTMAX = BY_NAME["log-softmax"]._replace(

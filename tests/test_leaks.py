@@ -7,6 +7,7 @@ import random
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import isonorm
@@ -14,6 +15,7 @@ from isonorm.distributed import ShardedMarginHead, sharded_cross_entropy
 
 from .support.layers import KINDS, finite
 
+pytestmark = pytest.mark.linux
 STEPS, WARM_UP = 10_000, 4000  # enough to fill every cache of plans
 MOST_BYTES, MOST_OBJECTS = 1 << 20, 600
 

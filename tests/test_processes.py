@@ -123,8 +123,9 @@ with isonorm.use_backend("cpu"), pytest.raises(RuntimeError, match="NUMBA_DISABL
 
 
 WITHOUT_HOOKS = """
-import mmap, torch, numba.core.codegen
-vars(mmap).pop("MADV_HUGEPAGE", None)
+import mmap, os, sys, torch, numba.core.codegen
+vars(mmap).pop("MADV_HUGEPAGE", None), vars(os).pop("register_at_fork", None)
+sys.modules.update(fcntl=None, resource=None)
 del torch._C._dynamo.guards.TensorGuards, torch._C._dynamo.eval_frame.set_code_exec_strategy
 del torch._C._has_storage, torch._C._dispatch_tls_is_dispatch_key_included, torch._is_all_true
 del numba.core.codegen.JITCodeLibrary
@@ -138,7 +139,7 @@ for x in 2 * [torch.randn(1100, 1000), torch.randn(1000, 1100).T]:
 """
 
 
-def test_kernels_run_without_huge_pages_and_private_hooks(tmp_path):
+def test_kernels_run_without_unix_calls_and_private_hooks(tmp_path):
     assert "data saved" in finish(start(WITHOUT_HOOKS, NUMBA_CACHE_DIR=tmp_path))
 
 
@@ -187,6 +188,7 @@ def normalized(samples):
         return F.instance_norm(torch.stack(samples), lengths=[9000, 4000])
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_data_loader_workers():
     clips = list(torch.randn(4, 8, 9000))

@@ -29,6 +29,8 @@ from isonorm._padded import (
     register_rule,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",

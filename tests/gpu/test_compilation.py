@@ -33,7 +33,9 @@ def variants(request):
 
 
 def test_no_kernel_is_left_out(variants):
-    sources = "".join(path.read_text() for path in Path(isonorm.__file__).parent.rglob("*.py"))
+    sources = "".join(
+        path.read_text("utf-8") for path in Path(isonorm.__file__).parent.rglob("*.py")
+    )
     names = {source.partition("(")[0] for source in sources.split("\n@kernel\ndef ")[1:]}
     assert {variant["kernel"] for variant in variants} == names
 

@@ -76,7 +76,7 @@ def test_otherwise_there_is_one_warning_and_the_fallback():
 def test_nothing_is_checked_during_a_capture():
     with (
         mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
-        mock.patch.object(selfcheck, "_check", side_effect=AssertionError),
+        mock.patch.object(selfcheck, "difference", side_effect=AssertionError),
     ):
         assert selfcheck.fault_of(ROW, torch.device("cuda", 7)) is None
     assert (ROW, torch.device("cuda", 7)) not in selfcheck._faults

@@ -12,12 +12,14 @@ import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # Windows has no fixed name
+LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE} if _INTERFACE else {}
 _TIMEOUT = 300  # only a hang takes this long
 
 
@@ -25,7 +27,7 @@ def _serve(connection, store, rank, size):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     gc.set_threshold(100_000)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    dist.init_process_group("gloo", init_method=Path(store).as_uri(), rank=rank, world_size=size)
     while True:
         module, name, parameters = connection.recv()
         torch.manual_seed(0)

@@ -20,19 +20,19 @@ def fault_of(family: str, device: torch.device) -> str | None:
     if (family, device) not in _faults:
         # A new thread is free of whatever modes, hooks and transforms the caller is under.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            _faults[family, device] = pool.submit(_check, family, device).result()
+            _faults[family, device] = pool.submit(difference, family, device, "triton").result()
     return _faults[family, device]
 
 
 _faults: dict[tuple[str, torch.device], str | None] = {}
 
 
-def _check(family: str, device: torch.device) -> str | None:
+def difference(family: str, device: torch.device, backend: str) -> str | None:
+    """How a backend departs from the reference, forward or backward, if it does."""
     try:
         for spec, operands in _cases(family):
-            torch.testing.assert_close(
-                _on_kernels(spec, operands, device), _wanted(spec, operands), rtol=1e-4, atol=1e-4
-            )
+            found = _on_kernels(spec, operands, device, backend)
+            torch.testing.assert_close(found, _wanted(spec, operands), rtol=1e-4, atol=1e-4)
     except AssertionError as error:
         return f"its {family} kernels differ from the reference: {error}"
     except Exception as error:
@@ -65,13 +65,13 @@ def _differentiable(operands: Operands) -> dict[str, Any]:
     return {name: getattr(operands, name) for name in names}
 
 
-def _on_kernels(spec: Spec, operands: Operands, device: torch.device) -> list[Tensor]:
+def _on_kernels(spec: Spec, operands: Operands, device: torch.device, backend: str) -> list[Tensor]:
     operands = Operands(*(None if t is None else t.to(device) for t in operands))  # type: ignore[arg-type]
     is_norm, grad = spec.family != SOFTMAX, operands.x.cos()
     forward = spec._replace(stages=spec.stages | RECORD * is_norm)
-    y, table, *_ = plan_for(forward, operands, "triton")(operands)
+    y, table, *_ = plan_for(forward, operands, backend)(operands)
     spec = spec._replace(backward=True, parameter_grads=torch.float32 if is_norm else None)
     operands = operands._replace(
         x=operands.x if is_norm else y, bias=None, statistics=table, grad=grad
     )
-    return [t.cpu() for t in (y, *plan_for(spec, operands, "triton")(operands)) if t is not None]
+    return [t.cpu() for t in (y, *plan_for(spec, operands, backend)(operands)) if t is not None]

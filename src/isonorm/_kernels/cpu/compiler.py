@@ -61,8 +61,9 @@ def address_of(kernel: Callable[..., None], variant: Variant) -> int:
 @functools.cache
 def _engine_for(kernel: Callable[..., None], variant: Variant) -> Any:
     """It owns the machine code. Code from the disk needs no part of Numba to start."""
-    name = "-".join([kernel.__module__.rpartition(".")[2], kernel.__name__, *map(str, variant)])
-    target = host.TRIPLE, host.NAME, host.FEATURES
+    # The variant is kept out of the name, because Windows limits a path to 260 characters.
+    name = f"{kernel.__module__.rpartition('.')[2]}-{kernel.__name__}"
+    target = variant, host.TRIPLE, host.NAME, host.FEATURES
     source = numba.__version__, llvm.llvm_version_info, *map(disk.sources_of, _roots(kernel))
     code = disk.cached(name, target, source, lambda: _machine_code(kernel, variant))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())

@@ -43,6 +43,16 @@ def cached(name: str, target: object, source: object, make: Callable[[], bytes])
     return code
 
 
+def writable_folder() -> Path | None:
+    """Where new code goes."""
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            _write(probe := folder / uuid.uuid4().hex, b"")
+            probe.unlink()
+            return folder
+    return None
+
+
 def _folders() -> list[Path]:
     if numba.config.CACHE_DIR:
         return [Path(numba.config.CACHE_DIR) / "isonorm"]
