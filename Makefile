@@ -38,7 +38,7 @@ test-install: $(VENV)/dev
 	PYTHON=$(PYTHON) $(BIN)/python -m pytest tests/installation.py $(ARGS)
 
 docs: $(VENV)/dev
-	$(BIN)/python docs/build_api.py
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env docs docs/_build
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

@@ -1,15 +1,15 @@
-"""Every snippet in the docs runs, every link leads somewhere, and the API reference is current."""
+"""Every snippet in the docs runs, and every link leads somewhere."""
 
 import doctest
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/*.md")]
-FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("examples/*/*.md")]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+FENCE = re.compile(r"^( *)```([\w{}-]*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, *languages):
@@ -36,11 +36,23 @@ def each_page(has=lambda page: True):
     )
 
 
-@each_page(lambda page: blocks(page, "python"))
-def test_snippets_run(page):
+def run(page):
     namespace = {}
     for snippet in blocks(page, "python"):
         exec(compile(snippet, page.name, "exec"), namespace)
+
+
+@each_page(lambda page: blocks(page, "python") and page != TUTORIAL)
+def test_snippets_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run(page)
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT / "examples")
+    run(TUTORIAL)
+    assert capsys.readouterr().out == "".join(blocks(TUTORIAL, "text"))
 
 
 @each_page(lambda page: blocks(page, "pycon"))
@@ -54,7 +66,7 @@ def test_sessions_print_what_they_show(page):
 def test_every_block_names_its_language(page):
     """Or a snippet could escape the tests above."""
     languages = {kind for _, kind, _ in FENCE.findall(page.read_text(encoding="utf-8"))}
-    assert languages <= {"python", "pycon", "sh", "text"}
+    assert languages <= {"python", "pycon", "sh", "text", "{toctree}", "{eval-rst}"}
     assert "```" not in prose(page)
 
 
@@ -67,11 +79,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_make_targets_that_the_docs_name_exist():
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert set(re.findall(r"(?:`|^)make ([a-z-]+)(?=`| +[#A-Z]|$)", text, re.M)) <= set(targets)
-
-
-def test_the_api_reference_is_current():
-    built = runpy.run_path(ROOT / "docs" / "build_api.py")["page"]()
-    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == built, "Run `make docs`."

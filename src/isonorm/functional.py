@@ -67,7 +67,7 @@ def batch_norm(
         y = (x − mean) / sqrt(var + eps) · weight + bias
 
     Args:
-        input: (N, C, *S). Pass (N, T, C) data as `x.transpose(1, 2)`, which is not copied.
+        input: `(N, C, *S)`. Pass (N, T, C) data as `x.transpose(1, 2)`, which is not copied.
         running_mean: (C,). Training updates it in place, in channels with two valid values or more.
         running_var: (C,), updated likewise with the unbiased variance.
         weight: (C,).
@@ -75,7 +75,7 @@ def batch_norm(
         training: Normalize by this batch's statistics, rather than by the running ones.
         momentum: The weight of this batch in the running statistics.
         eps: Added to the variance.
-        mask: (N, *S), (N, 1, *S) or (N, C, *S), where any size may be 1.
+        mask: `(N, *S)`, `(N, 1, *S)` or `(N, C, *S)`, where any size may be 1.
         lengths: Instead of a mask: (N,), or (N, k) for k dimensions in S.
         residual: Added to the input first. The sum has this dtype: the input's, or float32.
         return_residual: Return the output and that sum.
@@ -204,7 +204,7 @@ def causal_group_norm(
 
         y[t] = (x[t] − mean[:t + 1]) / sqrt(var[:t + 1] + eps) · weight + bias
 
-    The input is (N, C, T, *S), or (total, C) with `offsets`, and the rest is as in `group_norm`.
+    The input is `(N, C, T, *S)`, or (total, C) with `offsets`, and the rest is as in `group_norm`.
     `past` holds the moments of earlier frames, (N, G) or (G,). To stream, start with None, and
     after each chunk set `past = moments(chunk, num_groups, mask=mask).merge(past)`.
 
@@ -261,12 +261,12 @@ def layer_norm(
         y = (x − mean) / sqrt(var + eps) · weight + bias
 
     Args:
-        input: (*B, *normalized_shape). A permuted view, such as NCHW seen as NHWC, is not copied.
+        input: `(*B, *normalized_shape)`. A permuted view, such as NCHW seen as NHWC, is not copied.
         normalized_shape: The last sizes of `input`.
-        weight: (*normalized_shape).
-        bias: (*normalized_shape).
+        weight: `(*normalized_shape)`.
+        bias: `(*normalized_shape)`.
         eps: Added to the variance.
-        mask: (*B), where whole rows are padding, or of the input's rank. Any size may be 1.
+        mask: `(*B)`, where whole rows are padding, or of the input's rank. Any size may be 1.
         dim: The first normalized dimension, if they are not the last: 1 for the channels of NCHW.
         weight_offset: Added to `weight`, in float32 or wider. Without a weight it has no effect.
 

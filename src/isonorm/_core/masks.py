@@ -26,7 +26,7 @@ def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor
         max_length: The padded size, or the k padded sizes.
 
     Returns:
-        A mask of shape (N, max_length) or (N, *max_length), on the device of `lengths`.
+        A mask of shape (N, max_length) or `(N, *max_length)`, on the device of `lengths`.
 
     >>> lengths_to_mask([3, 1], 4)
     tensor([[ True,  True,  True, False],
@@ -96,7 +96,7 @@ def _mask_of(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def channel_mask(x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor | None:
-    """The mask of an (N, C, *S) input, from the results of `checked_padding`."""
+    """The mask of an `(N, C, *S)` input, from the results of `checked_padding`."""
     if lengths is None:
         return mask
     return _mask_of(lengths.reshape(x.shape[0], x.dim() - 2), x.shape[2:]).unsqueeze(1)

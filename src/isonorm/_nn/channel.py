@@ -213,7 +213,7 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 
 
 class GroupNorm(nn.GroupNorm, Layer):
-    """`nn.GroupNorm` over the valid positions of each sample of an (N, C, *S) input.
+    """`nn.GroupNorm` over the valid positions of each sample of an `(N, C, *S)` input.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
 

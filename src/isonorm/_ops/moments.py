@@ -55,7 +55,7 @@ class Moments(NamedTuple):
         lengths: Lengths | None = None,
         offsets: Offsets | None = None,
     ) -> Tensor:
-        """y · sqrt(var + eps) + mean, in the dtype of `y`, which is (N, C, *S) for any S.
+        """y · sqrt(var + eps) + mean, in the dtype of `y`, which is `(N, C, *S)` for any S.
 
         The mask, lengths or offsets are those of `y`, and its padding gives 0.
         """
