@@ -91,8 +91,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         if name == "cpu" and item.get_closest_marker("compiles"):
             return config.getoption("--thorough")
-        is_whole = cuda or config.getoption("--thorough") or name in ("cpu", "reference")
-        is_drawn = zlib.crc32(item.name.encode()) % 3 == 0
+        is_whole = cuda or config.getoption("--thorough") or name == "cpu"
+        is_drawn = zlib.crc32(item.name.encode()) % 4 == 0
         if item.get_closest_marker("sampled") and not (is_whole or is_drawn):
             return False
         if name != "triton":

@@ -17,6 +17,7 @@ CENTRED = [norm for norm in NORMS if norm.centred]
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("mean", [1e3, -1e6])
+@pytest.mark.sampled
 def test_large_mean(norm, layout, dtype, mean, backend):
     x = laid_out(torch.randn(2, 18, 83, dtype=dtype) + mean, layout)
     check(norm, x, make_mask("right", x.shape))
@@ -26,6 +27,7 @@ def test_large_mean(norm, layout, dtype, mean, backend):
 @each_layout
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e19, 1e30])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.sampled
 def test_extreme_scale(norm, layout, scale, dtype, backend):
     check(norm, laid_out((torch.randn(2, 6, 37) * scale).to(dtype), layout))
 
@@ -33,6 +35,7 @@ def test_extreme_scale(norm, layout, scale, dtype, backend):
 @each()
 @each_layout
 @each_dtype
+@pytest.mark.sampled
 def test_largest_finite_values(norm, layout, dtype, backend):
     unit = (torch.rand(2, 6, 37, dtype=torch.float64) * 2 - 1).to(dtype)
     unit[..., :2] = torch.tensor([1, -1])
@@ -128,6 +131,7 @@ LONG = {
     ids=str,
 )
 @pytest.mark.large
+@pytest.mark.sampled
 def test_ten_million_elements(name, layout, dtype, kernels):
     x = laid_out(torch.randn(LONG[name], dtype=dtype) + 1e6, layout)
     check(BY_NAME[name], x, grad=torch.full_like(x, 0.1))  # equal terms round with a bias
@@ -150,6 +154,7 @@ def test_drifting_mean(norm, layout, backend):
     ids=["group-offset", "batch-relu", "batch-tall"],
 )
 @pytest.mark.large
+@pytest.mark.sampled
 def test_layouts_that_torch_gets_wrong(name, make, kernels):
     check(BY_NAME[name], make())
 

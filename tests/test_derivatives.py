@@ -39,6 +39,7 @@ def problem(norm, kind="holes", layout="first"):
 @each([*NORMS, FROZEN, *P_NORMS])
 @each_layout
 @pytest.mark.parametrize("kind", ["none", "holes", "elements"])
+@pytest.mark.sampled
 def test_first_and_second_derivatives(norm, layout, kind):
     function, inputs = problem(norm, kind, layout)
     assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)

@@ -76,6 +76,7 @@ def test_combinations(backend, name, layout, mask, steps, activation):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
 )
+@pytest.mark.sampled
 def test_an_activation_over_its_whole_range(kernels, activation, dtype):
     """With a weight of 0 the bias is the activation's input, kinks and tails included."""
     tails = torch.logspace(-30, 30, 61)

@@ -26,7 +26,10 @@ from .support.ranks import leaf, on_ranks
 from .support.steps import CALLS, check_steps, operands_for
 
 pytestmark = pytest.mark.posix
-each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 16))))
+QUICK, SEEDS = (int(os.environ.get("SEEDS", default)) for default in (5, 16))
+each_seed = pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(SEEDS)]
+)
 
 SHARDED_LOG_SOFTMAX = BY_NAME["log-softmax"]._replace(
     name="sharded-log-softmax",

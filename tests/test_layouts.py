@@ -24,6 +24,7 @@ def count_copies(norm, x, grad, mask=None):
 
 @each()
 @pytest.mark.parametrize("start", [0, *(pytest.param(n, marks=pytest.mark.large) for n in (1, 2))])
+@pytest.mark.sampled
 def test_every_dense_layout_is_kept(norm, start, backend):
     for order in list(itertools.permutations(range(4)))[start::3]:
         x = permuted(torch.randn(2, 4, 3, 5), order)
@@ -48,6 +49,7 @@ def test_other_strides_get_one_copy(norm, kernels):
 
 @each()
 @each_layout
+@pytest.mark.sampled
 def test_upstream_gradient_in_any_layout(norm, layout, kernels):
     shape = (1, 4, 5, 7)
     for grad in (

@@ -48,6 +48,7 @@ def growth(step, steps, warm_up):
     return [after - start for after, start in zip(footprint(), before, strict=True)]
 
 
+@pytest.mark.slow
 def test_training_leaks_nothing(kernels):
     layers, head = [spec.build() for spec in KINDS], ShardedMarginHead(7, 5)
     parameters = [p for module in (*layers, head) for p in module.parameters()]

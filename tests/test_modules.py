@@ -46,6 +46,7 @@ OPTIONS = [
 
 
 @each_layer(REPLACEMENTS + OPTIONS)
+@pytest.mark.sampled
 def test_training_and_eval_match_torch(spec, backend):
     dtype = torch.float32 if backend in ("triton", "fallback") else torch.float64
     ours, theirs = spec.build(dtype=dtype), spec.build(nn, torch.float64)

@@ -42,6 +42,7 @@ def test_every_kind_of_mask(norm, layout, dtype, backend):
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.large
+@pytest.mark.sampled
 def test_every_tail_length(norm, layout, dtype, kernels):
     for size in range(1, 35):
         # Vectors run along the positions in one layout, and across the channels in the other.
@@ -95,6 +96,7 @@ def test_nan_among_valid_values_shows(norm, layout, backend):
 @pytest.mark.parametrize("count", [2, 3, 5])
 @pytest.mark.parametrize("kind", ["none", "right", "elements"])
 @pytest.mark.large
+@pytest.mark.sampled
 def test_work_split_among_threads(norm, layout, count, kind, kernels):
     by_position = norm.name in ("layer-of-channels", "l2")
     shape = (1, 1402, 61) if by_position else (3, 2, 14_001)

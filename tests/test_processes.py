@@ -43,6 +43,7 @@ def finish(process):
     return output
 
 
+@pytest.mark.slow
 def test_processes_fill_one_cache_at_once_and_later_ones_load_it(tmp_path):
     for verb, dtypes in (
         ("saved", ["float32", "float64", "float32"]),
@@ -143,6 +144,7 @@ def test_kernels_run_without_unix_calls_and_private_hooks(tmp_path):
     assert "data saved" in finish(start(WITHOUT_HOOKS, NUMBA_CACHE_DIR=tmp_path))
 
 
+@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written(installed):
     # A file in each directory's place stops root too, which permissions would not.
     for folder in [path.parent for path in installed.rglob("__init__.py")]:
@@ -152,6 +154,7 @@ def test_kernels_run_where_no_cache_can_be_written(installed):
     assert "[cache]" not in finish(start(SOFTMAX, "float32", PYTHONPATH=installed.parent, **places))
 
 
+@pytest.mark.slow
 def test_one_thread_and_one_warning_without_torchs_pool():
     program = SOFTMAX.replace("x = ", "torch.__file__ = '/nowhere/torch/__init__.py'\nx = ")
     assert (
@@ -178,7 +181,11 @@ for dtype in torch.float16, torch.bfloat16:
 """
 
 
-@pytest.mark.parametrize("variables", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["host", "generic"])
+@pytest.mark.parametrize(
+    "variables",
+    [{}, pytest.param({"NUMBA_CPU_NAME": "generic"}, marks=pytest.mark.slow)],
+    ids=["host", "generic"],
+)
 def test_every_16_bit_value_converts_as_in_torch(variables):
     finish(start(ROUNDING, **variables))
 

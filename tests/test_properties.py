@@ -21,7 +21,7 @@ def test_any_shape_strides_mask_and_dtype(backend, pytestconfig):
     is_slow = backend == "triton" and not (pytestconfig.option.cuda or pytestconfig.option.thorough)
 
     @hypothesis.given(st.data())
-    @hypothesis.settings(max_examples=50 if is_slow else 200)
+    @hypothesis.settings(max_examples=20 if is_slow else 200)
     def holds(data):
         check_drawn_case(data.draw, backend)
 

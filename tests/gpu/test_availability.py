@@ -55,6 +55,7 @@ def test_what_they_cannot_serve_is_refused(options, reason):
 
 
 @pytest.mark.skipif("config.getoption('--cuda')", reason="`make bench-gpu` is the real thing")
+@pytest.mark.slow
 def test_the_benchmark_runs():
     options = "--device cpu --match RMS.*.1×1×4096 --steps 1 --seconds 0 --dtypes float32 --quick"
     table = run("-m", "benchmarks.gpu", *options.split(), TRITON_INTERPRET="1")

@@ -96,6 +96,7 @@ def test_padded_tensor():
 
 
 @each_layer(KINDS)
+@pytest.mark.slow
 def test_compile_runs_the_same_kernels(spec):
     torch.compiler.reset()
     layer, inputs = spec.build(), spec.inputs()

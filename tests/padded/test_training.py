@@ -343,6 +343,7 @@ def test_compile_with_dimensions_that_change(operation):
 
 
 @pytest.mark.usefixtures("compiler")
+@pytest.mark.slow
 def test_compile_with_dynamic_sizes():
     model = nn.Sequential(nn.Conv1d(2, 4, 3, 2), nn.GroupNorm(2, 4), nn.ReLU(True), nn.AvgPool1d(2))
 
@@ -361,6 +362,7 @@ def test_compile_with_dynamic_sizes():
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("name", ["lstm", pytest.param("small", marks=takes_subclasses)])
+@pytest.mark.slow
 def test_compile_with_graph_breaks_and_a_batch_wrapped_outside(name):
     model, samples, dims = models.build(name)
     compiled = torch.compile(model.eval(), backend="aot_eager")

@@ -221,6 +221,7 @@ def test_fine_tuning_with_ctc(reentrant, is_exact, monkeypatch):
     assert_gradients_close([parameter.grad for parameter in parameters], grads, 1e-9)
 
 
+@pytest.mark.slow
 def test_pretrained_wav2vec2_on_a_clip_padded_to_15_seconds(monkeypatch):
     examples = Path(__file__).parents[2] / "examples"
     monkeypatch.syspath_prepend(examples)
