@@ -96,7 +96,7 @@ class PaddedTensor(Tensor):
     def packed(self) -> tuple[Tensor, Tensor]:
         """`(values, offsets)`: the valid positions of all samples, and where each sample starts.
 
-        There must be one padded dimension. `values` is (total, *the other dimensions), and
+        There must be one padded dimension. `values` is `(total, *the other dimensions)`, and
         `offsets` is int64, (N + 1,), on the device of the lengths.
         """
         follow_custom_functions([self])

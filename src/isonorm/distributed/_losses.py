@@ -65,8 +65,8 @@ def sharded_cross_entropy(
     nothing, and the only logits-sized tensor that is made is the gradient.
 
     Args:
-        input: This rank's logits: (C,), (N, C) or (N, C, *). C may differ by rank, and may be 0.
-        target: Indices among the classes of all ranks: (), (N,) or (N, *). The same on every rank.
+        input: This rank's logits: (C,), (N, C) or `(N, C, *)`. C may differ by rank, and may be 0.
+        target: Indices among the classes of all ranks: (), (N,) or `(N, *)`. Equal on every rank.
         weight: (C,), this rank's slice of the class weights.
         ignore_index: A target that adds nothing to the loss or the gradient.
         reduction: "none", "sum", or "mean" over the other targets, which is 0 if there are none.
