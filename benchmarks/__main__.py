@@ -51,7 +51,7 @@ def main() -> None:
             continue
         cases, pause = suite.cases(not options.quick), getattr(suite, "PAUSE", 0.0)
         cases = (case for case in cases if re.search(options.match, case.label))
-        for line in report(cases, options.seconds, pause=pause):
+        for line in report(cases, options.seconds, getattr(suite, "ROUNDS", 5), pause):
             print(line, flush=True)
 
 

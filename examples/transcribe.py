@@ -6,6 +6,7 @@ The first run downloads the model (380 MB). It needs `pip install '.[demo]' tran
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import torch
@@ -30,18 +31,23 @@ def padded(clips, seconds):
 
 @torch.no_grad()
 def logits_by_method(model, batch):
-    """Each clip's logits. Those of the stock batches are cut to the clip's own frames."""
-    ours = model(batch).logits.unpad()
+    """Each clip's logits, and the seconds that each method took for all clips.
 
-    def cut(logits):
-        return [row[: len(own)] for row, own in zip(logits, ours, strict=True)]
-
-    return {
-        "alone": [model(clip[None]).logits[0] for clip in batch.unpad()],
-        "stock": cut(model(batch.filled()).logits),
-        "stock, masked": cut(model(batch.filled(), attention_mask=batch.mask.long()).logits),
-        "isonorm": ours,
+    The logits of the stock batches are cut to the clip's own frames.
+    """
+    frames = model(batch).logits.lengths  # this first call also loads isonorm's kernels
+    methods = {
+        "alone": lambda: [model(clip[None]).logits[0] for clip in batch.unpad()],
+        "stock": lambda: model(batch.filled()).logits,
+        "stock, masked": lambda: model(batch.filled(), attention_mask=batch.mask.long()).logits,
+        "isonorm": lambda: model(batch).logits.unpad(),
     }
+    logits, seconds = {}, {}
+    for method, run in methods.items():
+        start = time.perf_counter()
+        logits[method] = [row[:count] for row, count in zip(run(), frames, strict=True)]
+        seconds[method] = time.perf_counter() - start
+    return logits, seconds
 
 
 def main():
@@ -59,16 +65,17 @@ def main():
     processor = AutoProcessor.from_pretrained(options.model)
     clips = [standardized(wave, processor) for wave in waves]
     model = isonorm.exact(AutoModelForCTC.from_pretrained(options.model).eval())
-    results = logits_by_method(model, padded(clips, options.pad_to))
+    results, seconds = logits_by_method(model, padded(clips, options.pad_to))
 
     for n, path in enumerate(options.files):
         print(f"\n{path.name}, {len(clips[n]) / RATE:.1f} s")
-        print(f"  {'':14}{'logit error':>12}{'relative':>10}  transcript")
+        print(f"  {'':14}{'logit error':>12}{'relative':>10}{'all clips':>11}  transcript")
         alone = results["alone"][n]
         for method, logits in results.items():
             error = (logits[n] - alone).abs().max()
             text = processor.decode(logits[n].argmax(-1)) or "(empty)"
-            print(f"  {method:14}{error:12.2g}{error / alone.abs().max():10.1e}  {text}")
+            figures = f"{error:12.2g}{error / alone.abs().max():10.1e}{seconds[method]:9.2f} s"
+            print(f"  {method:14}{figures}  {text}")
 
 
 if __name__ == "__main__":

@@ -95,3 +95,17 @@ def test_checkpointing_recomputes_on_the_chosen_backend():
         wanted = step(layer, x, mask)
         got = step(layer, x, mask, call=lambda *a: checkpoint(layer, *a, use_reentrant=False))
     assert_close(got, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_exact_on_a_batch_that_is_large_enough_to_pack(dtype):
+    """In bfloat16, attention takes torch's variable-length kernel."""
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, dropout=0.0, batch_first=True)
+    layer = isonorm.exact(layer.to("cuda", dtype))
+    samples = [torch.randn(n, 1024, device="cuda", dtype=dtype) for n in [1024, 200, 311, 77] * 4]
+    seen = []
+    layer.linear2.register_forward_hook(lambda _, args, y: seen.append(type(y).__name__))
+    layer(isonorm.pad(samples))
+    assert seen == ["PackedTensor"]
+    report = isonorm.check(layer, samples)
+    assert report.ok, report

@@ -218,12 +218,14 @@ def test_the_first_try_draws_no_random_numbers():
 def test_hooks_see_one_call_or_one_for_each_sample():
     model, seen = isonorm.exact(network()), []
     for name, module in model.named_modules():
-        module.register_forward_hook(lambda _, args, y, name=name: seen.append((name, type(y))))
+        module.register_forward_hook(
+            lambda _, args, y, name=name: seen.append((name, isinstance(y, PaddedTensor)))
+        )
     for _ in range(2):
         seen.clear()
         model(batch())
-        around = [(name, PaddedTensor) for name in ("1", "2", "")]
-        assert seen == [("0", PaddedTensor), *[("1.conv", torch.Tensor)] * 3, *around]
+        around = [(name, True) for name in ("1", "2", "")]
+        assert seen == [("0", True), *[("1.conv", False)] * 3, *around]
 
 
 def test_what_a_hook_keeps_is_ordinary_afterwards():

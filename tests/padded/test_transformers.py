@@ -230,9 +230,8 @@ def test_pretrained_wav2vec2_on_a_clip_padded_to_15_seconds(monkeypatch):
     model = transformers.AutoModelForCTC.from_pretrained(transcribe.MODEL).eval()
     wave = transcribe.load(examples / "speech" / "0880.flac")
     batch = transcribe.padded([transcribe.standardized(wave, processor)], 15)
-    results = {
-        method: logits for method, (logits,) in transcribe.logits_by_method(model, batch).items()
-    }
+    by_method, _ = transcribe.logits_by_method(model, batch)
+    results = {method: logits for method, (logits,) in by_method.items()}
     with torch.no_grad():
         (masked,) = model(batch, attention_mask=batch.mask.long()).logits.unpad()
     for ours in results["isonorm"], masked:

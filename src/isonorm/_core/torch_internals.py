@@ -337,6 +337,23 @@ def subclasses_are_seen() -> bool:
     return _C._is_torch_function_enabled()
 
 
+_NO_VALUES = torch.empty(0, device="cpu")
+
+
+def without_values(subclass: type) -> Any:
+    """An empty tensor, on which every operator reaches the subclass's `__torch_dispatch__`."""
+    return Tensor._make_subclass(subclass, _NO_VALUES)
+
+
+def become(x: Tensor, other: Tensor, subclass: type) -> None:
+    """Give the Python object `x` the memory and the past of `other`, which is useless afterwards.
+
+    `torch.utils.swap_tensors` does the same, but refuses a tensor with a weak reference.
+    """
+    _C._swap_tensor_impl(x, other)
+    x.__class__, other.__class__ = subclass, type(x)
+
+
 def inside_function_forward() -> bool:
     """Whether the forward of an `autograd.Function` is running."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

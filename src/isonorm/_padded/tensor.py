@@ -59,6 +59,7 @@ class PaddedTensor(Tensor):
     _seal: tuple[int, bool] | None
     _made_without_grad = False
     _guarded_version = -1
+    _bypass: Any = None  # under `exact`: where calls that took its packed form send its gradient
     _from_sizes = False  # under `exact`: computed from sizes, and from no sample's values
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":

@@ -50,6 +50,11 @@ class Aliases:
         for x in copies:
             self._copies.setdefault(storage_of(x), copy)
 
+    def hand_over(self, old: Tensor, new: Tensor) -> None:
+        """`new` takes the place of `old`."""
+        if self._copies and (copy := self._copies.get(storage_of(old))):
+            self._copies[storage_of(new)] = copy
+
     def note_write(self, storage: Any) -> None:
         written = self._copies.get(storage)
         for copy in written.family if written else ():

@@ -19,7 +19,9 @@ from ..tensor import PaddedTensor
 from .aliases import storage_of
 from .alone import sample_by_sample
 from .boundary import admitted, returned, settle_state
-from .dispatch import Watch, passes_through
+from .calls import passes_through
+from .dispatch import Watch
+from .packing.tensor import NeedsPadding
 from .per_sample import memory_of
 from .plain import UNCUT
 from .run import Run
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from .modules import Method
 
 _PASS_PADDED = "Give the model that argument as a PaddedTensor too."
+_NOW_KNOWN = "It is now known to need that, and the next call will not try."
 _MOVE_OUT = "Move what needs one sample's size into a submodule of its own, or run it on .unpad()."
 
 
@@ -67,7 +70,7 @@ def run_model(
     split: dict[Any, str] = {}
     first: Exception | None = None
     while True:
-        run = Run(batches, split, state, random, frame=id(sys._getframe()))
+        run = Run(batches, split, state, random, id(sys._getframe()), _is_run_once(), root.unpacked)
         if outer is not None:
             run.checkpoints.add(outer)  # it will call the model again
         try:
@@ -77,6 +80,16 @@ def run_model(
                 with Watch():
                     output = run_module(run, root, values[: len(args)], own)
                 output = _finished(run, root, output, state)
+        except NeedsPadding as cause:
+            trace = state.obstacle()
+            root.unpacked.add(root.kind if trace or cause.kind is None else cause.kind)
+            if trace:
+                raise PaddingError(
+                    f"the model must run on the padded batch, because {cause}. But its first try "
+                    f"cannot be undone, since {trace}. {_NOW_KNOWN}"
+                ) from None
+            state.restore()
+            random.restore()
         except _Restart as restart:
             obstacle = state.obstacle() or (run.irreversible and f"{run.irreversible[0]} has run")
             if obstacle and not isinstance(restart.cause, PaddingError):
@@ -84,8 +97,7 @@ def run_model(
             if obstacle:
                 restart.method.reasons[restart.method.module.training] = restart.reason
                 why = f"its first try cannot be undone, since {obstacle}"
-                fix = "It is now known to need that, and the next call will not try."
-                raise _explained(root, restart.method, restart.reason, why, fix) from None
+                raise _explained(root, restart.method, restart.reason, why, _NOW_KNOWN) from None
             state.restore()
             random.restore()
             if outer is not None:
@@ -108,7 +120,19 @@ def run_model(
             run.before = None
 
 
+def _is_run_once() -> bool:
+    """Whether no checkpoint, transform or tracer depends on the calls that the model makes."""
+    return not (
+        torch_internals.open_checkpoint()
+        or torch_internals.inside_function_forward()
+        or torch_internals.in_backward()
+        or torch_internals.transform_active()
+        or torch_internals.graph_being_recorded()
+    )
+
+
 def _finished(run: Run, root: "Method", output: Any, state: Snapshot) -> Any:
+    run.packer.stop()
     try:
         output = returned(run, output)
         settle_state(run, root.module, state)
@@ -133,6 +157,10 @@ def run_module(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) ->
     reason = run.split.get(method)
     if run.before is not None:
         reason = reason or method.reasons.get(module.training)
+    pauses = run.packer.is_on and method.kind in run.unpacked
+    if pauses:
+        run.packer.unpack_all()
+        run.packer.is_on = False
     run.stack.append(module)
     try:
         if reason is not None:
@@ -140,8 +168,14 @@ def run_module(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) ->
         if run.before is None:
             return method.__wrapped__(*args, **kwargs)
         return _tried(run, method, args, kwargs)
+    except NeedsPadding as cause:
+        if cause.kind is None and method.kind not in run.unpacked:
+            cause.kind = method.kind
+        raise
     finally:
         run.stack.pop()
+        if pauses:
+            run.packer.is_on = not run.irreversible
 
 
 def _tried(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) -> Any:
@@ -161,6 +195,7 @@ def _tried(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) -> Any
             raise
         failure = error
 
+    run.packer.unpack_all()
     reason = _reason(failure)
     roots = [method.module, *args, *kwargs.values(), *context_values()]
     try:
@@ -216,6 +251,7 @@ def _require_no_plain(run: Run, method: "Method", reason: str, values: list[Any]
 
 def _split(run: Run, method: "Method", reason: str, args: Any, kwargs: dict[str, Any]) -> Any:
     failure = run.failure
+    run.packer.unpack_all()
     try:
         output = sample_by_sample(run, method.module, method.__wrapped__, args, kwargs)
     except PaddingError as error:

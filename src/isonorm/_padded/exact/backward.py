@@ -8,7 +8,6 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,15 +16,16 @@ from torch.autograd.function import BackwardCFunction
 
 from isonorm._core import torch_internals
 
+from ..bypass import bypass_of
 from ..context import switched
 from ..padding import Padding
 from ..tensor import PaddedTensor, wrap_view
-from .calls import Call
+from .calls import Call, running_functions
+from .packing.tensor import NeedsPadding
 from .per_sample import PerSample, batched, parts_of
 from .run import Run
 from .sizes import refuse
 
-_APPLY = torch.autograd.Function.apply.__code__
 _PASS_GRADIENTS = ("torch.nn.", "torch.utils.checkpoint", "torch.distributed.fsdp")
 
 
@@ -45,30 +45,29 @@ def follow(run: Run, call: Call) -> None:
 
 
 def _follow_functions(run: Run) -> None:
-    inner: FrameType = sys._getframe()
-    while (frame := inner.f_back) is not None and id(frame) != run.frame:
-        if frame.f_code is _APPLY:
-            kind, inputs = frame.f_locals["cls"], frame.f_locals["args"]
-            given = list(inner.f_locals.values())
-            given += [x[0] for x in given if type(x) is tuple and x]  # under a decorator
-            ctx: Any = next((x for x in given if issubclass(type(x), BackwardCFunction)), None)
-            if ctx is None:
-                with torch_internals.overrides_ignored():
-                    needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-                if needs_grad and not kind.__module__.startswith(_PASS_GRADIENTS):
-                    refuse(f"the backward of {kind.__name__} cannot be followed")
-            elif kind.__module__.startswith("torch.distributed.tensor"):
-                refuse("it makes a DTensor, which would drop the lengths")
-            elif "apply" not in vars(ctx):
-                paddings = [x._padding if type(x) is PaddedTensor else None for x in inputs]
-                ctx.apply = _resumed(run, functools.partial(_backward, weakref.ref(ctx), paddings))
-        inner = frame
+    for frame, inner in running_functions(run.frame):
+        kind, inputs = frame.f_locals["cls"], frame.f_locals["args"]
+        given = list(inner.f_locals.values())
+        given += [x[0] for x in given if type(x) is tuple and x]  # under a decorator
+        ctx: Any = next((x for x in given if issubclass(type(x), BackwardCFunction)), None)
+        if ctx is None:
+            with torch_internals.overrides_ignored():
+                needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+            if needs_grad and not kind.__module__.startswith(_PASS_GRADIENTS):
+                refuse(f"the backward of {kind.__name__} cannot be followed")
+        elif kind.__module__.startswith("torch.distributed.tensor"):
+            refuse("it makes a DTensor, which would drop the lengths")
+        elif "apply" not in vars(ctx):
+            paddings = [x._padding if type(x) is PaddedTensor else None for x in inputs]
+            ctx.apply = _resumed(run, functools.partial(_backward, weakref.ref(ctx), paddings))
 
 
 def register_hook(run: Run, x: Any, hook: Callable[[Tensor], Any]) -> Any:
     """The hook gets the gradient as a batch."""
     if type(x) is not PaddedTensor:
         refuse("it hooks the gradient of a value that has no batch dimension")
+    if bypass_of(x) is not None and run.packer.has_bypassed and run.before is not None:
+        raise NeedsPadding("it hooks the gradient of a tensor that it has already used")
     padding = x._padding
 
     def on_batch(grad: Tensor) -> Any:

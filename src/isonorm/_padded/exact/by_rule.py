@@ -58,10 +58,7 @@ def compute(run: Run, call: Call) -> Any:
     has_sizes = not kinds.isdisjoint(NUMBERS)
     if rule in _INDEXING and run.plain.exist:
         args = (args[0], mapped(lambda x: _as_every_sample(run, x), args[1]), *args[2:])
-    if PerSample in kinds:
-        args, kwargs = _as_batches(run, rule, args, kwargs)
-    if rule in _BROADCASTING and len(call.values) > 1 and not has_sizes and not _writes_sizes(call):
-        args, kwargs = _lined_up(run, args, kwargs)
+    args, kwargs = batched_operands(run, rule, call, args, kwargs)
     if function in sized.FOLLOWERS and (has_sizes or function in sized.ALWAYS):
         result = sized.FOLLOWERS[function](run, function, *args, **kwargs)
     elif has_sizes:
@@ -95,6 +92,17 @@ def compute(run: Run, call: Call) -> Any:
     if rule is metadata.cast and run.plain.holds(args[0]):
         run.plain.admit(result)
     return result
+
+
+def batched_operands(run: Run, rule: Any, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments, with each sample's own tensors as batches that line up with the others."""
+    kinds = set(map(type, call.tracked))
+    has_sizes = not kinds.isdisjoint(NUMBERS)
+    if PerSample in kinds:
+        args, kwargs = _as_batches(run, rule, args, kwargs)
+    if rule in _BROADCASTING and len(call.values) > 1 and not has_sizes and not _writes_sizes(call):
+        args, kwargs = _lined_up(run, args, kwargs)
+    return args, kwargs
 
 
 def _writes_sizes(call: Call) -> bool:
@@ -190,7 +198,22 @@ def _link_copies(run: Run, effects: Effects, args: Any, results: list[Any]) -> N
         if effects.name in _VIEWS:
             is_view = not any(isinstance(i, Tensor) and i.dim() for i in leaves(args[1:]))
         else:
-            batch = x._padding.batch_dim
-            is_view = batch is not None and x.narrow(batch, 0, 1).is_contiguous()
+            is_view = _is_view_alone(x, results[0], effects.name in ("contiguous", "ravel"))
     if is_view:
         run.aliases.link([x], results)
+
+
+def _is_view_alone(x: PaddedTensor, result: Any, must_be_dense: bool) -> bool:
+    """Whether a reshape that copies the batch would copy no sample."""
+    batch, samples = x._padding.batch_dim, x._padding.samples
+    if batch is None or type(result) is not PaddedTensor or result._padding.batch_dim is None:
+        return False
+    shape, wanted = list(x.shape), list(result.shape)
+    extent = x.stride(batch) * shape[batch]
+    strides = [step // samples if step >= extent > 0 else step for step in x.stride()]
+    shape[batch] //= samples
+    wanted[result._padding.batch_dim] //= samples
+    sample = torch.empty_strided(shape, strides, device="meta")
+    if must_be_dense:
+        return sample.is_contiguous()
+    return storage_of(sample.reshape(wanted)) is storage_of(sample)

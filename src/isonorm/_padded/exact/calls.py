@@ -2,12 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from isonorm._core import torch_internals
 
 from ..registry import Function, name_of
 from .per_sample import TRACKED
@@ -18,6 +22,7 @@ _IN_PLACE_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshif
 _WRITERS = {"__setitem__", *[f"__i{name}__" for name in _IN_PLACE_OPERATORS.split()]}
 _KEEP_VALUES = ("requires_grad_", "share_memory_")
 _NATIVE_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training")
+_APPLY = torch.autograd.Function.apply.__code__
 _AUTOGRAD = (Tensor.backward, torch.autograd.backward)
 
 
@@ -109,6 +114,20 @@ class Call:
     def with_each(self, replace: Callable[[Any], Any]) -> Any:
         """Make the call, with `replace` of each value in its arguments."""
         return self.function(*mapped(replace, self.args), **mapped(replace, self.kwargs))
+
+
+def passes_through(error: BaseException) -> bool:
+    """Whether an error is no reason to try another way."""
+    return isinstance(error, torch.OutOfMemoryError) or torch_internals.stops_recomputation(error)
+
+
+def running_functions(outermost: int = 0) -> Iterator[tuple[FrameType, FrameType]]:
+    """The frame of each `autograd.Function.apply` on the stack, and the one that it has called."""
+    inner: FrameType = sys._getframe()
+    while (frame := inner.f_back) is not None and id(frame) != outermost:
+        if frame.f_code is _APPLY:
+            yield frame, inner
+        inner = frame
 
 
 def names(text: str) -> frozenset[str]:

@@ -19,7 +19,9 @@ from ..registry import RULES, Function, key_of
 from ..tensor import PaddedTensor
 from . import backward, by_rule, questions, whole_batch
 from .aliases import storage_of
-from .calls import Call, names
+from .calls import Call, names, passes_through
+from .packing import dispatch as packing
+from .packing import multi_head
 from .per_sample import PerSample
 from .plain import UNCUT
 from .run import Run
@@ -52,17 +54,24 @@ class Watch(TorchFunctionMode):
         return _dispatch(run, Call(func, args, kwargs))
 
 
-def passes_through(error: BaseException) -> bool:
-    """Whether an error is no reason to try another way."""
-    return isinstance(error, torch.OutOfMemoryError) or torch_internals.stops_recomputation(error)
-
-
 def _dispatch(run: Run, call: Call) -> Any:
     effects = call.effects
     if torch_internals.func_transform_active() and not run.is_transformed:
         refuse("it uses a transform of torch.func, which hides the batch")
     if run.aliases.has_stale:
         run.aliases.require_fresh(call.values)
+    if run.packer.is_on:
+        if effects.is_irreversible:  # from here on the model could not start again
+            run.packer.unpack_all()
+            run.packer.stop()
+            call = Call(call.function, call.args, call.kwargs)
+        elif multi_head.is_worth_writing_out(run, call):
+            with Watch():
+                return multi_head.written_out(call.named())
+        else:
+            result, call = packing.compute(run, call)
+            if result is not packing.UNANSWERED:
+                return result
     if call.tracked:
         backward.follow(run, call)
     for target in call.written:

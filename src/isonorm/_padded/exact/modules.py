@@ -98,6 +98,11 @@ class Method:
         self.own: Callable[..., Any] | None = vars(module).get(name)
         self.is_on = True
         self.reasons: dict[bool, str] = {}  # in training mode, and in eval mode
+        self.unpacked: set[tuple[str, bool]] = set()  # the kinds of submodule that may pack nothing
+
+    @property
+    def kind(self) -> tuple[str, bool]:
+        return type(self.module).__qualname__, self.module.training
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from isonorm._core import torch_internals
 from ..batching import grown
 from ..padding import Dim, Factor, Padding
 from ..tensor import PaddedTensor, follow_custom_functions, plain, wrap
+from .packing.tensor import PackedTensor
 from .sizes import NUMBERS, refuse
 from .trees import mapped
 
@@ -70,7 +71,7 @@ TRACKED = frozenset({PaddedTensor, PerSample, *NUMBERS})
 
 
 def memory_of(x: Any) -> list[Tensor]:
-    return x.parts if type(x) is PerSample else [x]
+    return x.parts if type(x) is PerSample else [x.outline if type(x) is PackedTensor else x]
 
 
 def parts_of(x: PaddedTensor) -> list[Tensor]:

@@ -12,6 +12,7 @@ from isonorm._core import torch_internals
 from ..registry import Function, named
 from ..rules.metadata import getters
 from ..tensor import PaddedTensor
+from .packing.tensor import PackedTensor, data_of
 from .per_sample import PerSample
 from .run import Run
 
@@ -30,6 +31,10 @@ _SIZES = ASKED - {*_SAME_FOR_ALL, *_RANK}
 
 def answer(run: Run, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     x = args[0]
+    if type(x) is PackedTensor:
+        if function not in _SIZES:
+            return function(data_of(x.outline))
+        x = x.outline
     kind = type(x)
     shape: Sequence[Any]
     if kind is not PaddedTensor and kind is not PerSample:

@@ -14,6 +14,8 @@ from isonorm._core import torch_internals
 from ..padding import Dim, Factor, Padding, counts_along, has_batch
 from ..tensor import PaddedTensor, follow_custom_functions
 from .aliases import Aliases, storage_of
+from .packing.packer import Packer
+from .packing.tensor import values_of
 from .per_sample import PerSample, batch_place, batched, memory_of, own_dims, sizes_of
 from .plain import PlainArguments
 from .sizes import number, refuse
@@ -30,6 +32,8 @@ class Run:
         before: Snapshot,
         random: RandomState,
         frame: int,
+        may_pack: bool,
+        unpacked: set[tuple[str, bool]],
     ) -> None:
         self.samples = samples = batches[0]._padding.samples
         self.batch: Dim = (Factor(samples, batch=True),)
@@ -40,6 +44,8 @@ class Run:
         self.is_transformed = torch_internals.func_transform_active()
         self.is_open = True
         self.aliases = Aliases()
+        self.packer = Packer(self.counts_of, self.aliases, may_pack)
+        self.unpacked = unpacked  # the kinds of module in which nothing is packed
         self.split = split  # the modules that run sample by sample, and why. It is never changed.
         self.stack: list[nn.Module] = []
         self.failure: Exception | None = None  # raised, and perhaps caught by the model
@@ -58,6 +64,7 @@ class Run:
     def close(self) -> None:
         """Outside the model, a tensor without padding is plain."""
         self.is_open = False
+        self.packer.stop()
         for x in list(self.unpadded.values()):
             if type(x) is PaddedTensor and not x._padding.padded:
                 follow_custom_functions([x])
@@ -135,7 +142,8 @@ class Run:
             if self.before is not None:
                 self.before.save(storage)
             self.aliases.note_write(storage)
-            self.writes.append(weakref.ref(storage))
+            values = values_of(x)
+            self.writes.append(values.lineage()[-1].storage if values else weakref.ref(storage))
 
     def note(self, reason: str, whole: bool = False) -> None:
         if self.stack:

@@ -51,6 +51,31 @@ def _hide_padding(mask: Tensor | None, dims: list[Dim], device: torch.device) ->
     return mask
 
 
+def lined_up(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, kwargs: dict[str, Any]
+) -> tuple[list[tuple[Tensor, list[Any]]], dict[Any, Dim], list[Dim]]:
+    """The operands with their labels, what each label holds, and the dimensions of the scores."""
+
+    def labels(x: Tensor, *last: str, heads: Any = -1) -> tuple[Tensor, list[Any]]:
+        stacked = [heads if d == -1 else d for d in range(2 - x.dim(), 0)]
+        return x, [*stacked, *last][-x.dim() :]
+
+    heads = "groups" if kwargs.get("enable_gqa") and query.shape[-3] != key.shape[-3] else -1
+    operands = [
+        labels(query, "queries", "features"),
+        labels(key, "keys", "features", heads=heads),
+        labels(value, "keys", "values", heads=heads),
+    ]
+    operands += [] if attn_mask is None else [labels(attn_mask, "queries", "keys")]
+    held = aligned(operands)
+    if not all(is_ordinary(held.get(label, ())) for label in ("features", "values", "groups")):
+        raise Refusal("its features or its groups of heads hold padding or the batch")
+    stacked = [held[d] for d in range(2 - max(query.dim(), key.dim()), 0)]
+    scores = [*stacked, held["queries"], held["keys"]]
+    _require_samples_apart(scores)
+    return operands, held, scores
+
+
 @rule(F.scaled_dot_product_attention)
 def attention(
     function: Function,
@@ -62,22 +87,7 @@ def attention(
     is_causal: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    def labels(x: Tensor, *last: str, heads: Any = -1) -> tuple[Tensor, list[Any]]:
-        stacked = [heads if d == -1 else d for d in range(2 - x.dim(), 0)]
-        return x, [*stacked, *last][-x.dim() :]
-
-    heads = "groups" if kwargs.get("enable_gqa") and query.shape[-3] != key.shape[-3] else -1
-    operands = [
-        labels(query, "queries", "features"),
-        labels(key, "keys", "features", heads=heads),
-        labels(value, "keys", "values", heads=heads),
-    ]
-    held = aligned(operands + ([] if attn_mask is None else [labels(attn_mask, "queries", "keys")]))
-    if not all(is_ordinary(held.get(label, ())) for label in ("features", "values", "groups")):
-        raise Refusal("its features or its groups of heads hold padding or the batch")
-    stacked = [held[d] for d in range(2 - max(query.dim(), key.dim()), 0)]
-    scores = [*stacked, held["queries"], held["keys"]]
-    _require_samples_apart(scores)
+    operands, held, scores = lined_up(query, key, value, attn_mask, kwargs)
     if is_causal and any(is_scattered(dim) for dim in scores[-2:]):
         raise Refusal("it is causal along a dimension into which a padded one was flattened")
 
@@ -90,7 +100,7 @@ def attention(
             attn_mask, is_causal = _hide_padding(attn_mask, scores, query.device), False
     else:
         attn_mask = _hide_padding(attn_mask, scores, query.device)
-    inputs = sealed_operands(operands, held)
+    inputs = sealed_operands(operands[:3], held)
     return wrap(function(*inputs, attn_mask, dropout_p, is_causal, **kwargs), [*scores[:-1], ()])
 
 

@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from isonorm._core import torch_internals
 
+from ..bypass import bypass_of, observe, retain, sources_of, total_for
 from ..fill import fill
 from ..registry import Function, rule
 from ..tensor import PaddedTensor, mask_of, padding_of, plain, wrap_view
@@ -26,6 +27,16 @@ def gradient(function: Function, input: Tensor) -> Tensor | None:
 @rule(Tensor.grad.__set__)  # type: ignore[union-attr]
 def set_gradient(function: Function, input: Tensor, value: Any) -> None:
     input.grad = plain(value)
+
+
+@rule("retain_grad")
+def retain_grad(function: Function, input: Tensor) -> None:
+    (function if bypass_of(input) is None else retain)(input)
+
+
+@rule("register_hook")
+def register_hook(function: Function, input: Tensor, hook: Any) -> Any:
+    return function(input, hook) if bypass_of(input) is None else observe(input, hook)
 
 
 @rule(Tensor.backward, tracked=True)
@@ -44,6 +55,9 @@ def backward_method(
 def backward(
     function: Function, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **kwargs: Any
 ) -> None:
+    with torch_internals.subclasses_ignored():
+        for x in filter(bypass_of, _sequence(inputs)):
+            retain(x)
     function(*_roots(tensors, grad_tensors), inputs=_edges(inputs) or None, **kwargs)
 
 
@@ -57,11 +71,21 @@ def grad(
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
     roots, grads = _roots(outputs, grad_outputs)
-    results = function(roots, _edges(inputs), grads, **kwargs)
+    inputs = _sequence(inputs)
+    is_strict = not kwargs.get("allow_unused") and not materialize_grads
+    if any(map(bypass_of, inputs)):  # one of its sources is enough
+        kwargs["allow_unused"] = True
+    found = iter(function(roots, _edges(inputs), grads, **kwargs))
+    results = [total_for(x)([next(found) for _ in sources_of(x)]) for x in inputs]
+    if is_strict and any(result is None for result in results):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. Set "
+            "allow_unused=True if this is the desired behavior."
+        )
     with torch_internals.subclasses_ignored():
         return tuple(
             _marked_as(x, torch.zeros_like(x) if result is None and materialize_grads else result)
-            for x, result in zip(_sequence(inputs), results, strict=True)
+            for x, result in zip(inputs, results, strict=True)
         )
 
 
@@ -79,9 +103,8 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
 
 def _edges(inputs: Any) -> list[Any]:
     with torch_internals.subclasses_ignored():
-        return [
-            get_gradient_edge(x) if isinstance(x, PaddedTensor) else x for x in _sequence(inputs)
-        ]
+        sources = [source for x in _sequence(inputs) for source in sources_of(x)]
+        return [get_gradient_edge(x) if isinstance(x, PaddedTensor) else x for x in sources]
 
 
 def _marked_as(x: Any, grad: Tensor | None) -> Tensor | None:

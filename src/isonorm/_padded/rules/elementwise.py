@@ -71,7 +71,7 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     operands = [value for value in values if isinstance(value, Tensor)]
     if function is torch.where and len(values) == 1:
         raise Refusal("it returns positions, which depend on the padded size")
-    padding = _shared_padding(operands)
+    padding = shared_padding(operands)
     writes = is_in_place(function, args, kwargs)
     if padding is None:
         return function(*args, **kwargs)
@@ -105,7 +105,7 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     return mark(target, padding, stays_sealed)
 
 
-def _shared_padding(operands: list[Tensor]) -> Padding | None:
+def shared_padding(operands: list[Tensor]) -> Padding | None:
     first = operands[0]
     if isinstance(first, PaddedTensor) and all(
         x.dim() == 0 or (isinstance(x, PaddedTensor) and x._padding is first._padding)

@@ -37,7 +37,7 @@ _POINTWISE: list[Function] = [
 ]
 
 
-def _arguments(
+def arguments(
     function: Function, args: Any, kwargs: Any
 ) -> tuple[Tensor, Tensor, str, dict[str, Any]]:
     options = dict(zip(parameters_of(function), args, strict=False)) | kwargs
@@ -57,7 +57,7 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 
 @rule(*_POINTWISE)
 def pointwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
-    input, target, reduction, options = _arguments(function, args, kwargs)
+    input, target, reduction, options = arguments(function, args, kwargs)
     weights = {name: w for name, w in options.items() if isinstance(w, Tensor)}
     padding = Padding(broadcast([input, target, *weights.values()]))
     options |= {
@@ -75,7 +75,7 @@ def pointwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 @rule(F.cross_entropy, F.nll_loss)
 def classifying(function: Function, *args: Any, **kwargs: Any) -> Tensor:
-    input, target, reduction, options = _arguments(function, args, kwargs)
+    input, target, reduction, options = arguments(function, args, kwargs)
     require_plain(*options.values())
     soft = target.is_floating_point()
     dims = dims_of(input)

@@ -22,7 +22,7 @@ _QUESTIONS = """
     untyped_storage get_device is_contiguous is_floating_point is_complex is_signed is_conj is_neg
     is_inference is_pinned is_shared is_same_size result_type __dir__
 """
-_SETTINGS = "requires_grad retain_grad register_hook share_memory record_stream"
+_SETTINGS = "requires_grad share_memory record_stream"
 _FACTORIES = "new new_empty new_zeros new_ones new_full"
 
 

@@ -126,10 +126,7 @@ def _as_torch_lays_out(x: Tensor, keeps_channels_last: bool = False) -> Tensor:
     return cast(Tensor.contiguous, x)
 
 
-@rule(F.batch_norm)
-def torch_batch_norm(
-    function: Function,
-    input: Tensor,
+def batch_norm_arguments(
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None = None,
@@ -137,16 +134,12 @@ def torch_batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
-    args = weight, bias, running_mean, running_var, None, training, momentum, eps
-    x = _as_torch_lays_out(input, keeps_channels_last=True)
-    return channel_norm(channel.batch_norm, x, None, None, *args)
+) -> tuple[Any, ...]:
+    """Those of our entry point, from torch's."""
+    return weight, bias, running_mean, running_var, None, training, momentum, eps
 
 
-@rule(F.instance_norm)
-def torch_instance_norm(
-    function: Function,
-    input: Tensor,
+def instance_norm_arguments(
     running_mean: Tensor | None = None,
     running_var: Tensor | None = None,
     weight: Tensor | None = None,
@@ -154,23 +147,38 @@ def torch_instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
-    args = weight, bias, running_mean, running_var, use_input_stats, momentum, eps
-    return per_sample_norm(channel.instance_norm, _as_torch_lays_out(input), None, None, *args)
+) -> tuple[Any, ...]:
+    return weight, bias, running_mean, running_var, use_input_stats, momentum, eps
 
 
-@rule(F.group_norm, torch.group_norm)
-def torch_group_norm(
-    function: Function,
-    input: Tensor,
+def group_norm_arguments(
     num_groups: int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Tensor:
+) -> tuple[Any, ...]:
+    return weight, bias, num_groups, eps
+
+
+@rule(F.batch_norm)
+def torch_batch_norm(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     x = _as_torch_lays_out(input, keeps_channels_last=True)
-    return per_sample_norm(channel.group_norm, x, None, None, weight, bias, num_groups, eps)
+    return channel_norm(channel.batch_norm, x, None, None, *batch_norm_arguments(*args, **kwargs))
+
+
+@rule(F.instance_norm)
+def torch_instance_norm(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    own = instance_norm_arguments(*args, **kwargs)
+    return per_sample_norm(channel.instance_norm, _as_torch_lays_out(input), None, None, *own)
+
+
+@rule(F.group_norm, torch.group_norm)
+def torch_group_norm(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    x = _as_torch_lays_out(input, keeps_channels_last=True)
+    return per_sample_norm(
+        channel.group_norm, x, None, None, *group_norm_arguments(*args, **kwargs)
+    )
 
 
 @rule(F.layer_norm, torch.layer_norm)

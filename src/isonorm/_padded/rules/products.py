@@ -85,14 +85,19 @@ def one_hot(function: Function, input: Tensor, num_classes: int = -1) -> Tensor:
 def matmul(function: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
     names = [name for name in ("input", "other", "mat2", "vec") if name in kwargs]
     a, b = *args, *[kwargs.pop(name) for name in names]
+    inputs, dims = _contracted(*matmul_labels(a, b))
+    return wrap(function(*inputs, **kwargs), dims)
+
+
+def matmul_labels(a: Tensor, b: Tensor) -> tuple[list[tuple[Tensor, list[Any]]], list[Any]]:
+    """The operands with a label for each dimension, and the labels of the result."""
     stacked = list(range(2 - max(a.dim(), b.dim()), 0))
     rows, columns = ["rows"] * (a.dim() > 1), ["columns"] * (b.dim() > 1)
     operands = [
         (a, [*range(2 - a.dim(), 0), *rows, "summed"]),
         (b, [*range(2 - b.dim(), 0), "summed", *columns]),
     ]
-    inputs, dims = _contracted(operands, [*stacked, *rows, *columns])
-    return wrap(function(*inputs, **kwargs), dims)
+    return operands, [*stacked, *rows, *columns]
 
 
 @rule(Tensor.__rmatmul__)
@@ -129,6 +134,12 @@ def distances(function: Function, x1: Tensor, x2: Tensor, *args: Any, **kwargs: 
 
 @rule(torch.einsum)
 def einsum(function: Function, equation: Any, *tensors: Any) -> Tensor:
+    operands, output = einsum_labels(equation, tensors)
+    inputs, dims = _contracted(operands, output)
+    return wrap(function(equation, *inputs), dims)
+
+
+def einsum_labels(equation: Any, tensors: Any) -> tuple[list[tuple[Tensor, list[Any]]], list[Any]]:
     if not isinstance(equation, str):
         raise Refusal("its subscripts are lists", "Write them as a string.")
     if len(tensors) == 1 and not isinstance(tensors[0], Tensor):
@@ -142,8 +153,7 @@ def einsum(function: Function, equation: Any, *tensors: Any) -> Tensor:
         for x, term in zip(tensors, terms, strict=True)
     ]
     operands = [(x, _labels(t, n)) for x, t, n in zip(tensors, terms, hidden, strict=True)]
-    inputs, dims = _contracted(operands, _labels(right, max(hidden)))
-    return wrap(function(equation, *inputs), dims)
+    return operands, _labels(right, max(hidden))
 
 
 def _labels(term: str, hidden: int) -> list[Any]:
