@@ -289,18 +289,62 @@ def by_hooks(hidden, loss):
     ]
 
 
-@pytest.mark.parametrize("ask", [by_grad, by_retaining, by_hooks])
+def by_backward(hidden, loss):
+    loss.backward(inputs=hidden)
+    return [x.grad for x in hidden]
+
+
+@pytest.mark.parametrize("ask", [by_grad, by_retaining, by_hooks, by_backward])
 def test_the_gradient_of_a_hidden_state_that_is_asked_for_afterwards(ask, way):
     with packing("never"):
         expected = [grad.filled() for grad in ask(*hidden_and_loss())]
     torch.testing.assert_close([grad.filled() for grad in ask(*hidden_and_loss())], expected)
 
 
-def test_a_hook_cannot_replace_that_gradient(joined):
+@pytest.mark.parametrize("hook", [torch.neg, torch.neg_, lambda grad: grad.neg_() is None or None])
+def test_a_hook_cannot_change_that_gradient(hook, joined):
     (y, _), loss = hidden_and_loss()
-    y.register_hook(torch.neg)
-    with pytest.raises(PaddingError, match=r"replaces a gradient.*forward hook"):
+    y.register_hook(hook)
+    with pytest.raises(PaddingError, match=r"changes a gradient.*forward hook"):
         loss.backward()
+
+
+def test_what_would_give_only_a_part_of_that_gradient_raises(joined):
+    (y, _), _ = hidden_and_loss()
+    with pytest.raises(PaddingError, match="has used it packed"):
+        torch.autograd.graph.get_gradient_edge(y)
+    y.retain_grad()
+    with pytest.raises(PaddingError, match="after the write"):
+        y.mul_(2).filled().sum().backward()
+
+
+def test_a_try_that_has_run_backward_is_not_repeated(joined):
+    weight = torch.ones(4, 1, dtype=torch.float64, requires_grad=True)
+
+    def forward(x):
+        y = x * weight
+        F.mse_loss(y * 2, x).backward(retain_graph=True)
+        y.register_hook(torch.neg)
+
+    model = isonorm.exact(Call(forward))
+    with pytest.raises(PaddingError, match="backward has run"):
+        model(isonorm.pad(clips(), 1))
+    model(isonorm.pad(clips(), 1))
+
+
+def test_a_write_that_fails_on_the_second_sample_is_not_made_twice():
+    layer = nn.Linear(4, 1).double()
+
+    def forward(x):
+        with torch.no_grad():
+            y = layer(F.pad(x, (1, -1)).mT)
+        return y.add_(layer.bias)
+
+    results = []
+    for way in "apart", "never":
+        with packing(way):
+            results.append(isonorm.exact(Call(forward))(isonorm.pad(clips((6, 1, 5)), 1)).filled())
+    torch.testing.assert_close(*results)
 
 
 class Reversed(torch.autograd.Function):
@@ -324,7 +368,28 @@ def with_inner_gradient(x):
     return slope * x
 
 
+def hooked_after_a_write(x):
+    y = x * 3
+    torch.no_grad()(torch.clamp_)(x, -1, 1)
+    x.register_hook(torch.neg)
+    return y + x
+
+
+def by_a_copy_of_an_expansion(x):
+    copies = x[:, None].expand(-1, 2, -1, -1)
+    first = copies[:, 0]
+    return torch.autograd.grad(first, copies, torch.ones_like(x))[0][:, 1] + x
+
+
+SCRIPT = torch.jit.CompilationUnit("def rows(x: Tensor) -> int:\n    return x.size(1)\n")
+
 UNSEEN = {
+    "a write without grad": hooked_after_a_write,
+    "a view of an expansion": by_a_copy_of_an_expansion,
+    "a size in TorchScript": lambda x: x * SCRIPT.rows(x),
+    "a conjugate": lambda x: torch.complex(x, x.sin()).mH.flip(2).imag,
+    "a tensor by keyword": lambda x: x.float().type_as(other=x),
+    "float8": lambda x: (x > 0).to(torch.float8_e4m3fn).flip(1).double() + x,
     "a function": lambda x: Reversed.apply(x).sin(),
     "a checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "a reentrant checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=True).exp(),
@@ -380,6 +445,14 @@ def test_an_image_stays_packed_as_a_sequence(transposes, way):
 
     samples = [torch.randn(4, h, w, dtype=torch.float64) for h, w in [(3, 3), (5, 5), (2, 2)]]
     assert_matches_unpadded(exact_on_packed(forward), samples, (1, 2), [], rtol=1e-9)
+
+
+def test_batched_gradients(way):
+    conv, seeds = nn.Conv1d(4, 2, 3).double(), torch.randn(2, 3, 2, 7, dtype=torch.float64)
+    y = isonorm.exact(conv)(isonorm.pad(clips(), 1)).filled()
+    each = [torch.autograd.grad(y, conv.weight, seed, retain_graph=True)[0] for seed in seeds]
+    (together,) = torch.autograd.grad(y, conv.weight, seeds, is_grads_batched=True)
+    torch.testing.assert_close(together, torch.stack(each))
 
 
 def test_a_call_that_no_mode_sees_gets_the_padded_batch(joined):

@@ -157,10 +157,6 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def inside_backward() -> bool:
-    return _C._current_graph_task_id() != -1
-
-
 def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
     names = [*names, *(f".{name}" for name in names if "." not in name)]  # the reducer's spelling
     ignored = sorted({*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names})
@@ -268,8 +264,7 @@ def admit_to_compiled_graphs(subclass: type) -> bool:
 def saving_through_hooks() -> bool:
     """Whether an `autograd.Function`'s forward is running, and hooks will pack what it saves."""
     return (
-        not _C._is_fwd_grad_enabled()
-        and not torch.is_inference_mode_enabled()
+        inside_function_forward()
         and _C._autograd._top_saved_tensors_default_hooks(False) is not None
     )
 
@@ -337,12 +332,12 @@ def subclasses_are_seen() -> bool:
     return _C._is_torch_function_enabled()
 
 
-_NO_VALUES = torch.empty(0, device="cpu")
-
-
-def without_values(subclass: type) -> Any:
-    """An empty tensor, on which every operator reaches the subclass's `__torch_dispatch__`."""
-    return Tensor._make_subclass(subclass, _NO_VALUES)
+def without_memory(subclass: type, like: Tensor, device: torch.device) -> Any:
+    """Every operator on it reaches the subclass's `__torch_dispatch__`."""
+    with subclasses_ignored():
+        return Tensor._make_wrapper_subclass(
+            subclass, like.shape, like.stride(), dtype=like.dtype, device=device
+        )
 
 
 def become(x: Tensor, other: Tensor, subclass: type) -> None:

@@ -18,18 +18,23 @@ from .errors import PaddingError
 
 
 class Bypass(NamedTuple):
-    version: int  # a write makes it another tensor to autograd, which no call has passed by
+    place: Any  # a write can make it another tensor to autograd, which no call has passed by
     pieces: Sequence[Tensor]
     padded: Callable[[Sequence[Tensor | None]], Tensor]  # from the gradients of the pieces
     is_view: bool  # its own gradient then does not flow on into the pieces, and must be added
+
+
+def place_in_graph(x: Tensor, is_view: bool) -> Any:
+    """A view gets a new node after any write, and another tensor only after one with grad."""
+    return torch_internals.version(x) if is_view else x.grad_fn
 
 
 def bypass_of(x: Any) -> Bypass | None:
     bypass = getattr(x, "_bypass", None)
     if bypass is None:
         return None
-    with torch_internals.subclasses_ignored():
-        return bypass if bypass.version == torch_internals.version(x) else None
+    with torch_internals.overrides_ignored():
+        return bypass if bypass.place == place_in_graph(x, bypass.is_view) else None
 
 
 def sources_of(x: Any) -> list[Any]:
@@ -59,12 +64,14 @@ def observe(x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
     total = total_for(x)
 
     def on_gradients(grads: Sequence[Any]) -> None:
-        grad = total(grads)
-        result = None if grad is None else hook(grad)
-        if result is not None and result is not grad:
+        if (grad := total(grads)) is None:
+            return
+        version, result = torch_internals.version(grad), hook(grad)
+        if (result is not None and result is not grad) or version != torch_internals.version(grad):
             raise PaddingError(
-                "a hook that replaces a gradient must be registered before the model uses the "
-                "tensor: got one from after the call. Register it in a forward hook."
+                "a hook that changes a gradient must be registered before the model uses the "
+                "tensor: got one from after the call. Register it in a forward hook of the "
+                "submodule that makes the tensor."
             )
 
     return torch.autograd.graph.register_multi_grad_hook(sources_of(x), on_gradients)
@@ -78,6 +85,11 @@ def retain(x: Tensor) -> None:
 
     def keep(grad: Tensor) -> None:
         if (owner := reference()) is not None:
+            if bypass_of(owner) is None:
+                raise PaddingError(
+                    "a tensor that the model has used must not be written in place after "
+                    "retain_grad(): got one that was. Call retain_grad() after the write."
+                )
             with torch_internals.overrides_ignored(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that it is no leaf
                 owner.grad = grad if owner.grad is None else owner.grad + grad

@@ -81,7 +81,7 @@ def run_model(
                     output = run_module(run, root, values[: len(args)], own)
                 output = _finished(run, root, output, state)
         except NeedsPadding as cause:
-            trace = state.obstacle()
+            trace = _obstacle(run, state)
             root.unpacked.add(root.kind if trace or cause.kind is None else cause.kind)
             if trace:
                 raise PaddingError(
@@ -91,7 +91,7 @@ def run_model(
             state.restore()
             random.restore()
         except _Restart as restart:
-            obstacle = state.obstacle() or (run.irreversible and f"{run.irreversible[0]} has run")
+            obstacle = _obstacle(run, state)
             if obstacle and not isinstance(restart.cause, PaddingError):
                 raise restart.cause from restart.cause.__cause__  # most likely the model's own
             if obstacle:
@@ -118,6 +118,11 @@ def run_model(
         finally:
             run.close()
             run.before = None
+
+
+def _obstacle(run: Run, state: Snapshot) -> str | None:
+    """Why a try cannot be undone, if it cannot."""
+    return state.obstacle() or (f"{run.irreversible[0]} has run" if run.irreversible else None)
 
 
 def _is_run_once() -> bool:

@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from isonorm._core import torch_internals
 
 from ..bypass import bypass_of, observe, retain, sources_of, total_for
+from ..errors import Refusal
 from ..fill import fill
 from ..registry import Function, rule
 from ..tensor import PaddedTensor, mask_of, padding_of, plain, wrap_view
@@ -32,6 +33,14 @@ def set_gradient(function: Function, input: Tensor, value: Any) -> None:
 @rule("retain_grad")
 def retain_grad(function: Function, input: Tensor) -> None:
     (function if bypass_of(input) is None else retain)(input)
+
+
+@rule(*getters("output_nr"))
+def output_nr(function: Function, input: Tensor) -> int:
+    """It is asked for to make an edge of the graph, which the packed calls would pass by."""
+    if bypass_of(input) is not None:
+        raise Refusal("the model has used it packed", "Give the tensor itself to autograd.grad.")
+    return function(input)
 
 
 @rule("register_hook")
@@ -56,8 +65,9 @@ def backward(
     function: Function, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **kwargs: Any
 ) -> None:
     with torch_internals.subclasses_ignored():
-        for x in filter(bypass_of, _sequence(inputs)):
-            retain(x)
+        for x in _sequence(inputs):
+            if isinstance(x, PaddedTensor) and x.requires_grad:  # torch would, but gets an edge
+                retain_grad(Tensor.retain_grad, x)
     function(*_roots(tensors, grad_tensors), inputs=_edges(inputs) or None, **kwargs)
 
 

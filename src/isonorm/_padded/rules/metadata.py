@@ -14,7 +14,7 @@ from ..tensor import PaddedTensor, is_sealed, like, padding_of, plain, wrap
 
 _PROPERTIES = """
     shape ndim dtype device layout itemsize nbytes requires_grad is_leaf grad_fn retains_grad
-    grad_dtype output_nr is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested is_sparse
+    grad_dtype is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested is_sparse
     is_sparse_csr is_mkldnn
 """
 _QUESTIONS = """

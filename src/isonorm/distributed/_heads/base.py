@@ -167,7 +167,7 @@ class Head(ShardedModule):
             return
         targets = shards.checked_target(x, target)  # type: ignore[arg-type]
         shards.check_target_range(targets, self.num_classes, self.ignore_index, exchange.require)
-        if settings["sampling"] and torch_internals.inside_backward():
+        if settings["sampling"] and torch_internals.in_backward():
             raise ArgumentError(
                 "a head that samples cannot be checkpointed: it would draw other classes the "
                 "second time. It saves no logits, so leave it outside the checkpoint."

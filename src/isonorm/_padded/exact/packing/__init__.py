@@ -6,5 +6,5 @@ same call on that tensor. The model holds a `PackedTensor`, which stands for the
 
 A call with no packed form *unpacks* its operands: each becomes, in place and with all its views,
 the `PaddedTensor` that it stood for, and the call takes its rule. So does whatever is still alive
-when the model returns. Memory is thus either packed or padded, and never has a stale copy.
+when the model returns. So no call ever reads a stale copy.
 """

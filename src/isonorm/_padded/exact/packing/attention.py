@@ -102,6 +102,7 @@ def _has_varlen(run: Run, query: Tensor, key: Tensor, value: Tensor) -> bool:
         and all(dims_of(x)[0] == run.batch and padding_of(x).padded == (2,) for x in tensors)
         and query.dtype == key.dtype == value.dtype
         and key.shape == value.shape
+        and query.shape[1] % key.shape[1] == 0
     )
 
 

@@ -127,8 +127,14 @@ def _has_usual_operands(run: Run, call: Call, takes_sizes: bool) -> bool:
             kind is PaddedTensor and x._padding.samples != run.samples
         ):
             return False
-    writes_batch = any(type(x) in (PaddedTensor, PerSample) for x in call.written)
-    return not writes_batch and call.kwargs.get("out") is None
+    return all(map(_may_write, call.written)) and call.kwargs.get("out") is None
+
+
+def _may_write(x: Tensor) -> bool:
+    """A write without grad could cut the values off from the calls that have used them."""
+    if type(x) is PackedTensor:
+        return torch.is_grad_enabled() or not x.contents.lineage()[-1].is_used
+    return type(x) not in (PaddedTensor, PerSample)
 
 
 def _outline(x: Any) -> Any:

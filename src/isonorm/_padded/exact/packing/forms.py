@@ -2,7 +2,7 @@
 
 A form is called as `form(run, function, *args, **kwargs)`, with tracking off and with an outline
 for each packed operand. It returns outlines, or raises before it has written anything, and the
-call then takes its rule.
+call then takes its rule. After a write it may only raise `NeedsPadding`.
 """
 
 from collections.abc import Callable, Sequence

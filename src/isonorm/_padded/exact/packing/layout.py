@@ -121,7 +121,8 @@ class Layout:
         sizes = front.shape[: len(self.positions.counts) + 1]
         if math.prod(sizes) == 1 and self.size > 1:
             return x
-        rows = front.flatten(0, len(sizes) - 1).index_select(0, self._index(sizes, x.device))
+        rows = front.reshape(math.prod(sizes), *front.shape[len(sizes) :])
+        rows = rows.index_select(0, self._index(sizes, x.device))
         del shape[self.axis]
         return rows.view(len(rows), *shape).movedim(0, self.axis)
 

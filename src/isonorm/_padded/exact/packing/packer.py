@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isonorm._core import torch_internals
 
-from ...bypass import Bypass
+from ...bypass import Bypass, place_in_graph
 from ...errors import Refusal
 from ...padding import Dim, Padding
 from ...tensor import PaddedTensor, mark, wrap
@@ -17,6 +17,10 @@ from ..aliases import Aliases
 from ..calls import running_functions
 from .layout import Layout, Positions, dense_strides, padded_factors
 from .tensor import NeedsPadding, PackedTensor, Values, attach, join, packed_tensor, values_of
+
+# torch cannot scatter the others, such as float8.
+_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_DTYPES |= {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
 
 class Packer:
@@ -53,6 +57,8 @@ class Packer:
         count = positions.total if len(pieces) == 1 else positions.each[0]
         if list(first.shape) != layout.packed_shape(shape, count) or not first.numel():
             raise Refusal("it changes the number of positions")
+        if first.dtype not in _DTYPES or first.is_meta:
+            raise Refusal("its result could not be unpacked")
         strides = dense_strides(shape, like)
         empty = torch.empty_strided(shape, strides, dtype=first.dtype, device="meta")
         outline: Any = wrap(empty, layout.padding)
@@ -97,6 +103,7 @@ class Packer:
         with (
             torch_internals.overrides_ignored(),
             torch.inference_mode(root.pieces[0].is_inference()),
+            torch.autocast(root.pieces[0].device.type, enabled=False),
             torch.enable_grad(),
         ):
             made = {root: root.layout.spread(root.joined(), root.strides)}
@@ -128,4 +135,5 @@ def _bypass(x: Tensor, values: Values) -> Bypass:
         whole = [example.new_zeros(shape) if grad is None else grad for grad, shape in pairs]
         return layout.spread(join(whole, layout.axis), strides)
 
-    return Bypass(torch_internals.version(x), values.pieces, padded, values.parent is not None)
+    is_view = values.parent is not None
+    return Bypass(place_in_graph(x, is_view), values.pieces, padded, is_view)

@@ -14,12 +14,12 @@ from ...registry import Function, name_of
 from ...rules import elementwise, joining, losses, metadata, products
 from ...rules.common import aligned, aligned_except, broadcast
 from ...tensor import dims_of, padding_of, require_plain
-from ..calls import names
+from ..calls import names, passes_through
 from ..run import Run
 from .costs import costs_on
 from .forms import form, piece_count, pieces_of, require_gain
 from .layout import Layout
-from .tensor import data_of, values_of
+from .tensor import NeedsPadding, data_of, values_of
 
 # These draw one number for all positions of a sample's channel, and `conj` is a view.
 _NOT_BY_POSITION = names("dropout1d dropout2d dropout3d feature_dropout feature_alpha_dropout conj")
@@ -33,7 +33,12 @@ def on_pieces(
     count = count or piece_count(given)
     results = []
     for own in zip(*[pieces_of(x, layout, count) for x in given], strict=True):
-        result = function(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
+        try:
+            result = function(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
+        except Exception as error:
+            if results and results[0] is data_of(given[0]) and not passes_through(error):
+                raise NeedsPadding("a write has failed after the first sample") from error
+            raise
         if result is own[0] and values_of(given[0]) is None:
             raise Refusal("it returns its operand, which is padded")
         results.append(result)
@@ -69,7 +74,7 @@ def _broadcast_shape(operands: list[Tensor]) -> tuple[int, ...]:
 
 @form(metadata.cast, metadata.same_positions)
 def cast(run: Run, function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if "memory_format" in kwargs or kwargs.get("requires_grad") or "contig" in name_of(function):
+    if "memory_format" in kwargs or kwargs.get("requires_grad"):
         raise Refusal("it sets how the batch lies in memory, or makes a leaf")
     layout = run.packer.layout(padding_of(input), input)
     pieces = on_pieces(layout, lambda x: function(x, *args, **kwargs), [input], {})

@@ -130,6 +130,6 @@ class PackedTensor(PaddedTensor):
 
 
 def packed_tensor(outline: Tensor, packer: Any) -> PackedTensor:
-    x = torch_internals.without_values(PackedTensor)
+    x = torch_internals.without_memory(PackedTensor, outline, data_of(outline).device)
     x.outline, x.packer = outline, packer
     return x

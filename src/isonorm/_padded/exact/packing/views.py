@@ -43,6 +43,8 @@ def view(run: Run, rule: Any, call: Call) -> Any:
             if rule in _SAME_CALL:
                 raise Refusal("it is a copy that stands for a view")
             return _copy(run, values, result)
+        if values.pieces[0].requires_grad and 0 in x.stride():
+            raise Refusal("unpacking could not tell which copy of an expanded value it views")
         outlines = [result] if isinstance(result, Tensor) else result
         layouts = [_layout(run, x, values, outline) for outline in outlines]
         wanted = [_shapes(values, *pair) for pair in zip(layouts, outlines, strict=True)]
@@ -67,7 +69,7 @@ def _layout(run: Run, x: Tensor, values: Values, view: Any) -> Layout:
     if (
         layout.positions is not own.positions
         or layout.steps(view) != own.steps(x)
-        or view.dtype != x.dtype
+        or (view.dtype, view.is_conj(), view.is_neg()) != (x.dtype, False, False)
         or not view.numel()
     ):
         raise Refusal("it has other positions")

@@ -187,7 +187,7 @@ def _picked(canvas: Tensor, layout: Layout, starts: list[int]) -> Tensor:
     return rows.unflatten(layout.axis, (-1, *[1] * (len(padded) - 1)))
 
 
-def _each_sample(run: Run, x: Tensor, apply: Function, saved: float = 0) -> list[Tensor]:
+def _in_a_loop(run: Run, x: Tensor, apply: Function, saved: float = 0) -> list[Tensor]:
     require_cheap_loop(run, x, saved + unpacking_cost(x))
     return list(map(apply, samples_of(run, x, dims_of(x))))
 
@@ -201,7 +201,7 @@ def pool(run: Run, function: Function, input: Tensor, *args: Any, **kwargs: Any)
     settings = named.get("padding", 0), named.get("dilation", 1), named.get("ceil_mode", False)
     each = windows_of(k, size, named.get("stride") or size, *settings)
     dims[2:] = [_after(run, *pair) for pair in zip(dims[2:], each, strict=True)]
-    results = _each_sample(run, input, lambda x: function(x, *args, **kwargs))
+    results = _in_a_loop(run, input, lambda x: function(x, *args, **kwargs))
     return from_samples(run, results, dims, channels_last(input))
 
 
@@ -213,7 +213,7 @@ def adaptive_pool(
     dims = _spatial_dims(run, input, k)
     if return_indices or function is torch.adaptive_max_pool1d or None in repeated(output_size, k):
         raise Refusal("it returns indices, or keeps a dimension")
-    results = _each_sample(run, input, lambda x: function(x, output_size).contiguous())
+    results = _in_a_loop(run, input, lambda x: function(x, output_size).contiguous())
     return from_samples(run, results, [*dims[:2], *[()] * k])
 
 
@@ -240,7 +240,7 @@ def transposed_convolution(
     costs, share = costs_on(weight), layout.positions.total / layout.size
     saved = (1 - share) * input.numel() * math.prod(weight.shape[1:])
     require_gain(input, saved, run.samples * (costs.turn + weight.numel() * costs.move))
-    results = _each_sample(run, input, lambda x: function(x, *args, **kwargs), saved)
+    results = _in_a_loop(run, input, lambda x: function(x, *args, **kwargs), saved)
     steps = dict(enumerate(repeated(named.get("stride", 1), k), 2))
     like = channels_last(input) or _as_channels_last(input, weight)
     return from_samples(run, results, _stretched(input, run, results, steps), like)
@@ -262,6 +262,6 @@ def pad(run: Run, function: Function, input: Tensor, *args: Any, **kwargs: Any) 
     for d in over:
         if dims[d]:
             padding_of(input).lengths_along(d)
-    results = _each_sample(run, input, apply)
+    results = _in_a_loop(run, input, apply)
     dims = _stretched(input, run, results, dict.fromkeys(over, 1))
     return from_samples(run, results, dims, channels_last(input))
