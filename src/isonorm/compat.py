@@ -13,7 +13,7 @@ from torch import Tensor
 from isonorm import distributed, functional
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
-from isonorm._core.spec import CHANNEL, Operands
+from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype, wide_dtype
 from isonorm._nn.channel import BatchNorm1d
 from isonorm._ops import stages
@@ -166,7 +166,7 @@ def instance_norm(
     """
     x = _as_nchw(input, order, scale=scale, bias=bias)
     chosen, dtype = _route(x, scale, bias), computed_dtype(x.dtype)
-    statistics = stages.moments(chosen, Operands(x), x.shape[1], checked_eps(epsilon))
+    statistics = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
     y = stages.apply(chosen, Operands(x, weight=scale, bias=bias, statistics=statistics))
     mean, inv_stdev = (statistics[row].to(dtype, copy=True) for row in (MEAN, RSTD))
     return y.movedim(1, order.index("C")), mean, inv_stdev
@@ -203,7 +203,7 @@ def instance_norm_gradient(
     grad, chosen = output_grad.movedim(order.index("C"), 1), _route(x, scale, output_grad)
 
     if mean is None or inv_stdev is None:
-        statistics = stages.moments(chosen, Operands(x), x.shape[1], checked_eps(epsilon))
+        statistics = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
     else:  # only the count is left to fill in
         statistics = x.new_full((4, *x.shape[:2]), x.shape[2] * x.shape[3], dtype=torch.float64)
     if mean is not None:  # as in Caffe2, a missing deviation is measured from the given mean
@@ -221,6 +221,10 @@ def instance_norm_gradient(
         sums.weight_grad.to(scale.dtype),
         sums.bias_grad.to(bias.dtype),
     )
+
+
+def _instance_spec(x: Tensor, epsilon: float) -> Spec:
+    return Spec(CHANNEL, groups=x.shape[1], eps=checked_eps(epsilon))
 
 
 def _route(x: Tensor, *others: Tensor) -> Route | None:

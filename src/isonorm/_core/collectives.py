@@ -6,7 +6,8 @@ Each is the other's adjoint, which gives derivatives of any order.
 """
 
 import copy
-from typing import Any, TypeAlias
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -17,12 +18,23 @@ from .torch_internals import function_output
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
+
+class Grid(NamedTuple):
+    """The ranks along some dimensions of a device mesh. A collective takes one step along each."""
+
+    groups: tuple[Any, ...]
+
+
+Ranks: TypeAlias = "Group | Grid"
+
 # torch 2.13 renamed it.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
-def world_size(group: Group) -> int:
+def world_size(group: Ranks) -> int:
     """One rank, if torch.distributed is not initialized."""
+    if isinstance(group, Grid):
+        return math.prod([world_size(own) for own in group.groups])
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return 1
     if not isinstance(group, dist.ProcessGroup) and group is not None:
@@ -33,55 +45,70 @@ def world_size(group: Group) -> int:
     return dist.get_world_size(group)
 
 
-def rank(group: Group) -> int:
-    return dist.get_rank(group) if world_size(group) > 1 else 0
+def rank(group: Ranks) -> int:
+    place = 0
+    for own in _steps(group):
+        place = place * dist.get_world_size(own) + dist.get_rank(own)
+    return place
 
 
-def gather(tensor: Tensor, group: Group) -> Tensor:
+def members(group: Group) -> list[int]:
+    """The group's ranks, as the world numbers them."""
+    return dist.get_process_group_ranks(group or dist.group.WORLD)
+
+
+def _steps(group: Ranks) -> list[Any]:
+    """The process groups that have anything to send."""
+    groups = group.groups if isinstance(group, Grid) else (group,)
+    return [own for own in groups if world_size(own) > 1]
+
+
+def gather(tensor: Tensor, group: Ranks) -> Tensor:
     """Every rank's tensor, stacked in rank order. Shapes must agree. It is not differentiable."""
-    ranks = world_size(group)
-    if ranks == 1:
-        return tensor.detach().unsqueeze(0)
-    gathered = tensor.new_empty(ranks * tensor.numel())
-    getattr(dist, _GATHER)(gathered, tensor.detach().contiguous().view(-1), group=group)
-    return gathered.view(ranks, *tensor.shape)
+    gathered = tensor.detach().unsqueeze(0)
+    for own in reversed(_steps(group)):
+        sent, ranks = gathered.contiguous(), dist.get_world_size(own)
+        received = sent.new_empty(ranks * sent.numel())
+        getattr(dist, _GATHER)(received, sent.view(-1), group=own)
+        gathered = received.view(ranks * sent.shape[0], *tensor.shape)
+    return gathered
 
 
-def add_up(tensor: Tensor, group: Group) -> Tensor:
+def add_up(tensor: Tensor, group: Ranks) -> Tensor:
     """The sum over ranks, in a new tensor. Narrow types are summed wide and rounded once."""
     inexact = tensor.is_floating_point() or tensor.is_complex()
     wide = torch.promote_types(tensor.dtype, torch.float32 if inexact else torch.int64)
     total = tensor.detach().to(wide, memory_format=torch.contiguous_format, copy=True)
-    if world_size(group) > 1:
-        dist.all_reduce(total, group=group)
+    for own in _steps(group):
+        dist.all_reduce(total, group=own)
     return total if tensor.dtype == torch.bool else total.to(tensor.dtype)
 
 
-def sum_once(local: Tensor, group: Group, known: Tensor | None = None) -> Tensor:
+def sum_once(local: Tensor, group: Ranks, known: Tensor | None = None) -> Tensor:
     """The sum over ranks, replicated. If that is `known` already, nothing is sent."""
     return _SumOnce.apply(local, group, known)
 
 
-def share(replicated: Tensor, group: Group) -> Tensor:
+def share(replicated: Tensor, group: Ranks) -> Tensor:
     """Hand a replicated value to each rank. Nothing is sent until backward."""
     if torch.is_grad_enabled() and replicated.requires_grad:
         return _Share.apply(replicated, group)
     return replicated
 
 
-def sum_shared(local: Tensor, group: Group) -> Tensor:
+def sum_shared(local: Tensor, group: Ranks) -> Tensor:
     """The sum over ranks, for each rank to use in its own objective."""
     return _SumShared.apply(local, group)
 
 
-def sum_gradient(grad: Tensor, group: Group) -> Tensor:
+def sum_gradient(grad: Tensor, group: Ranks) -> Tensor:
     """`sum_shared` inside a backward pass, which may or may not be building a graph."""
     return sum_shared(tracked(grad), group) if torch.is_grad_enabled() else add_up(grad, group)
 
 
 class _SumOnce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Group, known: Tensor | None) -> Tensor:
+    def forward(ctx: Any, local: Tensor, group: Ranks, known: Tensor | None) -> Tensor:
         ctx.group = group
         return function_output(add_up(local, group)) if known is None else known.clone()
 
@@ -92,7 +119,7 @@ class _SumOnce(torch.autograd.Function):
 
 class _Share(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replicated: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, replicated: Tensor, group: Ranks) -> Tensor:
         ctx.group = group
         return replicated.view_as(replicated)
 
@@ -105,13 +132,19 @@ class _SumShared(torch.autograd.Function):
     """`share(sum_once(local))` in one step, so that the result is no view and may be modified."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, local: Tensor, group: Ranks) -> Tensor:
         ctx.group = group
         return function_output(add_up(local, group))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return sum_gradient(grad, ctx.group), None
+
+
+def stacked(local: Tensor, group: Ranks) -> Tensor:
+    """`gather` with a gradient. The result is replicated."""
+    others, place = [torch.zeros_like(local)] * world_size(group), rank(group)
+    return sum_once(torch.stack([*others[:place], local, *others[place + 1 :]]), group)
 
 
 def tracked(tensor: Tensor) -> Tensor:

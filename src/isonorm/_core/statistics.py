@@ -76,6 +76,16 @@ def merged_moments(tables: Tensor, eps: float) -> Tensor:
     return torch.stack([count, anchor + shift + shift, std, rstd])
 
 
+def by_length(statistics: Tensor, rule: int, eps: float) -> Tensor:
+    """An L2 norm's table, from that of an RMS norm of the same data."""
+    count, mean, std, _ = statistics.unbind()
+    length = std * count.sqrt()
+    denominator = length.clamp_min(eps) if rule == L2_CLAMP else length + eps
+    rstd = torch.where(denominator == 0, 0.0, 1 / denominator)
+    divisor = (length >= eps).to(length.dtype) if rule == L2_CLAMP else length * rstd
+    return torch.stack([divisor, mean, std, rstd])
+
+
 def merged_exponentials(peaks: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
     """Merge (max x, Σ exp(x − max x)) over the first dimension. Nothing at all gives (0, 0)."""
     peak = peaks.amax(0)

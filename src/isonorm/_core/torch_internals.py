@@ -122,6 +122,31 @@ def is_jagged(value: Any) -> bool:
     return type(value).__name__ == "NestedTensor"
 
 
+def is_dtensor(value: Any) -> bool:
+    """By name, because its package is slow to import."""
+    return type(value).__name__ == "DTensor"
+
+
+def is_pending(value: Any) -> bool:
+    """Whether it stands for the result of an asynchronous collective."""
+    return type(value).__name__ == "AsyncCollectiveTensor" and not is_dynamo_compiling()
+
+
+def arrived(value: Any) -> Any:
+    """That result as a plain tensor, which kernels can take. Anything else stays as it is."""
+    return _Arrived.apply(value) if is_pending(value) else value
+
+
+class _Arrived(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Tensor:
+        return pending.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
 def ragged_dim(jagged: Any) -> int:
     return jagged._ragged_idx
 

@@ -69,7 +69,8 @@ def _fitted(name: str, operand: Tensor, input: Tensor, shape: torch.Size) -> Ten
 def _laid_out(y: Tensor, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> Tensor:
     """The graph may go on to `view` the result, which works only in the layout that it traced."""
     if order is not None and not y.permute(order).is_contiguous():
-        return torch.empty_permuted(y.shape, order, dtype=dtype, device=y.device).copy_(y)
+        moved = y.permute(order).to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return moved.permute([order.index(d) for d in range(y.dim())])
     return y if y.dtype == dtype else y.to(dtype)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core.collectives import world_size
-from isonorm._core.torch_internals import is_plain_type, never_compiled_alone
+from isonorm._core.torch_internals import is_dtensor, is_plain_type, never_compiled_alone
 
 from .operations import NORMS
 from .probing import ANY, Argument, Call, Finding, Program, examine
@@ -63,12 +63,14 @@ def program_for(
 
 
 def _is_ordinary(x: Tensor) -> bool:
-    is_dense = is_plain_type(x) and x.layout is torch.strided and not x.is_nested
+    is_dense = (is_plain_type(x) or is_dtensor(x)) and x.layout is torch.strided and not x.is_nested
     return is_dense and x.is_floating_point() and not x.is_meta and x.numel() > 0
 
 
 def _is_like(x: Tensor, other: Tensor) -> bool:
-    return x.shape == other.shape and x.device == other.device
+    return (
+        x.shape == other.shape and x.device == other.device and is_dtensor(x) == is_dtensor(other)
+    )
 
 
 def _order(x: Tensor) -> tuple[int, ...]:

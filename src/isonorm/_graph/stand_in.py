@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from isonorm._core.torch_internals import has_call_hooks, is_plain_type
+from isonorm._core.torch_internals import has_call_hooks, is_dtensor, is_plain_type
 from isonorm._padded.exact.modules import only_wraps
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -63,7 +63,8 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
         if t is None:
             attributes.append((name, None))
         else:
-            kind = is_plain_type(t), type(t) is nn.Parameter, home, frozen(vars(t))
+            is_plain = is_plain_type(t) or is_dtensor(t)  # our norms take both
+            kind = is_plain, isinstance(t, nn.Parameter), home, frozen(vars(t))
             own.append((name, (t.shape, t.dtype, t.device, t.requires_grad, *kind)))
             tensors.append(t)
     for name, child in layer._modules.items():

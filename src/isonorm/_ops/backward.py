@@ -23,6 +23,7 @@ from isonorm._core.spec import (
     parameter_shape,
 )
 from isonorm._core.statistics import RSTD, widened
+from isonorm._core.torch_internals import arrived
 from isonorm._core.values import surely
 from isonorm._kernels.cache import Variants, arranger, remember
 from isonorm._kernels.forms import parameter_dtype
@@ -102,7 +103,8 @@ def gradients(
 ) -> tuple[Tensor | None, ...]:
     """One for each of forward's arguments. Backward's `out` is the gradient of the input."""
     spec, sources = backward.spec, backward.sources
-    grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else grad
+    grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else arrived(grad)
+    stream_grad = None if stream_grad is None else arrived(stream_grad)
     tensors = dict(zip(backward.saved, saved, strict=True))
     operands = Operands(**tensors, stream_grad=stream_grad, grad=grad)
     route = backward_route(backward.route, grad)

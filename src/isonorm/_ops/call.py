@@ -14,12 +14,12 @@ from isonorm import _reference as reference
 from isonorm._core.masks import checked_mask, checked_padding
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import Operands, Spec
-from isonorm._core.torch_internals import is_jagged, is_watched
+from isonorm._core.torch_internals import arrived, is_dtensor, is_jagged, is_pending, is_watched
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 
 from .autograd import Step, as_op, returned, step_for
 from .extents import checked_extent, implied_dims
-from .routing import chosen, renamed, route_for
+from .routing import DTensors, chosen, renamed, route_for
 from .steps import Steps, around_torch, finish, mixes_dtypes, needs_finishing, split, with_steps
 
 # What the checks make of a call. Its mask or lengths are still as the user gave them.
@@ -76,11 +76,15 @@ def _entry_point(
         return checking_call(args, variants)
 
     def checking_call(args: tuple[Any, ...], variants: Variants | None) -> Any:
+        if any(map(is_pending, args)):  # as a layer of tensor parallelism returns it
+            return call(*map(arrived, args))
         own, given_steps = split(args)
         checked = check(*own)
         if not isinstance(checked, tuple):
             return _left_to_torch(call, checked, given_steps, args)
         spec, given = checked
+        if is_dtensor(given.x):
+            return DTensors.norm(spec, given, given_steps, args[0])
         operands, steps = checked_extent(spec, given, given_steps, args[0])
         if steps is not None:
             spec, operands = with_steps(spec, operands, steps)

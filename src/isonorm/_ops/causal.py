@@ -16,7 +16,7 @@ from isonorm._core.masks import valid_mask
 from isonorm._core.offsets import Packed, Segments
 from isonorm._core.spec import APPLY, ROW, Operands, Spec, replaced
 from isonorm._core.statistics import computed_dtype, wide
-from isonorm._core.torch_internals import is_jagged
+from isonorm._core.torch_internals import is_dtensor, is_jagged
 from isonorm._reference.channel import grouped
 from isonorm._reference.steps import stream_of
 
@@ -25,7 +25,7 @@ from .call import execute
 from .extents import checked_extent
 from .measure import measure
 from .moments import Moments, check_moments, shapes_for, table_of
-from .routing import overridable
+from .routing import DTensors, overridable
 from .scan import cumsum_within
 from .steps import Options, Steps, finish, with_steps
 
@@ -53,15 +53,25 @@ def group_norm(
             f"a causal norm takes (N, C, T, *S), or (total, C) with offsets: got {tuple(x.shape)}."
         )
     steps: Any = Steps(*tail) if tail else Steps(None, None, None, None, Options())
-    operands, steps = checked_extent(spec, operands, steps, x)
     if past is not None:
         check_moments("past", past, x.device, shapes_for(x, mask, groups))
+    if is_dtensor(x):
+        return DTensors.causal_norm(spec, operands, steps, x, past)
+    operands, steps = checked_extent(spec, operands, steps, x)
+    return normalized(spec, operands, steps, lambda own: so_far(own, past, operands.offsets))
+
+
+def normalized(
+    spec: Spec, operands: Operands, steps: Steps, merge: Callable[[Moments], tuple[Tensor, Tensor]]
+) -> Any:
+    """A checked call. `merge` takes each frame's moments to the mean and variance so far."""
+    x, groups = operands.x, spec.groups
     valid = valid_mask(spec, operands)
     stream = operands.x if steps.residual is None else stream_of(operands.x, steps.residual, valid)
 
     rows = Spec(ROW, (2, *range(4, x.dim() + 1)))
     frames = Operands(_in_rows(grouped(stream, groups)), grouped(valid, groups))
-    mean, var = _so_far(Moments(*measure(rows, frames)), past, operands.offsets)
+    mean, var = merge(Moments(*measure(rows, frames)))
     scale, shift = _with_parameters(operands, steps, valid)
     scale, shift, gate = (grouped(t, groups) for t in (scale, shift, steps.gate))
     rows, frames = with_steps(
@@ -97,7 +107,7 @@ def _with_parameters(operands: Operands, steps: Steps, valid: Tensor | None) -> 
     return weight, bias if shift is None else shift if bias is None else bias + shift
 
 
-def _so_far(frames: Moments, past: Moments | None, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+def so_far(frames: Moments, past: Moments | None, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean and variance up to each frame, by Welford's update, in which nothing cancels.
 
     A frame of n values, after `before` others, adds n · var + step² · n · before / (n + before) to

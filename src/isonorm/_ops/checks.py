@@ -26,9 +26,13 @@ def exports_as_torchs(mask: object, lengths: object = None) -> bool:
     return is_exported and mask is None and lengths is None
 
 
-def check_input(x: Tensor, complex_too: bool = False) -> None:
+def check_tensor(x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
+
+
+def check_input(x: Tensor, complex_too: bool = False) -> None:
+    check_tensor(x)
     if x.dtype not in _FLOATING and not (complex_too and x.is_complex()):
         raise ArgumentError(
             f"the input must be float32, float64, bfloat16 or float16: got {x.dtype}. "

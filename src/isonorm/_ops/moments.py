@@ -10,14 +10,14 @@ from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import computed_dtype, wide
-from isonorm._core.torch_internals import is_jagged
+from isonorm._core.torch_internals import is_dtensor, is_jagged
 from isonorm._reference.common import nonzero
 
 from . import channel, jagged
 from .checks import checked_eps
 from .extents import checked_extent
 from .measure import measure
-from .routing import overridable
+from .routing import DTensors, overridable
 from .steps import steps_of
 
 
@@ -111,6 +111,8 @@ def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: 
     channel.check_channels(x)
     groups = x.shape[1] if groups is None else groups
     channel.check_groups(groups, x.shape[1])
+    if is_dtensor(x):
+        return DTensors.moments(Operands(x, mask, lengths), groups, per_sample)
     spec = Spec(CHANNEL, groups=groups if per_sample else None)
     found = Moments(*measure(spec, checked_extent(spec, Operands(x, mask, lengths), None, x)[0]))
     if per_sample or groups == x.shape[1]:

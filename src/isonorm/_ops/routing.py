@@ -132,6 +132,17 @@ def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> 
     return None
 
 
+class DTensors:
+    """What runs a call whose input is a DTensor. `distributed` sets these as it is imported.
+
+    A DTensor has no `__torch_function__`, so it cannot take over a call as other subclasses do.
+    """
+
+    norm: Callable[..., Any]
+    causal_norm: Callable[..., Any]
+    moments: Callable[..., Any]
+
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 

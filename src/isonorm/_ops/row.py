@@ -49,16 +49,12 @@ def layer_norm(
 
     if only_torch_takes(x, mask):
         return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
-    check_input(x)
-    x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
-    dims, shape = normalized_dims(x, normalized_shape, dim)
-    _check_parameter("weight", weight, x, shape)
-    _check_parameter("bias", bias, x, shape)
-    eps, weight_offset = checked_eps(eps), checked_weight_offset(weight_offset, weight is not None)
+    operands = Operands(x, mask, weight=weight, bias=bias)
+    spec, operands = checked_row_norm(CENTRED, operands, normalized_shape, dim, eps, weight_offset)
     if exports_as_torchs(mask):
-        return _left_to(torchs, weight, shape, dim, weight_offset)
-    spec = Spec(ROW, dims, rule=CENTRED, eps=eps, weight_offset=weight_offset)
-    return spec, Operands(x, mask, weight=weight, bias=bias)
+        bias, eps = operands.bias, spec.eps
+        return _left_to(torchs, operands.weight, normalized_shape, dim, spec.weight_offset)
+    return spec, operands
 
 
 @prepared(jagged.row_norm)
@@ -76,16 +72,29 @@ def rms_norm(
 
     if only_torch_takes(x, mask):
         return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
-    check_input(x)
-    x, weight = autocast(x, _RMS_AUTOCAST, weight)
-    dims, shape = normalized_dims(x, normalized_shape, dim)
-    _check_parameter("weight", weight, x, shape, any_float=True)
-    eps = torch.finfo(computed_dtype(x.dtype)).eps if eps is None else checked_eps(eps)
-    weight_offset = checked_weight_offset(weight_offset, weight is not None)
+    operands = Operands(x, mask, weight=weight)
+    spec, operands = checked_row_norm(RMS, operands, normalized_shape, dim, eps, weight_offset)
     if exports_as_torchs(mask):
-        return _left_to(torchs, weight, shape, dim, weight_offset)
-    spec = Spec(ROW, dims, rule=RMS, eps=eps, weight_offset=weight_offset)
-    return spec, Operands(x, mask, weight=weight)
+        eps = spec.eps
+        return _left_to(torchs, operands.weight, normalized_shape, dim, spec.weight_offset)
+    return spec, operands
+
+
+def checked_row_norm(
+    rule: int, operands: Operands, shape: Sequence[int], dim: int | None, eps: Any, offset: float
+) -> Call:
+    """A layer norm if the rule is CENTRED, and otherwise an RMS norm."""
+    check_input(operands.x)
+    devices = ("cuda", "xpu", "mps") if rule == CENTRED else _RMS_AUTOCAST
+    x, weight, bias = autocast(operands.x, devices, operands.weight, operands.bias)
+    dims, shape = normalized_dims(x, shape, dim)
+    _check_parameter("weight", weight, x, shape, any_float=rule == RMS)
+    _check_parameter("bias", bias, x, shape)
+    if rule == RMS and eps is None:
+        eps = torch.finfo(computed_dtype(x.dtype)).eps
+    eps, offset = checked_eps(eps), checked_weight_offset(offset, weight is not None)
+    spec = Spec(ROW, dims, rule=rule, eps=eps, weight_offset=offset)
+    return spec, Operands(x, operands.mask, weight=weight, bias=bias)
 
 
 def _left_to(

@@ -23,7 +23,16 @@ from isonorm._core.spec import (
     Spec,
     replaced,
 )
-from isonorm._core.statistics import COUNT, computed_dtype, groups_of, merged_moments, widened
+from isonorm._core.statistics import (
+    CENTRED,
+    COUNT,
+    RMS,
+    by_length,
+    computed_dtype,
+    groups_of,
+    merged_moments,
+    widened,
+)
 from isonorm._kernels.forms import parameter_dtype
 
 from .backward import run
@@ -32,16 +41,18 @@ from .routing import Route, route
 _NO_STEPS = Spec(CHANNEL)
 
 
-def moments(chosen: Route | None, operands: Operands, groups: int | None, eps: float) -> Tensor:
-    """A channel norm's statistics."""
-    spec = Spec(CHANNEL, groups=groups, eps=eps, stages=REDUCE | RECORD)
+def moments(chosen: Route | None, operands: Operands, norm: Spec) -> Tensor:
+    """The statistics of this rank's data. Those of an L2 norm merge only as an RMS norm's."""
+    rule = CENTRED if norm.rule == CENTRED else RMS
+    eps = norm.eps if norm.rule == rule else 0
+    spec = Spec(norm.family, norm.dims, norm.groups, rule, eps, REDUCE | RECORD)
     return run(
         spec, Operands(operands.x.detach(), *operands[1:3], offsets=operands.offsets), chosen
     )[1]
 
 
 def apply(chosen: Route | None, operands: Operands, steps: Spec = _NO_STEPS) -> Tensor:
-    """Normalize by the given statistics. `steps` names the activation, here and below."""
+    """Normalize by the given statistics. `steps` is the whole call's spec, here and below."""
     return run(_by_statistics(operands, steps, APPLY), operands, chosen)[0]
 
 
@@ -68,9 +79,12 @@ def grad_apply(chosen: Route | None, operands: Operands, steps: Spec = _NO_STEPS
 
 def _by_statistics(operands: Operands, steps: Spec, stages: int) -> Spec:
     return Spec(
-        CHANNEL,
-        groups=groups_of(operands.statistics),
+        steps.family,
+        steps.dims,
+        groups=groups_of(operands.statistics) if steps.family == CHANNEL else None,
+        rule=steps.rule,
         stages=stages,
+        weight_offset=steps.weight_offset,
         activation=steps.activation,
         negative_slope=steps.negative_slope,
     )
@@ -81,6 +95,8 @@ def merge(tables: Tensor, spec: Spec, like: Tensor) -> Tensor:
 
     Ranks must agree, so the route depends on nothing about the input but its dtype and device.
     """
+    if spec.rule not in (CENTRED, RMS):
+        return by_length(merged_moments(tables, 0.0), spec.rule, spec.eps)
     chosen = route(CHANNEL, like.new_empty(1), tables)
     if chosen is None or chosen.backend != "triton" or chosen.as_op or not tables.numel():
         return merged_moments(tables, spec.eps)

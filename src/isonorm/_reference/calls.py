@@ -7,11 +7,10 @@ from torch import Tensor
 
 from isonorm._core.masks import valid_mask
 from isonorm._core.offsets import Segments
-from isonorm._core.spec import APPLY, CHANNEL, REDUCE, SOFTMAX, TRACK, Operands, Results, Spec
-from isonorm._core.statistics import MEAN, RSTD
+from isonorm._core.spec import APPLY, REDUCE, ROW, SOFTMAX, TRACK, Operands, Results, Spec
 
 from . import channel, row, softmax, steps
-from .common import finished, standardize, standardized, widened, working_dtype
+from .common import finished, working_dtype
 
 
 def compute(spec: Spec, operands: Operands) -> Results:
@@ -19,9 +18,9 @@ def compute(spec: Spec, operands: Operands) -> Results:
     if spec.family == SOFTMAX:
         return _softmax(spec, operands, mask)
     if spec.backward:
-        assert spec.family == CHANNEL, "autograd differentiates a row norm's forward instead"
-        return _channel_backward(spec, operands, mask)
-    norm = _channel_forward if spec.family == CHANNEL else _row_forward
+        return _backward(spec, operands, mask)
+    is_whole_row = spec.family == ROW and spec.stages & REDUCE and spec.stages & APPLY
+    norm = _row_forward if is_whole_row else _forward
     return around(lambda x: norm(spec, operands, x, mask), spec, operands, mask)
 
 
@@ -38,13 +37,16 @@ def around(
     return Results(y, table, stream=None if residual is None else stream)
 
 
+def staged(spec: Spec, x: Tensor, mask: Any, offsets: Any) -> channel.Channels:
+    """The input of a channel or a row norm, with a method for each stage."""
+    if spec.family == ROW:
+        return row.Rows(x, mask, spec)
+    return channel.Channels(x, mask, spec.groups, offsets)
+
+
 def measure(spec: Spec, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
     """Counts, and differentiable means and variances."""
-    x, mask = operands.x, valid_mask(spec, operands)
-    if spec.family == CHANNEL:
-        found = channel.Channels(x, mask, spec.groups, operands.offsets).standardize(0.0)
-    else:
-        found = standardize(widened(x, mask), mask, spec.dims, 0.0)
+    found = staged(spec, operands.x, valid_mask(spec, operands), operands.offsets).standardize(0.0)
     return found.size, found.mean, found.var
 
 
@@ -59,19 +61,15 @@ def has_output_steps(spec: Spec, t: Operands) -> bool:
 
 
 def _row_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, None]:
-    weight, given = operands.weight, operands.statistics
-    if given is not None:  # such a call has no parameters
-        return finished(
-            standardized(widened(x, mask), mask, given[MEAN], given[RSTD]), x, mask
-        ), None
+    weight = operands.weight
     if weight is not None and spec.weight_offset != 0:
         weight = weight.to(working_dtype(x)) + spec.weight_offset
     return row.normalize(x, mask, weight, operands.bias, spec.dims, spec.rule, spec.eps), None
 
 
-def _channel_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+def _forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
     weight, bias, statistics = operands.weight, operands.bias, operands.statistics
-    channels = channel.Channels(x, mask, spec.groups, operands.offsets)
+    channels = staged(spec, x, mask, operands.offsets)
     if not spec.stages & REDUCE:
         if statistics is None:
             statistics = channel.frozen(x, operands.running_mean, operands.running_var, spec.eps)
@@ -82,18 +80,15 @@ def _channel_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[T
     return y, statistics
 
 
-def _channel_backward(spec: Spec, operands: Any, mask: Any) -> Results:
+def _backward(spec: Spec, operands: Any, mask: Any) -> Results:
     x, grad, statistics, weight = operands.x, operands.grad, operands.statistics, operands.weight
     projections, dw, db = operands.projections, None, None
     step_grads: dict[str, Tensor] = {}
     if has_output_steps(spec, operands):
-        wide = channel.Channels(x.to(working_dtype(x)), mask, spec.groups, operands.offsets)
+        wide = staged(spec, x.to(working_dtype(x)), mask, operands.offsets)
         u = wide.apply(statistics, weight, operands.bias)
         grad, step_grads = steps.gradients(spec, operands, u, mask)
-    channels, inputs = (
-        channel.Channels(x, mask, spec.groups, operands.offsets),
-        (grad, statistics, weight),
-    )
+    channels, inputs = staged(spec, x, mask, operands.offsets), (grad, statistics, weight)
     if projections is None:
         projections, dw, db = channels.grad_sums(*inputs)
     dx = channels.grad_apply(*inputs, projections) if spec.stages & APPLY else None

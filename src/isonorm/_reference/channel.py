@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.offsets import Segments
-from isonorm._core.statistics import COUNT, RSTD, computed_dtype
+from isonorm._core.statistics import CENTRED, COUNT, L2_CLAMP, RMS, RSTD, computed_dtype
 
 from .common import (
     Span,
@@ -27,9 +27,11 @@ from .common import (
 class Channels:
     """An input and its mask, seen by the statistics: as (N, G, C / G, *S) if there are groups."""
 
+    rule = CENTRED
+
     def __init__(self, x: Tensor, mask: Tensor | None, groups: int | None, offsets: Any = None):
         self.x, self.mask, self.groups = x, mask, groups
-        self.others = (0, *range(2, x.dim()))
+        self.others: tuple[int, ...] = (0, *range(2, x.dim()))
         self.span: Span = self.others if groups is None else tuple(range(2, x.dim() + 1))
         self.samples = x.shape[0] if offsets is None else offsets.shape[0] - 1
         if offsets is not None:
@@ -68,8 +70,14 @@ class Channels:
         """
         z, (count, _, _, rstd) = self._standardized(statistics), statistics.unbind()
         sums = torch.stack([self._row(total(values, self.span)) for values in (z, z.square())])
-        mean, mean_square = sum_over_ranks(sums) / nonzero(count)
-        factor = nonzero(mean_square - mean.square() + eps * rstd * rstd).rsqrt()
+        sums, squares = sum_over_ranks(sums).unbind()
+        mean = sums / nonzero(count) if self.rule == CENTRED else torch.zeros_like(sums)
+        if self.rule in (CENTRED, RMS):
+            factor = nonzero(squares / nonzero(count) - mean.square() + eps * rstd * rstd).rsqrt()
+        else:  # where the count is 0, the denominator is a constant
+            length = torch.where(count == 0, 1.0, nonzero(squares)).sqrt()
+            floor = 0.0 if self.rule == L2_CLAMP else torch.where(count == 0, 0.0, eps * rstd)
+            factor = 1 / (length + floor)
         return self._finish((z - self._spread(mean)) * self._spread(factor), weight, bias)
 
     def grad_sums(self, grad: Tensor, statistics: Tensor, weight: Any) -> tuple[Tensor, ...]:
@@ -77,10 +85,15 @@ class Channels:
         g = widened(grad, self.mask)
         terms = g, g * self._standardized(statistics).reshape(g.shape)
         sums = [self._row(total(self._weighted(term, weight), self.span)) for term in terms]
+        if self.rule != CENTRED:
+            sums[0] = torch.zeros_like(sums[0])
         bias_grad, weight_grad = (
-            t.sum(self.others).to(computed_dtype(self.x.dtype)) for t in terms
+            (t.sum(self.others) if self.others else t).to(computed_dtype(self.x.dtype))
+            for t in terms
         )
-        return torch.stack(sums) / nonzero(statistics[COUNT]), weight_grad, bias_grad
+        count = statistics[COUNT]
+        means = torch.where(count == 0, 0.0, torch.stack(sums) / nonzero(count))
+        return means, weight_grad, bias_grad
 
     def grad_apply(
         self, grad: Tensor, statistics: Tensor, weight: Any, projections: Tensor

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from isonorm._core.spec import shape_along
+from isonorm._core.spec import Spec, shape_along
 from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS
 
+from .channel import Channels
 from .common import (
+    Standardized,
     affine,
     count_valid,
     finished,
@@ -33,19 +35,46 @@ def normalize(
     if rule == CENTRED:
         y = standardize(wide, mask, dims, eps).output
     elif rule == RMS:
-        y = _by_root_mean_square(wide, mask, dims, eps)
+        y = _by_root_mean_square(wide, mask, dims, eps).output
     else:
         y = _by_norm(wide, mask, dims, rule, eps, p)
     return finished(affine(y, weight, bias, shape_along(dims, x.shape)), x, mask)
 
 
+class Rows(Channels):
+    """The same stages for a row norm, whose parameters lie along the statistic."""
+
+    def __init__(self, x: Tensor, mask: Tensor | None, spec: Spec) -> None:
+        super().__init__(x, mask, None)
+        self.span = self.dims = spec.dims
+        self.others = tuple(d for d in range(x.dim()) if d not in spec.dims)
+        self.rule, self.weight_offset = spec.rule, spec.weight_offset
+
+    def standardize(self, eps: float) -> Standardized:
+        by_rule = standardize if self.rule == CENTRED else _by_root_mean_square
+        return by_rule(widened(self.x, self.mask), self.mask, self.dims, eps)
+
+    def _row(self, values: Tensor) -> Tensor:
+        return values
+
+    def _spread(self, row: Tensor) -> Tensor:
+        return row
+
+    def _affine(self, y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if weight is not None and self.weight_offset != 0:
+            weight = weight.to(y.dtype) + self.weight_offset
+        return affine(y, weight, bias, shape_along(self.dims, self.x.shape))
+
+
 def _by_root_mean_square(
     x: Tensor, mask: Tensor | None, dims: tuple[int, ...], eps: float
-) -> Tensor:
+) -> Standardized:
     unit = nonzero(largest(x.abs(), None, dims).clamp_min(abs(eps) ** 0.5))
-    z = x / unit
-    mean_square = z.square().sum(dims, keepdim=True) / nonzero(count_valid(x, mask, dims))
-    return z * reciprocal_root(mean_square, eps, unit)
+    z, count = x / unit, count_valid(x, mask, dims)
+    mean_square = z.square().sum(dims, keepdim=True) / nonzero(count)
+    scale, root = reciprocal_root(mean_square, eps, unit), mean_square.detach().sqrt() * unit
+    table = count.expand_as(unit), torch.zeros_like(unit), root, scale / unit
+    return Standardized(z * scale, *table, root * root)
 
 
 def _by_norm(

@@ -14,6 +14,7 @@ from torch import Tensor
 from isonorm._core import collectives, torch_internals, values
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide, wide_dtype
+from isonorm._ops.checks import check_tensor
 
 # What checking a call's arguments can raise.
 FAULTS = (TypeError, ValueError, IndexError, RuntimeError)
@@ -32,9 +33,8 @@ class Exchange:
     that all ranks must agree on.
     """
 
-    def __init__(self, x: Tensor, group: collectives.Group) -> None:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"the input must be a tensor: got {type(x).__name__}.")
+    def __init__(self, x: Tensor, group: collectives.Ranks) -> None:
+        check_tensor(x)
         self.x, self.group = x, group
         self.error: Exception | None = None
         self.settings: dict[str, float] = {}

@@ -9,7 +9,7 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._ops.autograd import needs_grad
-from isonorm._ops.checks import checked_dim
+from isonorm._ops.checks import check_tensor, checked_dim
 
 from ._exchange import FAULTS, Exchange
 
@@ -23,8 +23,7 @@ def all_sum(input: Tensor, process_group: Group = None) -> Tensor:
     >>> all_sum(torch.tensor([1, 2]))  # without a process group there is one rank
     tensor([1, 2])
     """
-    if not isinstance(input, Tensor):
-        raise TypeError(f"the input must be a tensor: got {type(input).__name__}.")
+    check_tensor(input)
     return collectives.sum_shared(input, process_group)
 
 

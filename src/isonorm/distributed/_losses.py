@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, Ranks
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import SOFTMAX
 from isonorm._core.statistics import computed_dtype, wide
-from isonorm._core.torch_internals import transform_active
+from isonorm._core.torch_internals import is_dtensor, transform_active
 from isonorm._ops import stages
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_operand
@@ -17,6 +17,7 @@ from isonorm._reference.common import nonzero, select
 
 from . import _shards as shards
 from ._cross_entropy import CrossEntropy, cross_entropy_of_rows
+from ._dtensor.logits import Logits
 from ._exchange import FAULTS, Exchange
 from ._fused_loss import FusedLoss, Options, is_fused
 
@@ -75,6 +76,9 @@ def sharded_cross_entropy(
             for the device. Without it, one more puts the shards in rank order and checks shapes.
         process_group: The ranks that hold the classes.
 
+    The input may also be a DTensor. Shapes are then those of the whole, `target` and `weight` may
+    be plain, the last two arguments are not used, and the loss is a DTensor.
+
     >>> sharded_cross_entropy(torch.zeros(2, 80_000).half(), torch.tensor([7, -100]))
     tensor(11.2891, dtype=torch.float16)
     """
@@ -95,6 +99,59 @@ def _loss(
     group: Group,
 ) -> Tensor:
     """The cross entropy `of_logits`, or else the negative log-likelihood."""
+    options = of_logits, ignore_index, reduction, smoothing
+    if is_dtensor(x):
+        return _loss_of_dtensor(x, target, weight, *options)
+    return _loss_of_shard(x, target, weight, *options, class_offset, group)
+
+
+def _loss_of_dtensor(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    of_logits: bool,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+) -> Tensor:
+    checked_options(ignore_index, reduction, smoothing)
+    logits = Logits(x, shards.class_dim(x))
+    target = logits.cut_target(target, ignore_index)
+    if weight is not None:
+        _check_weight(x, logits.dim, weight)
+    own_weight = logits.sharding.cut("weight", weight, {logits.dim: 0})
+
+    def loss(reduction: str, dtype: torch.dtype | None = None) -> Tensor:
+        options = of_logits, ignore_index, reduction, smoothing, logits.offset, logits.classes
+        return _loss_of_shard(logits.shard, target, own_weight, *options, dtype)
+
+    if reduction == "none":
+        return logits.per_row(loss("none"))
+    if not logits.rows.groups:
+        return logits.whole(loss(reduction))
+    all_weights = logits.sharding.cut("weight", weight, {}) if reduction == "mean" else None
+
+    def sums() -> Tensor:
+        total, valid = loss("sum", computed_dtype(x.dtype)), target != ignore_index
+        shares = valid if all_weights is None else wide(all_weights)[target.long() * valid] * valid
+        return torch.stack([wide(total), wide(shares.sum())])
+
+    total, total_weight = logits.over_rows(sums, 2)
+    return logits.whole(reduced(total, total_weight, reduction).to(loss_dtype(x)))
+
+
+def _loss_of_shard(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    of_logits: bool,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+    class_offset: int | None,
+    group: Ranks,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     exchange, dim, chosen = Exchange(x, group), shards.class_dim(x), None
     try:
         target = shards.checked_target(x, target)
@@ -115,7 +172,7 @@ def _loss(
 
     if is_fused(x, chosen):
         options = Options(
-            int(offset), int(ignore_index), float(smoothing), reduction, loss_dtype(x)
+            int(offset), int(ignore_index), float(smoothing), reduction, dtype or loss_dtype(x)
         )
         return FusedLoss.apply(x, target, weight, exchange, options)
 
@@ -149,7 +206,7 @@ def _loss(
     losses = select(valid, losses).squeeze(dim)
     if reduction != "none":
         losses = reduced(losses, target_weight.sum(), reduction)
-    return losses.to(loss_dtype(x))
+    return losses.to(dtype or loss_dtype(x))
 
 
 def reduced(losses: Tensor, total_weight: Tensor, reduction: str) -> Tensor:

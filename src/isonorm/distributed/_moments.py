@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, Ranks
 from isonorm._core.statistics import wide
 from isonorm._ops.moments import Moments, check_moments, pooled
 
@@ -20,8 +20,11 @@ def sync_moments(moments: Moments, process_group: Group = None) -> Moments:
     """
     like = moments.mean if isinstance(getattr(moments, "mean", None), Tensor) else torch.empty(0)
     check_moments("moments", moments, like.device, [like.shape])
-    own, rank = torch.stack([wide(t) for t in moments]), collectives.rank(process_group)
-    others = [torch.zeros_like(own)] * collectives.world_size(process_group)
-    everyone = torch.stack([*others[:rank], own, *others[rank + 1 :]], 1)
-    count, mean, var = collectives.sum_shared(everyone, process_group).unbind()
+    return merged_over(moments, process_group, shared=True)
+
+
+def merged_over(moments: Moments, group: Ranks, shared: bool) -> Moments:
+    """The result is `shared` if each rank has its own loss of it, and otherwise counts once."""
+    everyone = collectives.stacked(torch.stack([wide(t) for t in moments]), group)
+    count, mean, var = (collectives.share(everyone, group) if shared else everyone).unbind(1)
     return pooled(Moments(count.long(), mean, var), 0)

@@ -1,31 +1,25 @@
-"""Batch and group norm over data that is split across ranks: one collective each way."""
+"""Norms of plain tensors that are split across ranks: one collective each way."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from isonorm import _reference as reference
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.masks import Lengths, valid_mask
+from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
-from isonorm._core.spec import Operands, Spec, replaced
-from isonorm._core.statistics import COUNT, wide_dtype
-from isonorm._core.torch_internals import is_jagged
-from isonorm._core.values import values_at_hand
-from isonorm._ops import channel, jagged, stages
-from isonorm._ops.autograd import needs_grad
-from isonorm._ops.extents import checked_extent
-from isonorm._ops.routing import Route, overridable, route_for
-from isonorm._ops.steps import Activation, Steps, steps_of, with_steps
-from isonorm._padded.registry import rule
-from isonorm._padded.rules import norms as padded_norms
+from isonorm._core.spec import Operands, Spec
+from isonorm._core.statistics import CENTRED, RMS
+from isonorm._core.torch_internals import arrived, evaluated_while_compiling, is_dtensor, is_jagged
+from isonorm._ops import channel, jagged, row
+from isonorm._ops.checks import check_tensor
+from isonorm._ops.routing import overridable
+from isonorm._ops.steps import Activation, Steps, steps_of
 
-from ._exchange import FAULTS, Exchange
-from ._synced import normalized
+from ._synced import Peers, synced
 
 
 def sync_batch_norm(
@@ -55,6 +49,7 @@ def sync_batch_norm(
     with the same running statistics. Parameter gradients are this rank's, for DDP to average.
     Without `training` nothing is sent.
 
+    >>> import torch
     >>> x = torch.tensor([[10.0], [30.0]])
     >>> sync_batch_norm(x, None, None, training=True).flatten()
     tensor([-1.0000,  1.0000])
@@ -91,6 +86,7 @@ def sync_group_norm(
     All ranks have the same N and C, and any number of positions. `mask` and `lengths` describe this
     rank's positions. With a group per channel it is instance norm.
 
+    >>> import torch
     >>> sync_group_norm(torch.tensor([[[10.0, 30.0]]]), 1)
     tensor([[[-1.0000,  1.0000]]])
     """
@@ -106,6 +102,64 @@ def sync_group_norm(
         process_group,
         *steps,
     )
+
+
+def sync_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    mask: Tensor | None = None,
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+    weight_offset: float = 0.0,
+    process_group: Group = None,
+) -> Any:
+    """`functional.layer_norm` of rows whose last dimension is split across ranks.
+
+    All ranks have the same rows, and any number of their features. `normalized_shape`, the
+    parameters and every other operand describe this rank's slice.
+
+    >>> import torch
+    >>> sync_layer_norm(torch.tensor([[10.0, 30.0]]), (2,))
+    tensor([[-1.0000,  1.0000]])
+    """
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    settings = CENTRED, process_group, normalized_shape, None, eps, weight_offset
+    return row_norm(input, mask, weight, bias, *settings, *steps)
+
+
+def sync_rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    mask: Tensor | None = None,
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+    weight_offset: float = 0.0,
+    process_group: Group = None,
+) -> Any:
+    """`functional.rms_norm` of rows whose last dimension is split, as in `sync_layer_norm`.
+
+    >>> import torch
+    >>> sync_rms_norm(torch.tensor([[7.0, -7.0]]), (2,)).tolist()
+    [[1.0, -1.0]]
+    """
+    steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+    settings = RMS, process_group, normalized_shape, None, eps, weight_offset
+    return row_norm(input, mask, weight, None, *settings, *steps)
 
 
 @overridable
@@ -127,35 +181,23 @@ def batch_norm(
     if is_jagged(x):
         own = weight, bias, mean, var, batches, training, momentum, eps, group
         return jagged.channel_norm(batch_norm, x, mask, lengths, *own, *tail)
-    if not training or collectives.world_size(group) == 1:
+    if not training or _is_whole(x, group, of_samples=True):
         return channel.batch_norm(
             x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps, *tail
         )
-    exchange, chosen, steps = _exchange_for(x, group), None, Steps(*tail) if tail else None
-    try:
+
+    def check() -> tuple[Spec, Operands, dict[str, float]]:
         operands = Operands(x, mask, lengths, weight, bias, mean, var, batches)
         spec, operands = channel.checked_batch_norm(operands, True, momentum, eps)
-        output = operands.x
-        spec, operands, steps, chosen, local = _local_moments(exchange, spec, operands, steps, x)
         rate = 0.0 if mean is None else -1.0 if spec.momentum is None else spec.momentum
-        exchange.settings = {"eps": spec.eps, "momentum": rate}
-    except FAULTS as error:
-        # The others expect a row per channel of the layer, whatever this rank's input has.
-        counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
-        counts += x.shape[1:2]
-        exchange.error, local = error, _blank(x, max(counts, key=counts.count, default=0))
+        return spec, operands, {"eps": spec.eps, "momentum": rate}
 
-    is_padded = mask is not None or lengths is not None
-    tables, masked, wanted = exchange.gather(local, [is_padded], [needs_grad(x, *tail[:1])])
-    statistics = stages.merge(tables, spec, x)
-    unmasked = values_at_hand(masked) and not masked.any()
-    if unmasked and statistics[COUNT, :1].tolist() == [1]:
-        raise channel.too_few("value per channel", "1 over all ranks")
-    joined = replaced(operands, x=_joining_backward(operands.x, wanted), statistics=statistics)
-    y = normalized(spec, joined, chosen, group, steps, output)
-    if mean is not None:
-        stages.track(spec, operands, statistics, unmasked)
-    return y
+    # The others expect a row per channel of the layer, whatever this rank's input has.
+    counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
+    counts += x.shape[1:2]
+    return synced(
+        x, check, _steps(tail), Peers(group), lambda: max(counts, key=counts.count, default=0)
+    )
 
 
 @overridable
@@ -173,65 +215,80 @@ def group_norm(
     if is_jagged(x):
         own = weight, bias, groups, eps, group
         return jagged.channel_norm(group_norm, x, mask, lengths, *own, *tail)
-    if collectives.world_size(group) == 1:
+    if _is_whole(x, group):
         return channel.group_norm(x, mask, lengths, weight, bias, groups, eps, *tail)
-    exchange, chosen, steps = _exchange_for(x, group), None, Steps(*tail) if tail else None
-    try:
+
+    def check() -> tuple[Spec, Operands, dict[str, float]]:
         operands = Operands(x, mask, lengths, weight, bias)
         spec, operands = channel.checked_group_norm(operands, groups, eps)
-        output = operands.x
-        spec, operands, steps, chosen, local = _local_moments(exchange, spec, operands, steps, x)
-        exchange.settings = {"eps": float(eps), "num_groups": groups, "the channels": x.shape[1]}
-    except FAULTS as error:
+        return spec, operands, {"eps": spec.eps, "num_groups": groups, "the channels": x.shape[1]}
+
+    def count() -> int:
         samples = samples_of(x, mask) if x.dim() > 0 else 0
-        rows = max(samples, 0) * max(groups, 0) if isinstance(groups, int) else 0
-        exchange.error, local = error, _blank(x, rows)
-    tables, wanted = exchange.gather(local, [needs_grad(x, *tail[:1])])
-    statistics = stages.merge(tables, spec, x)
-    joined = replaced(operands, x=_joining_backward(operands.x, wanted), statistics=statistics)
-    return normalized(spec, joined, chosen, group, steps, output)
+        return max(samples, 0) * max(groups, 0) if isinstance(groups, int) else 0
+
+    return synced(x, check, _steps(tail), Peers(group), count)
 
 
-rule(batch_norm)(padded_norms.channel_norm)
-rule(group_norm)(padded_norms.per_sample_norm)
+@overridable
+def row_norm(
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rule: int,
+    group: Group,
+    shape: Any,
+    dim: int | None,
+    eps: float | None,
+    offset: float,
+    *tail: Any,
+) -> Any:
+    """Layer and RMS norm. From `shape` on, the arguments are those of the local ones."""
+    shape = tuple(shape) if isinstance(shape, list) else shape
+    if _is_whole(x, group):
+        if rule == RMS:
+            return row.rms_norm(x, mask, weight, shape, dim, eps, offset, *tail)
+        return row.layer_norm(x, mask, weight, bias, shape, dim, eps, offset, *tail)
+    if is_jagged(x):
+        own = weight, bias, rule, group, shape, dim, eps, offset
+        if (result := jagged.row_norm(row_norm, x, mask, *own, *tail)) is not None:
+            return result
+    x = arrived(x)
+
+    def check() -> tuple[Spec, Operands, dict[str, float]]:
+        operands = Operands(x, mask, weight=weight, bias=bias)
+        spec, operands = row.checked_row_norm(rule, operands, shape, dim, eps, offset)
+        return spec, operands, {"eps": spec.eps, "the norm (0 is layer, 1 RMS)": rule}
+
+    def count() -> int:
+        return math.prod(x.shape[: -max(len(shape), 1) if isinstance(shape, tuple) else -1])
+
+    return synced(x, check, _steps(tail), Peers(group), count)
 
 
-def _exchange_for(x: Tensor, group: Group) -> Exchange:
-    exchange = Exchange(x, group)
-    if wide_dtype(x.device) != torch.float64:
+def _steps(tail: tuple[Any, ...]) -> Steps | None:
+    return Steps(*tail) if tail else None
+
+
+def _is_whole(x: Any, group: Group, of_samples: bool = False) -> bool:
+    """Whether the local norm has it all: there is one rank, or a DTensor knows the others.
+
+    Without a group, its mesh is taken for one. But samples may lie on any rank of the world.
+    """
+    if not is_dtensor(x):
+        check_tensor(x)
+        return collectives.world_size(group) == 1
+    if (group is not None or of_samples) and collectives.world_size(group) > 1:
+        _require_spanned(x.device_mesh, group)
+    return True
+
+
+@evaluated_while_compiling
+def _require_spanned(mesh: Any, group: Group) -> None:
+    ranks, size = collectives.members(group), mesh.size()
+    if not set(ranks) <= set(mesh.mesh.flatten().tolist()):
         raise ArgumentError(
-            f"ranks merge their statistics in float64: got an input on {x.device}, which has none. "
-            "Use a norm that is not synced."
+            f"a DTensor's mesh must span the ranks to sync: got a mesh of {size} for a group of "
+            f"{len(ranks)}. Put the input on the mesh of them all, or pass its local shard."
         )
-    return exchange
-
-
-def _local_moments(
-    exchange: Exchange, spec: Spec, operands: Operands, steps: Steps | None, given: Tensor
-) -> tuple[Spec, Operands, Steps | None, Route | None, Tensor]:
-    """The call with its padding checked and its residual added, its route, and its statistics."""
-    operands, steps = checked_extent(spec, operands, steps, given, exchange.require)
-    if steps is not None:
-        spec, operands = with_steps(spec, operands, steps)
-        if steps.residual is not None:
-            stream = reference.steps.stream_of(
-                operands.x, steps.residual, valid_mask(spec, operands)
-            )
-            operands = replaced(
-                operands,
-                x=stream.to(torch.promote_types(stream.dtype, operands.x.dtype)),
-                residual=None,
-            )
-    chosen = route_for(spec, replaced(operands, running_mean=None, running_var=None, batches=None))
-    return spec, operands, steps, chosen, stages.moments(chosen, operands, spec.groups, spec.eps)
-
-
-def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
-    """If any rank wants its input's gradient, a placeholder here must be in the graph too."""
-    if torch.is_grad_enabled() and not x.requires_grad and values_at_hand(wanted) and wanted.any():
-        return collectives.tracked(x)
-    return x
-
-
-def _blank(x: Tensor, rows: int) -> Tensor:
-    return torch.zeros(4, rows, dtype=torch.float64, device=x.device)

@@ -2,19 +2,22 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, Ranks
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide, wide_dtype
+from isonorm._core.torch_internals import is_dtensor
 from isonorm._core.values import require
 from isonorm._ops.checks import check_input, checked_dim
 from isonorm._ops.routing import overridable
 
 from . import _shards as shards
+from ._dtensor.logits import Logits
 from ._exchange import FAULTS, Exchange
 
 
@@ -60,8 +63,12 @@ def sharded_accuracy(
 
 @overridable
 def _topk(
-    x: Tensor, k: int, dim: int, class_offset: int | None, group: Group
+    x: Tensor, k: int, dim: int, class_offset: int | None, group: Ranks
 ) -> tuple[Tensor, Tensor]:
+    if is_dtensor(x):
+        logits = Logits(x, checked_dim(x, dim))
+        values, classes = _topk(logits.shard, k, dim, logits.offset, logits.classes)
+        return logits.per_row(values, keepdim=True), logits.per_row(classes, keepdim=True)
     exchange = Exchange(x, group)
     try:
         check_input(x)
@@ -94,15 +101,24 @@ def count_correct(
     topk: Sequence[int],
     ignore_index: int,
     class_offset: int | None,
-    group: Group,
+    group: Ranks,
 ) -> tuple[Tensor, Tensor]:
     """How many targets are among the best k, for each k, and how many targets count."""
+    if is_dtensor(x):
+        logits, count = Logits(x, shards.class_dim(x)), len(_checked_ks(topk))
+        own = logits.shard, logits.cut_target(target, ignore_index), topk, ignore_index
+
+        def counts() -> Tensor:
+            correct, counted = count_correct(*own, logits.offset, logits.classes)
+            return wide(torch.cat([correct, counted[None]]))
+
+        totals = logits.over_rows(counts, count + 1).long()
+        return logits.whole(totals[:-1]), logits.whole(totals[-1])
     exchange, dim = Exchange(x, group), shards.class_dim(x)
     ks: list[int] = []
     try:
-        ks = [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
-        if not ks or min(ks) < 1:
-            raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
+        ks = _listed(topk)
+        _checked_ks(ks)
         target = shards.checked_target(x, target)
         shards.check_offset(class_offset)
         exchange.settings = {
@@ -119,6 +135,16 @@ def count_correct(
     valid = target != ignore_index
     hits = (classes == target) & valid
     return torch.stack([hits.narrow(dim, 0, k).sum() for k in ks]), valid.sum()
+
+
+def _listed(topk: Any) -> list[int]:
+    return [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
+
+
+def _checked_ks(topk: Any) -> list[int]:
+    if not (ks := _listed(topk)) or min(ks) < 1:
+        raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
+    return ks
 
 
 _NO_CLASS = 2**52  # fills up a shard of fewer than k classes, and loses every tie

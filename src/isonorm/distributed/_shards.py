@@ -19,6 +19,9 @@ from ._exchange import Exchange
 MOST_NARROW_CLASSES = 1 << 24
 NARROW_RULE = f"a device without float64 takes up to {MOST_NARROW_CLASSES} classes"
 
+_CPU_TILE, _DEVICE_TILE = 480 * 1024, 16 * 1024 * 1024
+_FEWEST_CLASSES = 256  # narrower matmuls are slow
+
 
 def class_range(num_classes: int, process_group: Group = None) -> range:
     """The classes of this rank, split as `torch.chunk` splits. The last ranks may get none.
@@ -63,6 +66,13 @@ def row_shape(x: Tensor, dim: int) -> tuple[int, ...]:
 
 def checked_target(x: Tensor, target: Tensor) -> Tensor:
     """The targets as int64, with a dimension of size 1 where the classes are."""
+    dim = class_dim(x)
+    check_target(x, target, dim)
+    return target.long().unsqueeze(dim)
+
+
+def check_target(x: Tensor, target: Tensor, dim: int) -> None:
+    """There is a class index for each row of `x` along `dim`."""
     check_input(x)
     if x.dim() == 0:
         raise ArgumentError("the input must have shape (C,), (N, C) or (N, C, *): got a scalar.")
@@ -72,14 +82,12 @@ def checked_target(x: Tensor, target: Tensor) -> Tensor:
         raise ArgumentError(
             f"target must hold class indices: got {target.dtype}. Probabilities are not supported."
         )
-    dim = class_dim(x)
     shape = (*x.shape[:dim], *x.shape[dim + 1 :])
     if target.shape != shape or target.device != x.device:
         raise ArgumentError(
             f"target must have shape {shape} and lie on {x.device}, for an input of shape "
             f"{tuple(x.shape)}: got {tuple(target.shape)} on {target.device}."
         )
-    return target.long().unsqueeze(dim)
 
 
 def resolve_offset(exchange: Exchange, dim: int, class_offset: int | None) -> int:
@@ -150,3 +158,12 @@ def pick(x: Tensor, dim: int, classes: Tensor, offset: int, valid: Tensor | None
     index = torch.where(owned, index, 0)
     value = x.gather(dim, index) if x.shape[dim] > 0 else x.sum(dim, keepdim=True)
     return Picked(index, owned, torch.where(owned, value, 0.0))
+
+
+def tile_width(x: Tensor, rows: int) -> int:
+    """How many classes of so many rows to take at a time.
+
+    On a CPU a tile should stay in cache. Elsewhere it must be large enough to fill the device.
+    """
+    budget = _CPU_TILE if x.is_cpu else _DEVICE_TILE
+    return max(budget // max(rows, 1) // 64 * 64, _FEWEST_CLASSES)

@@ -1,4 +1,4 @@
-"""Log-softmax over classes that are split across ranks."""
+"""Softmax and its logarithm over classes that are split across ranks."""
 
 from typing import Any
 
@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, Ranks
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
-from isonorm._core.torch_internals import function_output
+from isonorm._core.torch_internals import arrived, function_output, is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.backward import backward_route
-from isonorm._ops.checks import autocast, check_input, checked_dim
+from isonorm._ops.checks import autocast, check_input, check_tensor, checked_dim
 from isonorm._ops.routing import Route, overridable, route
+from isonorm._ops.softmax import softmax
 from isonorm._reference.common import nonzero, select, widened
 
 from ._exchange import FAULTS, Exchange
@@ -43,30 +44,69 @@ def log_softmax(
     x: Tensor, mask: Tensor | None, dim: int, extra_mass: float, group: Group
 ) -> Tensor:
     """`extra_mass` is added to Σ exp(x − max x)."""
-    exchange, chosen = Exchange(x, group), None
+    check_tensor(x)
+    if is_dtensor(x) and extra_mass == 0:
+        return softmax(x, mask, dim, None, True)
     if x.dim() == 0:
         raise ArgumentError("the input must have a dimension of classes: got a scalar.")
-    dim = checked_dim(x, dim)
+    (x,) = autocast(arrived(x), ("cuda", "xpu", "mps"))
+    return split_softmax(x, mask, checked_dim(x, dim), True, extra_mass, group)
+
+
+def split_softmax(
+    x: Tensor, mask: Tensor | None, dim: int, log: bool, extra_mass: float, group: Ranks
+) -> Tensor:
+    """This rank's shard of the softmax or its logarithm."""
+    exchange, chosen = Exchange(x, group), None
     try:
         check_input(x)
-        (x,) = autocast(x, ("cuda", "xpu", "mps"))
         mask = None if mask is None else checked_mask(x, mask, (), exchange.require)
         chosen = route(SOFTMAX, x, mask)
         local = stages.reduce(chosen, x.detach(), mask, dim, None, False)[:2]
     except FAULTS as error:
         exchange.error, local = error, torch.zeros(2, *row_shape(x, dim), device=x.device)
     peak, mass = merged_exponentials(*exchange.gather(local)[0].unbind(1))
+    if not log:
+        return _Softmax.apply(x, mask, dim, peak, mass, chosen, group)
     mass = torch.where(mass == 0, 0.0, mass + extra_mass)
     return _LogSoftmax.apply(x, mask, dim, peak, mass, extra_mass, chosen, group)
 
 
 def probabilities(
-    x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, extra_mass: float, group: Group
+    x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, extra_mass: float, group: Ranks
 ) -> Tensor:
     """This rank's shard of the softmax, in a form that autograd can follow across ranks."""
     powers = select(mask, widened(x, mask) - peak, -torch.inf).exp()
     mass = collectives.sum_shared(powers.sum(dim, keepdim=True), group)
     return powers / nonzero(mass + extra_mass)
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        mask: Tensor | None,
+        dim: int,
+        peak: Tensor,
+        mass: Tensor,
+        chosen: Route | None,
+        group: Ranks,
+    ) -> Tensor:
+        y = stages.distribute(chosen, Operands(x, mask), dim, peak, 1 / nonzero(mass))
+        y = function_output(y)
+        ctx.save_for_backward(y, mask)
+        ctx.settings = dim, group
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """dx = y · (g − Σ g·y)."""
+        (y, mask), (dim, group) = ctx.saved_tensors, ctx.settings
+        dx = select(mask, arrived(grad)).to(computed_dtype(y.dtype)) * y
+        pull = collectives.sum_gradient(dx.sum(dim, keepdim=True), group)
+        dx = dx - y * pull if torch.is_grad_enabled() else dx.addcmul_(y, -pull)
+        return select(mask, dx).to(y.dtype), *[None] * 6
 
 
 class _LogSoftmax(torch.autograd.Function):
@@ -80,7 +120,7 @@ class _LogSoftmax(torch.autograd.Function):
         mass: Tensor,
         extra_mass: float,
         chosen: Route | None,
-        group: Group,
+        group: Ranks,
     ) -> Tensor:
         ctx.save_for_backward(x, mask, peak, mass)
         ctx.settings = dim, extra_mass, chosen, group
@@ -89,7 +129,7 @@ class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, mask, peak, mass = ctx.saved_tensors
-        dim, extra_mass, chosen, group = ctx.settings
+        (dim, extra_mass, chosen, group), grad = ctx.settings, arrived(grad)
         mask = mass != 0 if mask is None else mask & (mass != 0)  # a row of −inf has no gradient
         local = wide(select(mask, grad).sum(dim, keepdim=True, dtype=computed_dtype(x.dtype)))
         if torch.is_grad_enabled():

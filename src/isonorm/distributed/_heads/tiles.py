@@ -10,9 +10,7 @@ from isonorm import functional
 from isonorm._core.statistics import L2_CLAMP, wide
 from isonorm._reference import row as reference
 
-# On a CPU a tile should stay in cache. Elsewhere it must be large enough to fill the device.
-_CPU_TILE, _DEVICE_TILE = 480 * 1024, 16 * 1024 * 1024
-_FEWEST_CLASSES = 256  # narrower matmuls are slow
+from .._shards import tile_width
 
 
 class Geometry(NamedTuple):
@@ -86,8 +84,7 @@ def tiles(
     apart and in float64.
     """
     count, (rows, features) = len(weight if sample is None else sample.classes), x.shape
-    budget = _CPU_TILE if x.is_cpu else _DEVICE_TILE
-    width = max(budget // max(rows, features, 1) // 64 * 64, _FEWEST_CLASSES)
+    width = tile_width(x, max(rows, features))
     columns = local if sample is None else sample.columns
 
     x = x.to(geometry.dtype)

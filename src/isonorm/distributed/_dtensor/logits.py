@@ -1,0 +1,50 @@
+"""DTensor logits, for the functions that give a result for each row, or for all rows together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from isonorm._core import collectives
+from isonorm._core.errors import ArgumentError
+from isonorm._core.torch_internals import is_dtensor
+
+from .. import _shards as shards
+from .._exchange import FAULTS, Exchange
+from .sharding import Sharding
+
+
+class Logits:
+    """`classes` are the ranks that hold the rest of this rank's rows, and `rows` the other rows."""
+
+    def __init__(self, x: Tensor, dim: int) -> None:
+        if x.dim() == 0:
+            raise ArgumentError("the input must have a dimension of classes: got a scalar.")
+        self.sharding, self.dim = Sharding(x), dim
+        self.shard, self.offset = self.sharding.shard(), self.sharding.window(dim)[0]
+        self.classes = self.sharding.grid([dim])
+        self.rows = self.sharding.grid([d for d in range(x.dim()) if d != dim])
+
+    def cut_target(self, target: Tensor, ignore_index: int) -> Tensor:
+        sharding = self.sharding
+        shards.check_target(sharding.x, target, self.dim)
+        if self.rows.groups and not is_dtensor(target):  # also the rows of other ranks
+            ignored = shards.checked_ignore_index(ignore_index)
+            shards.check_target_range(target.long(), sharding.shape[self.dim], ignored)
+        return sharding.cut("target", target, sharding.without(self.dim))
+
+    def per_row(self, local: Tensor, keepdim: bool = False) -> Any:
+        dims = self.sharding.without(self.dim)
+        return self.sharding.result(local, {d: d for d in dims} if keepdim else dims)
+
+    def whole(self, local: Tensor) -> Any:
+        return self.sharding.result(local, {})
+
+    def over_rows(self, sums: Callable[[], Tensor], count: int) -> Tensor:
+        """So many `sums()` of this rank's rows, over all rows. A fault in any raises everywhere."""
+        exchange = Exchange(self.shard, self.rows)
+        try:
+            local = sums()
+        except FAULTS as error:
+            exchange.error, local = error, self.shard.new_zeros(count)
+        return collectives.sum_once(local, self.rows, exchange.gather(local)[0].sum(0))

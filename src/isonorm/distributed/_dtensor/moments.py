@@ -1,0 +1,81 @@
+"""The moments of a DTensor, and its causal norm."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isonorm._core.offsets import Packed
+from isonorm._core.spec import CHANNEL, Operands, Spec, replaced
+from isonorm._core.statistics import wide
+from isonorm._ops import causal
+from isonorm._ops.extents import checked_extent
+from isonorm._ops.measure import measure
+from isonorm._ops.moments import Moments, pooled
+from isonorm._ops.steps import Steps
+
+from .._moments import merged_over
+from .._synced import Pieces
+from .norms import cut_table
+from .operands import cut_groups, cut_operands, cut_steps, whole_offsets, wrapped_results
+from .sharding import Sharding
+
+
+def moments(operands: Operands, groups: int, per_sample: bool) -> Moments:
+    sharding, spec = Sharding(operands.x), Spec(CHANNEL, groups=groups)
+    local, (count, pieces) = cut_operands(sharding, spec, operands), cut_groups(sharding, groups)
+    if pieces is None and groups != sharding.shape[1]:  # torch would cut the groups otherwise
+        size = sharding.shape[1] // groups
+        pieces = Pieces(sharding.window(1)[0] // size, count, 1, groups)
+    spec = replaced(spec, groups=count)
+    found = Moments(*measure(spec, checked_extent(spec, local, None, local.x)[0]))
+    found = _by_group(found, pieces, 1)
+    if not per_sample:  # with an empty sample first, since this rank may have no other
+        found = pooled(Moments(*(F.pad(t, (0, 0, 1, 0)) for t in found)), 0)
+    dims = {} if pieces is not None else {1: int(per_sample)}
+    dims |= {0: 0} if per_sample and not isinstance(local.mask, Packed) else {}
+    grid = sharding.grid([d for d in range(local.x.dim()) if d not in dims])
+    return Moments(*(sharding.result(t, dims) for t in merged_over(found, grid, shared=False)))
+
+
+def _by_group(found: Moments, pieces: Pieces | None, dim: int) -> Moments:
+    """From the moments of this rank's pieces to those of every group."""
+    if pieces is None:
+        return found
+    whole = pooled(Moments(*(pieces.placed(t.movedim(dim, -1)) for t in found)), -1)
+    return Moments(*(t.movedim(-1, dim) for t in whole))
+
+
+def causal_norm(
+    spec: Any, operands: Operands, steps: Steps, given: Tensor, past: Moments | None
+) -> Any:
+    """The ranks merge a table of every frame, and each then follows it through time."""
+    sharding, is_packed = Sharding(operands.x), isinstance(operands.mask, Packed)
+    local = cut_operands(sharding, spec, operands)
+    own_steps = cut_steps(sharding, steps, given, operands.mask)
+    count, pieces = cut_groups(sharding, spec.groups)
+    time = 0 if is_packed else 2
+    grid = sharding.grid([time, *range(3, given.dim()), *[1] * (pieces is not None)])
+    start, frames = sharding.window(time)
+    offsets = whole_offsets(spec, operands) if is_packed else None
+    if past is not None:
+        table = torch.stack([wide(t) for t in past])
+        is_shared = table.dim() == 2
+        table = table.unsqueeze(1) if is_shared else table
+        table = cut_table(sharding, "past", table, is_packed or is_shared, pieces is None)
+        seen, mean, var = table.squeeze(1) if is_shared else table
+        past = Moments(seen.long(), mean, var)
+
+    def merge(own: Moments) -> tuple[Tensor, Tensor]:
+        along = 0 if is_packed else 3  # in the table, where the groups have a dimension
+        room = [0, 0] * (own.count.dim() - along - 1) + [start, given.shape[time] - start - frames]
+        own = Moments(*(F.pad(t, room) for t in _by_group(own, pieces, 1)))
+        found = causal.so_far(merged_over(own, grid, shared=True), past, offsets)
+        mean, var = (t.narrow(along, start, frames) for t in found)
+        return (mean, var) if pieces is None else (pieces.own(mean, 1), pieces.own(var, 1))
+
+    spec = replaced(spec, groups=count)
+    checked, own_steps = checked_extent(spec, local, own_steps, local.x)
+    result = causal.normalized(spec, checked, own_steps, merge)  # type: ignore[arg-type]
+    return wrapped_results(sharding, result, spec, local, steps)

@@ -1,0 +1,121 @@
+"""Norms and softmax of a DTensor. Only a mesh dimension that cuts the statistic sends anything."""
+
+import functools
+import math
+from typing import Any
+
+from torch import Tensor
+
+from isonorm import _reference as reference
+from isonorm._core.errors import ArgumentError
+from isonorm._core.offsets import Packed, samples_of
+from isonorm._core.spec import CHANNEL, SOFTMAX, TRACK, Operands, Spec, replaced
+from isonorm._core.statistics import widened
+from isonorm._core.torch_internals import is_dtensor
+from isonorm._ops.call import execute
+from isonorm._ops.extents import checked_extent
+from isonorm._ops.steps import Steps, finish, needs_finishing, with_steps
+
+from .._softmax import split_softmax
+from .._synced import Peers, synced
+from .operands import cut_groups, cut_operands, cut_steps, flat, wrapped_results
+from .sharding import Sharding, placed
+
+
+def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> Any:
+    """A call whose arguments are checked, but for its padding and steps. `given` is its input."""
+    sharding = Sharding(operands.x)
+    local = cut_operands(sharding, spec, operands)
+    own_steps = cut_steps(sharding, steps, given, operands.mask)
+    if spec.frozen:
+        spec, local = _with_given_statistics(sharding, spec, operands, local)
+        result = _on_shard(spec, local, own_steps)
+        return wrapped_results(sharding, result, spec, local, steps)
+
+    spec, peers, count = statistics_of(sharding, spec, local)
+    if spec.family == SOFTMAX and peers.group.groups:  # type: ignore[union-attr]
+        if isinstance(local.mask, Packed):
+            raise ArgumentError(
+                f"a softmax with offsets needs dim {spec.dims[0]} whole on each rank: got "
+                f"{sharding.placements}. Redistribute the input along another dimension."
+            )
+        result = split_softmax(local.x, local.mask, spec.dims[0], spec.log, 0.0, peers.group)
+    elif peers.group.groups or spec.stages & TRACK:  # type: ignore[union-attr]
+        track = functools.partial(_track, sharding, operands)
+        result = synced(local.x, lambda: (spec, local, {}), own_steps, peers, lambda: count, track)
+    else:
+        result = _on_shard(spec, local, own_steps)
+    return wrapped_results(sharding, result, spec, local, steps)
+
+
+def statistics_of(sharding: Sharding, spec: Spec, local: Operands) -> tuple[Spec, Peers, int]:
+    """The spec for this rank's shard, the ranks that share its statistics, and their number."""
+    shape = local.x.shape
+    if spec.family != CHANNEL:
+        count = math.prod([size for d, size in enumerate(shape) if d not in spec.dims])
+        return spec, Peers(sharding.grid(spec.dims)), count
+    positions = list(range(2, len(shape)))
+    if spec.groups is None:
+        return spec, Peers(sharding.grid([0, *positions])), shape[1]
+    groups, pieces = cut_groups(sharding, spec.groups)
+    spanned = positions + [0] * isinstance(local.mask, Packed) + [1] * (pieces is not None)
+    count = samples_of(local.x, local.mask) * (groups if pieces is None else spec.groups)
+    return replaced(spec, groups=groups), Peers(sharding.grid(spanned), pieces), count
+
+
+def _on_shard(spec: Spec, operands: Operands, steps: Steps | None) -> Any:
+    operands, steps = checked_extent(spec, operands, steps, operands.x)
+    if steps is None:
+        return execute(spec, operands)
+    spec, operands = with_steps(spec, operands, steps)
+    result = execute(spec, operands)
+    return finish(result, operands, steps) if needs_finishing(steps) else result
+
+
+def _with_given_statistics(
+    sharding: Sharding, spec: Spec, operands: Operands, local: Operands
+) -> tuple[Spec, Operands]:
+    table = operands.statistics
+    if table is None:
+        mean = sharding.cut("running_mean", flat(operands.running_mean), {1: 0})
+        var = sharding.cut("running_var", flat(operands.running_var), {1: 0})
+        return spec, replaced(local, running_mean=mean, running_var=var)
+    if spec.groups is None:
+        return spec, replaced(local, statistics=sharding.cut("moments", table, {1: 1}))
+    groups, pieces = cut_groups(sharding, spec.groups)
+    table = cut_table(sharding, "moments", table, isinstance(local.mask, Packed), pieces is None)
+    table = table if pieces is None else pieces.own(table)
+    return replaced(spec, groups=groups), replaced(local, statistics=table)
+
+
+def cut_table(sharding: Sharding, name: str, table: Any, is_packed: bool, by_group: bool) -> Any:
+    """This rank's part of a (rows, N, G) table. `by_group` says that no shard cuts a group."""
+    dims = {} if is_packed else {0: 1}
+    if by_group and table.shape[2] == sharding.shape[1]:
+        return sharding.cut(name, table, dims | {1: 2})
+    table = sharding.cut(name, table, dims)
+    if not by_group:
+        return table
+    size, (start, width) = sharding.shape[1] // table.shape[2], sharding.window(1)
+    return table.narrow(2, start // size, width // size)
+
+
+def _track(sharding: Sharding, operands: Any, spec: Spec, statistics: Tensor, dense: bool) -> None:
+    """Each rank updates what it holds of the running statistics, and gathers a table if it must."""
+    buffers, is_packed = operands[5:8], isinstance(operands.mask, Packed)
+    dims = {1: 1} if spec.groups is None else {1: 2} if is_packed else {0: 1, 1: 2}
+    table = sharding.result(widened(statistics), dims)
+    is_cut = all(is_dtensor(t) and t.placements == buffers[0].placements for t in buffers[:2])
+    is_cut = is_cut and list(buffers[0].placements) == sharding.along({1: 0})
+    table = placed(table, sharding.along({1: table.dim() - 1} if is_cut else {})).to_local()
+    local = [_held(t, is_cut) for t in buffers]
+    reference.channel.track(table, *local, spec.momentum, dense)  # type: ignore[call-arg]
+    for buffer, values in zip(buffers[:2], local, strict=False):
+        if is_dtensor(buffer) and not is_cut:
+            buffer.copy_(placed(sharding.result(values, {}), buffer.placements))
+
+
+def _held(buffer: Any, is_cut: bool) -> Any:
+    if not is_dtensor(buffer):
+        return buffer
+    return buffer.to_local() if is_cut or buffer.dim() == 0 else buffer.full_tensor()
