@@ -112,6 +112,11 @@ API = {
         "all_sum": "(input, process_group=None)",
         "sync_batch_norm": f"({BATCH_NORM}, process_group=None, {FUSED}, offsets=None)",
         "sync_group_norm": f"({GROUP_NORM}, process_group=None, {FUSED}, offsets=None)",
+        "sync_layer_norm": "(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, "
+        f"mask=None, {FUSED}, weight_offset=0.0, process_group=None)",
+        "sync_rms_norm": "(input, normalized_shape, weight=None, eps=None, *, mask=None, "
+        f"{FUSED}, weight_offset=0.0, process_group=None)",
+        "sharded_entropy": "(input, dim=1, *, mask=None, process_group=None)",
         "sync_moments": "(moments, process_group=None)",
         "class_range": "(num_classes, process_group=None)",
         "sharded_log_softmax": "(input, dim=1, *, mask=None, process_group=None)",
@@ -122,7 +127,7 @@ API = {
         "ShardedLinearHead": (
             nn.Module,
             "(in_features, num_classes, *, bias=True, **common)",
-            HEAD,
+            HEAD | {"embed": "(ids)"},
         ),
         "ShardedMarginHead": (
             nn.Module,

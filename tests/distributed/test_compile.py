@@ -69,6 +69,17 @@ def test_gradients_pass_where_no_cast_ends_a_stage(rank, size):
 
 @pytest.mark.slow
 @on_ranks(2)
+def test_split_rows_and_the_entropy(rank, size):
+    def forward(x):
+        return D.sharded_entropy(D.sync_rms_norm(D.sync_layer_norm(x, (3,)), (3,)))
+
+    x = torch.randn(2, 4, 3)[rank]
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    assert_close(*(step(nn.Identity(), x, call=call) for call in (compiled, forward)))
+
+
+@pytest.mark.slow
+@on_ranks(2)
 def test_a_bad_length_on_one_rank_stops_all(rank, size):
     torch.compiler.reset()
     layer = isonorm.SyncBatchNorm(4)

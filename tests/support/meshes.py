@@ -4,9 +4,13 @@ import contextlib
 import functools
 import itertools
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing import assert_close
+
+from .ranks import EXACT, leaf
 
 
 @functools.cache
@@ -37,6 +41,20 @@ def spread(whole, mesh, cuts):
 def spread_like(operand, x_cuts, mesh, dims):
     """Cut with the input along `dims`, which maps the input's dimensions to the operand's."""
     return spread(operand, mesh, [dims.get(d) for d in x_cuts])
+
+
+def agrees(call, mesh, cuts, x, *others):
+    """`call` gives a DTensor what it gives the whole, and so do its gradients."""
+
+    def run(place):
+        inputs = [leaf(t) for t in (x, *others)]
+        results = call(place(inputs[0]), *inputs[1:])
+        results = results if isinstance(results, tuple) else (results,)
+        results = [t.full_tensor() if isinstance(t, DTensor) else t for t in results]
+        loss = sum(t.sin().sum() for t in results if t.requires_grad)
+        return results, torch.autograd.grad(loss, inputs)
+
+    assert_close(run(lambda x: spread(x, mesh, cuts)), run(lambda x: x), **EXACT)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 _INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # Windows has no fixed name
 LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE} if _INTERFACE else {}
+EXACT = {"rtol": 1e-9, "atol": 1e-9}  # for float64
 _TIMEOUT = 300  # only a hang takes this long
 
 
@@ -113,6 +114,13 @@ def from_all(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def raises_alike(call, message):
+    """With the same words on every rank."""
+    with pytest.raises(ValueError, match=message) as caught:
+        call()
+    assert len(set(from_all(str(caught.value)))) == 1
 
 
 def summed(tensor):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import ArgumentError
-from .torch_internals import function_output
+from .torch_internals import function_output, is_dtensor
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -63,11 +63,20 @@ def _steps(group: Ranks) -> list[Any]:
     return [own for own in groups if world_size(own) > 1]
 
 
+def _sendable(tensor: Tensor) -> Tensor:
+    if is_dtensor(tensor):
+        raise ArgumentError(
+            "this call takes each rank's own plain tensor: got a DTensor, which stands for those "
+            "of all its ranks already. Call .full_tensor() for the whole, or pass .to_local()."
+        )
+    return tensor
+
+
 def gather(tensor: Tensor, group: Ranks) -> Tensor:
     """Every rank's tensor, stacked in rank order. Shapes must agree. It is not differentiable."""
     gathered = tensor.detach().unsqueeze(0)
     for own in reversed(_steps(group)):
-        sent, ranks = gathered.contiguous(), dist.get_world_size(own)
+        sent, ranks = _sendable(gathered).contiguous(), dist.get_world_size(own)
         received = sent.new_empty(ranks * sent.numel())
         getattr(dist, _GATHER)(received, sent.view(-1), group=own)
         gathered = received.view(ranks * sent.shape[0], *tensor.shape)
@@ -80,7 +89,7 @@ def add_up(tensor: Tensor, group: Ranks) -> Tensor:
     wide = torch.promote_types(tensor.dtype, torch.float32 if inexact else torch.int64)
     total = tensor.detach().to(wide, memory_format=torch.contiguous_format, copy=True)
     for own in _steps(group):
-        dist.all_reduce(total, group=own)
+        dist.all_reduce(_sendable(total), group=own)
     return total if tensor.dtype == torch.bool else total.to(tensor.dtype)
 
 

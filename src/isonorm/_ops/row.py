@@ -52,7 +52,7 @@ def layer_norm(
     operands = Operands(x, mask, weight=weight, bias=bias)
     spec, operands = checked_row_norm(CENTRED, operands, normalized_shape, dim, eps, weight_offset)
     if exports_as_torchs(mask):
-        bias, eps = operands.bias, spec.eps
+        bias, eps = operands.bias, spec.eps  # `torchs` reads the checked ones
         return _left_to(torchs, operands.weight, normalized_shape, dim, spec.weight_offset)
     return spec, operands
 
@@ -75,7 +75,7 @@ def rms_norm(
     operands = Operands(x, mask, weight=weight)
     spec, operands = checked_row_norm(RMS, operands, normalized_shape, dim, eps, weight_offset)
     if exports_as_torchs(mask):
-        eps = spec.eps
+        eps = spec.eps  # `torchs` reads the checked one
         return _left_to(torchs, operands.weight, normalized_shape, dim, spec.weight_offset)
     return spec, operands
 

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group, Ranks
-from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._core.torch_internals import arrived, is_dtensor
 from isonorm._ops import stages
-from isonorm._ops.checks import check_input, check_tensor, checked_dim
+from isonorm._ops.checks import check_input, checked_dim
 from isonorm._ops.routing import overridable, route
 from isonorm._reference.common import nonzero, select
 
@@ -26,7 +25,7 @@ from ._dtensor.logits import Logits
 from ._dtensor.operands import cut_operands
 from ._exchange import FAULTS, Exchange
 from ._losses import loss_dtype
-from ._shards import row_shape, tile_width
+from ._shards import check_has_classes, row_shape, tile_width
 from ._softmax import probabilities
 
 
@@ -50,12 +49,10 @@ def sharded_entropy(
 
 @overridable
 def _entropy(x: Tensor, mask: Tensor | None, dim: int, group: Ranks) -> Tensor:
-    check_tensor(x)
-    if x.dim() == 0:
-        raise ArgumentError("the input must have a dimension of classes: got a scalar.")
+    check_has_classes(x)
     x, dim = arrived(x), checked_dim(x, dim)
     if is_dtensor(x):
-        logits = Logits(x, dim)
+        logits = Logits(x, dim, group)
         local = cut_operands(logits.sharding, Spec(SOFTMAX, (dim,)), Operands(x, mask))
         return logits.per_row(_entropy(local.x, local.mask, dim, logits.classes))
 
@@ -94,11 +91,8 @@ def _tiles(
     for start in range(0, size, width):
         count = min(width, size - start)
         own = mask if mask is None or mask.shape[dim] == 1 else mask.narrow(dim, start, count)
-        yield (
-            start,
-            own,
-            select(own, x.narrow(dim, start, count) - shift, lowest).clamp_min_(lowest),
-        )
+        d = select(own, x.narrow(dim, start, count) - shift, lowest)
+        yield start, own, d.clamp_min_(lowest)
 
 
 class _Entropy(torch.autograd.Function):

@@ -77,7 +77,7 @@ def sharded_cross_entropy(
         process_group: The ranks that hold the classes.
 
     The input may also be a DTensor. Shapes are then those of the whole, `target` and `weight` may
-    be plain, the last two arguments are not used, and the loss is a DTensor.
+    be plain, the last two arguments are not needed, and the loss is a DTensor.
 
     >>> sharded_cross_entropy(torch.zeros(2, 80_000).half(), torch.tensor([7, -100]))
     tensor(11.2891, dtype=torch.float16)
@@ -101,7 +101,7 @@ def _loss(
     """The cross entropy `of_logits`, or else the negative log-likelihood."""
     options = of_logits, ignore_index, reduction, smoothing
     if is_dtensor(x):
-        return _loss_of_dtensor(x, target, weight, *options)
+        return _loss_of_dtensor(x, target, weight, *options, group)
     return _loss_of_shard(x, target, weight, *options, class_offset, group)
 
 
@@ -113,9 +113,10 @@ def _loss_of_dtensor(
     ignore_index: int,
     reduction: str,
     smoothing: float,
+    group: Group,
 ) -> Tensor:
     checked_options(ignore_index, reduction, smoothing)
-    logits = Logits(x, shards.class_dim(x))
+    logits = Logits(x, shards.class_dim(x), group)
     target = logits.cut_target(target, ignore_index)
     if weight is not None:
         _check_weight(x, logits.dim, weight)

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
-from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.statistics import CENTRED, RMS
-from isonorm._core.torch_internals import arrived, evaluated_while_compiling, is_dtensor, is_jagged
+from isonorm._core.torch_internals import arrived, is_dtensor, is_jagged
 from isonorm._ops import channel, jagged, row
 from isonorm._ops.checks import check_tensor
 from isonorm._ops.routing import overridable
 from isonorm._ops.steps import Activation, Steps, steps_of
 
+from ._dtensor.sharding import check_group
 from ._synced import Peers, synced
 
 
@@ -192,12 +192,13 @@ def batch_norm(
         rate = 0.0 if mean is None else -1.0 if spec.momentum is None else spec.momentum
         return spec, operands, {"eps": spec.eps, "momentum": rate}
 
-    # The others expect a row per channel of the layer, whatever this rank's input has.
-    counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
-    counts += x.shape[1:2]
-    return synced(
-        x, check, _steps(tail), Peers(group), lambda: max(counts, key=counts.count, default=0)
-    )
+    def count() -> int:
+        """The others expect a row per channel of the layer, whatever this rank's input has."""
+        counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
+        counts += x.shape[1:2]
+        return max(counts, key=counts.count, default=0)
+
+    return synced(x, check, _steps(tail), Peers(group), count)
 
 
 @overridable
@@ -274,21 +275,10 @@ def _steps(tail: tuple[Any, ...]) -> Steps | None:
 def _is_whole(x: Any, group: Group, of_samples: bool = False) -> bool:
     """Whether the local norm has it all: there is one rank, or a DTensor knows the others.
 
-    Without a group, its mesh is taken for one. But samples may lie on any rank of the world.
+    Samples may lie on any rank of the world, so their mesh must span it even without a group.
     """
     if not is_dtensor(x):
         check_tensor(x)
         return collectives.world_size(group) == 1
-    if (group is not None or of_samples) and collectives.world_size(group) > 1:
-        _require_spanned(x.device_mesh, group)
+    check_group(x, group, or_world=of_samples)
     return True
-
-
-@evaluated_while_compiling
-def _require_spanned(mesh: Any, group: Group) -> None:
-    ranks, size = collectives.members(group), mesh.size()
-    if not set(ranks) <= set(mesh.mesh.flatten().tolist()):
-        raise ArgumentError(
-            f"a DTensor's mesh must span the ranks to sync: got a mesh of {size} for a group of "
-            f"{len(ranks)}. Put the input on the mesh of them all, or pass its local shard."
-        )

@@ -66,7 +66,7 @@ def _topk(
     x: Tensor, k: int, dim: int, class_offset: int | None, group: Ranks
 ) -> tuple[Tensor, Tensor]:
     if is_dtensor(x):
-        logits = Logits(x, checked_dim(x, dim))
+        logits = Logits(x, checked_dim(x, dim), group)
         values, classes = _topk(logits.shard, k, dim, logits.offset, logits.classes)
         return logits.per_row(values, keepdim=True), logits.per_row(classes, keepdim=True)
     exchange = Exchange(x, group)
@@ -105,7 +105,7 @@ def count_correct(
 ) -> tuple[Tensor, Tensor]:
     """How many targets are among the best k, for each k, and how many targets count."""
     if is_dtensor(x):
-        logits, count = Logits(x, shards.class_dim(x)), len(_checked_ks(topk))
+        logits, count = Logits(x, shards.class_dim(x), group), len(_listed(topk))
         own = logits.shard, logits.cut_target(target, ignore_index), topk, ignore_index
 
         def counts() -> Tensor:
@@ -118,7 +118,8 @@ def count_correct(
     ks: list[int] = []
     try:
         ks = _listed(topk)
-        _checked_ks(ks)
+        if not ks or min(ks) < 1:
+            raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
         target = shards.checked_target(x, target)
         shards.check_offset(class_offset)
         exchange.settings = {
@@ -139,12 +140,6 @@ def count_correct(
 
 def _listed(topk: Any) -> list[int]:
     return [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
-
-
-def _checked_ks(topk: Any) -> list[int]:
-    if not (ks := _listed(topk)) or min(ks) < 1:
-        raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
-    return ks
 
 
 _NO_CLASS = 2**52  # fills up a shard of fewer than k classes, and loses every tie

@@ -11,7 +11,7 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.values import Require, require
-from isonorm._ops.checks import check_input
+from isonorm._ops.checks import check_input, check_tensor
 
 from ._exchange import Exchange
 
@@ -19,7 +19,7 @@ from ._exchange import Exchange
 MOST_NARROW_CLASSES = 1 << 24
 NARROW_RULE = f"a device without float64 takes up to {MOST_NARROW_CLASSES} classes"
 
-_CPU_TILE, _DEVICE_TILE = 480 * 1024, 16 * 1024 * 1024
+_CPU_TILE, _KEPT_CPU_TILE, _DEVICE_TILE = 480 * 1024, 4 * 1024 * 1024, 16 * 1024 * 1024
 _FEWEST_CLASSES = 256  # narrower matmuls are slow
 
 
@@ -62,6 +62,12 @@ def class_dim(x: Tensor) -> int:
 
 def row_shape(x: Tensor, dim: int) -> tuple[int, ...]:
     return (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+
+
+def check_has_classes(x: Tensor) -> None:
+    check_tensor(x)
+    if x.dim() == 0:
+        raise ArgumentError("the input must have a dimension of classes: got a scalar.")
 
 
 def checked_target(x: Tensor, target: Tensor) -> Tensor:
@@ -160,10 +166,11 @@ def pick(x: Tensor, dim: int, classes: Tensor, offset: int, valid: Tensor | None
     return Picked(index, owned, torch.where(owned, value, 0.0))
 
 
-def tile_width(x: Tensor, rows: int) -> int:
+def tile_width(x: Tensor, rows: int, kept: bool = False) -> int:
     """How many classes of so many rows to take at a time.
 
-    On a CPU a tile should stay in cache. Elsewhere it must be large enough to fill the device.
+    On a CPU a tile should stay in cache. Tiles that are `kept` leave it anyway, so fewer and larger
+    ones are faster. Elsewhere a tile must be large enough to fill the device.
     """
-    budget = _CPU_TILE if x.is_cpu else _DEVICE_TILE
+    budget = _DEVICE_TILE if not x.is_cpu else _KEPT_CPU_TILE if kept else _CPU_TILE
     return max(budget // max(rows, 1) // 64 * 64, _FEWEST_CLASSES)

@@ -7,20 +7,20 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group, Ranks
-from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._core.torch_internals import arrived, function_output, is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.backward import backward_route
-from isonorm._ops.checks import autocast, check_input, check_tensor, checked_dim
+from isonorm._ops.checks import autocast, check_input, checked_dim
 from isonorm._ops.routing import Route, overridable, route
 from isonorm._ops.softmax import softmax
 from isonorm._reference.common import nonzero, select, widened
 
+from ._dtensor.sharding import check_group
 from ._exchange import FAULTS, Exchange
-from ._shards import row_shape
+from ._shards import check_has_classes, row_shape
 
 
 def sharded_log_softmax(
@@ -44,11 +44,10 @@ def log_softmax(
     x: Tensor, mask: Tensor | None, dim: int, extra_mass: float, group: Group
 ) -> Tensor:
     """`extra_mass` is added to Σ exp(x − max x)."""
-    check_tensor(x)
+    check_has_classes(x)
     if is_dtensor(x) and extra_mass == 0:
+        check_group(x, group)
         return softmax(x, mask, dim, None, True)
-    if x.dim() == 0:
-        raise ArgumentError("the input must have a dimension of classes: got a scalar.")
     (x,) = autocast(arrived(x), ("cuda", "xpu", "mps"))
     return split_softmax(x, mask, checked_dim(x, dim), True, extra_mass, group)
 

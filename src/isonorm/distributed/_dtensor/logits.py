@@ -6,20 +6,20 @@ from typing import Any
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.errors import ArgumentError
+from isonorm._core.collectives import Ranks
 from isonorm._core.torch_internals import is_dtensor
 
 from .. import _shards as shards
 from .._exchange import FAULTS, Exchange
-from .sharding import Sharding
+from .sharding import Sharding, check_group
 
 
 class Logits:
     """`classes` are the ranks that hold the rest of this rank's rows, and `rows` the other rows."""
 
-    def __init__(self, x: Tensor, dim: int) -> None:
-        if x.dim() == 0:
-            raise ArgumentError("the input must have a dimension of classes: got a scalar.")
+    def __init__(self, x: Tensor, dim: int, group: Ranks) -> None:
+        shards.check_has_classes(x)
+        check_group(x, group)
         self.sharding, self.dim = Sharding(x), dim
         self.shard, self.offset = self.sharding.shard(), self.sharding.window(dim)[0]
         self.classes = self.sharding.grid([dim])

@@ -18,13 +18,13 @@ from isonorm._ops.steps import Steps
 from .._moments import merged_over
 from .._synced import Pieces
 from .norms import cut_table
-from .operands import cut_groups, cut_operands, cut_steps, whole_offsets, wrapped_results
-from .sharding import Sharding
+from .operands import as_given, cut_groups, cut_operands, cut_steps, whole_offsets, wrapped_results
+from .sharding import Sharding, whole_of
 
 
 def moments(operands: Operands, groups: int, per_sample: bool) -> Moments:
     sharding, spec = Sharding(operands.x), Spec(CHANNEL, groups=groups)
-    local, (count, pieces) = cut_operands(sharding, spec, operands), cut_groups(sharding, groups)
+    local, (count, pieces) = _cut(sharding, spec, operands), cut_groups(sharding, groups)
     if pieces is None and groups != sharding.shape[1]:  # torch would cut the groups otherwise
         size = sharding.shape[1] // groups
         pieces = Pieces(sharding.window(1)[0] // size, count, 1, groups)
@@ -37,6 +37,14 @@ def moments(operands: Operands, groups: int, per_sample: bool) -> Moments:
     dims |= {0: 0} if per_sample and not isinstance(local.mask, Packed) else {}
     grid = sharding.grid([d for d in range(local.x.dim()) if d not in dims])
     return Moments(*(sharding.result(t, dims) for t in merged_over(found, grid, shared=False)))
+
+
+def _cut(sharding: Sharding, spec: Spec, operands: Operands) -> Operands:
+    """The collective here carries no faults, so every rank checks all values that could be bad."""
+    mask = operands.mask
+    mask = mask if getattr(mask, "dtype", None) == torch.bool else whole_of(mask)
+    whole = replaced(operands, mask=mask, lengths=whole_of(operands.lengths))
+    return cut_operands(sharding, spec, whole)
 
 
 def _by_group(found: Moments, pieces: Pieces | None, dim: int) -> Moments:
@@ -52,7 +60,7 @@ def causal_norm(
 ) -> Any:
     """The ranks merge a table of every frame, and each then follows it through time."""
     sharding, is_packed = Sharding(operands.x), isinstance(operands.mask, Packed)
-    local = cut_operands(sharding, spec, operands)
+    local = _cut(sharding, spec, operands)
     own_steps = cut_steps(sharding, steps, given, operands.mask)
     count, pieces = cut_groups(sharding, spec.groups)
     time = 0 if is_packed else 2
@@ -76,6 +84,6 @@ def causal_norm(
         return (mean, var) if pieces is None else (pieces.own(mean, 1), pieces.own(var, 1))
 
     spec = replaced(spec, groups=count)
-    checked, own_steps = checked_extent(spec, local, own_steps, local.x)
+    checked, own_steps = checked_extent(spec, local, own_steps, as_given(local.x, given))
     result = causal.normalized(spec, checked, own_steps, merge)  # type: ignore[arg-type]
     return wrapped_results(sharding, result, spec, local, steps)

@@ -18,7 +18,7 @@ from isonorm._ops.steps import Steps, finish, needs_finishing, with_steps
 
 from .._softmax import split_softmax
 from .._synced import Peers, synced
-from .operands import cut_groups, cut_operands, cut_steps, flat, wrapped_results
+from .operands import as_given, cut_groups, cut_operands, cut_steps, flat, wrapped_results
 from .sharding import Sharding, placed
 
 
@@ -27,9 +27,10 @@ def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> 
     sharding = Sharding(operands.x)
     local = cut_operands(sharding, spec, operands)
     own_steps = cut_steps(sharding, steps, given, operands.mask)
+    x = as_given(local.x, given)
     if spec.frozen:
         spec, local = _with_given_statistics(sharding, spec, operands, local)
-        result = _on_shard(spec, local, own_steps)
+        result = _on_shard(spec, local, own_steps, x)
         return wrapped_results(sharding, result, spec, local, steps)
 
     spec, peers, count = statistics_of(sharding, spec, local)
@@ -42,9 +43,9 @@ def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> 
         result = split_softmax(local.x, local.mask, spec.dims[0], spec.log, 0.0, peers.group)
     elif peers.group.groups or spec.stages & TRACK:  # type: ignore[union-attr]
         track = functools.partial(_track, sharding, operands)
-        result = synced(local.x, lambda: (spec, local, {}), own_steps, peers, lambda: count, track)
+        result = synced(x, lambda: (spec, local, {}), own_steps, peers, lambda: count, track)
     else:
-        result = _on_shard(spec, local, own_steps)
+        result = _on_shard(spec, local, own_steps, x)
     return wrapped_results(sharding, result, spec, local, steps)
 
 
@@ -63,8 +64,8 @@ def statistics_of(sharding: Sharding, spec: Spec, local: Operands) -> tuple[Spec
     return replaced(spec, groups=groups), Peers(sharding.grid(spanned), pieces), count
 
 
-def _on_shard(spec: Spec, operands: Operands, steps: Steps | None) -> Any:
-    operands, steps = checked_extent(spec, operands, steps, operands.x)
+def _on_shard(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> Any:
+    operands, steps = checked_extent(spec, operands, steps, given)
     if steps is None:
         return execute(spec, operands)
     spec, operands = with_steps(spec, operands, steps)

@@ -14,7 +14,7 @@ from isonorm._ops.extents import checked_extent, implied_dims
 from isonorm._ops.steps import Options, Steps, checked_steps, finish
 
 from .._synced import Pieces
-from .sharding import Sharding
+from .sharding import Sharding, whole_of
 
 
 def cut_operands(sharding: Sharding, spec: Spec, operands: Operands) -> Operands:
@@ -51,7 +51,7 @@ def _cut_padding(sharding: Sharding, spec: Spec, operands: Operands) -> tuple[An
 def whole_offsets(spec: Spec, operands: Any) -> Tensor:
     """Those of a packed batch, checked. Every rank needs them all."""
     (offsets, mask), x = operands.mask, operands.x
-    packed: Any = Packed(offsets.full_tensor() if is_dtensor(offsets) else offsets, mask)
+    packed: Any = Packed(whole_of(offsets), mask)
     by_sample = replaced(spec, groups=1)  # a batch norm would make a mask of them
     return checked_extent(by_sample, Operands(x, packed, operands.lengths), None, x)[0].offsets
 
@@ -80,20 +80,26 @@ def cut_steps(sharding: Sharding, steps: Steps | None, given: Tensor, mask: Any)
     """An unfused activation may have parameters, so it waits for `wrapped_results`."""
     if steps is None:
         return None
-    # Those of a packed batch have a row for each sample, which every rank needs.
-    by_sample = ("scale", "shift") if isinstance(mask, Packed) else ()
-    named = dict(zip(Steps._fields, steps, strict=True))
-    named |= {n: _first_row(named[n]) for n in by_sample}
-    checked: Any = dict(zip(Steps._fields, checked_steps(Steps(**named), given), strict=True))
-    checked |= {name: getattr(steps, name) for name in by_sample}
-    if steps.options.unfused is not None:
-        checked |= {"gate": None, "options": Options(steps.options.return_residual)}
-    for name in Steps._fields[:4]:
-        if checked[name] is not None:
-            dims = sharding.broadcast(checked[name].shape)
-            dims = {d: d for d in dims if d > 0 or name not in by_sample}
-            checked[name] = sharding.cut(name, checked[name], dims)
-    return Steps(**checked)
+    (residual, scale, shift, gate, options), is_packed = steps, isinstance(mask, Packed)
+    # A packed batch's scale and shift have a row for each sample, and every rank needs them all.
+    rows = (_first_row(scale), _first_row(shift)) if is_packed else (scale, shift)
+    residual = checked_steps(Steps(residual, *rows, gate, options), given).residual
+    if options.unfused is not None:
+        gate, options = None, Options(options.return_residual)
+
+    def cut(name: str, operand: Any, by_sample: bool = False) -> Any:
+        dims = {} if operand is None else sharding.broadcast(operand.shape)
+        return sharding.cut(name, operand, {d: d for d in dims if d > 0 or not by_sample})
+
+    scale, shift = cut("scale", scale, is_packed), cut("shift", shift, is_packed)
+    return Steps(cut("residual", residual), scale, shift, cut("gate", gate), options)
+
+
+def as_given(shard: Tensor, given: Tensor) -> Tensor:
+    """What the steps are checked against: the shard, in the dtype that it had before autocast."""
+    if shard.dtype == given.dtype:
+        return shard
+    return shard.new_zeros((), dtype=given.dtype).expand(shard.shape)
 
 
 def _first_row(operand: Any) -> Any:

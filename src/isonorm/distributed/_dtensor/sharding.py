@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from isonorm._core.collectives import Grid
+from isonorm._core import collectives
+from isonorm._core.collectives import Grid, Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import arrived, is_dtensor
+from isonorm._core.torch_internals import arrived, evaluated_while_compiling, is_dtensor
+from isonorm._kernels.memory import dense_strides
 
 # For each dimension of the input along which another tensor varies, that tensor's own dimension.
 Dims: TypeAlias = dict[int, int]
@@ -141,6 +143,30 @@ def _chunk(start: int, size: int, count: int, index: int) -> tuple[int, int]:
     return start + first, min(width, size - first)
 
 
+def whole_of(value: Any) -> Any:
+    return value.full_tensor() if is_dtensor(value) else value
+
+
+def ranks_of(mesh: Any) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
+
+
+def check_group(x: Any, group: Any, or_world: bool = False) -> None:
+    """A DTensor's mesh takes the place of a process group, so it must have all of those ranks."""
+    if (group is not None or or_world) and collectives.world_size(group) > 1:
+        _require_spanned(x.device_mesh, group)
+
+
+@evaluated_while_compiling
+def _require_spanned(mesh: Any, group: Group) -> None:
+    ranks = collectives.members(group)
+    if not set(ranks) <= ranks_of(mesh):
+        raise ArgumentError(
+            f"a DTensor's mesh must span the process group: got a mesh of {mesh.size()} for a "
+            f"group of {len(ranks)}. Put the input on the mesh of them all, or pass its shard."
+        )
+
+
 def placed(x: Any, placements: Sequence[Any]) -> Any:
     return x if x.placements == tuple(placements) else x.redistribute(placements=placements)
 
@@ -155,9 +181,5 @@ def wrapped(
     """A dense DTensor of this shape on a shard's memory. `order` is from the outermost dim in."""
     from torch.distributed.tensor import DTensor
 
-    strides, step = [0] * len(shape), 1
-    for d in reversed(range(len(shape)) if order is None else order):
-        strides[d], step = step, step * max(shape[d], 1)
-    return DTensor.from_local(
-        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
-    )
+    size, strides = torch.Size(shape), dense_strides(shape, order)
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=size, stride=strides)

@@ -9,20 +9,21 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives, torch_internals
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import computed_dtype, wide, wide_dtype
+from isonorm._core.statistics import wide_dtype
+from isonorm._core.values import Require
 from isonorm._ops.autograd import needs_grad
-from isonorm._ops.checks import check_input, check_operand
-from isonorm._reference.common import select
+from isonorm._ops.checks import check_input, check_operand, check_tensor
+from isonorm._ops.routing import overridable
 
 from .. import _ranking as ranking
 from .. import _shards as shards
-from .._exchange import FAULTS, Exchange
-from .._joining import join
-from .._losses import checked_options, loss_dtype, reduced
+from .._exchange import Exchange
+from .._losses import checked_options, loss_dtype
 from . import randomness
-from .loss import Problem, TiledLoss
-from .storage import ShardedModule
-from .tiles import Geometry, sample_with_targets, tiles
+from .batches import Batch
+from .loss import TiledLoss
+from .storage import ShardedModule, held_like
+from .tiles import Geometry, Problem, sample_with_targets, tiles
 
 
 class Head(ShardedModule):
@@ -61,7 +62,11 @@ class Head(ShardedModule):
         """Draw the parameters, and the sampler's seed, from one number of torch's generator."""
         self._seed, self._steps = randomness.new_seed(), 0
         for name, parameter in self.named_parameters(recurse=False):
-            randomness.initialize(parameter, self.classes, self._draw, self._seed, name)
+            is_cut = torch_internals.is_dtensor(parameter) and not parameter.is_meta
+            rows = parameter.to_local().new_empty(parameter.shape) if is_cut else parameter  # type: ignore[attr-defined]
+            randomness.initialize(rows, self.classes, self._draw, self._seed, name)
+            if is_cut:
+                parameter.detach().copy_(held_like(parameter.detach(), rows))
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         raise NotImplementedError
@@ -71,21 +76,37 @@ class Head(ShardedModule):
         raise NotImplementedError
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """The cross entropy of (N, in_features) features and (N,) classes.
+        """The cross entropy of `(*, in_features)` features and `(*)` classes.
 
         A mean or a sum is over the rows of all ranks, and the same on each. With reduction="none"
-        it is (N,), the losses of this rank's rows.
+        it is `(*)`, the losses of this rank's rows. A row whose target is `ignore_index`, or that
+        is the padding of a `PaddedTensor`, is dropped before any work is done on it.
         """
         if torch.compiler.is_compiling():  # a compiler would unroll the loop over tiles
-            return torch.compiler.disable(self._loss)(input, target)
-        return self._loss(input, target)
+            return torch.compiler.disable(loss_of)(input, target, self)
+        return loss_of(input, target, self)
 
     def _loss(self, input: Tensor, target: Tensor) -> Tensor:
-        group, samples = self.process_group, self.training and self.sample_rate < 1
-        x, sizes, own = self._gather(input, target, sampling=samples)
-        target = join(target.long(), 0, sizes, group) if self.batch == "split" else target.long()
-        valid, index = target != self.ignore_index, target - self.classes.start
-        index = torch.where(valid & (index >= 0) & (index < len(self.classes)), index, -1)
+        samples = self.training and self.sample_rate < 1
+
+        def check() -> dict[str, float]:
+            self._check_features(input)
+            shards.check_target(input, target, input.dim() - 1)
+            if samples and torch_internals.in_backward():
+                raise ArgumentError(
+                    "a head that samples cannot be checkpointed: it would draw other classes the "
+                    "second time. It saves no logits, so leave it outside the checkpoint."
+                )
+            return self._agreed(-1, samples)
+
+        def counting(own: Tensor, require: Require) -> Tensor:
+            shards.check_target_range(own, self.num_classes, self.ignore_index, require)
+            return own != self.ignore_index
+
+        batch = self._batch(input, target, check, counting)
+        x, geometry = self._prepare(batch.features(), self._matmul_dtype(input))
+        index = (targets := batch.all_ids()) - self.classes.start
+        index = torch.where((index >= 0) & (index < len(self.classes)), index, -1)
         sample = None
         if samples and self.classes:
             drawn = randomness.sample(
@@ -93,15 +114,15 @@ class Head(ShardedModule):
             )
             sample = sample_with_targets(drawn, index)
 
-        x, geometry = self._prepare(select(valid[:, None], x), self._matmul_dtype(input))
-        problem = Problem(geometry, self.label_smoothing, group, target, valid, index, sample)
-        losses = TiledLoss.apply(x, self.weight, self.bias, problem)
+        problem = Problem(geometry, self.label_smoothing, self.process_group, index, sample)
+        inputs, compared = (x, self.weight, self.bias), targets if batch.is_split else batch.ids
+        summed = self.training and self.reduction != "none" and needs_grad(*inputs)
+        losses = TiledLoss.apply(*inputs, problem, compared, summed)
         self._steps += samples
-        if self.reduction != "none":
-            losses = reduced(losses, wide(valid.sum()), self.reduction)
-        elif self.batch == "split":
-            losses = collectives.share(losses, group)[own]
-        return losses.to(loss_dtype(input), copy=True)
+        if self.reduction == "none":
+            return batch.own(losses).to(loss_dtype(input))
+        count = max(len(losses), 1) if self.reduction == "mean" else 1
+        return (losses.sum() / count).to(loss_dtype(input))
 
     @torch.no_grad()
     def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -109,8 +130,17 @@ class Head(ShardedModule):
 
         There is no margin, no sampling and no gradient. Ties go to the lowest class.
         """
-        x, _, own = self._gather(input, None, k=k)
-        x, geometry = self._prepare(x, self._matmul_dtype(input))
+        return topk_of(input, k, self)
+
+    def _topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        def check() -> dict[str, float]:
+            self._check_features(input)
+            if not 0 <= operator.index(k) <= self.num_classes:
+                raise ArgumentError(f"k must be from 0 to {self.num_classes}: got {k}.")
+            return self._agreed(k)
+
+        batch = self._batch(input, None, check)
+        x, geometry = self._prepare(batch.features(), self._matmul_dtype(input))
         best, start = ranking.candidates(x[:, :0], 1, k, 0), self.classes.start
         with torch.autocast(x.device.type, enabled=False):
             for tile in tiles(x, self.weight.detach(), self.bias, geometry):
@@ -120,58 +150,26 @@ class Head(ShardedModule):
                 start += len(tile.weight)
         values, classes = Exchange(x, self.process_group).gather(*best)
         values, classes = ranking.best_of(values, classes, 1, k)
-        return values[own].to(geometry.dtype), classes[own]
+        return batch.own(values.to(geometry.dtype)), batch.own(classes)
 
-    def _gather(
-        self, x: Tensor, target: Tensor | None, **settings: int
-    ) -> tuple[Tensor, list[int], slice]:
-        """Check the call on all ranks. Returns all rows, their number by rank, and this rank's."""
-        group = self.process_group
-        exchange = Exchange(x, group)
-        try:
-            self._check_call(exchange, x, target, settings)
-            exchange.settings = (
-                {"k (-1 in forward)": settings.get("k", -1)} | settings | self._checked_settings()
-            )
-        except FAULTS as error:
-            exchange.error = error
-        sizes, any_needs_grad = exchange.sizes(0, needs_grad(x))
-        if self.batch == "replicated" and len(set(sizes)) > 1:
-            raise ArgumentError(
-                f'a replicated batch has one number of rows: got {sizes}. Use batch="split".'
-            )
-        x = x.to(computed_dtype(x.dtype))  # so that its gradient is summed wide, and rounded once
-        if any_needs_grad and torch.is_grad_enabled():
-            x = collectives.tracked(x)
-        if self.batch == "replicated":
-            return collectives.share(x, group), sizes, slice(None)
-        start, scaled = sum(sizes[: self._place[0]]), _ScaleGradient.apply(x, len(sizes))
-        return join(scaled, 0, sizes, group), sizes, slice(start, start + len(x))
+    def _batch(self, x: Tensor | None, ids: Tensor | None, *checks: Any) -> Batch:
+        return Batch(x, ids, self.process_group, self.batch == "split", *checks)
 
-    def _check_call(
-        self, exchange: Exchange, x: Tensor, target: Tensor | None, settings: dict[str, int]
-    ) -> None:
+    def _check_features(self, x: Tensor) -> None:
         self._check_placement()
         check_input(x)
-        if x.dim() != 2 or x.shape[1] != self.in_features:
+        if x.shape[-1:] != (self.in_features,):
             raise ArgumentError(
-                f"the input must have shape (N, {self.in_features}): got {tuple(x.shape)}. "
-                "Flatten any other dimensions into N."
+                f"the input must have shape (N, {self.in_features}), with any dimensions in the "
+                f"place of N: got {tuple(x.shape)}."
             )
         check_operand("weight", self.weight, x, torch.is_autocast_enabled(x.device.type))
         if wide_dtype(x.device) != torch.float64 and self.num_classes > shards.MOST_NARROW_CLASSES:
             raise ArgumentError(f"{shards.NARROW_RULE}: got {self.num_classes}. Use the CPU.")
-        if "k" in settings:
-            if not 0 <= operator.index(settings["k"]) <= self.num_classes:
-                raise ArgumentError(f"k must be from 0 to {self.num_classes}: got {settings['k']}.")
-            return
-        targets = shards.checked_target(x, target)  # type: ignore[arg-type]
-        shards.check_target_range(targets, self.num_classes, self.ignore_index, exchange.require)
-        if settings["sampling"] and torch_internals.in_backward():
-            raise ArgumentError(
-                "a head that samples cannot be checkpointed: it would draw other classes the "
-                "second time. It saves no logits, so leave it outside the checkpoint."
-            )
+
+    def _agreed(self, call: int, samples: bool = False) -> dict[str, float]:
+        own = {"k (-1 in forward, -2 in embed)": call, "sampling": samples}
+        return own | {"in_features": self.in_features} | self._checked_settings()
 
     def _checked_settings(self) -> dict[str, float]:
         """What the ranks must agree on, as numbers."""
@@ -198,14 +196,13 @@ class Head(ShardedModule):
         )
 
 
-class _ScaleGradient(torch.autograd.Function):
-    """DDP averages the backbone's gradients over the ranks, where they should be summed."""
+@overridable
+def loss_of(input: Tensor, target: Tensor, head: Head) -> Tensor:
+    check_tensor(input)
+    return head._loss(input, target)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: int) -> Tensor:
-        ctx.factor = factor
-        return x.view_as(x)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
+@overridable
+def topk_of(input: Tensor, k: int, head: Head) -> tuple[Tensor, Tensor]:
+    check_tensor(input)
+    return head._topk(input, k)

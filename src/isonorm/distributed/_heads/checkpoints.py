@@ -98,7 +98,7 @@ def _named_heads(
             if owners.get(parameter, module) is not module:
                 raise ArgumentError(
                     f"a head's parameters must be its own to be saved as shards: {name} is tied to "
-                    "one, or parametrizes it. Read head.weight where it is needed instead."
+                    "one, or parametrizes it. Call head.embed(ids), or read head.weight, instead."
                 )
     return {torch_internals.checkpoint_name(model, name): head for name, head in heads.items()}
 

@@ -1,15 +1,19 @@
-"""The cross entropy of a head, and its gradients, from logits that exist only tile by tile.
+"""The cross entropy of a head, from logits that exist only tile by tile.
 
 Backward computes each tile again, so a step takes four matmuls where the plain formula takes three.
+With wide features that costs more than the tiles save. A head that has all classes then keeps the
+tiles of a block of rows, and finds their gradients in forward. Shards would need a collective for
+each block, since a row's gradient depends on all its classes.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from isonorm._core import collectives
-from isonorm._core.spec import SOFTMAX, Operands
+from isonorm._core import collectives, torch_internals
+from isonorm._core.spec import SOFTMAX
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._kernels.memory import output_like
 from isonorm._ops import stages
@@ -19,30 +23,12 @@ from isonorm._reference.common import select
 from .. import _shards as shards
 from .._cross_entropy import Terms, cross_entropy_of_rows
 from .._exchange import Exchange
-from .tiles import Geometry, Sample, Tile, tiles, unit_rows
+from .gradients import Gradients
+from .tiles import Problem, Tile, target_logits, tiles
 
 _TABLES_KEPT = 64  # merging after every tile would cost more than the tile's exponentials
-
-
-class Problem(NamedTuple):
-    """What a step needs besides the features and the parameters. Row tensors are (rows,)."""
-
-    geometry: Geometry
-    smoothing: float
-    group: collectives.Group
-    target: Tensor
-    valid: Tensor
-    local: Tensor  # the target's index in this shard, or −1
-    sample: Sample | None
-
-
-def _target_logits(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
-) -> tuple[Tensor, Tensor]:
-    """Of each row with its own class's weight and bias: the plain logit, and the final one."""
-    weight = unit_rows(weight) if geometry.normalized else wide(weight)
-    plain = (wide(x) * weight).sum(1) + (0.0 if bias is None else wide(bias))
-    return plain, geometry.target_logit(plain)
+_LOGITS_KEPT = 1 << 25
+_FEWEST_ROWS = 128  # in a block; with fewer, its matmuls would wait for memory
 
 
 def _of_targets(parameter: Tensor, local: Tensor) -> Tensor:
@@ -52,14 +38,16 @@ def _of_targets(parameter: Tensor, local: Tensor) -> Tensor:
     return parameter[local.clamp_min(0)]
 
 
-def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) -> list[Tensor]:
+def _reduce(
+    x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem, walk: Iterable[Tile]
+) -> list[Tensor]:
     """Per row, over this shard: the target's logit or 0, the peak, the mass and the gaps.
 
     Before those comes the number of classes that it used.
     """
     local, owned = problem.local, problem.local >= 0
     own_bias = None if bias is None else _of_targets(bias, local)
-    both = _target_logits(x, _of_targets(weight, local), own_bias, problem.geometry)
+    both = target_logits(x, _of_targets(weight, local), own_bias, problem.geometry)
     plain, logit = (select(owned, logits) for logits in both)
     tables = [torch.stack([select(owned, logit, -torch.inf), torch.ones_like(logit)])]
 
@@ -69,7 +57,7 @@ def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) ->
 
     # Smoothing needs the sum of all logits, which is linear in the weights.
     weight_sum, bias_sum, sample = logit.new_zeros(x.shape[1]), logit.new_zeros(()), problem.sample
-    for tile in tiles(x, weight.detach(), bias, problem.geometry, sample, local):
+    for tile in walk:
         chosen = route(SOFTMAX, tile.logits)
         tables.append(stages.reduce(chosen, tile.logits, None, 1, None, False)[:2, :, 0])
         tables = [merged()] if len(tables) > _TABLES_KEPT else tables
@@ -85,27 +73,82 @@ def _reduce(x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem) ->
     return [count.view(1), logit, peak, mass, gaps]
 
 
+def _losses(
+    x: Tensor, problem: Problem, shard: list[Tensor], target: Tensor
+) -> tuple[Tensor, Tensor, Terms]:
+    """From what `_reduce` found, each row's loss, its target's logit and its gradient's terms."""
+    targets, counts, logits, *tables = Exchange(x, problem.group).gather(target, *shard)
+    shards.check_same_targets(targets)
+    logit = logits.sum(0)
+    losses, terms = cross_entropy_of_rows(
+        logit, torch.ones_like(logit), counts, counts.sum(), problem.smoothing, *tables
+    )
+    return losses, logit, terms
+
+
+def _rows_to_keep(weight: Tensor, problem: Problem) -> int:
+    """In a block, or 0 to keep none. Their logits take at most half the weight's memory."""
+    geometry = problem.geometry
+    if collectives.world_size(problem.group) > 1 or problem.sample or geometry.normalized:
+        return 0
+    # Blocks add up in the weight's dtype, and before a `GradScaler` has scaled the loss.
+    if weight.dtype.itemsize < 4 or geometry.dtype == torch.float16:
+        return 0
+    rows = min(weight.shape[1] // 2, _LOGITS_KEPT // len(weight)) // 64 * 64
+    is_checkpointed = torch_internals.saving_through_hooks()
+    return 0 if rows < _FEWEST_ROWS or is_checkpointed else rows
+
+
+def _in_blocks(grads: Gradients, size: int) -> tuple[Tensor, Tensor, Terms]:
+    """The results of `_losses`. `grads` gets those of the losses' sum."""
+    x, weight, bias, problem = grads.x, grads.weight, grads.bias, grads.problem
+    size = -(-len(x) // -(-len(x) // size))  # as even as they can be
+    like = weight.new_empty(()).expand(size * len(weight))
+    room, blocks = output_like(like, dtype=problem.geometry.dtype), []
+    for start in range(0, len(x), size):
+        rows = slice(start, start + size)
+        block = problem._replace(local=problem.local[rows])
+        kept = list(tiles(x[rows], weight, bias, block.geometry, None, block.local, room))
+        shard = _reduce(x[rows], weight, bias, block, kept)
+        losses, logit, terms = _losses(x, block, shard, block.local)
+        grads.add(rows, kept, torch.ones_like(logit), logit, terms)
+        blocks.append(torch.stack(torch.broadcast_tensors(losses, logit, *terms)))
+    losses, logit, *rest = torch.cat(blocks, 1)
+    return losses.clone(), logit, Terms(*rest)
+
+
 class TiledLoss(torch.autograd.Function):
     """The loss of each row, replicated. The gradient of `x` is this shard's part of it.
 
-    `x` is the same on every rank, and 0 in the rows that are ignored.
+    `x` and `target` are the same on every rank. `summed` promises that a backward will follow, in
+    which all rows' losses have one gradient.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        problem: Problem,
+        target: Tensor,
+        summed: bool,
     ) -> Tensor:
+        ctx.problem, ctx.found = problem, None
         with torch.autocast(x.device.type, enabled=False):
-            local = _reduce(x, weight, bias, problem)
-        targets, counts, logits, *tables = Exchange(x, problem.group).gather(problem.target, *local)
-        shards.check_same_targets(targets)
-        logit = logits.sum(0)
-        losses, terms = cross_entropy_of_rows(
-            logit, wide(problem.valid), counts, counts.sum(), problem.smoothing, *tables
-        )
+            if summed and len(x) > 0 and (size := _rows_to_keep(weight, problem)):
+                grads = Gradients(x, weight, bias, problem, ctx.needs_input_grad)
+                losses, logit, terms = _in_blocks(grads, size)
+                ctx.found = grads.finish()
+            else:
+                walk = tiles(
+                    x, weight.detach(), bias, problem.geometry, problem.sample, problem.local
+                )
+                losses, logit, terms = _losses(
+                    x, problem, _reduce(x, weight, bias, problem, walk), target
+                )
         ctx.save_for_backward(x, weight, bias, logit, *terms)
-        ctx.problem = problem
-        return select(problem.valid, losses)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -114,103 +157,12 @@ class TiledLoss(torch.autograd.Function):
                 "a sharded head has no second derivative: got create_graph=True. Compute the "
                 "logits, and call sharded_cross_entropy."
             )
-        x, weight, bias, logit, *rest = ctx.saved_tensors
-        terms, grad = Terms(*rest), select(ctx.problem.valid, grad)
-        scale, offset = terms.factors(grad)
+        (x, weight, bias, logit, *terms), problem = ctx.saved_tensors, ctx.problem
+        found, ctx.found = ctx.found, None  # given away, so a second backward finds its own
+        if found is not None:
+            return *(t if t is None else t.mul_(grad[0]) for t in found), None, None, None
         with torch.autocast(x.device.type, enabled=False):
-            grads = _Gradients(x, weight, bias, ctx.problem, ctx.needs_input_grad)
-            grads.add_other_classes(terms.peak[:, None], scale[:, None], offset[:, None])
-            grads.add_targets(terms.target_gradient(grad, logit))
-        if ctx.problem.geometry.dtype == torch.float16:
-            grads.spread_overflow()
-        return grads.dx, grads.dw, grads.db, None
-
-
-def _put(total: Tensor, tile: Tile, values: Tensor) -> None:
-    """An unused place repeats a class, so it must add its zeros and not write them."""
-    if tile.unused is None:
-        total[tile.classes] = values
-    else:
-        total.index_add_(0, tile.classes, values)  # type: ignore[arg-type]
-
-
-class _Gradients:
-    """The gradients that are needed, summed from those of the logits."""
-
-    def __init__(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        problem: Problem,
-        needed: tuple[bool, ...],
-    ) -> None:
-        self.x, self.bias, self.problem = x, bias, problem
-        self.weight = weight if needed[1] else weight.detach()
-        self.dx = torch.zeros_like(x) if needed[0] else None
-        self.dw = None
-        if needed[1]:
-            self.dw = output_like(weight)
-            if problem.sample is not None:
-                self.dw.zero_()
-        self.db = torch.zeros_like(bias) if needed[2] and bias is not None else None
-
-    def add_other_classes(self, peak: Tensor, scale: Tensor, offset: Tensor) -> None:
-        """The gradient of a logit is exp(logit − peak) · scale − offset."""
-        geometry, sample = self.problem.geometry, self.problem.sample
-        x, real = self.x.to(geometry.dtype), computed_dtype(geometry.dtype)
-        # The target's float64 logit may be the peak, which no tile's precision could hold. If it
-        # is rounded up by as much as 40, every other logit is too far below to matter.
-        shift = peak.to(real)
-        scale = (scale * (shift - peak).clamp_max(40).exp()).to(real)
-        terms = shift, scale, offset.to(real)
-        for tile in tiles(x, self.weight, self.bias, geometry, sample, self.problem.local):
-            dl = stages.distribute(route(SOFTMAX, tile.logits), Operands(tile.logits), 1, *terms)
-            tile.leave_out(dl, 0.0)
-            if self.dx is not None:
-                self.dx += dl @ tile.operand.to(geometry.dtype)
-            if self.db is not None:
-                _put(self.db, tile, dl.sum(0, dtype=real).to(self.db.dtype))
-            if self.dw is None:
-                continue
-            if sample is None and not geometry.normalized and self.dw.dtype == geometry.dtype:
-                torch.mm(dl.T, x, out=self.dw[tile.classes])
-                continue
-            dw = (dl.T @ x).to(self.dw.dtype)
-            if geometry.normalized:
-                (dw,) = torch.autograd.grad(tile.operand, tile.weight, dw)
-            _put(self.dw, tile, dw)
-
-    def add_targets(self, grad: Tensor) -> None:
-        if len(self.weight) == 0:
-            return
-        # Rows that share a class are summed wide, and each writes the same total to its gradient.
-        local, classes = self.problem.local, self.problem.local.clamp_min(0)
-        ascending = classes.sort().values
-        which = torch.searchsorted(ascending, classes)
-        bias = self.x.new_zeros(len(classes)) if self.bias is None else self.bias[ascending]
-        leaves = [wide(t).detach().requires_grad_() for t in (self.x, self.weight[ascending], bias)]
-        with torch.enable_grad():
-            x, weight, bias = (
-                select(local[:, None] >= 0, leaves[0]),
-                leaves[1][which],
-                leaves[2][which],
-            )
-            _, logits = _target_logits(x, weight, bias, self.problem.geometry)
-        dx, *parts = torch.autograd.grad(logits, leaves, select(local >= 0, grad))
-        if self.dx is not None:
-            self.dx.copy_(self.dx + dx)
-        for total, part in zip((self.dw, self.db), parts, strict=True):
-            if total is not None:
-                total[classes] = (total[classes] + part[which]).to(total.dtype)
-
-    def spread_overflow(self) -> None:
-        """Make an overflow in one shard show on every rank: each has a `GradScaler` of its own."""
-        grads = [t for t in (self.dx, self.dw, self.db) if t is not None and t.numel() > 0]
-        extremes = [e.float() for t in grads for e in t.aminmax()]
-        finite = torch.stack([self.x.new_zeros(()).float(), *extremes]).isfinite().all()
-        poison = torch.where(
-            collectives.gather(finite.float(), self.problem.group).all(), 0.0, torch.nan
-        )
-        for grad in grads:
-            grad[0] += poison
+            grads = Gradients(x, weight, bias, problem, ctx.needs_input_grad)
+            walk = tiles(x, grads.weight, bias, problem.geometry, problem.sample, problem.local)
+            grads.add(slice(None), walk, grad, logit, Terms(*terms))
+            return *grads.finish(), None, None, None

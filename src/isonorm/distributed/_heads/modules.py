@@ -5,9 +5,15 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
+from isonorm._core.values import Require
+from isonorm._ops.checks import check_tensor
+from isonorm._ops.routing import overridable
+from isonorm._reference.common import select
 
 from .base import Head
 from .tiles import Geometry, unit_rows
@@ -38,12 +44,54 @@ class ShardedLinearHead(Head):
     ) -> None:
         super().__init__(in_features, num_classes, bias, **common)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        """Look up classes in the head's own weight, which makes it a tied embedding.
+
+        `ids` of shape `(*)` give `(*, in_features)`. Every rank must call it, with its own ids in
+        a split batch and with the same in a replicated one. The weight's gradient is that of one
+        process, summed over this use and the head's.
+
+        >>> head = ShardedLinearHead(16, 1000)
+        >>> torch.equal(head.embed(torch.tensor([[3, 999]]))[0, 1], head.weight[999])
+        True
+        """
+        if torch.compiler.is_compiling():  # the ranks exchange sizes
+            return torch.compiler.disable(embedding_of)(ids, self)
+        return embedding_of(ids, self)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        def check() -> dict[str, float]:
+            self._check_placement()
+            if ids.dtype not in (torch.int64, torch.int32) or ids.device != self.weight.device:
+                raise ArgumentError(
+                    f"ids must be int64 or int32, on {self.weight.device}: got {ids.dtype} on "
+                    f"{ids.device}."
+                )
+            return self._agreed(-2)
+
+        def check_range(own: Tensor, require: Require) -> None:
+            rule = f"an id must be from 0 to {self.num_classes - 1}"
+            require((own >= 0) & (own < self.num_classes), own, rule, "Pad with a real class.")
+
+        batch, weight = self._batch(None, ids, check, check_range), self.weight
+        index = batch.all_ids() - self.classes.start
+        owned = (index >= 0) & (index < len(weight))
+        table = weight if len(weight) > 0 else weight.sum(0, keepdim=True)
+        rows = select(owned[:, None], F.embedding(index * owned, table))
+        return batch.own(collectives.sum_once(rows, self.process_group), averaged=True)
+
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         bound = self.in_features**-0.5
         return block.uniform_(-bound, bound, generator=generator)
 
     def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Geometry]:
         return x, Geometry(dtype, normalized=False, target_logit=lambda logit: logit)
+
+
+@overridable
+def embedding_of(ids: Tensor, head: ShardedLinearHead) -> Tensor:
+    check_tensor(ids)
+    return head._embed(ids)
 
 
 class ShardedMarginHead(Head):

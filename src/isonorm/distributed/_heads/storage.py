@@ -1,6 +1,9 @@
-"""A module whose parameters are split by class: its state dict, and its guard against DDP."""
+"""A module whose parameters are split by class: where they may lie, and its state dict.
 
-import functools
+`fully_shard` may cut a shard further, across ranks that hold replicas of it. Outside forward the
+parameter is then a DTensor of this rank's classes.
+"""
+
 from typing import Any
 
 import torch
@@ -9,9 +12,12 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
+from isonorm._core.torch_internals import is_dtensor
 
+from .._dtensor.sharding import Sharding, ranks_of, whole_of, wrapped
 from .._joining import all_cat
 from .._shards import class_range
+from . import guards
 
 
 class ShardedModule(nn.Module):
@@ -25,7 +31,26 @@ class ShardedModule(nn.Module):
         self.classes = class_range(num_classes, process_group)
         self._place = collectives.rank(process_group), collectives.world_size(process_group)
         if self._place[1] > 1:
-            _watch_for_ddp()
+            guards.watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._place[1] > 1:
+            guards.watch(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` goes around `register_parameter`, unless a module defines this."""
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        is_cut = is_dtensor(param) and self._place[1] > 1
+        if is_cut and guards.mixes_shards(self, ranks_of(param.device_mesh)):
+            raise ArgumentError(
+                f"a head's {name} holds different classes on each rank, and cannot be distributed "
+                "across those ranks again. Build the model anew, and pass fully_shard "
+                f"ignored_params=set(head.parameters()). {guards.TIE_FIX}"
+            )
+        super().register_parameter(name, param)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The parameters of all classes as plain tensors, which `nn.Linear` loads.
@@ -33,7 +58,7 @@ class ShardedModule(nn.Module):
         Every rank must call it, and gets all of them.
         """
         parameters = self.named_parameters(recurse=False)
-        return {name: all_cat(p.detach(), 0, self.process_group) for name, p in parameters}
+        return {n: all_cat(whole_of(p.detach()), 0, self.process_group) for n, p in parameters}
 
     @property
     def _group(self) -> Any:
@@ -53,19 +78,43 @@ class ShardedModule(nn.Module):
                 "would average different classes. Build the model again, and call exclude_from_ddp "
                 "on the very module that DDP is given, before wrapping it."
             )
+        for name, parameter in self.named_parameters(recurse=False):
+            if is_dtensor(parameter):
+                raise ArgumentError(
+                    f"fully_shard has not gathered this head's {name}. Call the head inside the "
+                    "forward of the module that it was given, or pass the method's name to "
+                    "register_fsdp_forward_method."
+                )
+            self._check_rows(name, parameter)
 
-    def _as_dtensor(self, shard: Tensor) -> Tensor:
+    def _check_rows(self, name: str, parameter: Tensor) -> None:
+        if self._place[1] > 1 and parameter.shape[:1] != (len(self.classes),):
+            raise ArgumentError(
+                f"a head's {name} must have a row for each of this rank's {len(self.classes)} "
+                f"classes: got shape {tuple(parameter.shape)}. {guards.TIE_FIX}"
+            )
+
+    def _as_dtensor(self, shard: Any) -> Any:
         """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
         if self._place[1] == 1:
             return shard
         from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.tensor import DTensor, Shard  # slow to import
+        from torch.distributed.tensor import Shard  # slow to import
 
-        mesh = DeviceMesh.from_group(self._group, shard.device.type)
-        whole = torch.empty(self.num_classes, *shard.shape[1:], device="meta")
-        return DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+        shape, device = (self.num_classes, *shard.shape[1:]), shard.device.type
+        if not is_dtensor(shard):
+            return wrapped(shard, DeviceMesh.from_group(self._group, device), [Shard(0)], shape)
+        # The head's ranks cut first, and then each one's replicas, which lie at equal distances.
+        inner = shard.device_mesh
+        ranks = [inner.mesh + rank - dist.get_rank() for rank in collectives.members(self._group)]
+        groups, names = (
+            [self._group, *inner.get_all_groups()],
+            tuple(map(str, range(inner.ndim + 1))),
+        )
+        mesh = DeviceMesh.from_group(groups, device, torch.stack(ranks), mesh_dim_names=names)
+        return wrapped(shard.to_local(), mesh, [Shard(0), *shard.placements], shape)
 
-    def _own_rows(self, name: str, stored: Any, parameter: Tensor) -> Tensor:
+    def _own_rows(self, name: str, stored: Any, parameter: Any) -> Tensor:
         """The inverse of `_as_dtensor`, which also takes a plain tensor of all classes."""
         shape = (self.num_classes, *parameter.shape[1:])
         if not isinstance(stored, Tensor) or stored.shape != shape:
@@ -74,22 +123,23 @@ class ShardedModule(nn.Module):
                 f"{tuple(getattr(stored, 'shape', ()))}. A plain tensor of one rank's rows does "
                 "not say whose they are, so save full_state_dict() or get_state()."
             )
+        if not is_dtensor(stored):
+            return held_like(parameter, stored[self.classes.start : self.classes.stop])
         sharded: Any = stored
-        if not hasattr(stored, "device_mesh"):
-            return stored[self.classes.start : self.classes.stop]
-        mesh = sharded.device_mesh
-        found = *(mesh.get_coordinate() or ()), *mesh.shape
-        if found != self._place or not sharded.placements[0].is_shard(0):
+        found, wanted = _cuts(sharded), _cuts(self._as_dtensor(parameter.detach()))
+        if found != wanted:
             raise ArgumentError(
-                f"{name} must be the shard of rank {self._place[0]} of {self._place[1]}: got "
-                f"{sharded.placements} at (rank, ranks) = {found}. To change the split, load it "
-                "through torch.distributed.checkpoint."
+                f"{name} must be the shard of {_in_words(wanted)}: got that of {_in_words(found)}. "
+                "To change the split, load it through torch.distributed.checkpoint."
             )
-        return sharded.to_local()
+        if not is_dtensor(parameter):
+            return sharded.to_local()
+        return Sharding(parameter).like_input(sharded.to_local())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in self.named_parameters(prefix=prefix[:-1], recurse=False):
+            self._check_rows(name, parameter)
             destination[name] = parameter if keep_vars else self._as_dtensor(destination[name])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -110,23 +160,24 @@ class ShardedModule(nn.Module):
         return collectives.copy_sharing_group(self, memo)
 
 
-@functools.cache
-def _watch_for_ddp() -> None:
-    """A module is not told when it is wrapped, and may be called outside the wrapper's forward."""
-    nn.modules.module.register_module_module_registration_hook(_note_wrapping)
+def held_like(parameter: Tensor, rows: Tensor) -> Tensor:
+    """A plain tensor of this rank's classes, cut further if the parameter is."""
+    if not is_dtensor(parameter):
+        return rows
+    sharding = Sharding(parameter)
+    local = sharding.cut("the rows", rows.detach(), sharding.broadcast(rows.shape))
+    return sharding.like_input(local.contiguous())
 
 
-def _note_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if (
-        not isinstance(parent, nn.parallel.DistributedDataParallel)
-        or name != "module"
-        or child is None
-    ):
-        return
-    managed = {p for n, p in child.named_parameters() if n not in parent.parameters_to_ignore}
-    ranks = set(dist.get_process_group_ranks(parent.process_group))
-    for module in child.modules():
-        if isinstance(module, ShardedModule) and not managed.isdisjoint(module.parameters()):
-            # DDP across replicas of one shard is as it should be.
-            shared = ranks.intersection(dist.get_process_group_ranks(module._group))
-            module._wrapped_by_ddp |= len(shared) > 1
+def _cuts(x: Any) -> list[tuple[Any, int, int]]:
+    """Each placement that cuts a tensor, this rank's place in it, and its number of ranks."""
+    if not is_dtensor(x):
+        return []
+    mesh = x.device_mesh
+    cuts = zip(x.placements, mesh.get_coordinate() or [-1] * mesh.ndim, mesh.shape, strict=True)
+    return [cut for cut in cuts if cut[2] > 1 and not cut[0].is_replicate()]
+
+
+def _in_words(cuts: list[tuple[Any, int, int]]) -> str:
+    parts = [f"rank {place} of {ranks} in {placement!r}" for placement, place, ranks in cuts]
+    return ", then ".join(parts) or "all classes"

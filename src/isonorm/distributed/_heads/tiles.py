@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from isonorm import functional
+from isonorm._core.collectives import Group
 from isonorm._core.statistics import L2_CLAMP, wide
 from isonorm._reference import row as reference
 
@@ -27,6 +28,25 @@ class Sample(NamedTuple):
     classes: Tensor  # of the shard: those that were drawn, and then a place for each row's target
     unused: Tensor  # the places whose class is there already, or belongs to another rank
     columns: Tensor  # where each row's target is, or −1
+
+
+class Problem(NamedTuple):
+    """What a step needs besides the features and the parameters. No row is ignored any more."""
+
+    geometry: Geometry
+    smoothing: float
+    group: Group
+    local: Tensor  # each row's target in this shard, or −1
+    sample: Sample | None
+
+
+def target_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> tuple[Tensor, Tensor]:
+    """Of each row with its own class's weight and bias: the plain logit, and the final one."""
+    weight = unit_rows(weight) if geometry.normalized else wide(weight)
+    plain = (wide(x) * weight).sum(1) + (0.0 if bias is None else wide(bias))
+    return plain, geometry.target_logit(plain)
 
 
 def sample_with_targets(drawn: Tensor, local: Tensor) -> Sample:
@@ -52,17 +72,19 @@ class Tile(NamedTuple):
     classes: slice | Tensor  # of the shard
     weight: Tensor  # as it is stored
     operand: Tensor  # as it is multiplied; if that differs, autograd links the two
-    logits: Tensor  # overwritten by the next tile
+    logits: Tensor  # overwritten by the next tile, unless there is room for all
     columns: Tensor | None  # (rows, 1): each target's, counted from this tile's first
     unused: Tensor | None
 
-    def leave_out(self, values: Tensor, fill: float) -> Tensor:
-        """Overwrite the targets' entries and the unused columns of a matrix like the logits."""
+    def overwrite(self, values: Tensor, fill: Tensor | float) -> Tensor:
+        """Fill the targets' entries of a matrix like the logits. A number fills the unused too."""
         if self.columns is not None:
             inside = self.columns.clamp(0, values.shape[1] - 1)
             kept = values.gather(1, inside)
-            values.scatter_(1, inside, kept.masked_fill_(inside == self.columns, fill))
-        return values if self.unused is None else values.masked_fill_(self.unused, fill)
+            values.scatter_(1, inside, torch.where(inside == self.columns, fill, kept))
+        if self.unused is None or isinstance(fill, Tensor):
+            return values
+        return values.masked_fill_(self.unused, fill)
 
 
 def unit_rows(rows: Tensor) -> Tensor:
@@ -77,18 +99,19 @@ def tiles(
     geometry: Geometry,
     sample: Sample | None = None,
     local: Tensor | None = None,
+    room: Tensor | None = None,
 ) -> Iterator[Tile]:
     """Walk over the sampled classes, or all. `local` is each row's target in the shard, or −1.
 
     A target's logit is −inf here. It has a margin, and decides the loss, so the caller computes it
-    apart and in float64.
+    apart and in float64. With `room` for all the logits, every tile stays as it is.
     """
     count, (rows, features) = len(weight if sample is None else sample.classes), x.shape
-    width = tile_width(x, max(rows, features))
+    width = tile_width(x, max(rows, features), kept=room is not None)
     columns = local if sample is None else sample.columns
 
     x = x.to(geometry.dtype)
-    room = x.new_empty(rows * min(width, count))
+    step, room = (0, x.new_empty(rows * min(width, count))) if room is None else (rows, room)
     for start in range(0, count, width):
         span = slice(start, start + width)
         classes = span if sample is None else sample.classes[span]
@@ -96,7 +119,7 @@ def tiles(
         if geometry.normalized:
             with torch.enable_grad():
                 operand = functional.normalize(stored.requires_grad_(weight.requires_grad))
-        logits = room[: rows * len(stored)].view(rows, len(stored))
+        logits = room[start * step :][: rows * len(stored)].view(rows, len(stored))
         factor = operand.detach().to(geometry.dtype).T
         if bias is None:
             torch.mm(x, factor, out=logits)
@@ -106,5 +129,5 @@ def tiles(
         has_targets = sample is not None and start + width > count - rows
         unused = sample.unused[span] if sample is not None and has_targets else None
         tile = Tile(classes, stored, operand, logits, own, unused)
-        tile.leave_out(logits, -torch.inf)
+        tile.overwrite(logits, -torch.inf)
         yield tile

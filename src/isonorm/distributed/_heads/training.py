@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core import collectives, torch_internals
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Grid, Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide_dtype
+from isonorm._core.torch_internals import is_dtensor
 
+from .._dtensor.sharding import Sharding, placed
 from .base import Head
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -56,8 +58,9 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Clip the gradients of `model` by their norm over all ranks, and return that norm.
 
-    Each shard counts once, and so does each other parameter, whose gradient must be the same on
-    every rank. It takes a collective for each head.
+    Each shard counts once, whether it is a head's or a DTensor's, as under `fully_shard`. So does
+    each other parameter, whose gradient must be the same on every rank. It takes a collective for
+    each group that cuts a parameter, and reduces any gradient that is still `Partial`.
 
     >>> layer = nn.Linear(1, 1)
     >>> layer.weight.grad, layer.bias.grad = torch.tensor([[3.0]]), torch.tensor([4.0])
@@ -67,29 +70,44 @@ def clip_grad_norm_(
     heads, order = heads_of(model, process_group).values(), float(norm_type)
     if not order > 0:
         raise ArgumentError(f"norm_type must be positive, or inf: got {norm_type}.")
-    parameters = list(model.parameters())
+    parameters: list[Any] = list(model.parameters())
     if not parameters:
         return torch.tensor(0.0)
 
-    def norm(owners: Any) -> Tensor:
-        # In slices, each summed in float64: one float32 sum over a million classes would drift.
-        grads = [p.grad for p in owners if p.grad is not None and p.numel() > 0]
-        parts = [
-            torch.linalg.vector_norm(part, order, dtype=wide_dtype(part.device)).to(
-                parameters[0].device
-            )
-            for grad in grads
-            for part in grad.flatten().split(1 << 20)
-        ]
-        zero = parameters[0].new_zeros((), dtype=wide_dtype(parameters[0].device))
-        return torch.linalg.vector_norm(torch.stack([zero, *parts]), order)
+    # By the groups that cut them. Those follow from the parameters, so all ranks find the same.
+    owners = {parameter: head for head in heads for parameter in head.parameters()}
+    shards: dict[tuple[Any, ...], list[Tensor]] = {}
+    meshes: dict[Any, list[Tensor]] = {}
+    for p in parameters:
+        groups: tuple[Any, ...] = (owners[p].process_group,) if p in owners else ()
+        grad = p.grad
+        if is_dtensor(p):
+            groups += Sharding(p).grid(range(p.dim())).groups
+            if grad is not None:
+                p.grad = placed(grad, p.placements)
+                grad = Sharding(p.grad).shard()
+        shards.setdefault(groups, []).extend([] if grad is None else [grad])
+        meshes.setdefault(getattr(p, "device_mesh", None), []).append(p)
 
-    sharded = {parameter: head for head in heads for parameter in head.parameters()}
-    norms = [norm(p for p in parameters if p not in sharded)[None]]
-    for head in heads:
-        local = norm(p for p, owner in sharded.items() if owner is head)
-        norms.append(collectives.gather(local, head.process_group))
+    device = parameters[0].device
+    norms = [
+        collectives.gather(_norm(grads, order, device), Grid(groups))
+        for groups, grads in shards.items()
+    ]
     total = torch.linalg.vector_norm(torch.cat(norms), order)
     total = total.to(torch.promote_types(parameters[0].dtype, torch.float32))
-    nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
+    for alike in meshes.values():  # torch's fused multiplication takes one kind at a time
+        nn.utils.clip_grads_with_norm_(alike, max_norm, total)
     return total
+
+
+def _norm(grads: list[Tensor], order: float, device: torch.device) -> Tensor:
+    """In slices, each summed in float64: one float32 sum over a million classes would drift."""
+    parts = [
+        torch.linalg.vector_norm(part, order, dtype=wide_dtype(part.device)).to(device)
+        for grad in grads
+        if grad.numel() > 0
+        for part in grad.flatten().split(1 << 20)
+    ]
+    zero = torch.zeros((), dtype=wide_dtype(device), device=device)
+    return torch.linalg.vector_norm(torch.stack([zero, *parts]), order)
