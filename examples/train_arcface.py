@@ -8,12 +8,11 @@ Each run resumes from the last one's checkpoint, on any number of ranks.
 
 import argparse
 import os
-import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from resuming import resume, save
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -23,8 +22,6 @@ from isonorm.distributed import (
     all_sum,
     clip_grad_norm_,
     exclude_from_ddp,
-    get_state,
-    set_state,
 )
 
 BATCH, HELD_OUT = 128, 360
@@ -62,7 +59,6 @@ def main():
     parser.add_argument("--epochs", type=int, default=10, help="in all, with those of earlier runs")
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"), help="a folder")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     rank, ranks = 0, 1
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
@@ -78,12 +74,8 @@ def main():
         wrapped = nn.parallel.DistributedDataParallel(exclude_from_ddp(model))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 
-    # The metadata is written last, so a checkpoint that has it is whole.
-    done = max((int(p.parent.name) for p in options.checkpoints.glob("*/.metadata")), default=0)
+    done = resume(wrapped, optimizer, options.checkpoints)
     if done:
-        state = get_state(wrapped, optimizer)
-        dcp.load(state, checkpoint_id=options.checkpoints / str(done))
-        set_state(wrapped, optimizer, state)
         say(f"resumed from {options.checkpoints / str(done)} on {ranks} rank(s)")
 
     for epoch in range(done + 1, options.epochs + 1):
@@ -98,7 +90,7 @@ def main():
             optimizer.step()
             losses.append(loss.item())
         say(f"epoch {epoch:2}  loss {sum(losses) / len(losses):.4f}")
-        dcp.save(get_state(wrapped, optimizer), checkpoint_id=options.checkpoints / str(epoch))
+        save(wrapped, optimizer, options.checkpoints, epoch)
 
     top1, top5 = evaluate(model, images[test[rank::ranks]], labels[test[rank::ranks]])
     say(f"held out: top-1 {top1:.1%}, top-5 {top5:.1%}")
