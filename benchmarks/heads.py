@@ -1,5 +1,9 @@
-"""Heads with 128 features at batch 256, in one process, forward + backward from `.grad` None."""
+"""Heads in one process, forward + backward from `.grad` None.
 
+A face recognizer's has 128 features at batch 256, and a language model's 512 at 2,048 tokens.
+"""
+
+import functools
 import math
 import multiprocessing
 import resource
@@ -14,10 +18,12 @@ from isonorm.distributed import ShardedLinearHead, ShardedMarginHead
 
 from .harness import OURS, Case, report
 
-CLASSES, FEATURES, BATCH = 1_000_000, 128, 256
+LINEAR = functools.partial(ShardedLinearHead, bias=False)
+# Each one's class, rows, features and numbers of classes.
 HEADS = {
-    "linear": lambda classes: ShardedLinearHead(FEATURES, classes, bias=False),
-    "margin": lambda classes: ShardedMarginHead(FEATURES, classes),
+    "linear": (LINEAR, 256, 128, [1_000_000, 3_000_000, 10_000_000]),
+    "margin": (ShardedMarginHead, 256, 128, [1_000_000, 3_000_000, 10_000_000]),
+    "language model": (LINEAR, 2048, 512, [128_000]),
 }
 
 
@@ -35,19 +41,17 @@ def plain_arcface(x, weight, target, scale=64.0, margin=0.5):
 
 def bare_matmuls(x, weight):
     """The three products of the plain formula, in tiles and into memory that is already there."""
-    logits, dx, dw = torch.zeros(BATCH, 2000), torch.zeros_like(x), torch.zeros(2000, FEATURES)
+    logits, dx, dw = torch.zeros(len(x), 2000), torch.zeros_like(x), torch.zeros(2000, x.shape[1])
     for tile in weight.split(2000):
         torch.mm(x, tile.T, out=logits)
         dx.addmm_(logits, tile)
         torch.mm(logits.T, x, out=dw)
 
 
-def contestants(kind, classes):
-    head, x, target = (
-        HEADS[kind](classes),
-        torch.randn(BATCH, FEATURES, requires_grad=True),
-        torch.randint(classes, (BATCH,)),
-    )
+def contestants(kind, classes, rows):
+    make, _, features, _ = HEADS[kind]
+    head, x = make(features, classes), torch.randn(rows, features, requires_grad=True)
+    target = torch.randint(classes, (rows,))
 
     def step(loss):
         def run():
@@ -56,13 +60,15 @@ def contestants(kind, classes):
 
         return run
 
-    plain = {"margin": plain_arcface, "linear": lambda x, w, t: F.cross_entropy(F.linear(x, w), t)}
+    plain = (
+        (lambda x, w, t: F.cross_entropy(F.linear(x, w), t)) if make is LINEAR else plain_arcface
+    )
     found = {
         OURS: step(lambda x, _, target: head(x, target)),
-        "plain formula": step(plain[kind]),
+        "plain formula": step(plain),
         "three bare matmuls": lambda: bare_matmuls(x.detach(), head.weight.detach()),
     }
-    if kind == "linear" and hasattr(F, "linear_cross_entropy"):
+    if make is LINEAR and hasattr(F, "linear_cross_entropy"):
         options = torch.nn.LinearCrossEntropyOptions()
         found["linear_cross_entropy"] = step(
             lambda *inputs: F.linear_cross_entropy(*inputs, options=options)
@@ -79,21 +85,21 @@ def peak_megabytes() -> float:
 def measure(kind, classes, name, threads):
     """A step's seconds, and its peak memory beyond the weight and its gradient."""
     torch.set_num_threads(threads)
-    contestants(kind, 4000)[name]()  # loads the kernels
-    before, run = peak_megabytes(), contestants(kind, classes)[name]
+    _, rows, features, _ = HEADS[kind]
+    contestants(kind, 4000, 8)[name]()  # loads the kernels, and is too small to raise the peak
+    before, run = peak_megabytes(), contestants(kind, classes, rows)[name]
     start = time.perf_counter()
     run()
     return (
         time.perf_counter() - start,
-        peak_megabytes() - before - 2 * classes * FEATURES * 4 / 1.024e6,
+        peak_megabytes() - before - 2 * classes * features * 4 / 1.024e6,
     )
 
 
 def scaling() -> Iterator[str]:
     yield "| Head | Classes | Seconds | Extra memory, MB |\n| --- | ---: | ---: | ---: |"
-    sizes = [(OURS, CLASSES), (OURS, 3 * CLASSES), (OURS, 10 * CLASSES), ("plain formula", CLASSES)]
-    for kind in HEADS:
-        for name, classes in sizes:
+    for kind, (*_, sizes) in HEADS.items():
+        for name, classes in *((OURS, size) for size in sizes), ("plain formula", sizes[0]):
             # A process each, because the peak of a process never falls.
             with multiprocessing.get_context("forkserver").Pool(1) as pool:
                 seconds, extra = pool.apply(measure, (kind, classes, name, torch.get_num_threads()))
@@ -104,6 +110,6 @@ def run() -> None:
     for line in scaling():
         print(line, flush=True)
     print()
-    for kind in HEADS:
-        case = Case((kind,), f"{kind} {CLASSES:,} classes", contestants(kind, CLASSES))
+    for kind, (_, rows, _, (classes, *_)) in HEADS.items():
+        case = Case((kind,), f"{kind} {classes:,} classes", contestants(kind, classes, rows))
         print(*report([case], seconds=1.0, rounds=3), sep="\n", flush=True)

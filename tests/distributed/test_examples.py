@@ -4,13 +4,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from ..support.ranks import LOOPBACK
+from ..test_docs import ROOT, blocks
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 TORCHRUN = [
     "-m",
     "torch.distributed.run",
@@ -20,9 +20,10 @@ TORCHRUN = [
 ]
 
 
-def python(*arguments):
+def python(*arguments, folder=None):
     result = subprocess.run(
         [sys.executable, *arguments],
+        cwd=folder,
         env=os.environ | LOOPBACK,
         capture_output=True,
         text=True,
@@ -48,3 +49,10 @@ def test_arcface_learns_digits_and_resumes_on_fewer_ranks(tmp_path):
     assert re.findall(r"epoch +(\d+)", output) == ["4", "5", "6"]
     top1, top5 = map(float, re.findall(r"([\d.]+)%", output))
     assert 95 < top1 <= top5
+
+
+@pytest.mark.slow
+def test_the_how_to_runs_on_two_ranks(tmp_path):
+    (tmp_path / "train.py").write_text("\n".join(blocks(ROOT / "docs/how-to/ranks.md", "python")))
+    python(*TORCHRUN, "train.py", folder=tmp_path)
+    assert len(list(tmp_path.glob("checkpoint/*.distcp"))) == 2
