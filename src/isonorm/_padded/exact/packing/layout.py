@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
+from isonorm._kernels.memory import dense_strides
 
 from ...errors import Refusal
 from ...padding import Dim, Factor, Padding, moved
@@ -189,15 +190,11 @@ def by_factor(x: Tensor, dims: Sequence[Dim]) -> tuple[Tensor, list[Factor]]:
     return x.view(sizes), factors
 
 
-def dense_strides(shape: Shape, like: Sequence[Tensor] = ()) -> list[int]:
+def result_strides(shape: Shape, like: Sequence[Tensor]) -> Shape:
     """The strides that torch gives an elementwise result of these operands."""
-    order = list(range(len(shape)))[::-1]  # innermost first
-    if not all(x.is_contiguous() for x in like):
-        order = _order(tuple(shape), tuple([(x.shape, x.stride()) for x in like]))
-    strides, step = [0] * len(shape), 1
-    for d in order:
-        strides[d], step = step, step * shape[d]
-    return strides
+    if all(x.is_contiguous() for x in like):
+        return dense_strides(shape)
+    return dense_strides(shape, _order(tuple(shape), tuple([(x.shape, x.stride()) for x in like])))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -207,7 +204,7 @@ def _order(shape: tuple[int, ...], operands: tuple[tuple[Shape, Shape], ...]) ->
         [0] * (len(shape) - len(sizes)) + [s * (n > 1) for n, s in zip(sizes, steps, strict=True)]
         for sizes, steps in operands
     ]
-    order = list(range(len(shape)))[::-1]
+    order = list(range(len(shape)))[::-1]  # innermost first
     for moving in range(1, len(order)):
         for other in reversed(range(moving)):
             pairs = [(table[order[other]], table[order[moving]]) for table in tables]
@@ -216,4 +213,4 @@ def _order(shape: tuple[int, ...], operands: tuple[tuple[Shape, Shape], ...]) ->
                 break
             if difference > 0:
                 order[other], order[moving], moving = order[moving], order[other], other
-    return order
+    return order[::-1]

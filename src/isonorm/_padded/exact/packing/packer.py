@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
+from isonorm._kernels.memory import dense_strides
 
 from ...bypass import Bypass, place_in_graph
 from ...errors import Refusal
@@ -15,7 +16,7 @@ from ...padding import Dim, Padding
 from ...tensor import PaddedTensor, mark, wrap
 from ..aliases import Aliases
 from ..calls import running_functions
-from .layout import Layout, Positions, dense_strides, padded_factors
+from .layout import Layout, Positions, padded_factors, result_strides
 from .tensor import NeedsPadding, PackedTensor, Values, attach, join, packed_tensor, values_of
 
 # torch cannot scatter the others, such as float8.
@@ -59,7 +60,7 @@ class Packer:
             raise Refusal("it changes the number of positions")
         if first.dtype not in _DTYPES or first.is_meta:
             raise Refusal("its result could not be unpacked")
-        strides = dense_strides(shape, like)
+        strides = result_strides(shape, like)
         empty = torch.empty_strided(shape, strides, dtype=first.dtype, device="meta")
         outline: Any = wrap(empty, layout.padding)
         if outline._padding is not layout.padding:  # a batch of one has lost its mark

@@ -31,7 +31,7 @@ def on_pieces(
     """The result for each piece, of a call whose tensors all line up with `layout`."""
     given = [*args, *kwargs.values()]
     count = count or piece_count(given)
-    results = []
+    results: list[Any] = []
     for own in zip(*[pieces_of(x, layout, count) for x in given], strict=True):
         try:
             result = function(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -122,14 +122,14 @@ def _with_channels_last(
         weight = weight.contiguous(memory_format=_CHANNELS_LAST[k])
     elif groups > 1 and weight.is_cpu and not records_grad(example, weight):
         planar = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-        window = [
-            s if type(s) is str else (unit, *repeated(s, 1))
+        stride, margin, dilation = [
+            cast(Any, s if type(s) is str else (unit, *repeated(s, 1)))
             for unit, s in zip((1, 0, 1), window, strict=True)
         ]
 
         def apply(x: Tensor) -> Tensor:
             rows = x[0].T.contiguous()[None, None].permute(0, 3, 1, 2)
-            return F.conv2d(rows, planar, bias, *window, groups).squeeze(2)
+            return F.conv2d(rows, planar, bias, stride, margin, dilation, groups).squeeze(2)
 
         return apply
     return lambda x: function(x, weight, bias, *settings)
