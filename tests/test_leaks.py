@@ -29,7 +29,9 @@ class Heap(ctypes.Structure):
 
 def footprint():
     """Bytes from malloc, resident bytes, and live Python objects."""
-    gc.collect()
+    sys._clear_type_cache()  # or the names that it holds would be freed during the steps
+    while gc.collect():
+        pass
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
     libc.mallinfo2.restype = Heap

@@ -218,7 +218,7 @@ def local_sgd(parameters):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("optimizer", [zero, local_sgd])
+@pytest.mark.parametrize("optimizer", [zero, local_sgd, torch.optim.Adafactor])
 def test_an_optimizer_that_would_mix_the_shards_changes_nothing(rank, size, optimizer):
     model = Model()
     before = [p.clone() for p in model.parameters()]

@@ -88,6 +88,8 @@ def test_wide_features_take_three_matmuls(reduction, mode, monkeypatch):
         for got, exact in zip((loss, *grads), wanted, strict=True):
             assert_near(got, exact, torch.bfloat16 if mode == "autocast" else dtype)
     assert matmul_flops(lambda: head(x, target)) == 3 * 2 * 301 * 256 * 2100
+    # Only the first of two calls holds a gradient.
+    assert matmul_flops(lambda: head(x, target) + head(x, target)) == 7 * 2 * 301 * 256 * 2100
 
 
 @pytest.mark.slow

@@ -264,6 +264,16 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def version_holder(tensor: Any) -> Tensor:
+    """A tensor that shares this one's version, and keeps none of its memory alive."""
+    holder = tensor.detach()
+    if is_dtensor(holder):
+        holder._local_tensor = holder._local_tensor.new_empty(0)
+    else:
+        holder.data = holder.new_empty(0)
+    return holder
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -13,7 +13,7 @@ from isonorm._core.layouts import axis
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import ROW, Operands, Spec
 from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS, computed_dtype
-from isonorm._core.torch_internals import autocast_devices
+from isonorm._core.torch_internals import autocast_devices, is_dtensor
 from isonorm._reference import row as reference
 
 from . import jagged
@@ -132,6 +132,8 @@ def normalize(
     if x.dim() > 0 and p in (2, "fro", None) and not x.is_complex():
         return Spec(ROW, dims, rule=rule, eps=eps), Operands(x, mask)
     mask = None if mask is None else checked_mask(x, mask)
+    if is_dtensor(x) and mask is not None and not is_dtensor(mask):  # the same on every rank
+        mask = type(x).from_local(mask, x.device_mesh)
     if x.dim() == 0:
         mask = None if mask is None else mask[None]
         return lambda _: normalize(x[None], mask, p, 0, eps, eps_mode)[0]

@@ -115,7 +115,6 @@ def _loss_of_dtensor(
     smoothing: float,
     group: Group,
 ) -> Tensor:
-    checked_options(ignore_index, reduction, smoothing)
     logits = Logits(x, shards.class_dim(x), group)
     target = logits.cut_target(target, ignore_index)
     if weight is not None:
@@ -134,10 +133,12 @@ def _loss_of_dtensor(
 
     def sums() -> Tensor:
         total, valid = loss("sum", computed_dtype(x.dtype)), target != ignore_index
-        shares = valid if all_weights is None else wide(all_weights)[target.long() * valid] * valid
+        shares = valid if all_weights is None else wide(all_weights)[target * valid] * valid
         return torch.stack([wide(total), wide(shares.sum())])
 
-    total, total_weight = logits.over_rows(sums, 2)
+    total, total_weight = logits.over_rows(
+        sums, 2, lambda: checked_options(ignore_index, reduction, smoothing)
+    )
     return logits.whole(reduced(total, total_weight, reduction).to(loss_dtype(x)))
 
 

@@ -31,7 +31,7 @@ class Logits:
         if self.rows.groups and not is_dtensor(target):  # also the rows of other ranks
             ignored = shards.checked_ignore_index(ignore_index)
             shards.check_target_range(target.long(), sharding.shape[self.dim], ignored)
-        return sharding.cut("target", target, sharding.without(self.dim))
+        return sharding.cut("target", target, sharding.without(self.dim)).long()
 
     def per_row(self, local: Tensor, keepdim: bool = False) -> Any:
         dims = self.sharding.without(self.dim)
@@ -40,11 +40,13 @@ class Logits:
     def whole(self, local: Tensor) -> Any:
         return self.sharding.result(local, {})
 
-    def over_rows(self, sums: Callable[[], Tensor], count: int) -> Tensor:
+    def over_rows(
+        self, sums: Callable[[], Tensor], count: int, settings: Callable[[], Any] = dict
+    ) -> Tensor:
         """So many `sums()` of this rank's rows, over all rows. A fault in any raises everywhere."""
         exchange = Exchange(self.shard, self.rows)
         try:
-            local = sums()
+            local, exchange.settings = sums(), settings()
         except FAULTS as error:
             exchange.error, local = error, self.shard.new_zeros(count)
         return collectives.sum_once(local, self.rows, exchange.gather(local)[0].sum(0))

@@ -42,8 +42,11 @@ def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> 
             )
         result = split_softmax(local.x, local.mask, spec.dims[0], spec.log, 0.0, peers.group)
     elif peers.group.groups or spec.stages & TRACK:  # type: ignore[union-attr]
-        track = functools.partial(_track, sharding, operands)
-        result = synced(x, lambda: (spec, local, {}), own_steps, peers, lambda: count, track)
+        track, checked = (
+            functools.partial(_track, sharding, operands),
+            (spec, local, {"eps": spec.eps}),
+        )
+        result = synced(x, lambda: checked, own_steps, peers, lambda: count, track)
     else:
         result = _on_shard(spec, local, own_steps, x)
     return wrapped_results(sharding, result, spec, local, steps)

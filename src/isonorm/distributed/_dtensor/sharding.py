@@ -15,6 +15,8 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.torch_internals import arrived, evaluated_while_compiling, is_dtensor
 from isonorm._kernels.memory import dense_strides
 
+from .writes import Writes
+
 # For each dimension of the input along which another tensor varies, that tensor's own dimension.
 Dims: TypeAlias = dict[int, int]
 
@@ -32,9 +34,15 @@ class Sharding:
         self.x, self.shape = placed(x, self.placements), x.shape
         # The dimension of the tensor that each dimension of the mesh cuts, or −1.
         self.cuts: list[int] = [-1 if p.is_replicate() else p.dim for p in self.placements]
+        self.writes = Writes()
 
     def shard(self) -> Tensor:
-        return arrived(self.x.to_local())
+        return self._local(self.x)
+
+    def _local(self, x: Any, grad_placements: Any = None) -> Tensor:
+        local = arrived(x.to_local(grad_placements=grad_placements))
+        self.writes.watch(x, local)
+        return local
 
     def grid(self, dims: Collection[int]) -> Grid:
         """The ranks whose shards differ from this rank's only along `dims`."""
@@ -109,7 +117,7 @@ class Sharding:
         wanted = self.along({} if is_whole else dims)
         pairs = zip(wanted, self.cuts, strict=True)
         grads = [Partial() if d >= 0 and p.is_replicate() else p for p, d in pairs]
-        local = arrived(placed(operand, wanted).to_local(grad_placements=tuple(grads)))
+        local = self._local(placed(operand, wanted), tuple(grads))
         return self._narrowed(local, dims) if is_whole else local
 
     def _narrowed(self, whole: Tensor, dims: Dims) -> Tensor:
@@ -122,7 +130,7 @@ class Sharding:
         """A result with the input's shape, placements and order in memory."""
         strides = self.x.stride()
         order = sorted(range(len(strides)), key=lambda d: -strides[d])
-        return wrapped(local, self.mesh, self.placements, self.shape, order)
+        return self._wrapped(local, self.placements, self.shape, order)
 
     def result(self, local: Tensor, dims: Dims) -> Any:
         """One that is cut along `dims`, and is the same on all ranks that differ otherwise."""
@@ -130,7 +138,13 @@ class Sharding:
         for d, own in dims.items():
             if d in self.cuts:
                 shape[own] = self.shape[d]
-        return wrapped(local.contiguous(), self.mesh, self.along(dims), shape)
+        return self._wrapped(local.contiguous(), self.along(dims), shape)
+
+    def _wrapped(self, local: Tensor, *layout: Any) -> Any:
+        result = wrapped(local, self.mesh, *layout)
+        self.writes.watch(result, local)
+        self.writes.pass_on_before(local)
+        return result
 
     def without(self, dim: int) -> Dims:
         """For a tensor with a value for each row along `dim`."""

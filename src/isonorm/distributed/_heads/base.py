@@ -28,6 +28,7 @@ from .tiles import Geometry, Problem, sample_with_targets, tiles
 
 class Head(ShardedModule):
     bias: nn.Parameter | None
+    _embedded_for: int | None = None  # the replicas by which `embed` last divided a gradient
 
     def __init__(
         self,
@@ -104,6 +105,13 @@ class Head(ShardedModule):
             return own != self.ignore_index
 
         batch = self._batch(input, target, check, counting)
+        embedded_for, self._embedded_for = self._embedded_for, None
+        if embedded_for not in (None, batch.replicas):
+            raise ArgumentError(
+                "in a split batch, the ids of embed and the features of the loss must both be "
+                f"plain, or both be on one mesh: got them from {embedded_for} and "
+                f"{batch.replicas} replicas of the backbone. Pass both as DTensors."
+            )
         x, geometry = self._prepare(batch.features(), self._matmul_dtype(input))
         index = (targets := batch.all_ids()) - self.classes.start
         index = torch.where((index >= 0) & (index < len(self.classes)), index, -1)
@@ -117,7 +125,7 @@ class Head(ShardedModule):
         problem = Problem(geometry, self.label_smoothing, self.process_group, index, sample)
         inputs, compared = (x, self.weight, self.bias), targets if batch.is_split else batch.ids
         summed = self.training and self.reduction != "none" and needs_grad(*inputs)
-        losses = TiledLoss.apply(*inputs, problem, compared, summed)
+        losses = batch.watched(TiledLoss.apply(*inputs, problem, compared, summed))
         self._steps += samples
         if self.reduction == "none":
             return batch.own(losses).to(loss_dtype(input))

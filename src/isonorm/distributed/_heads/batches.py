@@ -1,5 +1,6 @@
 """The rows of one call of a head: the ranks agree on it, and each gets the rows of all."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -46,8 +47,11 @@ class Batch:
         exchange, rows, valid = Exchange(given, group), 0, None
         self._dims = {d: d for d in range(given.dim() - (x is not None))}
         try:
-            # This may take a collective, so a rank with a fault must get this far too.
+            # These may take collectives, so a rank with a fault must get this far too.
             self._sharding = self._by_rows(given) if is_dtensor(given) else None
+            if self._sharding is not None and x is not None and is_dtensor(ids):
+                with contextlib.suppress(*FAULTS):  # the checks have the better message
+                    ids = placed(ids.long(), self._sharding.along(self._dims))
             exchange.settings = check()
             self._flatten(x, ids)
             rows = math.prod(self._shape)
@@ -67,9 +71,9 @@ class Batch:
             self._kept = (~valid).byte().argsort(stable=True)[: self.sizes[rank]]
 
     def _flatten(self, x: Any, ids: Any) -> None:
-        sharding, self._replicas = self._sharding, collectives.world_size(self.group)
+        sharding, self.replicas = self._sharding, collectives.world_size(self.group)
         if sharding is not None:
-            self._replicas //= sharding.mesh.size()
+            self.replicas //= sharding.mesh.size()
             ids = sharding.shard() if x is None else sharding.cut("target", ids, self._dims)
             x = None if x is None else sharding.shard()
         elif is_dtensor(ids):
@@ -103,11 +107,17 @@ class Batch:
             x = collectives.tracked(x)
         if not self.is_split:
             return collectives.share(x, self.group)
-        return join(_ScaleGradient.apply(x, self._replicas), 0, self.sizes, self.group)
+        return join(_ScaleGradient.apply(x, self.replicas), 0, self.sizes, self.group)
 
     def all_ids(self) -> Tensor:
         ids = self._counting(self.ids)
         return join(ids, 0, self.sizes, self.group) if self.is_split else ids
+
+    def watched(self, losses: Tensor) -> Tensor:
+        """Their backward raises if the features have been written since."""
+        if self._sharding is not None:
+            self._sharding.writes.pass_on_before(losses)
+        return losses
 
     def _counting(self, rows: Tensor) -> Tensor:
         return rows if self._kept is None else rows.index_select(0, self._kept)
@@ -118,7 +128,7 @@ class Batch:
         The gradient that they get is `averaged` over the replicas if it has come through the model.
         """
         if self.is_split:
-            results = _ScaleGradient.apply(results, 1 / self._replicas) if averaged else results
+            results = _ScaleGradient.apply(results, 1 / self.replicas) if averaged else results
             results = collectives.share(results, self.group)[self._own]
         if self._kept is not None:
             blank = results.new_zeros(self._shape.numel(), *results.shape[1:])

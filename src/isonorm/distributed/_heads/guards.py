@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn.modules import module as hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -17,6 +17,8 @@ from isonorm._core import collectives, torch_internals
 from isonorm._core.errors import ArgumentError
 
 TIE_FIX = "To tie an embedding to it, drop the embedding and call head.embed(ids)."
+
+_NOT_ELEMENTWISE = optim.Adafactor, optim.LBFGS, optim.Muon
 
 _watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -71,9 +73,15 @@ def _refuse_tying(module: nn.Module, name: str, parameter: Tensor | None) -> Non
 
 
 def _refuse_mixing_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if (found := torch_internals.optimizer_across_ranks(optimizer)) is not None:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if isinstance(optimizer, _NOT_ELEMENTWISE):
+        if list(_owners(parameters)):
+            raise ArgumentError(
+                f"{type(optimizer).__name__} needs a whole weight, and each rank has only a shard "
+                "of a head's. Give the head's parameters an ordinary optimizer, such as AdamW."
+            )
+    elif (found := torch_internals.optimizer_across_ranks(optimizer)) is not None:
         name, ranks = found[0], collectives.members(found[1])
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
         if any(mixes_shards(head, ranks) for head in _owners(parameters)):
             raise ArgumentError(
                 f"{name} would mix the shards of a head, which hold different classes. Give the "

@@ -6,6 +6,7 @@ tiles of a block of rows, and finds their gradients in forward. Shards would nee
 each block, since a row's gradient depends on all its classes.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +30,9 @@ from .tiles import Problem, Tile, target_logits, tiles
 _TABLES_KEPT = 64  # merging after every tile would cost more than the tile's exponentials
 _LOGITS_KEPT = 1 << 25
 _FEWEST_ROWS = 128  # in a block; with fewer, its matmuls would wait for memory
+
+# By a weight's id, the call that holds its gradient. A loop of calls must not hold one each.
+_holding: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def _of_targets(parameter: Tensor, local: Tensor) -> Tensor:
@@ -136,10 +140,12 @@ class TiledLoss(torch.autograd.Function):
     ) -> Tensor:
         ctx.problem, ctx.found = problem, None
         with torch.autocast(x.device.type, enabled=False):
-            if summed and len(x) > 0 and (size := _rows_to_keep(weight, problem)):
+            may_hold = summed and len(x) > 0 and id(weight) not in _holding
+            if may_hold and (size := _rows_to_keep(weight, problem)):
                 grads = Gradients(x, weight, bias, problem, ctx.needs_input_grad)
                 losses, logit, terms = _in_blocks(grads, size)
                 ctx.found = grads.finish()
+                _holding[id(weight)] = ctx
             else:
                 walk = tiles(
                     x, weight.detach(), bias, problem.geometry, problem.sample, problem.local
@@ -160,6 +166,7 @@ class TiledLoss(torch.autograd.Function):
         (x, weight, bias, logit, *terms), problem = ctx.saved_tensors, ctx.problem
         found, ctx.found = ctx.found, None  # given away, so a second backward finds its own
         if found is not None:
+            _holding.pop(id(weight), None)
             return *(t if t is None else t.mul_(grad[0]) for t in found), None, None, None
         with torch.autocast(x.device.type, enabled=False):
             grads = Gradients(x, weight, bias, problem, ctx.needs_input_grad)

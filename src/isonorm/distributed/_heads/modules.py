@@ -11,9 +11,9 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
 from isonorm._core.values import Require
+from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_tensor
 from isonorm._ops.routing import overridable
-from isonorm._reference.common import select
 
 from .base import Head
 from .tiles import Geometry, unit_rows
@@ -77,7 +77,10 @@ class ShardedLinearHead(Head):
         index = batch.all_ids() - self.classes.start
         owned = (index >= 0) & (index < len(weight))
         table = weight if len(weight) > 0 else weight.sum(0, keepdim=True)
-        rows = select(owned[:, None], F.embedding(index * owned, table))
+        # As a product, it shows an overflow in the gradient to every rank's `GradScaler`.
+        rows = F.embedding(index * owned, table) * owned[:, None]
+        if batch.is_split and needs_grad(weight):
+            self._embedded_for = batch.replicas
         return batch.own(collectives.sum_once(rows, self.process_group), averaged=True)
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
