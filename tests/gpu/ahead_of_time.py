@@ -151,7 +151,7 @@ def run_the_rest():
     backward(frozen, x)
     for channels in 8, 2048, 16384:
         x = empty(8, channels, 64)
-        statistics = stages.moments(TRITON, Operands(x), None, 1e-5)
+        statistics = stages.moments(TRITON, Operands(x), Spec(CHANNEL, eps=1e-5))
         stages.grad_sums(TRITON, Operands(x, statistics=statistics, grad=x))
         stages.reduce(TRITON, empty(channels, 40_000), None, 1, None, True)
     x = empty(2**31, 128, dtype=BF16)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import isonorm
-from isonorm._core.spec import Operands
+from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._ops import stages
 from isonorm._ops.routing import Route
 from isonorm.distributed import sharded_cross_entropy, sharded_log_softmax
@@ -34,7 +34,7 @@ def on_both(stage, *arguments):
 def test_channel_stages(layout, groups, kind):
     x, grad = laid_out(torch.randn(3, 6, 21) + 2, layout), torch.randn(3, 6, 21)
     mask, (weight, bias) = make_mask(kind, x.shape), torch.rand(2, 6)
-    statistics = on_both(stages.moments, Operands(x, mask), groups, 1e-2)
+    statistics = on_both(stages.moments, Operands(x, mask), Spec(CHANNEL, groups=groups, eps=1e-2))
     operands = Operands(x, mask, weight=weight, statistics=statistics)
     on_both(stages.apply, operands._replace(bias=bias))
     projections = on_both(stages.grad_sums, operands._replace(grad=grad)).table
