@@ -166,6 +166,7 @@ def tile_at(view: View, data: Data, lines: Lines, step: tl.tensor) -> Tile:
             loaded = valid
         elif view.BOX == 1:
             loaded &= _within_lengths(view, data, lines, column, has_column, positions, view.ALIGN)
+            loaded = tl.max_constancy(loaded, [1, view.ALIGN])  # AMD's compiler loses track of it
     if data.mask is not None or data.lengths is not None:
         count = tl.sum(valid.to(tl.int32), view.AXIS)
     return Tile(column, has_column, count.to(tl.float32), offset, inside, loaded, valid)
