@@ -106,5 +106,5 @@ def _softmax(spec: Spec, operands: Any, mask: Any) -> Results:
         return Results(softmax.normalize(x, mask, span, spec.log))
     peak, scale, offset = operands.statistics
     if spec.log:
-        return Results(softmax.subtract(x, mask, dim, peak, offset))
+        return Results(softmax.subtract(x, mask, peak, offset))
     return Results(softmax.distribute(x, mask, dim, peak, scale, offset, weight, operands.grad))

@@ -38,11 +38,7 @@ class Channels:
             self.span = Segments(offsets, x.shape[0], 0, (2,))
 
     def standardize(self, eps: float) -> Standardized:
-        values, mask = (
-            grouped(widened(self.x, self.mask), self.groups),
-            grouped(self.mask, self.groups),
-        )
-        y, *found = standardize(values, mask, self.span, eps)
+        y, *found = standardize(*self._grouped(), self.span, eps)
         return Standardized(y, *map(self._row, found))
 
     def normalize(self, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Tensor]:
@@ -104,6 +100,10 @@ class Channels:
         dx = g - along_ones - self._standardized(statistics) * along_output
         return self._finish(dx * self._spread(statistics[RSTD]), None, None)
 
+    def _grouped(self) -> tuple[Tensor, Tensor | None]:
+        """The input, widened and with zeros in its padding, and its mask."""
+        return grouped(widened(self.x, self.mask), self.groups), grouped(self.mask, self.groups)
+
     def _row(self, values: Tensor) -> Tensor:
         """From the result of a reduction to a row of a table."""
         if self.groups is None:
@@ -117,11 +117,7 @@ class Channels:
 
     def _standardized(self, statistics: Tensor) -> Tensor:
         _, mean, _, rstd = statistics.unbind()
-        values, mask = (
-            grouped(widened(self.x, self.mask), self.groups),
-            grouped(self.mask, self.groups),
-        )
-        return standardized(values, mask, self._spread(mean), self._spread(rstd))
+        return standardized(*self._grouped(), self._spread(mean), self._spread(rstd))
 
     def _affine(self, y: Tensor, weight: Any, bias: Any) -> Tensor:
         return affine(y, weight, bias, (y.shape[1], *[1] * (y.dim() - 2)))

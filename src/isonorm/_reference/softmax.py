@@ -61,7 +61,7 @@ def reduce(
     return torch.stack([peak, shifted.exp().sum(dim, keepdim=True), gaps])
 
 
-def subtract(x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, log_mass: Tensor) -> Tensor:
+def subtract(x: Tensor, mask: Tensor | None, peak: Tensor, log_mass: Tensor) -> Tensor:
     """The log-softmax, from a peak and a mass for each row."""
     return finished(widened(x, mask) - peak - log_mass, x, mask, -torch.inf)
 

@@ -34,10 +34,8 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 }
 
 
-def stream_of(x: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
+def stream_of(x: Tensor, residual: Tensor, mask: Tensor | None) -> Tensor:
     """x + residual in the residual's dtype, with zeros in its padding."""
-    if residual is None:
-        return select(mask, x)
     return finished(x + residual, x, mask, dtype=residual.dtype)
 
 
