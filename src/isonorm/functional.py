@@ -3,7 +3,7 @@
 A mask is True or 1 where a value is valid, and may be bool, integer or float. Padding enters no
 statistic, whatever it holds, and its outputs and gradients are exactly 0.
 
-Batch, instance, group, layer and RMS norm also take the steps around them, and run all in one pass:
+Batch, instance, group, layer and RMS norm also take the steps around them, fused into one call:
 
     h = input + residual
     z = norm(h) · scale + shift
@@ -128,7 +128,8 @@ def instance_norm(
 
     Shapes and fused steps are as in `batch_norm`. Running statistics follow the average over the
     samples that have two valid values or more, and are used when `use_input_stats` is False.
-    `moments` of shape (N, C) or (C,) take the place of the input's own, and of running statistics.
+    `moments` of shape (N, C) or (C,) take the place of the input's own, and get their gradient.
+    They cannot be given together with running statistics.
 
     >>> x = torch.tensor([[[10.0, 30.0, 0.0, 0.0]]])
     >>> instance_norm(x, mask=torch.tensor([[1, 1, 0, 0]]))

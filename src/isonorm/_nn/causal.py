@@ -18,7 +18,8 @@ class CausalGroupNorm(Layer):
     """`functional.causal_group_norm` as a layer: each frame sees only the frames up to itself.
 
     Its parameters are those of `nn.GroupNorm`. With one group it is Conv-TasNet's cumulative layer
-    norm. It is no subclass of `nn.GroupNorm`, which computes something else.
+    norm. It is no subclass of `nn.GroupNorm`, which computes something else. The constructor takes
+    `activation`, and the call takes that function's other options.
 
     >>> layer, clip = CausalGroupNorm(1, 4), torch.randn(1, 4, 50)
     >>> torch.allclose(layer(clip)[..., :20], layer(clip[..., :20]), atol=1e-6)

@@ -80,6 +80,8 @@ class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
 
     Call it as `layer(input, mask)` or `layer(input, lengths=lengths)`, with the shapes of
     `functional.batch_norm`.
+    Of that function's options, the constructor takes `activation`, and the call takes the other
+    fused steps and `offsets`.
 
     >>> layer = BatchNorm1d(1, momentum=None)
     >>> layer(torch.tensor([[[10.0, 30.0, 0.0]]]), lengths=[2]).detach()
@@ -190,6 +192,8 @@ class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
 
     Call it as `layer(input, mask)` or `layer(input, lengths=lengths)`, with the shapes of
     `functional.instance_norm`. With an unbatched (C, T) input, those drop N too.
+    Of that function's options, the constructor takes `activation`, and the call takes the other
+    fused steps, `offsets` and `moments`.
 
     >>> InstanceNorm1d(1)(torch.tensor([[10.0, 30.0, 0.0]]), lengths=2)
     tensor([[-1.0000,  1.0000,  0.0000]])
@@ -219,6 +223,8 @@ class GroupNorm(nn.GroupNorm, Layer):
 
     Call it as `layer(input, mask)` or `layer(input, lengths=lengths)`, with the shapes of
     `functional.group_norm`.
+    Of that function's options, the constructor takes `activation`, and the call takes the other
+    fused steps, `offsets` and `moments`.
 
     >>> layer, clip = GroupNorm(2, 4), torch.randn(1, 4, 50)
     >>> padded = nn.functional.pad(clip, (0, 30))

@@ -30,7 +30,8 @@ def convert(module: _Module, *, sync: bool = False, process_group: Group = None)
     Those of `torch.nn` become isonorm's. Any other layer is converted if its traced operations are
     one norm, perhaps with an activation, and it stays an instance of its class. Each layer stays
     the same object, with its parameters, buffers, hooks and training flag, so an existing optimizer
-    goes on working. A warning names the norm-like layers that were left, and `survey` says why.
+    goes on working. Only a class given to `register_conversion` is replaced by another module.
+    A warning names the norm-like layers that were left, and `survey` says why.
 
     Args:
         module: A model, or a single layer.
@@ -79,8 +80,9 @@ def _convert_layer(layer: nn.Module, is_synced: bool, process_group: Group) -> N
 
 
 def revert(module: _Module) -> _Module:
-    """Undo `convert`, in place. `L2Norm` has no counterpart in torch, and stays.
+    """Undo `convert` and `exact`, in place.
 
+    `L2Norm` and `CausalGroupNorm` have no counterpart in torch, and stay.
     A `SyncBatchNorm` becomes the batch norm that it was made from, or else `nn.SyncBatchNorm`.
     torch's layers have no `activation`, `dim` or `weight_offset`, so a layer that was built with
     one stays isonorm's, and a warning names it.

@@ -13,7 +13,8 @@ class Softmax(nn.Softmax, Layer):
 
         y = exp(x) / Σ exp(x)
 
-    Call it as `layer(input, mask)`, with the shapes of `functional.softmax`.
+    Call it as `layer(input, mask)` or `layer(input, offsets=offsets)`, with the shapes of
+    `functional.softmax`.
 
     >>> import torch
     >>> Softmax(1)(torch.zeros(1, 3), torch.tensor([[1, 1, 0]]))
@@ -33,7 +34,8 @@ class LogSoftmax(nn.LogSoftmax, Layer):
 
         y = x − log Σ exp(x)
 
-    Call it as `layer(input, mask)`, with the shapes of `functional.softmax`.
+    Call it as `layer(input, mask)` or `layer(input, offsets=offsets)`, with the shapes of
+    `functional.softmax`.
 
     >>> import torch
     >>> LogSoftmax(1)(torch.zeros(1, 2), torch.tensor([[1, 0]]))

@@ -15,8 +15,9 @@ from .channel import _BatchNorm
 class SyncBatchNorm(_BatchNorm):
     """`BatchNorm1d`, 2d or 3d of the batch that all ranks hold together, on CPU or GPU.
 
-    The arguments are those of `nn.SyncBatchNorm`. It is no subclass of that, because DDP refuses
-    those on CPU. In eval mode nothing is sent. See `distributed.sync_batch_norm`.
+    The arguments are those of `nn.SyncBatchNorm`, and `activation`. It is no subclass of that
+    layer, because DDP refuses those on CPU. Call it as `BatchNorm1d`. In eval mode nothing is sent.
+    See `distributed.sync_batch_norm`.
 
     >>> layer = SyncBatchNorm(1, momentum=None)
     >>> _ = layer(torch.tensor([[[10.0, 30.0, 0.0]]]), lengths=[2])
