@@ -78,7 +78,7 @@ def _order(x: Tensor) -> tuple[int, ...]:
 
 
 class _Findings:
-    """Those for one call, by the sizes that matter: the layer's own, and any that it reads."""
+    """The findings for one call, by the sizes that matter: the layer's own, and any it reads."""
 
     def __init__(self, call: Call) -> None:
         self._own = {1, *(size for shape in feature_shapes(call.layer) for size in shape)}
@@ -104,7 +104,7 @@ def _in_isolation(call: Call, shape: tuple[int, ...]) -> Finding:
 
 
 def forget_findings() -> None:
-    """They do not follow every change to the code that a forward calls."""
+    """Drop all traces: their keys miss some changes to the code that a forward calls."""
     _findings.cache_clear()
 
 

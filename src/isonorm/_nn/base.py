@@ -11,7 +11,8 @@ from isonorm._ops.steps import check_activation
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _STEPS = "residual", "return_residual", "scale", "shift", "gate"
 
-# Our own classes. A subclass may compute its parameters, as a parametrized layer does.
+# Our own classes, whose parameters can be read directly. A subclass may compute its parameters, as
+# a parametrized layer does.
 PLAIN_LAYERS: set[type] = set()
 
 
@@ -43,7 +44,7 @@ class Layer(nn.Module):
         return getattr(self, name) if name in self._option_names else default
 
     def _take_options(self, **options: Any) -> None:
-        """Those that are not None."""
+        """Keep those that are not None as attributes."""
         check_activation(options.get("activation"))
         for name, value in options.items():
             if value is not None:

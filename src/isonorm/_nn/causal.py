@@ -39,12 +39,8 @@ class CausalGroupNorm(Layer):
     ) -> None:
         channel.check_groups(num_groups, num_channels)
         super().__init__()
-        self.num_groups, self.num_channels, self.eps, self.affine = (
-            num_groups,
-            num_channels,
-            eps,
-            affine,
-        )
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
         for name in "weight", "bias":
             values = torch.empty(num_channels, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if affine else None)

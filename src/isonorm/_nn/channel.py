@@ -172,10 +172,8 @@ class _InstanceNorm(instancenorm._InstanceNorm, Layer):
         )
 
     def _normalize(self, input: Tensor, mask: Any, lengths: Any, moments: Any, *steps: Any) -> Any:
-        (weight, bias), running = (
-            self._affine(),
-            channel.updated_once(self.training, *self._running()),
-        )
+        weight, bias = self._affine()
+        running = channel.updated_once(self.training, *self._running())
         if moments is not None:
             refuse_running(*running)
             return normalize(input, mask, lengths, weight, bias, None, self.eps, moments, *steps)

@@ -153,7 +153,10 @@ def _is_easily_subclassed(cls: type) -> bool:
 
 
 def _with_momentum(layer: nn.Module) -> nn.Module:
-    """A cumulative average reads the count of batches, so it is never fused. It can be synced."""
+    """A copy to trace, in place of a batch norm whose momentum is None.
+
+    Its cumulative average reads the count of batches, so it is never fused, but it can be synced.
+    """
     if not isinstance(layer, _BatchNorm) or layer.momentum is not None:
         return layer
     twin = copy.copy(layer)

@@ -12,7 +12,7 @@ from .base import Layer, extending
 
 
 def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
-    """`nn.TransformerEncoderLayer` would read the weight and skip the call, but for a hook."""
+    """Without a hook, the fast path of `nn.TransformerEncoderLayer` would skip our forward."""
 
 
 class _RowNorm(Layer):

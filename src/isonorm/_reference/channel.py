@@ -111,7 +111,7 @@ class Channels:
         return values.narrow(0, 0, self.samples).reshape(self.samples, self.groups)
 
     def _spread(self, row: Tensor) -> Tensor:
-        """And from there to values that broadcast against the grouped input."""
+        """From a row of a table to values that broadcast against the grouped input."""
         ones = [1] * (self.x.dim() - 2 if self.groups is None else self.x.dim() - 1)
         return spread(row.reshape(*row.shape, *ones), self.span)
 

@@ -83,7 +83,7 @@ def nonzero(x: Tensor) -> Tensor:
 
 
 def reciprocal_root(mean_square: Tensor, eps: float, unit: Tensor) -> Tensor:
-    """1 / sqrt(mean_square + eps), all measured in `unit`. Nothing over nothing is 0."""
+    """1 / sqrt(mean_square + eps), all measured in `unit`. It is 0 where the sum is 0."""
     square = mean_square + torch.ones_like(unit) * eps / unit / unit
     return torch.where(square == 0, 0.0, nonzero(square).rsqrt())
 

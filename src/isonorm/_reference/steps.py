@@ -60,7 +60,7 @@ def _modulated(t: Any, u: Tensor, mask: Tensor | None) -> tuple[Tensor, Any, Any
 
 
 def output(spec: Spec, t: Any, u: Tensor, mask: Tensor | None) -> Tensor:
-    """From a norm's result u, and the operands in `t`. Its padding holds anything."""
+    """y, from a norm's result u and the operands in `t`. The caller must fill its padding."""
     z, _, gate = _modulated(t, u, mask)
     return activated(spec, z) if gate is None else z * activated(spec, gate)
 
@@ -68,7 +68,7 @@ def output(spec: Spec, t: Any, u: Tensor, mask: Tensor | None) -> Tensor:
 def gradients(
     spec: Spec, t: Any, u: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """That of u, and those that the spec asks for by their names in `Results`."""
+    """The gradient of u, and those that the spec asks for by their names in `Results`."""
     (z, scale, gate), g = _modulated(t, u, mask), select(mask, t.grad.to(u.dtype))
     grads = {}
     if "gate" in spec.step_grads:

@@ -57,6 +57,7 @@ def sync_batch_norm(
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
     mask = or_packed(mask, offsets)
     running = channel.updated_once(training, running_mean, running_var, None)
+    # Only the modules take None. As NaN, it fails the check that tells the other ranks.
     rate = math.nan if momentum is None else momentum
     return batch_norm(
         input, mask, lengths, weight, bias, *running, training, rate, eps, process_group, *steps

@@ -137,6 +137,5 @@ class _LogSoftmax(torch.autograd.Function):
             return dx.to(x.dtype), *[None] * 7
         chosen = backward_route(chosen, grad)
         scale = -collectives.gather(local, group).sum(0) / nonzero(mass)
-        return stages.distribute(chosen, Operands(x, mask, grad=grad), dim, peak, scale), *[
-            None
-        ] * 7
+        dx = stages.distribute(chosen, Operands(x, mask, grad=grad), dim, peak, scale)
+        return dx, *[None] * 7

@@ -43,7 +43,7 @@ class Logits:
     def over_rows(
         self, sums: Callable[[], Tensor], count: int, settings: Callable[[], Any] = dict
     ) -> Tensor:
-        """So many `sums()` of this rank's rows, over all rows. A fault in any raises everywhere."""
+        """Add the `count` numbers of `sums()` over the ranks of `rows`. A fault raises on all."""
         exchange = Exchange(self.shard, self.rows)
         try:
             local, exchange.settings = sums(), settings()

@@ -33,7 +33,7 @@ def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> 
         result = _on_shard(spec, local, own_steps, x)
         return wrapped_results(sharding, result, spec, local, steps)
 
-    spec, peers, count = statistics_of(sharding, spec, local)
+    spec, peers, count = _statistics_of(sharding, spec, local)
     if spec.family == SOFTMAX and peers.group.groups:  # type: ignore[union-attr]
         if isinstance(local.mask, Packed):
             raise ArgumentError(
@@ -42,18 +42,16 @@ def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> 
             )
         result = split_softmax(local.x, local.mask, spec.dims[0], spec.log, 0.0, peers.group)
     elif peers.group.groups or spec.stages & TRACK:  # type: ignore[union-attr]
-        track, checked = (
-            functools.partial(_track, sharding, operands),
-            (spec, local, {"eps": spec.eps}),
-        )
+        track = functools.partial(_track, sharding, operands)
+        checked = spec, local, {"eps": spec.eps}
         result = synced(x, lambda: checked, own_steps, peers, lambda: count, track)
     else:
         result = _on_shard(spec, local, own_steps, x)
     return wrapped_results(sharding, result, spec, local, steps)
 
 
-def statistics_of(sharding: Sharding, spec: Spec, local: Operands) -> tuple[Spec, Peers, int]:
-    """The spec for this rank's shard, the ranks that share its statistics, and their number."""
+def _statistics_of(sharding: Sharding, spec: Spec, local: Operands) -> tuple[Spec, Peers, int]:
+    """The spec for this rank's shard, the ranks that share its statistics, and how many it has."""
     shape = local.x.shape
     if spec.family != CHANNEL:
         count = math.prod([size for d, size in enumerate(shape) if d not in spec.dims])

@@ -22,7 +22,7 @@ Dims: TypeAlias = dict[int, int]
 
 
 class Sharding:
-    """That of `x`, a DTensor whose pending sums have been reduced."""
+    """How a DTensor is cut. `x` is that DTensor, with its pending sums reduced."""
 
     def __init__(self, x: Any) -> None:
         from torch.distributed.tensor import Replicate

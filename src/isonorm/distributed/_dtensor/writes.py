@@ -11,7 +11,7 @@ from isonorm._core.torch_internals import version, version_holder
 
 
 class Writes:
-    """Those to the DTensors of one call."""
+    """The writes to the DTensors of one call."""
 
     def __init__(self) -> None:
         self._watched: list[tuple[Tensor, int, Tensor]] = []

@@ -18,7 +18,7 @@ from .tiles import Problem, Tile, target_logits
 
 
 class Gradients:
-    """Those that are `needed`. Add each block of rows in turn, and then `finish`."""
+    """Those of x, weight and bias that are `needed`. Add each block of rows, and then `finish`."""
 
     def __init__(
         self,

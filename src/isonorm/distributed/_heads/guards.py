@@ -36,7 +36,7 @@ def _install_hooks() -> None:
 
 
 def mixes_shards(head: Any, ranks: Iterable[int]) -> bool:
-    """Across replicas of one shard, anything is as it should be."""
+    """Whether these ranks hold different shards of the head. Replicas of one shard may mix."""
     return len(set(ranks).intersection(collectives.members(head.process_group))) > 1
 
 

@@ -36,7 +36,7 @@ _holding: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 
 def _of_targets(parameter: Tensor, local: Tensor) -> Tensor:
-    """For each row, that of its target. One that this shard lacks gets its first class."""
+    """The weight or bias of each row's target, or of the first class if this shard lacks it."""
     if len(parameter) == 0:
         return parameter.new_zeros(len(local), *parameter.shape[1:])
     return parameter[local.clamp_min(0)]
@@ -91,7 +91,7 @@ def _losses(
 
 
 def _rows_to_keep(weight: Tensor, problem: Problem) -> int:
-    """In a block, or 0 to keep none. Their logits take at most half the weight's memory."""
+    """The rows of a block, or 0 to keep none. Its logits take at most half the weight's memory."""
     geometry = problem.geometry
     if collectives.world_size(problem.group) > 1 or problem.sample or geometry.normalized:
         return 0
@@ -104,7 +104,7 @@ def _rows_to_keep(weight: Tensor, problem: Problem) -> int:
 
 
 def _in_blocks(grads: Gradients, size: int) -> tuple[Tensor, Tensor, Terms]:
-    """The results of `_losses`. `grads` gets those of the losses' sum."""
+    """The results of `_losses`. `grads` gets the gradients of the losses' sum."""
     x, weight, bias, problem = grads.x, grads.weight, grads.bias, grads.problem
     size = -(-len(x) // -(-len(x) // size))  # as even as they can be
     like = weight.new_empty(()).expand(size * len(weight))

@@ -107,10 +107,8 @@ class ShardedModule(nn.Module):
         # The head's ranks cut first, and then each one's replicas, which lie at equal distances.
         inner = shard.device_mesh
         ranks = [inner.mesh + rank - dist.get_rank() for rank in collectives.members(self._group)]
-        groups, names = (
-            [self._group, *inner.get_all_groups()],
-            tuple(map(str, range(inner.ndim + 1))),
-        )
+        groups = [self._group, *inner.get_all_groups()]
+        names = tuple(map(str, range(inner.ndim + 1)))
         mesh = DeviceMesh.from_group(groups, device, torch.stack(ranks), mesh_dim_names=names)
         return wrapped(shard.to_local(), mesh, [Shard(0), *shard.placements], shape)
 

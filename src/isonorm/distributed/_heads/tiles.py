@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What a step needs besides the features and the parameters. No row is ignored any more."""
+    """What a step needs besides the features and the parameters. Ignored rows are already gone."""
 
     geometry: Geometry
     smoothing: float
@@ -88,7 +88,7 @@ class Tile(NamedTuple):
 
 
 def unit_rows(rows: Tensor) -> Tensor:
-    """A row for each sample, normalized in a wide dtype, which not every backend's kernels take."""
+    """Normalize in a wide dtype, by the reference: not every backend's kernels take float64."""
     return reference.normalize(wide(rows), None, None, None, (1,), L2_CLAMP, 1e-12)
 
 
