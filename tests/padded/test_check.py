@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 import random
 import types
 
@@ -202,6 +203,15 @@ def test_a_leak_after_the_last_module_is_found_in_any_form_of_output(form, leaks
 def test_an_output_that_cannot_be_compared_is_not_passed_in_silence(clips):
     with pytest.warns(UserWarning, match="only the submodules"):
         isonorm.check(Call(lambda x, layer: layer(x).sum(), nn.Tanh()), clips, 1)
+
+
+def test_a_report_pickled_by_the_first_release_still_prints(clips):
+    report = isonorm.check(nn.Tanh(), clips, 1)
+    old = copy.copy(report)
+    del vars(old)["per_sample"], vars(old)["_operations"]
+    loaded = pickle.loads(pickle.dumps(old))
+    assert loaded == report
+    assert repr(loaded) == repr(report)
 
 
 def test_bad_input(clips):

@@ -1,7 +1,7 @@
 """What `check` found."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _SHOWN = 12
 
@@ -32,6 +32,10 @@ class Report:
     rows: tuple[Row, ...]
     per_sample: dict[str, str] = field(default_factory=dict, hash=False)
     _operations: dict[str, str] = field(default_factory=dict, hash=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that 0.1 pickled lacks the last two fields."""
+        vars(self).update({"per_sample": {}, "_operations": {}} | state)
 
     @property
     def max_error(self) -> float:
