@@ -23,7 +23,7 @@ _WRITERS = {"__setitem__", *[f"__i{name}__" for name in _IN_PLACE_OPERATORS.spli
 _KEEP_VALUES = ("requires_grad_", "share_memory_")
 _NATIVE_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training")
 _APPLY = torch.autograd.Function.apply.__code__
-_AUTOGRAD = (Tensor.backward, torch.autograd.backward)
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
 class Effects:
@@ -42,7 +42,7 @@ class Effects:
             self.parameters = _NATIVE_NORM
         self.is_loss = getattr(F, name, None) is function and "reduction" in self.parameters
         self.is_collective = home.startswith(("torch.distributed", "isonorm.distributed"))
-        self.is_irreversible = self.is_collective or function in _AUTOGRAD
+        self.is_irreversible = self.is_collective or function in _BACKWARD
         self.in_place = name in _WRITERS or (
             name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
         )

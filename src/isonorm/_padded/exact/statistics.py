@@ -29,7 +29,7 @@ def require_as_alone(run: Run, rule: Any, effects: Effects, args: Any, kwargs: A
         over = list(range(first, first + count))
         padding.require_ordinary(*over)  # a constant shape does not fit every sample
     elif "soft" in effects.name:
-        over = axes((0 if rank in (1, 3) else 1) if dim is None else dim, rank)
+        over = norms.softmax_axes(dim, rank)
         if rule is norms.torch_softmax:
             _require_no_empty_row(x, over[0], torch.inf if "min" in effects.name else -torch.inf)
     elif effects.name == "normalize":

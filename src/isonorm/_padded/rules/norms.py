@@ -115,13 +115,22 @@ def unit_norm(function: Function, x: Tensor, mask: Any, p: Any, dim: Any, *args:
 def masked_softmax(
     function: Function, x: Tensor, mask: Any, dim: Any, dtype: Any, log: bool
 ) -> Tensor:
-    over = axes((0 if x.dim() in (1, 3) else 1) if dim is None else dim, x.dim())
+    over = softmax_axes(dim, x.dim())
     return _marked(x, _masked(function, x, mask, over, dim, dtype, log), sealed=not log)
+
+
+def softmax_axes(dim: Any, rank: int) -> list[int]:
+    """Without a `dim`, torch chooses one by the rank."""
+    return axes((0 if rank in (1, 3) else 1) if dim is None else dim, rank)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
 
 
 def _as_torch_lays_out(x: Tensor, keeps_channels_last: bool = False) -> Tensor:
     """Our norms keep any layout. torch's do not, and a model's next `view` may rely on that."""
-    if keeps_channels_last and x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous():
+    if keeps_channels_last and is_channels_last(x):
         return x
     return cast(Tensor.contiguous, x)
 

@@ -21,7 +21,7 @@ class Reduction:
     """Which dimensions go, and what that leaves."""
 
     def __init__(self, x: Tensor, dim: Any, keepdim: bool) -> None:
-        self.x, self.keepdim, self.over = x, keepdim, axes(dim, x.dim())
+        self.x, self.over = x, axes(dim, x.dim())
         dims = dims_of(x)
         self.padded = [d for d in self.over if is_padded(dims[d])]
         self.joins = any(has_batch(dims[d]) for d in self.over)

@@ -11,7 +11,7 @@ from isonorm._core.layouts import axis
 from ...errors import Refusal
 from ...padding import Padding, joined
 from ...registry import Function, name_of
-from ...rules import elementwise, joining, losses, metadata, products
+from ...rules import elementwise, joining, losses, metadata, norms, products
 from ...rules.common import aligned, aligned_except, broadcast
 from ...tensor import dims_of, padding_of, require_plain
 from ..calls import names, passes_through
@@ -171,8 +171,7 @@ def _have_one_shape(tensors: Sequence[Tensor], but: int = -1) -> bool:
 
 def channels_last(*tensors: Tensor) -> Sequence[Tensor]:
     """The tensors, if torch would keep their layout for a result, which is otherwise contiguous."""
-    is_kept = all(x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous() for x in tensors)
-    return tensors if is_kept else ()
+    return tensors if all(map(norms.is_channels_last, tensors)) else ()
 
 
 @form(losses.pointwise)
