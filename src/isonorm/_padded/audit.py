@@ -151,11 +151,10 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
     stack: list[tuple[tuple[str, int], Tree]] = [(("", -1), [])]
 
     def copies(value: Any, first: bool = False) -> Tree:
+        """A later layer may write to the tensors in place."""
         with switched(run=None):
             tree = tree_of(value)
-            return copied(
-                [*itertools.islice(leaves(tree), 1)] if first else tree
-            )  # a later layer may work in place
+            return copied([*itertools.islice(leaves(tree), 1)] if first else tree)
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         if current.alone is not None:  # the module around it is compared

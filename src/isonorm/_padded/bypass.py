@@ -18,7 +18,7 @@ from .errors import PaddingError
 
 
 class Bypass(NamedTuple):
-    place: Any  # a write can make it another tensor to autograd, which no call has passed by
+    place: Any  # `place_in_graph` when it was unpacked. Once a write changes that, the bypass ends.
     pieces: Sequence[Tensor]
     padded: Callable[[Sequence[Tensor | None]], Tensor]  # from the gradients of the pieces
     is_view: bool  # its own gradient then does not flow on into the pieces, and must be added
@@ -38,13 +38,16 @@ def bypass_of(x: Any) -> Bypass | None:
 
 
 def sources_of(x: Any) -> list[Any]:
-    """The tensors from whose gradients `total` makes that of `x`."""
+    """The tensors from whose gradients `total_for(x)` makes that of `x`."""
     bypass = bypass_of(x)
     return [x] if bypass is None else [*bypass.pieces, *[x] * bypass.is_view]
 
 
 def total_for(x: Any) -> Callable[[Sequence[Any]], Tensor | None]:
-    """It holds no tensor, so a hook may keep it."""
+    """A function from the gradients of `sources_of(x)` to that of `x`.
+
+    It holds no tensor, so a hook may keep it.
+    """
     bypass = bypass_of(x)
     if bypass is None:
         return lambda grads: grads[0]

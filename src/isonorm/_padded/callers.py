@@ -37,7 +37,7 @@ def is_trainer() -> bool:
 
 
 def for_trainer(value: Any) -> Any:
-    """It keeps them in plain arrays, and marks the padding with -100."""
+    """`value` with plain tensors for its batches. The Trainer marks padding with -100."""
     if type(value) is dict:
         return {key: for_trainer(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -78,12 +78,12 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
 
 
 def context_values() -> list[Any]:
-    """Where libraries collect what their hooks see."""
+    """The values of the context variables, in which libraries collect what their hooks see."""
     return list(contextvars.copy_context().values())
 
 
 def _held_by(function: Any) -> list[Any]:
-    """Where a hook may collect what it sees."""
+    """The objects that a hook can reach, and in which it may collect what it sees."""
     if isinstance(function, MethodType):
         return [function.__self__]
     if isinstance(function, functools.partial):

@@ -29,12 +29,12 @@ current = _Current()
 
 
 def under_exact() -> bool:
-    """If so, the batch dimension is tracked even without padding, and no rule may work along it."""
+    """Under `exact` the batch dimension is always tracked, and no rule may work along it."""
     return not torch.compiler.is_compiling() and current.run is not None
 
 
 def for_graph() -> bool:
-    """If so, a rule may not read the lengths, or loop over the samples."""
+    """Whether the model runs for export, where no rule may read lengths or loop over samples."""
     if torch.compiler.is_dynamo_compiling():
         return torch_internals.exporting()
     return current.for_graph

@@ -121,7 +121,10 @@ def _require_exportable(module: Exportable, tensor: Tensor) -> bool:
 
 
 class _Trial:
-    """It has a copy of the modules, since the exporter gives the model itself fake tensors."""
+    """Tries the model on samples of many lengths, before it is traced.
+
+    It has a copy of the modules, since the exporter gives the model itself fake tensors.
+    """
 
     def __init__(self, model: nn.Module, dims: tuple[int, ...]) -> None:
         shared = {id(tensor): tensor for tensor in reachable([model])[1]}

@@ -78,7 +78,7 @@ class Report:
             found = [
                 f"{what} in {name or 'the model itself'}: {why}." for name, why in reasons.items()
             ]
-            lines += found[:_SHOWN] + [f"... and {len(found) - _SHOWN} more."] * (
-                len(found) > _SHOWN
-            )
+            lines += found[:_SHOWN]
+            if len(found) > _SHOWN:
+                lines.append(f"... and {len(found) - _SHOWN} more.")
         return "\n".join([summary, *lines])

@@ -199,7 +199,10 @@ def _without_padding(padding: Padding, grad: Tensor | None) -> Tensor | None:
 
 
 def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) -> Tensor:
-    """Mark a tensor that the caller has just made. With no padded dimension, it stays plain."""
+    """Mark a tensor that the caller has just made. It stays plain unless `is_tracked(dims)`.
+
+    Pickles from 0.1 call this function, with `Factor`s.
+    """
     if not isinstance(dims, Padding):
         if not is_tracked(dims):
             return plain(result)
@@ -226,7 +229,7 @@ def _traced_class(fake: type) -> type:
 
 
 def unpickled(data: Tensor, dims: list[list[tuple[Any, ...]]]) -> Tensor:
-    """What pickles call. It takes only tensors and lists, so `weights_only` may allow it."""
+    """Rebuild a pickled batch. It takes only tensors and lists, so `weights_only` may allow it."""
     return wrap(data, [tuple([Factor(*factor) for factor in dim]) for dim in dims])
 
 

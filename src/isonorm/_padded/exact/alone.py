@@ -28,7 +28,8 @@ class Alone:
     def __init__(self, run: Run, state: Snapshot, data: list[Tensor]) -> None:
         self.run, self.state = run, state
         self.failure: Exception | None = None
-        self.data = weakref.WeakValueDictionary({id(x): x for x in data})  # and what comes from it
+        # The sample's own tensors and all that is computed from them, but not from sizes alone.
+        self.data = weakref.WeakValueDictionary({id(x): x for x in data})
 
     def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         call = Call(function, args, kwargs)

@@ -37,7 +37,7 @@ _MOVE_OUT = "Move what needs one sample's size into a submodule of its own, or r
 
 
 class _Restart(BaseException):
-    """No `except Exception` of the model's may catch it."""
+    """Start the model again with `method` split. The model's `except Exception` must miss it."""
 
     def __init__(self, method: "Method", reason: str, cause: Exception) -> None:
         self.method, self.reason, self.cause = method, reason, cause
@@ -48,7 +48,7 @@ class _Unsplittable(PaddingError):
 
 
 def batches_in(args: Any, kwargs: dict[str, Any], deep: bool) -> list[PaddedTensor]:
-    """With `deep`, also those inside objects, such as a cache."""
+    """The batches among the arguments. With `deep`, also those inside objects, such as a cache."""
     values = leaves((*args, *kwargs.values()))
     objects = [x for x in values if not isinstance(x, torch.Tensor | nn.Module)] if deep else []
     return [
@@ -231,7 +231,7 @@ def _tried(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def _says_more(error: Exception) -> bool:
-    """Than that the caller, which was tried in turn, cannot be split either."""
+    """Whether to report this error, rather than that a calling module cannot be split either."""
     return isinstance(error, _Unsplittable) or not isinstance(error, PaddingError)
 
 

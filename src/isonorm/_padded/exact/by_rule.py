@@ -52,7 +52,7 @@ def is_notable(call: Call, reason: str) -> bool:
 
 
 def compute(run: Run, call: Call) -> Any:
-    """The result, or any error if that is not known to be right."""
+    """The call's result by its rule. It raises if that is not known to be each sample's own."""
     function, effects, args, kwargs = call.function, call.effects, call.args, call.kwargs
     rule, kinds = RULES.get(key_of(function)), set(map(type, call.tracked))
     has_sizes = not kinds.isdisjoint(NUMBERS)
@@ -174,7 +174,7 @@ def _lined_up(run: Run, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def _batch_place(run: Run, x: Tensor) -> int | None:
-    """Counted from the right."""
+    """The batch dimension of `x` as a negative number, if it has one."""
     if type(x) is PaddedTensor:
         return None if x._padding.batch_dim is None else x._padding.batch_dim - x.dim()
     return -x.dim() if run.plain.holds(x) and x.shape[:1] == (run.samples,) else None

@@ -99,13 +99,13 @@ class PlainArguments:
         return index.tolist() == list(range(self.samples))
 
     def require_absent(self, values: Sequence[Any]) -> None:
-        """Before `values` are given to each sample as they are."""
+        """Refuse to give every sample the whole of a value that may have a row per sample."""
         if self.samples > 1 and any(self.holds(x) and not _is_scalar(x) for x in values):
             refuse(f"it takes {UNCUT}")
         self.require_unmixed(values)
 
     def require_unmixed(self, values: Iterable[Any]) -> None:
-        """Before `values` meet what is a sample's own."""
+        """Refuse to let what was computed from several samples' rows meet a sample's values."""
         if self._mixed and any(isinstance(x, Tensor) and x in self._mixed for x in values):
             refuse(f"it reduces, or picks from, the rows of {UNCUT}")
 
@@ -119,7 +119,7 @@ class PlainArguments:
             refuse(f"it goes through the batch, or reads its size as a number, beside {UNCUT}")
 
     def is_laid_out_by(self, call: Call) -> bool:
-        """Whether sizes only arrange such a tensor, or scale it by the number of samples."""
+        """Whether sizes only arrange a plain argument, or scale it by the number of samples."""
         sizes, name = call.tracked, call.effects.name
         if not all(type(x) in NUMBERS for x in sizes) or not call.args:
             return False
@@ -133,7 +133,7 @@ class PlainArguments:
         return is_batch and any(isinstance(x, Tensor) and self.holds(x) for x in call.args)
 
     def call(self, call: Call) -> Any:
-        """A call on such tensors, and on no tracked one."""
+        """Make a call on plain arguments and no tracked tensor. Its results are noted too."""
         name, args = call.effects.name, call.args
         flattens = name in ("view", "reshape") and args[1:] in ((-1,), ((-1,),))
         is_for_loss = flattens or call.effects.is_loss or name in _FOR_A_LOSS

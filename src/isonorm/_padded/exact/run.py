@@ -21,7 +21,8 @@ from .plain import PlainArguments
 from .sizes import number, refuse
 from .snapshot import RandomState, Snapshot
 
-BATCHES = WeakIdKeyDictionary()  # the padding that each such tensor had
+# The `Padding` of each batch without a padded dimension that `Run.close` has made plain.
+_LEFT_PLAIN = WeakIdKeyDictionary()
 
 
 class Run:
@@ -68,7 +69,7 @@ class Run:
         for x in list(self.unpadded.values()):
             if type(x) is PaddedTensor and not x._padding.padded:
                 follow_custom_functions([x])
-                BATCHES[x] = x._padding
+                _LEFT_PLAIN[x] = x._padding
                 for name in (
                     "_padding",
                     "_seal",
@@ -86,7 +87,7 @@ class Run:
 
     def recall(self, x: Any) -> None:
         """Track a tensor again that a run has left plain, such as a recurrent state."""
-        known = BATCHES.get(x) if type(x) is Tensor else None
+        known = _LEFT_PLAIN.get(x) if type(x) is Tensor else None
         with torch_internals.overrides_ignored():
             if known is not None and known.samples == self.samples and len(known.dims) == x.dim():
                 x._padding, x._seal, x.__class__ = known, None, PaddedTensor

@@ -82,7 +82,7 @@ def _unflatten(run: Run, function: Function, input: Tensor, dim: int, sizes: Any
 
 
 def _dims_for(run: Run, sizes: Sequence[Any]) -> list[Dim]:
-    """Those of a new tensor with these sizes, one of which must be that of the batch."""
+    """The dimensions of a new tensor with these sizes."""
     dims: list[Dim] = []
     for d, size in enumerate(sizes):
         if type(size) is PlainSize and d == 0 and size == run.samples:

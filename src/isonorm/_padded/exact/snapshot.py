@@ -93,7 +93,7 @@ def overwrite(x: Tensor, values: Tensor) -> None:
 
 
 class RandomState:
-    """That of torch on the CPU and on the batch's device, and if `whole`, Python's and NumPy's."""
+    """torch's generators for the CPU and for `device`, and if `whole`, Python's and NumPy's."""
 
     def __init__(self, device: torch.device, whole: bool = False) -> None:
         self.device = device

@@ -109,7 +109,7 @@ class Split:
         return first
 
     def join_contents(self, values: Sequence[Any], as_batch: bool = False) -> Any:
-        """Of lists of one length, or dicts with the same keys."""
+        """`join`, entry by entry, for lists of one length or dicts with the same keys."""
         first = values[0]
         if any(len(value) != len(first) for value in values) or (
             type(first) is dict and any(value.keys() != first.keys() for value in values)

@@ -37,7 +37,7 @@ def retain_grad(function: Function, input: Tensor) -> None:
 
 @rule(*getters("output_nr"))
 def output_nr(function: Function, input: Tensor) -> int:
-    """It is asked for to make an edge of the graph, which the packed calls would pass by."""
+    """torch reads it to make an edge of the graph, which the gradients of packed calls miss."""
     if bypass_of(input) is not None:
         raise Refusal("the model has used it packed", "Give the tensor itself to autograd.grad.")
     return function(input)

@@ -144,7 +144,7 @@ def batch_norm_arguments(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> tuple[Any, ...]:
-    """Those of our entry point, from torch's."""
+    """The arguments of our entry point, from those of torch's function."""
     return weight, bias, running_mean, running_var, None, training, momentum, eps
 
 

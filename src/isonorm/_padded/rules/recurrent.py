@@ -82,7 +82,7 @@ def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *setting
 def _unpacked(
     function: Function, input: Tensor, initial: list[Tensor], weights: Any, options: Any, time: int
 ) -> tuple[Tensor, list[Tensor]]:
-    """The same without a packed sequence, which no graph can hold, a layer at a time."""
+    """Run the layers one at a time on the padded batch: no graph can hold a packed sequence."""
     has_biases, layers, dropout, train, bidirectional = options
     x = plain(sealed(input)).transpose(0, time)
     valid = mask_of(input).transpose(0, time).expand(x.shape[0], x.shape[1], 1)

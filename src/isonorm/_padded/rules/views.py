@@ -70,9 +70,8 @@ def at_least(function: Function, *tensors: Any) -> Any:
     results = []
     for x in given:
         result, dims = function(x), dims_of(x)
-        if (
-            result.dim() > x.dim() and dims
-        ):  # (T,) becomes (1, T) or (1, T, 1), and (A, B) (A, B, 1)
+        if result.dim() > x.dim() and dims:
+            # (T,) becomes (1, T) or (1, T, 1), and (A, B) becomes (A, B, 1).
             dims = [*[()] * (x.dim() == 1), *dims, *[()] * (result.dim() == 3)]
             result = wrap(result, dims)
         results.append(result)

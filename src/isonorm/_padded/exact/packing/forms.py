@@ -57,7 +57,7 @@ def require_cheap_loop(run: Run, x: Tensor, saved: float) -> None:
 
 
 def unpacking_cost(*operands: Tensor) -> float:
-    """That of the copies to the padded batch and back."""
+    """The cost of copying the packed operands to the padded batch and back."""
     return sum(2 * x.numel() * costs_on(data_of(x)).move for x in operands if values_of(x))
 
 

@@ -78,7 +78,7 @@ class Layout:
         self.size = padding.samples * math.prod([f.size for f in padded_factors(padding)])
 
     def packed_shape(self, shape: Shape, count: int) -> list[int]:
-        """That of `count` positions of a batch of this shape."""
+        """The shape of `count` packed positions of a batch of this shape."""
         sizes, batch = list(shape), self.padding.batch_dim
         if batch is not None:
             sizes[batch] //= self.padding.samples
@@ -142,7 +142,7 @@ class Layout:
         return front if batch else front.unsqueeze(0), shape
 
     def _index(self, sizes: Shape, device: torch.device) -> Tensor:
-        """Into a flattened grid of these sizes, of which any may be 1."""
+        """Each valid position's index in a flattened grid of these sizes, of which any may be 1."""
         first, *steps = [math.prod(sizes[i + 1 :]) * (n > 1) for i, n in enumerate(sizes)]
         starts = tuple([n * first for n in range(self.padding.samples)])
         return self.positions.index(starts, tuple(steps), device)

@@ -36,7 +36,7 @@ class Packer:
         self._positions: dict[Any, Positions] = {}
 
     def layout(self, dims: Sequence[Dim] | Padding, *operands: Any) -> Layout:
-        """That of a result. One of its `operands` may have it already."""
+        """The layout of a result. One of its `operands` may have it already."""
         padding = dims if isinstance(dims, Padding) else Padding(dims)
         for values in map(values_of, operands):
             if values is not None and values.layout.padding is padding:
@@ -52,7 +52,7 @@ class Packer:
     def outline(
         self, layout: Layout, pieces: Sequence[Tensor], like: Sequence[Tensor] = ()
     ) -> Tensor:
-        """For new values. The batch would have had its dimensions in memory `like` those."""
+        """An outline for new values, with the strides of an elementwise result of `like`."""
         first, positions = pieces[0], layout.positions
         shape = layout.padded_shape(first.shape)
         count = positions.total if len(pieces) == 1 else positions.each[0]
@@ -91,7 +91,7 @@ class Packer:
                 self.unpack(x)
 
     def stop(self) -> None:
-        """For good, even in the middle of an error."""
+        """Unpack everything and pack no more. It skips `require_seen`, so it is safe in cleanup."""
         self.is_on = False
         for x in list(self.live.values()):
             if type(x) is PackedTensor:

@@ -51,7 +51,7 @@ class Values:
             values.is_used |= values.pieces[0].requires_grad
 
     def storage(self) -> Any:
-        """That of the padded batch, once there is one."""
+        """The storage of the padded batch, once there is one."""
         return self._storage and self._storage()
 
     def note_unpacked(self, x: Tensor) -> None:

@@ -27,7 +27,7 @@ RULES = frozenset({*_SAME_CALL, *_RESHAPES, *_EXPANDS})
 
 
 def view(run: Run, rule: Any, call: Call) -> Any:
-    """Also for `reshape` and `contiguous`, which copy just where they would copy the batch."""
+    """A view of packed values. `reshape` and `contiguous` copy where they would copy the batch."""
     x = call.args[0]
     values = values_of(x)
     has_index = rule in _SAME_CALL and any(isinstance(i, Tensor) for i in call.values[1:])
@@ -64,7 +64,7 @@ def view(run: Run, rule: Any, call: Call) -> Any:
 
 
 def _layout(run: Run, x: Tensor, values: Values, view: Any) -> Layout:
-    """That of a view, which must have the same positions in the same order."""
+    """The layout of a view, which must have the same positions in the same order."""
     layout, own = run.packer.layout(view._padding, x), values.layout
     if (
         layout.positions is not own.positions
