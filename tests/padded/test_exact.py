@@ -274,6 +274,20 @@ def test_the_mask_and_the_lengths_of_the_batch_are_recognized():
     )
 
 
+def test_a_mask_with_its_left_half_padded_is_not_taken_for_its_inverse():
+    class Sum(nn.Module):
+        def forward(self, x, keep):
+            return (x * keep).sum(1)
+
+    model, mask = isonorm.exact(Sum()), torch.tensor([[False, False, True, True]])
+    batch = isonorm.as_padded(torch.ones(1, 4), mask=mask, dim=1)
+    for keep in mask, ~mask:
+        with pytest.raises(ValueError, match="must line up"):
+            model(batch, keep)
+    for keep in mask.long(), isonorm.as_padded(mask, mask=mask, dim=1):
+        assert model(batch, keep).tolist() == [2.0]
+
+
 def test_a_plain_argument_that_was_padded_on_the_left_raises():
     ids = torch.tensor([[0, 0, 5], [7, 8, 9]])
     model, batch = isonorm.exact(Call(torch.add)), isonorm.as_padded(ids, mask=ids != 0, dim=1)

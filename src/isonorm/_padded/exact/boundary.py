@@ -62,7 +62,9 @@ def _twin(x: Tensor, batch: PaddedTensor) -> Tensor | None:
         return None
     valid = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
     if (x == valid).all() or (x.dtype == torch.bool and (x != valid).all()):
-        return wrap_view(x, [samples, dim])
+        # With half of every sample padded on the left, the old mask is the inverse of the new one.
+        is_ambiguous = were_moved(dim[0].lengths) and (2 * lengths == x.shape[1]).all()
+        return None if is_ambiguous and x.dtype == torch.bool else wrap_view(x, [samples, dim])
     if ((x == 0) | (x == 1)).all() and torch.equal((x == 1).sum(1), lengths):
         note_moved(dim[0].lengths)  # it is the same mask, with its padding on the left or in holes
         return wrap(valid.to(x.dtype), [samples, dim])
