@@ -288,6 +288,20 @@ def test_a_mask_with_its_left_half_padded_is_not_taken_for_its_inverse():
         assert model(batch, keep).tolist() == [2.0]
 
 
+@pytest.mark.parametrize(
+    ("row", "other"), [([0, 1, 0, 1], [0, 1, 1, 0]), ([0, 1, 1, 1], [1, 0, 1, 1])]
+)
+def test_the_mask_of_a_moved_batch_is_told_from_its_inverse_and_from_other_masks(row, other):
+    mask = torch.tensor([row]).bool()
+    x = torch.tensor([[1.0, 2.0, 4.0, 8.0]])
+    batch = isonorm.as_padded(x, mask=mask, dim=1)
+    model = isonorm.exact(Call(lambda x, hidden: x.masked_fill(hidden, 0).sum(1)))
+    assert model(batch, ~mask).item() == x[mask].sum()
+    assert model(batch, mask).item() == 0
+    with pytest.raises(ValueError, match="must line up"):
+        model(batch, torch.tensor([other]).bool())
+
+
 def test_a_plain_argument_that_was_padded_on_the_left_raises():
     ids = torch.tensor([[0, 0, 5], [7, 8, 9]])
     model, batch = isonorm.exact(Call(torch.add)), isonorm.as_padded(ids, mask=ids != 0, dim=1)

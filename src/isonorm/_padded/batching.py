@@ -121,17 +121,17 @@ def as_padded(
         )
     result = _marked(tensor.view_as(tensor), lengths, dims, batch)
     if mask is not None and values_at_hand(mask) and tensor is not given:
-        note_moved(result._padding.lengths_along(dims[0]))
+        note_moved(result._padding.lengths_along(dims[0]), mask != 0)
     return result
 
 
-def note_moved(lengths: Tensor) -> None:
-    """Plain tensors that came with this batch no longer line up with it."""
-    vars(lengths)["_were_moved"] = True
+def note_moved(lengths: Tensor, origin: Tensor) -> None:
+    """Record the mask that a batch's valid positions came from. Plain tensors still follow it."""
+    vars(lengths)["_origin"] = origin
 
 
-def were_moved(lengths: Tensor) -> bool:
-    return "_were_moved" in vars(lengths)
+def moved_from(lengths: Tensor) -> Tensor | None:
+    return vars(lengths).get("_origin")
 
 
 def _valid_first(

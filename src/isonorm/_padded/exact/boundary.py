@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 
-from ..batching import note_moved, were_moved
+from ..batching import moved_from, note_moved
 from ..containers import contents, reachable
 from ..padding import Factor
-from ..tensor import PaddedTensor, follow_custom_functions, wrap, wrap_view
+from ..tensor import PaddedTensor, follow_custom_functions, wrap_view
 from .per_sample import TRACKED, PerSample, parts_of, stacked
 from .run import Run
 from .sizes import NUMBERS, PlainSize, refuse
@@ -54,21 +54,43 @@ def _twin(x: Tensor, batch: PaddedTensor) -> Tensor | None:
     dim, samples = padding.dims[padding.padded[0]], (Factor(padding.samples, batch=True),)
     if len(dim) != 1 or dim[0].lengths is None:
         return None
-    lengths = dim[0].lengths.to(x.device)
+    lengths = dim[0].lengths
     if x.dim() == 1:
-        is_same = not x.is_floating_point() and torch.equal(x.long(), lengths)
+        is_same = not x.is_floating_point() and torch.equal(x.long(), lengths.to(x.device))
         return wrap_view(x, [samples]) if is_same else None
     if x.shape[1] != dim[0].size:
         return None
-    valid = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
-    if (x == valid).all() or (x.dtype == torch.bool and (x != valid).all()):
-        # With half of every sample padded on the left, the old mask is the inverse of the new one.
-        is_ambiguous = were_moved(dim[0].lengths) and (2 * lengths == x.shape[1]).all()
-        return None if is_ambiguous and x.dtype == torch.bool else wrap_view(x, [samples, dim])
-    if ((x == 0) | (x == 1)).all() and torch.equal((x == 1).sum(1), lengths):
-        note_moved(dim[0].lengths)  # it is the same mask, with its padding on the left or in holes
-        return wrap(valid.to(x.dtype), [samples, dim])
-    return None
+    mask = _lined_up_mask(x, lengths)
+    return None if mask is None else wrap_view(mask, [samples, dim])
+
+
+def _lined_up_mask(x: Tensor, lengths: Tensor) -> Tensor | None:
+    """`x` with its valid positions first, if it is certainly the batch's mask or the inverse."""
+    counts = lengths.to(x.device)
+    valid = torch.arange(x.shape[1], device=x.device) < counts[:, None]
+    keeps, origin = _keeps(x, valid), moved_from(lengths)
+    if origin is None and keeps is None:
+        # The batch was padded anew, and this may be its old mask. Only the counts can tell.
+        fits = ((x == 0) | (x == 1)).all() and torch.equal((x == 1).sum(1), counts)
+        inverse_fits = x.dtype == torch.bool and torch.equal((~x).sum(1), counts)
+        if fits and not inverse_fits:
+            origin = x == 1
+            note_moved(lengths, origin)
+    kept = None if origin is None else _keeps(x, origin.to(x.device))
+    if kept is None:
+        return None if keeps is None else x
+    if keeps not in (None, kept):
+        return None  # with the left half of every sample padded, the old mask inverts the new one
+    return (valid if kept else ~valid).to(x.dtype)
+
+
+def _keeps(x: Tensor, mask: Tensor) -> bool | None:
+    """True if `x` is `mask`, and False if it is the inverse."""
+    if x.shape != mask.shape:
+        return None
+    if (x == mask).all():
+        return True
+    return False if x.dtype == torch.bool and (x != mask).all() else None
 
 
 def _require_lined_up(batches: list[PaddedTensor], arguments: Any) -> None:
@@ -77,7 +99,7 @@ def _require_lined_up(batches: list[PaddedTensor], arguments: Any) -> None:
         (len(f.lengths), f.size)
         for dim in dims
         for f in dim
-        if f.lengths is not None and were_moved(f.lengths)
+        if f.lengths is not None and moved_from(f.lengths) is not None
     }
     for x in leaves(arguments) if shapes else ():
         views = [x.movedim(d, 1) for d in range(1, x.dim())] if type(x) is Tensor else []
