@@ -17,7 +17,7 @@ from isonorm._core.spec import (
     shape_along,
     table_shape,
 )
-from isonorm._core.statistics import computed_dtype
+from isonorm._core.statistics import computed_dtype, wide_dtype
 
 from .geometry import (
     Geometry,
@@ -118,7 +118,7 @@ def form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtype
         size, dtype = 1 if name == "batches" else x.shape[0] * (x.dim() - 2), torch.int64
     elif name in BUFFERS:
         is_same = operands.running_mean.dtype == operands.running_var.dtype  # type: ignore[union-attr]
-        size, dtype = size // geometry.sets, tensor.dtype if is_same else torch.float64
+        size, dtype = size // geometry.sets, tensor.dtype if is_same else wide_dtype(x.device)
     elif spec.parameter_grads is not None:
         dtype = spec.parameter_grads
     if tensor.numel() != size:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from isonorm import _reference as reference
 from isonorm._core.spec import APPLY, RECORD, REDUCE, Operands, Spec, parameter_shape, replaced
+from isonorm._core.statistics import wide_dtype
 
 from .backward import backward_route, differentiate, run
 from .routing import Route, route_for
@@ -14,7 +15,9 @@ from .routing import Route, route_for
 
 def measure(spec: Spec, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
     """For a checked call. Each has the shape of a row of its table."""
-    if (chosen := route_for(spec, operands)) is None:
+    chosen = route_for(spec, operands)
+    # A backend's float32 table has no deviation: see `_core/statistics.py`.
+    if chosen is None or wide_dtype(operands.x.device) != torch.float64:
         count, mean, var = reference.measure(spec, operands)
     else:
         count, mean, var = _Measure.apply(spec, chosen, *operands[:3], operands.offsets)
