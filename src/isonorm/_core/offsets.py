@@ -37,17 +37,17 @@ def checked_offsets(offsets: Offsets, x: Tensor, dim: int, require: Require) -> 
         raise TypeError(f"offsets must be a tensor or a list: got {type(offsets).__name__}.")
     given = offsets if isinstance(offsets, Tensor) else torch.tensor(offsets, device="cpu")
     is_integer = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
+    fix = "Pass 0, and then the running sum of the lengths."
     if not is_integer or given.dim() != 1 or given.shape[0] == 0:
         raise ArgumentError(
             f"offsets must be N + 1 integers: got {given.dtype} of shape {tuple(given.shape)}. "
-            "Pass 0, and then the running sum of the lengths."
+            f"{fix}"
         )
     if given.device != x.device and not given.is_cpu:
         raise ArgumentError(
             f"offsets must be on the CPU or with the input on {x.device}: got {given.device}."
         )
     given, total = given.to(torch.int64, copy=True), x.shape[dim]
-    fix = "Pass 0, and then the running sum of the lengths."
     # Under torch.compile, printing the size would specialize the graph to it.
     shown = "" if torch.compiler.is_compiling() else f" {total}"
     require(given[:1] == 0, given[:1], "offsets must start at 0", fix)

@@ -12,6 +12,7 @@ running statistics it adds a fifth row, NARROW_STD.
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -22,6 +23,11 @@ REMAINDER, NARROW_STD = STD, 4
 # The rules of a norm: x − mean over its deviation, or x over its root mean square, over
 # max(‖x‖, eps), or over ‖x‖ + eps.
 CENTRED, RMS, L2_CLAMP, L2_ADD = range(4)
+
+
+def floor_of(eps: float, rule: int) -> float:
+    """eps in the unit of x, with its sign. As a root, an eps far below float32's range fits."""
+    return math.copysign(abs(eps) ** 0.5, eps) if rule in (CENTRED, RMS) else eps
 
 
 def groups_of(table: Tensor) -> int | None:

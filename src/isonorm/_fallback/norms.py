@@ -8,7 +8,7 @@ from torch import Tensor
 
 from isonorm._core import statistics
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, Spec
-from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS, wide_dtype
+from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS, floor_of, wide_dtype
 from isonorm._reference import channel as reference
 from isonorm._reference import has_output_steps, steps
 
@@ -82,7 +82,7 @@ def _deviations(
 def _measure(spec: Spec, t: Any, axes: _Axes, room: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
     """The rows of a float32 table. `room` is left with deviations, for this slope and intercept."""
     x, mask = valid(t.x, t.mask), axes.view(t.mask)
-    floor = math.copysign(abs(spec.eps) ** 0.5, spec.eps) if spec.rule <= RMS else spec.eps
+    floor = floor_of(spec.eps, spec.rule)
     high, low = (axes.reduced(extreme, axes.view(x)) for extreme in (torch.amax, torch.amin))
     largest = torch.maximum(high, -low).float()
     rescale = _rescale_for(largest.clamp_min(abs(floor)))

@@ -23,7 +23,7 @@ from .tasks import (
     ADD,
     BLOCK,
     MERGE,
-    PARTIAL_ROWS,
+    PARTIALS_ROOM,
     SUM,
     WRITE,
     Task,
@@ -35,7 +35,7 @@ from .tasks import (
 )
 from .terms import TERM_ROWS, Terms, find_forward_terms, terms_in
 
-PARTIALS_ROOM, TERMS_ROOM = PARTIAL_ROWS * LANES, TERM_ROWS * LANES
+TERMS_ROOM = TERM_ROWS * LANES
 
 
 @inline

@@ -5,7 +5,6 @@ from typing import Any
 from .compiler import inline
 from .moments import moments_in
 from .norm_contiguous import (
-    PARTIALS_ROOM,
     TERMS_ROOM,
     affine_terms,
     by_columns,
@@ -28,6 +27,7 @@ from .simd.pointers import AHEAD, clear, filled, on_stack, only_if, prefetch, ro
 from .simd.vectors import LANES, both_totals
 from .tasks import (
     BLOCK,
+    PARTIALS_ROOM,
     SUM,
     WRITE,
     Task,

@@ -14,7 +14,7 @@ from .simd.pointers import AHEAD, Pointer, clear, filled, on_stack, only_if, pre
 from .simd.vectors import LANES, total, wide
 from .tasks import (
     BLOCK,
-    PARTIAL_ROWS,
+    PARTIALS_ROOM,
     SUM,
     WRITE,
     Task,
@@ -24,13 +24,11 @@ from .tasks import (
     tasks_of,
 )
 
-_PARTIALS_ROOM = PARTIAL_ROWS * LANES
-
 
 @inline
 def partials_of(task: Task, part: int) -> tuple[Pointer, Pointer]:
     """The peaks and masses of a part. Backward keeps its sums in the masses."""
-    return task.partials + part * _PARTIALS_ROOM, task.partials + (part * _PARTIALS_ROOM + LANES)
+    return task.partials + part * PARTIALS_ROOM, task.partials + (part * PARTIALS_ROOM + LANES)
 
 
 @inline
@@ -110,9 +108,9 @@ def write_output(
 
 
 def forward(first_worker: int, last_worker: int, a: Any) -> None:
-    room = on_stack(None, _PARTIALS_ROOM)
+    room = on_stack(None, PARTIALS_ROOM)
     shifts, terms = on_stack(a.terms, LANES), on_stack(a.terms, LANES)
-    clear(room, 0, _PARTIALS_ROOM)
+    clear(room, 0, PARTIALS_ROOM)
     ahead = a.batch * a.part_width  # exponentials leave time to fetch what comes next
     for worker in range(first_worker, last_worker):
         parts = parts_of(a, worker)
@@ -192,7 +190,7 @@ def write_gradient(a: Any, row: int, columns: range, grad_sum: float) -> None:
 
 
 def backward(first_worker: int, last_worker: int, a: Any) -> None:
-    room = on_stack(None, _PARTIALS_ROOM)
+    room = on_stack(None, PARTIALS_ROOM)
     for worker in range(first_worker, last_worker):
         parts = parts_of(a, worker)
         for number in tasks_of(a, worker):

@@ -22,6 +22,7 @@ BLOCK_STEPS = 16
 BLOCK = BLOCK_STEPS * LANES
 
 PARTIAL_ROWS = 5  # the most numbers that a part finds of a statistic
+PARTIALS_ROOM = PARTIAL_ROWS * LANES  # those of one part of a contiguous task
 
 
 class Task(NamedTuple):

@@ -59,7 +59,7 @@ def channel_backward(first: tl.int64, view: View, data: Data) -> None:
     lines = lines_at(view, data, block)
     step, stop = steps_of(view, part)
     found = recorded(view, data, lines)
-    terms, tile = terms_of(view, found), tile_at(view, data, lines, step)
+    terms, tile = terms_of(found), tile_at(view, data, lines, step)
     output = _normalized(view, data, tile, terms)
     g = read_gradient(view, data, lines, tile, output)
     sums, dots = g, g * output
@@ -115,7 +115,7 @@ def row_backward(first: tl.int64, view: View, data: Data) -> None:
     while block < size(view.blocks):
         lines = lines_at(view, data, block)
         found = recorded(view, data, lines)
-        terms = terms_of(view, found)
+        terms = terms_of(found)
         tiles = [tile_at(view, data, lines, part + piece) for piece in view.PIECES]
         outputs = [_normalized(view, data, tile, terms) for tile in tiles]
         grads = [read_gradient(view, data, lines, tiles[i], outputs[i]) for i in view.PIECES]
@@ -160,7 +160,7 @@ def write_gradient(first: tl.int64, view: View, data: Data) -> None:
     lines = lines_at(view, data, block)
     step, stop = steps_of(view, part)
     found = recorded(view, data, lines)
-    terms = terms_of(view, found)
+    terms = terms_of(found)
     if data.projections is not None:
         along_ones = tl.load(data.projections + lines.statistic, lines.present, 0.0)
         along_output = tl.load(

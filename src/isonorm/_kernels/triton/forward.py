@@ -82,7 +82,7 @@ def write_output(first: tl.int64, view: View, data: Data) -> None:
         found = (
             frozen(view, data, lines) if data.statistics is None else recorded(view, data, lines)
         )
-        terms = terms_of(view, found)
+        terms = terms_of(found)
     record(view, data, lines, found, part == 0)
     if data.batches is not None:
         if program(first) == 0:

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from isonorm._core.spec import APPLY, CHANNEL, MERGE, REDUCE, ROW, RUNNING, SOFTMAX, TRACK
-from isonorm._core.statistics import CENTRED
+from isonorm._core.statistics import CENTRED, floor_of
 
 from ..problem import Launch, Problem
 from . import backward, forward, merging, running, softmax
@@ -16,7 +16,7 @@ from .launch import Round, launcher
 from .merging import GradientMerge, Merge, MomentsMerge, merge_of
 from .running import Tracking, update_of
 from .slices import slices_of
-from .tiling import MOST_TILES, floor_of, tiling_of
+from .tiling import MOST_TILES, tiling_of
 
 _RUNNING, _AFTER = "running_mean running_var", "weight bias scale shift gate"
 _WRITING, _WRITING_DX = f"residual {_AFTER} stream out", "stream_grad stream out"

@@ -57,7 +57,7 @@ def finalized(view: View, moments: Moments) -> tuple[Statistics, Terms]:
 
 
 @triton.jit
-def terms_of(view: View, found: Statistics) -> Terms:
+def terms_of(found: Statistics) -> Terms:
     tiny = (found.rstd > 2.0**60) & (tl.abs(found.mean) < 1.0)
     huge = (found.rstd < 2.0**-60) | (tl.abs(found.mean) > 2.0**100)
     rescale = tl.where(huge, 2.0**-60, tl.where(tiny, 2.0**60, 1.0))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from isonorm._core.spec import APPLY, CHANNEL, OUTPUT_STEPS, REDUCE, ROW, SOFTMAX, TRACK
-from isonorm._core.statistics import CENTRED, RMS
+from isonorm._core.statistics import floor_of
 
 from ..geometry import Geometry, has_plain_lengths
 from ..problem import Problem
@@ -47,10 +47,6 @@ class Tiling(NamedTuple):
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def floor_of(eps: float, rule: int) -> float:
-    return math.copysign(abs(eps) ** 0.5, eps) if rule in (CENTRED, RMS) else eps
 
 
 def tiling_of(problem: Problem) -> Tiling:

@@ -49,18 +49,18 @@ _define_comparison(operator.le, "<=")
 _define_comparison(operator.ge, ">=")
 
 
-def _define_logic(function: Any, instruction: str, operands: int) -> None:
+def _define_logic(function: Any, instruction: str) -> None:
     def resolve(*args: Any) -> Any:
         return args[0] if all(arg == VectorType(types.boolean) for arg in args) else None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return getattr(builder, instruction)(*args)
 
-    define(function, resolve, emit, (VectorType,) * operands)
+    define(function, resolve, emit, (VectorType, VectorType))
 
 
-_define_logic(operator.and_, "and_", 2)
-_define_logic(operator.or_, "or_", 2)
+_define_logic(operator.and_, "and_")
+_define_logic(operator.or_, "or_")
 
 
 @intrinsic
