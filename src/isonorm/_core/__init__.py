@@ -1,1 +1,1 @@
-"""What every layer above shares: statistics, masks and layouts."""
+"""What every layer above shares: specs, statistics, masks, collectives and torch's hooks."""

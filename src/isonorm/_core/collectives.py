@@ -32,7 +32,7 @@ _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_ga
 
 
 def world_size(group: Ranks) -> int:
-    """One rank, if torch.distributed is not initialized."""
+    """The number of ranks. It is 1 if torch.distributed is not initialized."""
     if isinstance(group, Grid):
         return math.prod([world_size(own) for own in group.groups])
     if group is None and not (dist.is_available() and dist.is_initialized()):

@@ -103,7 +103,7 @@ def channel_mask(x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tens
 
 
 def valid_mask(spec: Spec, operands: Operands) -> Tensor | None:
-    """That of a checked call, however its valid data was given."""
+    """The mask of a checked call, however its valid data was given."""
     if operands.offsets is not None:
         return within(operands.offsets, operands.x, packed_dim(spec))
     return channel_mask(operands.x, operands.mask, operands.lengths)

@@ -25,7 +25,7 @@ def or_packed(mask: Tensor | None, offsets: Offsets | None) -> Any:
 
 
 def samples_of(x: Tensor, mask: Any) -> int:
-    """Before any check. `mask` is what an entry point was given."""
+    """The number of samples, before any check. `mask` is what an entry point was given."""
     if not isinstance(mask, Packed) or not isinstance(mask.offsets, Tensor | list | tuple):
         return x.shape[0]
     return (mask.offsets.numel() if isinstance(mask.offsets, Tensor) else len(mask.offsets)) - 1

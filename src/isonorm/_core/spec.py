@@ -1,6 +1,6 @@
 """What every call is reduced to: a spec, its operands and its results.
 
-The reference and both backends of kernels take these, and nothing else.
+The reference and every backend take these, and nothing else.
 """
 
 from typing import Any, NamedTuple, TypeVar
@@ -129,5 +129,5 @@ def parameter_shape(spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def shape_along(dims: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    """That of a tensor that varies along `dims`, and is broadcast along the others."""
+    """The shape of a tensor that varies along `dims`, and is broadcast along the others."""
     return tuple(size if d in dims else 1 for d, size in enumerate(shape))

@@ -8,7 +8,8 @@
 They hold a deviation because a variance can overflow. Ranks exchange them in float64: a float32
 mean of 1e4 would already cost 6e-4 of a unit deviation. So a backend that keeps a norm's statistics
 in float32 has the REMAINDER of the mean in the place of STD, which backward does not need. For
-running statistics it adds a fifth row, NARROW_STD.
+running statistics it adds a fifth row, NARROW_STD. On a device without float64, every table from a
+backend is of that kind.
 """
 
 import functools
@@ -31,7 +32,7 @@ def floor_of(eps: float, rule: int) -> float:
 
 
 def groups_of(table: Tensor) -> int | None:
-    """For a channel norm's table. None for statistics over the whole batch."""
+    """The number of groups in a channel norm's table, or None if it is over the whole batch."""
     return table.shape[2] if table.dim() == 3 else None
 
 

@@ -124,7 +124,7 @@ def is_jagged(value: Any) -> bool:
 
 
 def is_dtensor(value: Any) -> bool:
-    """By name, because its package is slow to import."""
+    """It compares the type's name, because DTensor's package is slow to import."""
     return type(value).__name__ == "DTensor"
 
 
@@ -134,7 +134,7 @@ def is_pending(value: Any) -> bool:
 
 
 def arrived(value: Any) -> Any:
-    """That result as a plain tensor, which kernels can take. Anything else stays as it is."""
+    """A pending collective's result as a plain tensor, for the kernels. Others stay as they are."""
     return _Arrived.apply(value) if is_pending(value) else value
 
 
@@ -153,7 +153,7 @@ def ragged_dim(jagged: Any) -> int:
 
 
 def jagged_like(jagged: Any, values: Tensor) -> Tensor:
-    """With its ragged size, and with the lengths that attention would otherwise wait for."""
+    """`values` with the ragged size of `jagged`, and the cached lengths that attention needs."""
     return torch.nested.nested_tensor_from_jagged(
         values,
         jagged.offsets(),
@@ -191,7 +191,7 @@ def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
 
 
 def ranks_of_fsdp1(wrapper: Any, name: str) -> list[int] | None:
-    """Those that `FullyShardedDataParallel` works across, if this is it taking its module."""
+    """The ranks of a `FullyShardedDataParallel`, if `name` is that of the module that it wraps."""
     if name != "_fsdp_wrapped_module":
         return None
     groups = wrapper.process_group, vars(wrapper).get("_inter_node_pg")
@@ -353,7 +353,7 @@ def compiler_backend(name: Any) -> Callable[..., Any]:
 
 
 def operator_name(target: Any) -> str | None:
-    """As in "isonorm::forward". None for anything but a registered op."""
+    """A registered op's name, such as "isonorm::forward". None for anything else."""
     return target._schema.name if isinstance(target, torch._ops.OpOverload) else None
 
 
@@ -400,7 +400,7 @@ def subclasses_are_seen() -> bool:
 
 
 def without_memory(subclass: type, like: Tensor, device: torch.device) -> Any:
-    """Every operator on it reaches the subclass's `__torch_dispatch__`."""
+    """A subclass's tensor with no storage. Every operator on it reaches `__torch_dispatch__`."""
     with subclasses_ignored():
         return Tensor._make_wrapper_subclass(
             subclass, like.shape, like.stride(), dtype=like.dtype, device=device

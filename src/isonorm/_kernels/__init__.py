@@ -1,1 +1,4 @@
-"""Fused kernels. Each backend offers the same primitives under the same names."""
+"""Plans and their cache, and the CPU and Triton kernels.
+
+A backend is a module with `prepare`, `reads_lengths` and `TABLE_DTYPE`.
+"""

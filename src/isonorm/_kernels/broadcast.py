@@ -79,7 +79,7 @@ class Broadcast:
         return taken
 
     def results(self, given: dict[str, Tensor], found: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From those of the kernels, which it may change."""
+        """The call's results, from those that the kernels `found`. It may change that dict."""
         if self._changes_parameters and "weight_grad" in found:
             found |= self._unfolded(given, found.pop("weight_grad"), found.pop("bias_grad"))
         for name in self._step_grads:

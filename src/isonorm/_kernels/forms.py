@@ -42,7 +42,7 @@ def parameter_dtype(operands: Operands) -> torch.dtype:
 
 
 def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
-    """Those of APPLY's results. A stream that nobody wants is summed in the output, if it fits."""
+    """The dtypes of APPLY's results. An unwanted stream is summed in the output, if it fits."""
     x, residual = operands.x, operands.residual
     if spec.backward:
         dtype = _dtype_of("grad", spec, operands)
@@ -53,7 +53,7 @@ def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
 
 
 def problem_of(spec: Spec, operands: Operands) -> Problem:
-    """All but its forms."""
+    """The problem of a call, with its `forms` still empty."""
     x, mask, lengths, weight, bias = operands[:5]
     if spec.family in (RUNNING, MERGE):
         statistics = x.shape[1 if spec.family == RUNNING else 2 :].numel()
@@ -74,14 +74,14 @@ def problem_of(spec: Spec, operands: Operands) -> Problem:
 
 
 def _sample_dims(spec: Spec, x: Tensor, weight: Tensor) -> list[int]:
-    """Those along which a weight that `Broadcast` has made varies, beside a parameter's own."""
+    """The dimensions along which a weight from `Broadcast` varies, beside a parameter's own."""
     own = parameter_dims(spec)
     dims = [d for d, size in enumerate(weight.shape) if size > 1 and d not in own]
     return dims if weight.shape == shape_along((*own, *dims), x.shape) else []
 
 
 def _dtype_of(name: str, spec: Spec, operands: Operands) -> torch.dtype:
-    """That in which kernels read an operand of the input's shape: its own, if they can."""
+    """The dtype in which kernels read an operand of the input's shape: its own, if they can."""
     dtype, own = operands.x.dtype, getattr(operands, name).dtype
     is_free = spec.family != SOFTMAX and name != "stream_grad"
     return own if is_free and computed_dtype(own) == computed_dtype(dtype) else dtype
@@ -139,7 +139,7 @@ def _table_form(problem: Problem, operands: Operands, dtype: torch.dtype, backwa
 
 
 def table_forms(problem: Problem, operands: Operands, dtype: torch.dtype) -> dict[str, Form]:
-    """Those of the results that are not laid out like the input."""
+    """The forms of the results that are not laid out like the input."""
     spec, x, forms = problem.spec, operands.x, {}
     if spec.stages & RECORD:
         forms["table"] = _table_form(problem, operands, dtype, spec.backward)

@@ -47,7 +47,7 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(spec: Spec, x: Tensor, has_parameters: bool) -> Geometry:
-    """That of `x` as it is stored if kernels can take it so, and otherwise that of a copy."""
+    """The geometry of `x` as it is stored if kernels can take it so, and otherwise of a copy."""
     shape = tuple(x.shape)
     order = [d for d, size in enumerate(shape) if size != 1]
     if not x.is_contiguous():

@@ -62,7 +62,7 @@ class Form(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Those of a tensor whose dimensions are stored in `order`, outermost first."""
+    """The strides of a tensor whose dimensions are stored in `order`, outermost first."""
     strides, step = [1] * len(shape), 1
     for d in reversed(range(len(shape)) if order is None else order):
         strides[d], step = step, step * shape[d]

@@ -148,7 +148,7 @@ def _allocating(
 def _on_copies(
     run: Run, spec: Spec, names: list[str], copies: dict[str, Form], outputs: int
 ) -> Run:
-    """The first so many results get the layout of the input as it was given."""
+    """Run on copies of some operands. The first `outputs` results get the input's own layout."""
 
     def on_copies(tensors: Tensors) -> Tensors:
         given = dict(zip(names, tensors, strict=True))

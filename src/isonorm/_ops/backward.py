@@ -34,7 +34,7 @@ from . import registered
 from .routing import Route
 
 _DIFFERENTIABLE = "x", "weight", "bias", "residual", *OUTPUT_STEPS, "statistics"
-# At most, beside the input and the statistics:
+# What backward may need saved, beside the input and the statistics.
 _SAVED = "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS
 
 
@@ -54,7 +54,7 @@ class Backward(NamedTuple):
 def backward_of(
     spec: Spec, operands: Any, route: Route, inputs: list[Any]
 ) -> tuple[Backward, list[str]]:
-    """And the names of what it needs saved, among forward's operands and results."""
+    """A call's backward, and the names of the operands and results that it needs saved."""
     x, residual, shift = operands.x, operands.residual, operands.shift
     given = {name: t for name, t in operands._asdict().items() if t is not None}
     needed = [name for name in _DIFFERENTIABLE if name in given and given[name].requires_grad]
@@ -101,7 +101,7 @@ def _are_alike(one: Tensor, other: Tensor) -> bool:
 def gradients(
     backward: Backward, saved: tuple[Any, ...], grad: Tensor | None, stream_grad: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """One for each of forward's arguments. Backward's `out` is the gradient of the input."""
+    """A gradient for each of forward's arguments. Backward's `out` is that of the input."""
     spec, sources = backward.spec, backward.sources
     grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else arrived(grad)
     stream_grad = None if stream_grad is None else arrived(stream_grad)

@@ -123,7 +123,7 @@ def given_norm(
     bias: Tensor | None,
     statistics: Tensor,
 ) -> Call:
-    """By a table that fits the input, and that gets a gradient."""
+    """Normalize by a table of statistics, which must fit the input, and which gets a gradient."""
     operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), 1, 0.0)[1]
     spec = Spec(CHANNEL, groups=groups_of(statistics), stages=APPLY, frozen=True)
     return spec, replaced(operands, statistics=statistics)

@@ -15,7 +15,7 @@ from .steps import Steps, checked_steps
 
 
 def implied_dims(spec: Spec) -> tuple[int, ...]:
-    """Those that a mask may lack."""
+    """The dimensions that a mask may lack."""
     if spec.family == CHANNEL:
         return (1,)
     return spec.dims if spec.family == ROW and spec.rule in (CENTRED, RMS) else ()
@@ -56,7 +56,7 @@ def _checked_packing(
 
 
 def by_position(steps: Steps, offsets: Tensor, x: Tensor) -> Steps:
-    """With a scale and a shift for each position of a packed input, from those of each sample."""
+    """The steps, with each sample's scale and shift spread over its positions in a packed input."""
     samples = offsets.shape[0] - 1
 
     def spread(name: str, operand: Any) -> Any:

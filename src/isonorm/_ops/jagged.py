@@ -102,7 +102,7 @@ def _values(name: str, operand: Any, x: Any) -> Any:
 
 
 def _per_sample(name: str, operand: Any, ragged: int = 2) -> Any:
-    """Without the ragged dimension, along which it must be broadcast."""
+    """A scale or a shift without the ragged dimension, along which it must be broadcast."""
     if not isinstance(operand, Tensor):
         return operand
     if operand.is_nested or operand.dim() < 3 or operand.shape[ragged] != 1:

@@ -14,7 +14,7 @@ from .routing import Route, route_for
 
 
 def measure(spec: Spec, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
-    """For a checked call. Each has the shape of a row of its table."""
+    """The count, mean and variance of a checked call, each shaped like a row of its table."""
     chosen = route_for(spec, operands)
     # A backend's float32 table has no deviation: see `_core/statistics.py`.
     if chosen is None or wide_dtype(operands.x.device) != torch.float64:

@@ -100,7 +100,7 @@ def check_moments(name: str, moments: Any, device: torch.device, shapes: list[An
 
 
 def shapes_for(x: Tensor, mask: Any, groups: int) -> list[tuple[int, ...]]:
-    """Those of the moments of each sample, and of a whole batch."""
+    """The shapes that moments may have: for each sample, or for a whole batch."""
     return [(samples_of(x, mask), groups), (groups,)]
 
 

@@ -89,7 +89,7 @@ def route(family: str, x: Tensor, *others: Any, obstacle: str | None = None) -> 
 
 
 def route_for(spec: Spec, operands: Operands) -> Route | None:
-    """That of a checked call. The fallback leaves packed batches to the reference."""
+    """The route of a checked call. The fallback leaves packed batches to the reference."""
     found, offsets = route(spec.family, *operands), operands.offsets
     if found is None or offsets is None:
         return found

@@ -1,4 +1,4 @@
-"""Trust, but check: a family's GPU kernels first run a tiny case against the reference."""
+"""Before their first use on a GPU, a family's kernels run a tiny case against the reference."""
 
 import concurrent.futures
 import functools
@@ -14,7 +14,7 @@ from isonorm._kernels.plan import plan_for
 
 
 def fault_of(family: str, device: torch.device) -> str | None:
-    """Why they cannot be trusted on this device, if they cannot."""
+    """Why a family's Triton kernels cannot be trusted on this device, if they cannot."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return _faults.get((family, device))  # a graph must hold neither the check nor its wait
     if (family, device) not in _faults:

@@ -6,7 +6,7 @@ from typing import Any
 from .compiler import inline
 from .simd.functions import at_least, at_most, choose, exp, expm1, magnitude, normal_tail
 
-# Those that cost more to compute again than their result costs to store.
+# The activations that cost more to compute again than their result costs to store.
 COSTLY = "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"
 
 _DENSITY = 1 / math.sqrt(2 * math.pi)
@@ -15,7 +15,7 @@ _LINEAR, _CUBIC = 4 * _DENSITY, 4 * _DENSITY * 0.044715  # of twice the argument
 
 @inline
 def _sigmoid(z: Any) -> tuple[Any, Any]:
-    """And its derivative. Both keep their relative accuracy in both tails."""
+    """sigmoid(z) and its derivative. Both keep their relative accuracy in both tails."""
     power = exp(0.0 - magnitude(z))
     upper = 1.0 / (power + 1.0)
     lower = power * upper

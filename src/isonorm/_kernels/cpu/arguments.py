@@ -31,7 +31,7 @@ POINTERS = {
     "scale_grad": "scale",
     "shift_grad": "shift",
     "gate_grad": "gate",
-    "stash": "real",  # one of these, in which a gradient waits between backward's two passes
+    "stash": "real",  # an alias of a result, which holds a gradient between backward's passes
     "table": "float64",
     "weight_grad": "parameter",
     "bias_grad": "parameter",

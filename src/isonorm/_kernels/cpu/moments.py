@@ -17,7 +17,8 @@ from .simd.pointers import Pointer, filled
 from .simd.vectors import wide
 from .tasks import PARTIAL_ROWS, in_vectors
 
-# One to find the range, one in it, and then up to three shifts: a constant must end with d = 0.
+# The most times that a part is summed: once to find its range, once within that range, and then
+# about up to three better shifts, because a constant must end with d = 0.
 ATTEMPTS = 5
 
 

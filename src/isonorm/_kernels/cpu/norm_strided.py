@@ -71,7 +71,7 @@ def sums_of(a: Any, worker: int, task: Task, part: int) -> Moments:
 
 @inline
 def first_lane(a: Any, task: Task, member: int) -> int:
-    """That of the first statistic's line of this number. The others' follow, a group apart."""
+    """The lane of line `member` of the first statistic. The others follow, a group apart."""
     return member // a.group_size * task.size * a.group_size + member % a.group_size
 
 

@@ -52,7 +52,7 @@ def output(a: Any, start: int, at: Any, u: Any) -> Any:
 
 @inline
 def _gradients(a: Any, start: int, at: Any, u: Any) -> tuple[Any, Any, Any]:
-    """Those of u, of z and of the gate."""
+    """The gradients of u, of z and of the gate."""
     g, z = (a.grad + start)[at], _modulated(a, start, at, u)
     if a.gated:
         share, of_gate = activated(a, (a.gate + start)[at], g * z)
@@ -64,7 +64,7 @@ def _gradients(a: Any, start: int, at: Any, u: Any) -> tuple[Any, Any, Any]:
 
 @inline
 def first_gradient(a: Any, start: int, at: Any, u: Any, ahead: int) -> Any:
-    """That of u, for the sums. The operands' own are written on the way."""
+    """The gradient of u, for the sums. Those of the operands are written on the way."""
     of_u, of_z, of_gate = _gradients(a, start, at, u)
     fetch_operands(a, start + ahead, at)
     if a.scaled and a.scale_grad:
@@ -96,7 +96,7 @@ def pad_operand_grads(a: Any, start: int, stop: int) -> None:
 
 @inline
 def second_gradient(a: Any, start: int, at: Any, u: Any, ahead: int) -> Any:
-    """That of u again, for dx."""
+    """The gradient of u again, for dx."""
     if a.stashes:
         prefetch(a.stash + (start + ahead), at)
         return (a.stash + start)[at]

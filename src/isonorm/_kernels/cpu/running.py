@@ -19,7 +19,7 @@ def moved_toward(old: Any, sums: Any, samples: Any, momentum: float) -> Any:
 
 
 def track(first_worker: int, last_worker: int, a: Any) -> None:
-    """Move them toward the average of the samples that have two values, if that is finite."""
+    """Move the buffers toward the average of the samples with two or more values, if finite."""
     momentum = 1.0 / (a.batches[0] + 1) if a.cumulative else a.momentum
     rows, moved = a.all_statistics, False
     for at in spans(0, a.channels, None):

@@ -70,7 +70,7 @@ def strided_task(a: Any, worker: int, number: int) -> Task:
 
 @inline
 def first_parameter(a: Any, outer: int) -> int:
-    """That of a row's first column. Rows may have sets of parameters, which take turns."""
+    """The index of a row's first parameter. Rows may have sets of parameters, which take turns."""
     return outer // a.period * a.width % a.channels if a.channels > a.width else 0
 
 

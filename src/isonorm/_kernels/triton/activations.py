@@ -20,7 +20,7 @@ def _clamped(z: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """And its derivative."""
+    """sigmoid(z) and its derivative."""
     power = tl.exp(-tl.abs(z))
     upper = 1.0 / (1.0 + power)
     lower = power * upper

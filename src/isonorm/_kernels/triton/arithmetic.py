@@ -53,7 +53,7 @@ def ratio(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal_root(square: tl.tensor) -> tl.tensor:
-    """Or 0 for 0. In float32, a Newton step takes the GPU's estimate to within an ulp."""
+    """1 / sqrt(x), or 0 for 0. In float32, a Newton step takes the estimate to within an ulp."""
     if square.dtype == tl.float64:
         return ratio(1.0, tl.sqrt(square))
     else:
@@ -74,7 +74,7 @@ def rescale_for(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inverse_power(power: tl.tensor) -> tl.tensor:
-    """1 / x for such a power of two."""
+    """1 / x for a power of two from `rescale_for`."""
     return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 

@@ -68,7 +68,7 @@ def launcher(
     direct: list[Any] = []
 
     def through_triton(tensors: tuple[Tensor, ...]) -> list[Any]:
-        """It also gives the same launches, ready to be made directly."""
+        """Launch the slow way, and return the same launches, ready to be made directly."""
         ready = []
         with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
             for one, first, programs, pointers_of in grids:

@@ -36,7 +36,7 @@ class Merge(NamedTuple):
 
 
 def merge_of(results: int, entries: int, size: int = 1, groups: int = 0) -> tuple[Merge, int]:
-    """Its tiles, and the number of its programs."""
+    """A merge's sizes and tiles, and the number of its programs."""
     across = 1 if results < 4 * _FEWEST_PROGRAMS else 8 if results < 32 * _FEWEST_PROGRAMS else 64
     programs = -(-results // across)
     sizes = [*map(disguised, (results, entries, size, programs, groups))]

@@ -19,11 +19,11 @@ from .tiles import Lines, Tile, by_line, kept, largest, total
 CENTRED, RMS = tl.constexpr(statistics.CENTRED), tl.constexpr(statistics.RMS)
 L2_CLAMP = tl.constexpr(statistics.L2_CLAMP)
 _INFINITY = tl.constexpr(math.inf)
-SMALL = tl.constexpr(2.0**-18)  # so many values times this cannot overflow in their sum
+SMALL = tl.constexpr(2.0**-18)  # times this, a sum of up to 2¹⁸ values cannot overflow
 
 
 class Moments(NamedTuple):
-    """Those of x · rescale, whose mean is centre + remainder."""
+    """The moments of x · rescale, whose mean is centre + remainder."""
 
     size: tl.tensor
     rescale: tl.tensor

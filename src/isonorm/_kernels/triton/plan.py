@@ -155,7 +155,7 @@ class _Program:
         return channels, tiling.parts * tiling.lines // channels, "partials"
 
     def sum_rows(self, pointers: str) -> tuple[int, int, str]:
-        """Likewise. Each chunk writes a row of sums, so there are only enough to fill the GPU."""
+        """As `sum_channels`. Each chunk writes a row of sums, so the chunks only fill the GPU."""
         tiling, width, chunks = self.tiling, self.geometry.width, self.tiling.blocks
         sets = self.geometry.sets
         if "weight_grad" in self.forms:

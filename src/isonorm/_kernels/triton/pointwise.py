@@ -49,7 +49,7 @@ def write_outputs(
 def read_gradient(
     view: View, data: Data, lines: Lines, tile: Tile, normalized: tl.tensor
 ) -> tl.tensor:
-    """That of u. Those of the operands are written on the way, if the launch has them."""
+    """The gradient of u. Those of the operands are written on the way, if the launch has them."""
     g = read(view, tile, data.grad)
     if view.STEPPED:
         u, z = _modulated(view, data, lines, tile, normalized)

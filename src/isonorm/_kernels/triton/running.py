@@ -66,7 +66,7 @@ def update_running(
 
 @triton.jit
 def count_batch(batches: tl.tensor, counts: tl.tensor, rows: tl.tensor) -> None:
-    """If any statistic had two values. One program does this."""
+    """Count the batch if any statistic had two or more values. One program does this."""
     moved, start = tl.zeros([_BLOCK], tl.int32), rows * 0
     while start < rows:
         row = start + tl.arange(0, _BLOCK)
@@ -85,7 +85,7 @@ class Tracking(NamedTuple):
 
 @kernel
 def track(first: tl.int64, sizes: Tracking, data: Data) -> None:
-    """Toward the average of a table's samples that have two values, in one program."""
+    """One program moves the buffers toward the average of the samples with two or more values."""
     IS_NARROW: tl.constexpr = data.statistics.dtype.element_ty == tl.float32
     channels, samples = size(sizes.channels).to(tl.int64), size(sizes.samples)
     rows, start = samples * channels, channels * 0

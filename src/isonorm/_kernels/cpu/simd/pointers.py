@@ -118,7 +118,7 @@ def only_if(_: Any, condition: Any, pointer: Any) -> Any:
 def on_stack(_: Any, like: Any, size: Any) -> Any:
     """Room for a constant number of values, of the dtype that `like` points to, or else float64.
 
-    It holds anything, and lasts as long as the function that asks for it.
+    It is not initialized, and lasts as long as the function that asks for it.
     """
     pointer = PointerType("float64") if like == types.none else like
 
