@@ -8,10 +8,12 @@
 They hold a deviation because a variance can overflow. Ranks exchange them in float64: a float32
 mean of 1e4 would already cost 6e-4 of a unit deviation. So a backend that keeps a norm's statistics
 in float32 has the REMAINDER of the mean in the place of STD, which backward does not need. For
-running statistics it adds a fifth row, NARROW_STD.
+running statistics it adds a fifth row, NARROW_STD. On a device without float64, every table from a
+backend is of that kind.
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -24,8 +26,13 @@ REMAINDER, NARROW_STD = STD, 4
 CENTRED, RMS, L2_CLAMP, L2_ADD = range(4)
 
 
+def floor_of(eps: float, rule: int) -> float:
+    """eps in the unit of x, with its sign. As a root, an eps far below float32's range fits."""
+    return math.copysign(abs(eps) ** 0.5, eps) if rule in (CENTRED, RMS) else eps
+
+
 def groups_of(table: Tensor) -> int | None:
-    """For a channel norm's table. None for statistics over the whole batch."""
+    """The number of groups in a channel norm's table, or None if it is over the whole batch."""
     return table.shape[2] if table.dim() == 3 else None
 
 

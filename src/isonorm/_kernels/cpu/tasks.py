@@ -22,6 +22,7 @@ BLOCK_STEPS = 16
 BLOCK = BLOCK_STEPS * LANES
 
 PARTIAL_ROWS = 5  # the most numbers that a part finds of a statistic
+PARTIALS_ROOM = PARTIAL_ROWS * LANES  # those of one part of a contiguous task
 
 
 class Task(NamedTuple):
@@ -69,7 +70,7 @@ def strided_task(a: Any, worker: int, number: int) -> Task:
 
 @inline
 def first_parameter(a: Any, outer: int) -> int:
-    """That of a row's first column. Rows may have sets of parameters, which take turns."""
+    """The index of a row's first parameter. Rows may have sets of parameters, which take turns."""
     return outer // a.period * a.width % a.channels if a.channels > a.width else 0
 
 

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from isonorm._core.spec import APPLY, CHANNEL, MERGE, REDUCE, ROW, RUNNING, SOFTMAX, TRACK
-from isonorm._core.statistics import CENTRED
+from isonorm._core.statistics import CENTRED, floor_of
 
 from ..problem import Launch, Problem
 from . import backward, forward, merging, running, softmax
@@ -16,7 +16,7 @@ from .launch import Round, launcher
 from .merging import GradientMerge, Merge, MomentsMerge, merge_of
 from .running import Tracking, update_of
 from .slices import slices_of
-from .tiling import MOST_TILES, floor_of, tiling_of
+from .tiling import MOST_TILES, tiling_of
 
 _RUNNING, _AFTER = "running_mean running_var", "weight bias scale shift gate"
 _WRITING, _WRITING_DX = f"residual {_AFTER} stream out", "stream_grad stream out"
@@ -155,7 +155,7 @@ class _Program:
         return channels, tiling.parts * tiling.lines // channels, "partials"
 
     def sum_rows(self, pointers: str) -> tuple[int, int, str]:
-        """Likewise. Each chunk writes a row of sums, so there are only enough to fill the GPU."""
+        """As `sum_channels`. Each chunk writes a row of sums, so the chunks only fill the GPU."""
         tiling, width, chunks = self.tiling, self.geometry.width, self.tiling.blocks
         sets = self.geometry.sets
         if "weight_grad" in self.forms:
