@@ -8,6 +8,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import isonorm
+from isonorm import compat
 from isonorm import functional as F
 from isonorm._core import statistics
 from isonorm._kernels.cache import variants_of
@@ -24,6 +25,12 @@ def with_running(norm, dtype=torch.float32, **options):
     return call
 
 
+def gradient_by_given_statistics(x):
+    scale, images = torch.ones(4), x.detach()[..., None]
+    given = images.mean((2, 3)), 1 / images.std((2, 3), correction=0)
+    return x + compat.instance_norm_gradient(images, scale, scale, images.cos(), *given)[0][..., 0]
+
+
 CALLS = {
     "moments": lambda x: torch.stack(F.moments(x, 2, lengths=LENGTHS)[1:]).float(),
     "moments-of-batch": lambda x: torch.stack(F.moments(x, 2, per_sample=False)[1:]).float(),
@@ -34,6 +41,7 @@ CALLS = {
     "batch": with_running(F.batch_norm, training=True),
     "batch-frozen": with_running(F.batch_norm),
     "instance-two-dtypes": with_running(F.instance_norm, torch.float16),
+    "given-statistics": gradient_by_given_statistics,
     "layer": lambda x: F.layer_norm(x, (9,), residual=x.cos(), activation="gelu"),
 }
 

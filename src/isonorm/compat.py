@@ -205,7 +205,8 @@ def instance_norm_gradient(
     if mean is None or inv_stdev is None:
         statistics = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
     else:  # only the count is left to fill in
-        statistics = x.new_full((4, *x.shape[:2]), x.shape[2] * x.shape[3], dtype=torch.float64)
+        count = x.shape[2] * x.shape[3]
+        statistics = x.new_full((4, *x.shape[:2]), count, dtype=wide_dtype(x.device))
     if mean is not None:  # as in Caffe2, a missing deviation is measured from the given mean
         deviation = statistics[STD].hypot(statistics[MEAN] - mean)
         root = deviation.hypot(deviation.new_tensor(epsilon).sqrt())
