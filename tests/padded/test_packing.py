@@ -330,6 +330,12 @@ def test_what_the_variable_length_kernel_is_given(is_causal, joined, monkeypatch
     assert calls == [(torch.int32, 9, 9)]
 
 
+def test_a_convolution_with_several_channels_in_each_group(way):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 3, groups=2)).double()
+    samples = [torch.randn(3, h, w, dtype=torch.float64) for h, w in [(5, 7), (6, 4), (8, 5)]]
+    assert_matches_unpadded(isonorm.exact(model), samples, (1, 2), model.parameters(), rtol=1e-9)
+
+
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_convolutions_of_any_shape(k, way):
     draws = random.Random(k)

@@ -1,5 +1,6 @@
 """A tensor that differs between the samples and has no batch dimension, as `arange(T)` has none."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -105,6 +106,10 @@ def batched(parts: Sequence[Tensor], dims: Sequence[Dim]) -> Tensor:
             for f in factors
         ]
         parts = [part.reshape(shape) for part, *shape in zip(parts, *columns, strict=True)]
+        for part in parts:
+            if part.grad_fn is not None:
+                strides = torch.empty_like(part, device="meta").stride()
+                part.register_hook(functools.partial(_with_strides, strides))
         batch = next(i for i, factor in enumerate(factors) if factor.batch)
         # The samples keep their layout, on which a later view may rely.
         strides = max(parts, key=Tensor.numel).stride()
@@ -118,6 +123,16 @@ def batched(parts: Sequence[Tensor], dims: Sequence[Dim]) -> Tensor:
             sizes = iter(data.shape)
             data = data.reshape([torch.Size([next(sizes) for _ in d or [0]]).numel() for d in dims])
         return wrap(data, Padding(dims))
+
+
+def _with_strides(strides: Sequence[int], grad: Tensor | None) -> Tensor | None:
+    """A sample's gradient, in the layout of the sample and not in that of the batch.
+
+    On a CPU, torch's batch and instance norm of one sample misread a gradient in another layout.
+    """
+    if grad is None or grad.stride() == strides:
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
 def sizes_of(parts: Sequence[Tensor]) -> list[tuple[int, ...]]:

@@ -120,6 +120,8 @@ def _with_channels_last(
     k, (*window, groups) = spatial_rank(function), settings
     if k > 1:
         weight = weight.contiguous(memory_format=_CHANNELS_LAST[k])
+        if groups > 1:
+            return lambda x: function(_with_usual_batch_stride(x), weight, bias, *settings)
     elif groups > 1 and weight.is_cpu and not records_grad(example, weight):
         planar = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
         stride, margin, dilation = [
@@ -133,6 +135,15 @@ def _with_channels_last(
 
         return apply
     return lambda x: function(x, weight, bias, *settings)
+
+
+def _with_usual_batch_stride(x: Tensor) -> Tensor:
+    """A view of one channels-last sample, with the batch stride of a tensor that was made so.
+
+    With any other, torch's own grouped convolution on a CPU gives a wrong gradient of the weight.
+    """
+    last = x.movedim(1, -1)
+    return last.view(last.shape).movedim(-1, 1)
 
 
 def _pointwise(
