@@ -302,6 +302,52 @@ def test_the_mask_of_a_moved_batch_is_told_from_its_inverse_and_from_other_masks
         model(batch, torch.tensor([other]).bool())
 
 
+AFTER_THE_MODEL = {
+    "pooling": lambda h, mask, labels: (h * mask[..., None]).sum(1),
+    "filling": lambda h, mask, labels: h.masked_fill(mask[..., None] == 0, 0).sum(1),
+    "product": lambda h, mask, labels: torch.einsum("ntc,nt->nc", h, mask.float()),
+    "indexing": lambda h, mask, labels: h[mask.bool()].sum(0),
+    "loss": lambda h, mask, labels: F.cross_entropy(h.mT, labels),
+    "flat loss": lambda h, mask, labels: F.cross_entropy(h.flatten(0, 1), labels.flatten()),
+    "shifted loss": lambda h, mask, labels: F.cross_entropy(h[:, :-1].mT, labels[:, :-1]),
+}
+
+
+@pytest.mark.parametrize("use", AFTER_THE_MODEL.values(), ids=AFTER_THE_MODEL)
+def test_a_tokenizers_fields_must_move_too_after_the_model(use):
+    ids, model = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 1]]), isonorm.exact(nn.Embedding(10, 3))
+    labels = torch.tensor([[-100, -100, 1, -100], [0, 1, 2, -100]])
+    fields = (ids != 0).long(), labels
+    hidden, *moved = [isonorm.as_padded(x, mask=ids != 0, dim=1) for x in (ids, *fields)]
+    hidden = model(hidden)
+    with pytest.raises(PaddingError, match=r"must line up.*same mask"):
+        use(hidden, *fields)
+    torch.testing.assert_close(use(hidden, *moved), use(model(ids), *fields))
+
+
+def test_what_lines_up_with_a_moved_batch_is_accepted():
+    mask = torch.tensor([[0, 0, 1], [1, 1, 1]])
+    x = isonorm.as_padded(torch.ones(2, 3), mask=mask, dim=1)
+    assert (x * x.mask).masked_fill(~x.mask, 5).sum(1).tolist() == [1, 3]
+    assert (x * torch.tensor([1, 2, 4])).sum(1).tolist() == [1, 7]
+    assert (x * torch.tensor([[2], [3]]).expand(2, 3)).sum(1).tolist() == [2, 9]
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_a_split_module_gets_its_gradient_in_its_own_layout(norm):
+    norm = norm(4, affine=True).double().eval()
+    conv = nn.Conv2d(4, 4, 3).double().to(memory_format=torch.channels_last)
+    split = Call(lambda x: norm(x * int(x.shape[-1])), norm)
+    last = Call(lambda x: conv(x.contiguous(memory_format=torch.channels_last)), conv)
+    model = isonorm.exact(nn.Sequential(split, last))
+    samples = [torch.randn(4, h, w, dtype=torch.float64) for h, w in [(5, 7), (6, 4)]]
+
+    def alone(x):  # all contiguous, where torch's gradients are right
+        return F.conv2d(split(x), conv.weight.contiguous(), conv.bias)
+
+    assert_matches_unpadded(model, samples, (1, 2), model.parameters(), alone=alone)
+
+
 def test_a_plain_argument_that_was_padded_on_the_left_raises():
     ids = torch.tensor([[0, 0, 5], [7, 8, 9]])
     model, batch = isonorm.exact(Call(torch.add)), isonorm.as_padded(ids, mask=ids != 0, dim=1)

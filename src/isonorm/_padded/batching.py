@@ -14,6 +14,7 @@ from isonorm._core.values import values_at_hand
 
 from .collating import collated
 from .context import on_whole_batch
+from .moves import note_moved
 from .padding import Dim, Factor, moved
 from .tensor import PaddedTensor, wrap
 
@@ -123,15 +124,6 @@ def as_padded(
     if mask is not None and values_at_hand(mask) and tensor is not given:
         note_moved(result._padding.lengths_along(dims[0]), mask != 0)
     return result
-
-
-def note_moved(lengths: Tensor, origin: Tensor) -> None:
-    """Record the mask that a batch's valid positions came from. Plain tensors still follow it."""
-    vars(lengths)["_origin"] = origin
-
-
-def moved_from(lengths: Tensor) -> Tensor | None:
-    return vars(lengths).get("_origin")
 
 
 def _valid_first(

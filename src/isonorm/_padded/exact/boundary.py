@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 
-from ..batching import moved_from, note_moved
 from ..containers import contents, reachable
+from ..moves import moved_from, note_moved
 from ..padding import Factor
 from ..tensor import PaddedTensor, follow_custom_functions, wrap_view
 from .per_sample import TRACKED, PerSample, parts_of, stacked
@@ -60,15 +60,15 @@ def _twin(x: Tensor, batch: PaddedTensor) -> Tensor | None:
         return wrap_view(x, [samples]) if is_same else None
     if x.shape[1] != dim[0].size:
         return None
-    mask = _lined_up_mask(x, lengths)
+    mask = _lined_up_mask(x, lengths, moved_from(dim))
     return None if mask is None else wrap_view(mask, [samples, dim])
 
 
-def _lined_up_mask(x: Tensor, lengths: Tensor) -> Tensor | None:
+def _lined_up_mask(x: Tensor, lengths: Tensor, origin: Tensor | None) -> Tensor | None:
     """`x` with its valid positions first, if it is certainly the batch's mask or the inverse."""
     counts = lengths.to(x.device)
     valid = torch.arange(x.shape[1], device=x.device) < counts[:, None]
-    keeps, origin = _keeps(x, valid), moved_from(lengths)
+    keeps = _keeps(x, valid)
     if origin is None and keeps is None:
         # The batch was padded anew, and this may be its old mask. Only the counts can tell.
         fits = ((x == 0) | (x == 1)).all() and torch.equal((x == 1).sum(1), counts)
@@ -99,7 +99,7 @@ def _require_lined_up(batches: list[PaddedTensor], arguments: Any) -> None:
         (len(f.lengths), f.size)
         for dim in dims
         for f in dim
-        if f.lengths is not None and moved_from(f.lengths) is not None
+        if f.lengths is not None and moved_from((f,)) is not None
     }
     for x in leaves(arguments) if shapes else ():
         views = [x.movedim(d, 1) for d in range(1, x.dim())] if type(x) is Tensor else []

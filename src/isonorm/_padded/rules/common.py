@@ -12,6 +12,7 @@ from ..batching import grown
 from ..context import current, for_graph, under_exact
 from ..errors import Refusal, require, require_lengths
 from ..fill import fill
+from ..moves import moved_from, note_moved, require_moved_too
 from ..padding import Dim, Factor, Padding, is_padded, is_scattered, joined, require_unit
 from ..tensor import PaddedTensor, dims_of, filled, padding_of, samples_of, sealed, wrap
 
@@ -86,6 +87,10 @@ def aligned(operands: Sequence[tuple[Tensor, Sequence[Any]]]) -> dict[Any, Dim]:
     if under_exact():
         for tensor, labels in operands:
             _require_own_sizes(tensor, [held[label] for label in labels])
+    elif any(moved_from(dim) is not None for dim in held.values()):
+        for tensor, labels in operands:
+            if not isinstance(tensor, PaddedTensor):
+                require_moved_too(tensor, [held[label] for label in labels])
     for label, dim in held.items():
         if len(dim) > 1 and is_scattered(dim):
             for tensor, labels in operands:
@@ -156,6 +161,8 @@ def require_longer(lengths: Tensor, ok: Tensor, what: str) -> None:
 def resized(dims: list[Dim], result: Tensor, lengths: dict[int, Tensor]) -> Tensor:
     """Mark a result in which some padded dimensions have new lengths."""
     for d, new in lengths.items():
+        if (origin := moved_from(dims[d])) is not None:
+            note_moved(new, origin)
         dims[d] = (Factor(result.shape[d], new),)
     return wrap(result, dims)
 

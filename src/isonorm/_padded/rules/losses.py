@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..context import under_exact
 from ..errors import Refusal, require_lengths
+from ..moves import require_moved_too
 from ..padding import Padding, is_ordinary, joined
 from ..registry import Function, name_of, parameters_of, rule
 from ..tensor import (
@@ -79,13 +81,15 @@ def classifying(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     require_plain(*options.values())
     soft = target.is_floating_point()
     dims = dims_of(input)
-    if (
-        input.dim() < 2
-        or not is_ordinary(dims[1])
-        or (soft and not is_ordinary(dims_of(target)[1]))
-    ):
+    if input.dim() < 2 or not is_ordinary(dims[1]):
         raise Refusal(
-            "its classes, on dimension 1, hold padding", "Move the classes to dimension 1."
+            "dimension 1 of its input must be the classes, and is padded or missing",
+            "Move the classes to dimension 1.",
+        )
+    if soft and not is_ordinary(dims_of(target)[1]):
+        raise Refusal(
+            "dimension 1 of its target must be the classes, and is padded",
+            "If `pad` has batched one-hot or soft labels, pass target.filled().",
         )
     if target.shape != (input.shape if soft else input.shape[:1] + input.shape[2:]):
         return function(input, target, **options)  # torch's error
@@ -94,6 +98,8 @@ def classifying(function: Function, *args: Any, **kwargs: Any) -> Tensor:
         theirs.insert(1, ())
     dims = [joined(a, b) for a, b in zip(dims, theirs, strict=True)]
     padding, rows = Padding(dims), dims[:1] + dims[2:]
+    if not (under_exact() or isinstance(target, PaddedTensor)):
+        require_moved_too(target, dims if soft else rows)
     input = sealed_to(input, padding)
     if soft:
         losses = function(input, sealed_to(target, padding), reduction="none", **options)
