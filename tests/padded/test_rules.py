@@ -29,7 +29,7 @@ def source(x, p, kind):
 @pytest.mark.parametrize("name", CASES)
 def test_each_sample_gets_its_unpadded_result(name):
     k, case = CASES[name]
-    settings = [(kind, count) for kind in ("raw", "open", "sealed") for count in (4, 2, 1)]
+    settings = [(kind, count) for kind in ("raw", "open", "zeroed") for count in (4, 2, 1)]
     for seed, (kind, count) in enumerate(settings):
         p, samples = Parameters(), draw(k, count, seed + len(name))
 
@@ -56,12 +56,12 @@ def test_nothing_depends_on_the_grad_mode_or_on_spare_padding(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_sealed_result_has_zero_padding_and_discards_its_gradient(name):
+def test_a_zeroed_result_has_zero_padding_and_discards_its_gradient(name):
     k, case = CASES[name]
     p = Parameters()
     leaf, batch = poisoned(draw(k, 3, len(name)), range(1, k + 1))
-    for output in as_tuple(case(source(batch, p, "sealed"), p)):
-        if isinstance(output, PaddedTensor) and tracking.is_sealed(output):
+    for output in as_tuple(case(source(batch, p, "zeroed"), p)):
+        if isinstance(output, PaddedTensor) and tracking.has_zero_padding(output):
             data = output.as_subclass(torch.Tensor)
             assert torch.equal(data, output.filled(0))
             if data.requires_grad:

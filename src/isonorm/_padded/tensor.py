@@ -3,11 +3,11 @@
 Padding may hold anything, so a rule that would read it fills it first. Backward needs as much care,
 since 0 · NaN is NaN, and filling before every operation would be slow. So a tensor is either
 
-- *sealed*: its padding is 0, and whatever gradient reaches the padding is discarded upstream; or
+- *zeroed*: its padding is 0, and whatever gradient reaches the padding is discarded upstream; or
 - *open*: its padding is arbitrary, and its consumers send exactly 0 back to it.
 
-A rule seals an operand if it reads the padding, or if it could turn a zero gradient into another.
-Norms return sealed tensors and activations keep them so, which makes most of those seals free.
+A rule zeroes an operand if it reads the padding, or if it could turn a zero gradient into another.
+Norms return zeroed tensors and activations keep them so, which saves most of those fills.
 """
 
 import contextlib
@@ -56,9 +56,9 @@ class PaddedTensor(Tensor):
 
     __module__ = "isonorm"
     _padding: Padding
-    _seal: tuple[int, bool] | None
+    _zeroed_at: tuple[int, bool] | None
     _made_without_grad = False
-    _guarded_version = -1
+    _hooked_version = -1
     _bypass: Any = None  # under `exact`: where calls that took its packed form send its gradient
     _from_sizes = False  # under `exact`: computed from sizes, and from no sample's values
 
@@ -176,8 +176,8 @@ def _hook_gradients(x: PaddedTensor) -> None:
         node.register_prehook(functools.partial(_marked_gradients, x.output_nr, padding))
         node.register_hook(_plain_gradients)
     x._made_without_grad = False
-    if not torch.is_grad_enabled() and x._guarded_version != torch_internals.version(x):
-        x._guarded_version = torch_internals.version(x)
+    if not torch.is_grad_enabled() and x._hooked_version != torch_internals.version(x):
+        x._hooked_version = torch_internals.version(x)
         x.register_hook(functools.partial(_without_padding, padding))
 
 
@@ -198,7 +198,7 @@ def _without_padding(padding: Padding, grad: Tensor | None) -> Tensor | None:
         return None if grad is None else fill(grad, padding.mask(grad.device), 0)
 
 
-def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) -> Tensor:
+def wrap(result: Tensor, dims: Sequence[Dim] | Padding, zeroed: bool = False) -> Tensor:
     """Mark a tensor that the caller has just made. It stays plain unless `is_tracked(dims)`.
 
     Pickles from 0.1 call this function, with `Factor`s.
@@ -209,7 +209,7 @@ def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) ->
         dims = Padding(dims)
     if dims.samples == 1 and dims.batch_dim is not None and result.shape[dims.batch_dim] != 1:
         # What was taken for the dimension of a batch of one has turned out to hold features.
-        return wrap(result, [() if has_batch(dim) else dim for dim in dims.dims], sealed)
+        return wrap(result, [() if has_batch(dim) else dim for dim in dims.dims], zeroed)
     if not torch.compiler.is_dynamo_compiling() and torch_internals.is_fake(result):
         result = plain(result)
         result.__class__ = _traced_class(type(result))
@@ -219,7 +219,7 @@ def wrap(result: Tensor, dims: Sequence[Dim] | Padding, sealed: bool = False) ->
         # `as_subclass` makes a view, and autograd copies the gradient of a view that is later
         # written in place, as by every ReLU of a ResNet.
         result.__class__ = PaddedTensor
-    return mark(result, dims, sealed)
+    return mark(result, dims, zeroed)
 
 
 @functools.cache
@@ -241,9 +241,9 @@ def wrap_view(x: Tensor, dims: Sequence[Dim] | Padding) -> Tensor:
     return wrap(x.view_as(x), dims)
 
 
-def mark(x: Any, padding: Padding, sealed: bool) -> Tensor:
+def mark(x: Any, padding: Padding, zeroed: bool) -> Tensor:
     x._padding = padding
-    x._seal = _stamp(x) if sealed else None
+    x._zeroed_at = _stamp(x) if zeroed else None
     if not torch.compiler.is_compiling():
         x._made_without_grad = not torch.is_grad_enabled()
     return x
@@ -253,7 +253,7 @@ def like(x: Tensor, result: Tensor, keeps_zero: bool = False) -> Tensor:
     """Mark a result that has the positions of `x`."""
     if result is x:
         return x
-    return wrap(result, padding_of(x), keeps_zero and is_sealed(x))
+    return wrap(result, padding_of(x), keeps_zero and has_zero_padding(x))
 
 
 def plain(x: Tensor) -> Tensor:
@@ -296,25 +296,25 @@ def filled(x: Tensor, value: Any) -> Tensor:
 
 
 def _stamp(x: Tensor) -> tuple[int, bool] | None:
-    """A seal lapses when any alias is written, or the tensor gets a new past in autograd.
+    """A tensor counts as zeroed until any alias is written, or it gets a new past in autograd.
 
-    Inference tensors count no writes, and a compiler fuses the fills, so neither has seals.
+    Inference tensors count no writes, and a compiler fuses the fills, so neither is ever zeroed.
     """
     if torch.compiler.is_compiling() or x.is_inference():
         return None
     return torch_internals.version(x), x.requires_grad
 
 
-def is_sealed(x: Any) -> bool:
-    return isinstance(x, PaddedTensor) and x._seal is not None and x._seal == _stamp(x)
+def has_zero_padding(x: Any) -> bool:
+    return isinstance(x, PaddedTensor) and x._zeroed_at is not None and x._zeroed_at == _stamp(x)
 
 
-def sealed(x: Tensor) -> Tensor:
+def zero_padding(x: Tensor) -> Tensor:
     """`x` with zeros in its padding, where no gradient passes. A plain tensor has none."""
     _require_lengths_in_backward()
-    if not isinstance(x, PaddedTensor) or not x._padding.padded or is_sealed(x):
+    if not isinstance(x, PaddedTensor) or not x._padding.padded or has_zero_padding(x):
         return x
-    return wrap(filled(x, 0), x._padding, sealed=True)
+    return wrap(filled(x, 0), x._padding, zeroed=True)
 
 
 def records_grad(*operands: Any) -> bool:
@@ -323,9 +323,9 @@ def records_grad(*operands: Any) -> bool:
     )
 
 
-def guarded(x: Tensor, *others: Any) -> Tensor:
-    """`x`, for an operation that keeps positions apart: only its backward needs a seal."""
-    return sealed(x) if records_grad(x, *others) else x
+def zero_padding_for_grad(x: Tensor, *others: Any) -> Tensor:
+    """`x`, for an operation that keeps positions apart: only its backward needs the zeros."""
+    return zero_padding(x) if records_grad(x, *others) else x
 
 
 def samples_of(x: Tensor, keepdim: bool) -> list[Tensor]:

@@ -72,9 +72,9 @@ class Run:
                 _LEFT_PLAIN[x] = x._padding
                 for name in (
                     "_padding",
-                    "_seal",
+                    "_zeroed_at",
                     "_made_without_grad",
-                    "_guarded_version",
+                    "_hooked_version",
                     "_from_sizes",
                 ):
                     vars(x).pop(name, None)
@@ -90,7 +90,7 @@ class Run:
         known = _LEFT_PLAIN.get(x) if type(x) is Tensor else None
         with torch_internals.overrides_ignored():
             if known is not None and known.samples == self.samples and len(known.dims) == x.dim():
-                x._padding, x._seal, x.__class__ = known, None, PaddedTensor
+                x._padding, x._zeroed_at, x.__class__ = known, None, PaddedTensor
         self.track(x)
 
     def _known(self, dim: Dim) -> tuple[Dim, tuple[int, ...], Any]:

@@ -13,7 +13,7 @@ from ..errors import Refusal
 from ..padding import Dim, Factor, has_batch
 from ..registry import Function, name_of, named
 from ..rules.common import listed
-from ..tensor import PaddedTensor, dims_of, is_sealed, plain, wrap
+from ..tensor import PaddedTensor, dims_of, has_zero_padding, plain, wrap
 from .per_sample import padded_dim
 from .run import Run
 from .sizes import NUMBERS, PlainSize, Size, padded_value
@@ -117,7 +117,9 @@ def _expand(run: Run, function: Function, input: Tensor, *args: Any, **kwargs: A
         if not any(map(has_batch, dims)) and run.samples > 1:
             raise Refusal("it has no batch dimension")
         result = plain(input).expand([_extent(*pair) for pair in zip(dims, sizes, strict=True)])
-        return _require_shape(run, wrap(result, dims, is_sealed(input) and not any(new)), sizes)
+        return _require_shape(
+            run, wrap(result, dims, has_zero_padding(input) and not any(new)), sizes
+        )
 
 
 @_follows("zeros ones empty full new_zeros new_ones new_empty new_full")

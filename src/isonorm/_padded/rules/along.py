@@ -13,13 +13,13 @@ from ..padding import has_batch, is_ordinary, is_padded
 from ..registry import Function, name_of, rule
 from ..tensor import (
     dims_of,
-    guarded,
     like,
     padding_of,
     require_plain,
-    sealed,
     wrap,
     wrap_view,
+    zero_padding,
+    zero_padding_for_grad,
 )
 from .common import (
     axes,
@@ -41,7 +41,7 @@ def on_features(function: Function, x: Tensor, dims: list[int], *args: Any, **kw
     """Any operation is right if it works along ordinary dimensions only."""
     require_plain(*args, *kwargs.values())
     padding_of(x).require_ordinary(*dims)
-    return each(function(guarded(x), *args, **kwargs), lambda result: like(x, result))
+    return each(function(zero_padding_for_grad(x), *args, **kwargs), lambda result: like(x, result))
 
 
 @rule(torch.bucketize, torch.isin)
@@ -85,7 +85,7 @@ def scan(function: Function, input: Tensor, dim: int, **kwargs: Any) -> Any:
         padding_of(input).require_ordinary(d)
     elif is_padded(dims_of(input)[d]) and name_of(function) != "cumsum":
         padding_of(input).lengths_along(d)  # a zero is neutral in a sum only: it must come last
-    return each(function(sealed(input), dim, **kwargs), lambda result: like(input, result))
+    return each(function(zero_padding(input), dim, **kwargs), lambda result: like(input, result))
 
 
 @rule("diff")
@@ -193,7 +193,7 @@ def cosine_similarity(
     function: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
 ) -> Tensor:
     dims = broadcast([x1, x2])
-    a, b = (sealed(wrap_view(x, dims)) for x in torch.broadcast_tensors(x1, x2))
+    a, b = (zero_padding(wrap_view(x, dims)) for x in torch.broadcast_tensors(x1, x2))
     del dims[dim]
     return wrap(function(a, b, dim, eps), dims)
 

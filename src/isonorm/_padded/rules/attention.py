@@ -20,7 +20,7 @@ from ..padding import (
 from ..registry import Function, parameters_of, rule
 from ..tensor import PaddedTensor, filled, require_plain, wrap
 from .common import aligned, zero_filled
-from .products import sealed_operands
+from .products import zeroed_operands
 
 
 def _valid(dims: list[Dim], keep: int, device: torch.device) -> Tensor | None:
@@ -100,7 +100,7 @@ def attention(
             attn_mask, is_causal = _hide_padding(attn_mask, scores, query.device), False
     else:
         attn_mask = _hide_padding(attn_mask, scores, query.device)
-    inputs = sealed_operands(operands[:3], held)
+    inputs = zeroed_operands(operands[:3], held)
     return wrap(function(*inputs, attn_mask, dropout_p, is_causal, **kwargs), [*scores[:-1], ()])
 
 
@@ -147,9 +147,9 @@ def multi_head_attention(
         settings["is_causal"] = False  # a hint that would have torch ignore the mask
 
     # torch projects in one product those of the three that are the same object.
-    (q,) = sealed_operands(operands[:1], held)
-    (k,) = [q] if key is query else sealed_operands(operands[1:2], held)
-    (v,) = [k] if value is key else sealed_operands(operands[2:], held)
+    (q,) = zeroed_operands(operands[:1], held)
+    (k,) = [q] if key is query else zeroed_operands(operands[1:2], held)
+    (v,) = [k] if value is key else zeroed_operands(operands[2:], held)
     output, weights = function(q, k, v, **settings)
     output = wrap(output, [held["queries"], held["batch"], ()])
     if weights is None:

@@ -120,7 +120,7 @@ def _edges(inputs: Any) -> list[Any]:
 def _marked_as(x: Any, grad: Tensor | None) -> Tensor | None:
     if grad is None or not isinstance(x, PaddedTensor):
         return grad
-    # The gradient of a sealed tensor may hold anything in its padding.
+    # The gradient of a zeroed tensor may hold anything in its padding.
     return wrap_view(grad, [()] * (grad.dim() - x.dim()) + list(padding_of(x).dims))
 
 

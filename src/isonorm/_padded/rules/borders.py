@@ -13,7 +13,7 @@ from isonorm._core import torch_internals
 from ..errors import Refusal
 from ..padding import is_ordinary
 from ..registry import Function, rule
-from ..tensor import dims_of, filled, like, padding_of, plain, require_plain, sealed, wrap
+from ..tensor import dims_of, filled, like, padding_of, plain, require_plain, wrap, zero_padding
 from .common import positions, repeated, require_longer, resized, sample_by_sample, take
 from .windows import Window, spatial_lengths
 
@@ -36,7 +36,7 @@ def pad(
             require_longer(lengths[d], lengths[d] + min(left, 0) + min(right, 0) >= 0, "the crop")
         new[d] = new[d] * (lengths[d] > 0) if mode != "constant" else new[d].clamp(min=0)
     if mode == "constant":
-        source = filled(input, value) if value else sealed(input) if margins else input
+        source = filled(input, value) if value else zero_padding(input) if margins else input
         return resized(dims, function(plain(source), pad, mode, value), new)
 
     # torch pads the ordinary dimensions, and each sample's own border is gathered.
@@ -122,7 +122,7 @@ def stft(
         x = pad(F.pad, x, (n_fft // 2, n_fft // 2), pad_mode)
         x = wrap(x.squeeze(0), dims_of(x)[1:])
     settings = hop_length, win_length, window, False, pad_mode, normalized, onesided, return_complex
-    result = function(plain(sealed(x)), n_fft, *settings)
+    result = function(plain(zero_padding(x)), n_fft, *settings)
     dims = [*dims_of(x)[:-1], *[()] * (result.dim() - x.dim() + 1)]
     if is_ordinary(dims_of(x)[-1]):
         return wrap(result, dims)

@@ -14,7 +14,7 @@ from ..errors import Refusal, require, require_lengths
 from ..fill import fill
 from ..moves import moved_from, note_moved, require_moved_too
 from ..padding import Dim, Factor, Padding, is_padded, is_scattered, joined, require_unit
-from ..tensor import PaddedTensor, dims_of, filled, padding_of, samples_of, sealed, wrap
+from ..tensor import PaddedTensor, dims_of, filled, padding_of, samples_of, wrap, zero_padding
 
 
 def axes(dim: Any, rank: int) -> list[int]:
@@ -142,10 +142,10 @@ def covers(x: Tensor, padding: Padding) -> bool:
     return own is padding or all(d - offset in own.padded for d in padding.padded)
 
 
-def sealed_to(x: Tensor, padding: Padding) -> Tensor:
+def zero_padding_to(x: Tensor, padding: Padding) -> Tensor:
     """`x`, broadcast as far as it takes to have zeros in all of `padding`."""
     if covers(x, padding):
-        return sealed(x)
+        return zero_padding(x)
     x, mask = torch.broadcast_tensors(x, padding.mask(x.device))
     return fill(x, mask, 0)
 

@@ -15,16 +15,16 @@ from ..registry import Function, key_of, name_of, named, new_key, parameters_of,
 from ..tensor import (
     PaddedTensor,
     filled,
-    is_sealed,
+    has_zero_padding,
     mark,
     mask_of,
     plain,
     records_grad,
-    sealed,
     wrap,
     wrap_view,
+    zero_padding,
 )
-from .common import broadcast, covers, sealed_to
+from .common import broadcast, covers, zero_padding_to
 
 # A zero gradient stays zero on its way back through these, whatever the operands hold.
 _SUMS = "add sub subtract rsub"
@@ -83,8 +83,8 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     if key_of(function) in _DIVIDES:  # an integer division by the padding's zeros would raise
         values = [_nonzero_integers(value) if value is not target else value for value in values]
     if records_grad(*operands) and not _is_linear(function, values):
-        values = [_guarded(function, v, values, padding) for v in values]
-    stays_sealed = _keeps_zero(function, values, padding)
+        values = [_safe_for_grad(function, v, values, padding) for v in values]
+    stays_zeroed = _keeps_zero(function, values, padding)
     if target is not None and values[0] is given[0] and _may_overlap(target):
         values = [target.clone(), *values[1:]]
 
@@ -95,14 +95,14 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     if result is NotImplemented:
         return result
     if target is None:
-        return wrap(result, padding, stays_sealed)
+        return wrap(result, padding, stays_zeroed)
     if result is not target:
         if _may_overlap(target):
-            result, stays_sealed = torch.where(padding.mask(target.device), result, target), False
+            result, stays_zeroed = torch.where(padding.mask(target.device), result, target), False
         plain(target).copy_(result)  # the compiler forgets the class of a tensor that is written
     if not isinstance(target, PaddedTensor):
         target.__class__ = PaddedTensor
-    return mark(target, padding, stays_sealed)
+    return mark(target, padding, stays_zeroed)
 
 
 def shared_padding(operands: list[Tensor]) -> Padding | None:
@@ -182,31 +182,31 @@ def _is_linear(function: Function, values: list[Any]) -> bool:
     return key_of(function) in _LINEAR or _is_scaling(function, values)
 
 
-def _guarded(function: Function, x: Any, values: list[Any], padding: Padding) -> Any:
+def _safe_for_grad(function: Function, x: Any, values: list[Any], padding: Padding) -> Any:
     """An operand whose gradient takes nothing from the padding, however the function behaves."""
     if not isinstance(x, Tensor) or not padding.padded:
         return x
     if covers(x, padding) or not x.requires_grad:
-        return sealed(x)
+        return zero_padding(x)
     # The gradient of a broadcast operand is summed over the padding too. In a product with
-    # sealed tensors those terms are 0 · 0; anywhere else they may be NaN.
+    # zeroed tensors those terms are 0 · 0; anywhere else they may be NaN.
     others = [v for v in values if isinstance(v, Tensor) and v is not x]
     if key_of(function) in _MULTIPLIES and all(covers(other, padding) for other in others):
-        return sealed(x)
+        return zero_padding(x)
     if x.dim() == 0:  # once broadcast, it would have a say in the result's dtype
         x = x.to(others[0].device, torch.result_type(x, others[0]))
-    return sealed_to(x, padding)
+    return zero_padding_to(x, padding)
 
 
 def _keeps_zero(function: Function, values: list[Any], padding: Padding) -> bool:
-    if not values or not is_sealed(values[0]) or not covers(values[0], padding):
+    if not values or not has_zero_padding(values[0]) or not covers(values[0], padding):
         return False
     if key_of(function) in _KEEPS_ZERO or _is_scaling(function, values):
         return not any(isinstance(value, Tensor) for value in values[1:])
     return (
         (key_of(function) in _ADDS or key_of(function) in _MULTIPLIES)
         and len(values) == 2
-        and is_sealed(values[1])
+        and has_zero_padding(values[1])
         and covers(values[1], padding)
     )
 
@@ -216,7 +216,7 @@ def bernoulli(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> T
     if function is Tensor.bernoulli_:
         return elementwise(Tensor.copy_, input, function(torch.empty_like(input), *args, **kwargs))
     # torch checks that the probabilities lie between 0 and 1, in the padding too.
-    return elementwise(function, sealed(input), *args, **kwargs)
+    return elementwise(function, zero_padding(input), *args, **kwargs)
 
 
 @rule(torch.broadcast_tensors)

@@ -16,7 +16,7 @@ from ..tensor import (
     PaddedTensor,
     dims_of,
     filled,
-    is_sealed,
+    has_zero_padding,
     mask_of,
     padding_of,
     plain,
@@ -48,7 +48,7 @@ def getitem(function: Function, input: Tensor, index: Any) -> Tensor:
     for item in reversed(items):
         if item is None:
             dims = dims_of(x)
-            x = wrap(x.unsqueeze(d), [*dims[:d], (), *dims[d:]], is_sealed(x))
+            x = wrap(x.unsqueeze(d), [*dims[:d], (), *dims[d:]], has_zero_padding(x))
             continue
         d -= 1
         if isinstance(item, slice):
@@ -96,10 +96,10 @@ def sliced(x: Tensor, d: int, item: slice) -> Tensor:
     result, dims = x[(slice(None),) * d + (item,)], dims_of(x)
     if is_ordinary(dims[d]):
         return wrap(
-            result, dims if result.shape == x.shape else made_ordinary(dims, d), is_sealed(x)
+            result, dims if result.shape == x.shape else made_ordinary(dims, d), has_zero_padding(x)
         )
     if len(dims[d]) == 1 and dims[d][0].batch:
-        return wrap(result, _of_samples(dims, item, result.shape[d]), is_sealed(x))
+        return wrap(result, _of_samples(dims, item, result.shape[d]), has_zero_padding(x))
     lengths = padding_of(x).lengths_along(d)
     start, step = item.start or 0, item.step or 1
     first = _bound(start, lengths)
@@ -147,7 +147,7 @@ def selected(x: Tensor, d: int, index: int) -> Tensor:
         index %= x.shape[d]
         return samples_of(sliced(x, d, slice(index, index + 1)), keepdim=False)[0]
     if is_ordinary(dims[d]):
-        return wrap(result, rest, is_sealed(x))
+        return wrap(result, rest, has_zero_padding(x))
     lengths = padding_of(x).lengths_along(d)
     inside = lengths > (index if index >= 0 else -index - 1)
     require_lengths(inside, lengths, _HAS_POSITION)

@@ -13,7 +13,7 @@ from ..context import under_exact
 from ..errors import Refusal
 from ..padding import Dim, Factor, Padding, has_batch, is_ordinary, is_padded
 from ..registry import Function, rule
-from ..tensor import PaddedTensor, dims_of, is_sealed, padding_of, plain, wrap
+from ..tensor import PaddedTensor, dims_of, has_zero_padding, padding_of, plain, wrap
 from .common import aligned, aligned_except, covers, positions, take
 from .indexing import selected, sliced
 
@@ -29,7 +29,9 @@ def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dims = aligned_except(tensors, d)
     if not any(is_padded(dim) for dim in along):
         padding = Padding(dims)
-        return wrap(result, padding, all(is_sealed(x) and covers(x, padding) for x in tensors))
+        return wrap(
+            result, padding, all(has_zero_padding(x) and covers(x, padding) for x in tensors)
+        )
 
     # Each sample's pieces must follow one another, so they move left over the padding between.
     pieces = [
@@ -97,7 +99,7 @@ def split(function: Function, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
             "where it cuts a padded dimension depends on that dimension's size", "Slice it instead."
         )
     if not dims[d]:
-        return tuple(wrap(part, x._padding, is_sealed(x)) for part in parts)
+        return tuple(wrap(part, x._padding, has_zero_padding(x)) for part in parts)
     results, start = [], 0
     for part in parts:
         results.append(sliced(x, d, slice(start, start + part.shape[d])))
@@ -110,5 +112,5 @@ def unbind(function: Function, input: PaddedTensor, dim: int = 0) -> tuple[Tenso
     d, dims = axis(dim, input.dim()), dims_of(input)
     if is_ordinary(dims[d]) and not has_batch(dims[d]):
         rest = Padding(dims[:d] + dims[d + 1 :])
-        return tuple(wrap(part, rest, is_sealed(input)) for part in function(input, dim))
+        return tuple(wrap(part, rest, has_zero_padding(input)) for part in function(input, dim))
     return tuple(selected(input, d, n) for n in range(input.shape[d]))

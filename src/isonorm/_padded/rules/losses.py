@@ -18,11 +18,11 @@ from ..tensor import (
     mask_of,
     padding_of,
     require_plain,
-    sealed,
     wrap,
     wrap_view,
+    zero_padding,
 )
-from .common import broadcast, sealed_to
+from .common import broadcast, zero_padding_to
 from .reductions import mean, total
 
 _POINTWISE: list[Function] = [
@@ -63,12 +63,14 @@ def pointwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     weights = {name: w for name, w in options.items() if isinstance(w, Tensor)}
     padding = Padding(broadcast([input, target, *weights.values()]))
     options |= {
-        name: sealed_to(w, padding) for name, w in weights.items() if isinstance(w, PaddedTensor)
+        name: zero_padding_to(w, padding)
+        for name, w in weights.items()
+        if isinstance(w, PaddedTensor)
     }
-    inputs = sealed_to(input, padding), sealed_to(target, padding)
+    inputs = zero_padding_to(input, padding), zero_padding_to(target, padding)
     losses = wrap(function(*inputs, reduction="none", **options), padding)
     if name_of(function) in ("l1_loss", "mse_loss") and weights and reduction == "mean":
-        return total(torch.sum, losses) / sealed_to(weights["weight"], padding).sum()
+        return total(torch.sum, losses) / zero_padding_to(weights["weight"], padding).sum()
     if reduction != "batchmean":
         return _reduced(losses, reduction)
     rows = mask_of(losses).flatten(1).any(1).sum() if 0 in padding.padded else losses.shape[0]
@@ -100,9 +102,9 @@ def classifying(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     padding, rows = Padding(dims), dims[:1] + dims[2:]
     if not (under_exact() or isinstance(target, PaddedTensor)):
         require_moved_too(target, dims if soft else rows)
-    input = sealed_to(input, padding)
+    input = zero_padding_to(input, padding)
     if soft:
-        losses = function(input, sealed_to(target, padding), reduction="none", **options)
+        losses = function(input, zero_padding_to(target, padding), reduction="none", **options)
         return _reduced(wrap(losses, rows), reduction)
     target = filled(wrap_view(target.long(), rows), options.get("ignore_index", -100))
     result = function(input, target, reduction=reduction, **options)
@@ -125,7 +127,12 @@ def ctc_loss(
     if isinstance(targets, PaddedTensor):
         _require_within(targets, 1, target_lengths, "target_lengths")
     return function(
-        sealed(log_probs), sealed(targets), input_lengths, target_lengths, *args, **kwargs
+        zero_padding(log_probs),
+        zero_padding(targets),
+        input_lengths,
+        target_lengths,
+        *args,
+        **kwargs,
     )
 
 

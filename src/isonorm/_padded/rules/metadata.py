@@ -10,7 +10,7 @@ from isonorm._core import torch_internals
 from .. import callers
 from ..errors import PaddingError, Refusal
 from ..registry import Function, rule
-from ..tensor import PaddedTensor, is_sealed, like, padding_of, plain, wrap
+from ..tensor import PaddedTensor, has_zero_padding, like, padding_of, plain, wrap
 
 _PROPERTIES = """
     shape ndim dtype device layout itemsize nbytes requires_grad is_leaf grad_fn retains_grad
@@ -78,8 +78,8 @@ def detach(function: Function, input: Tensor) -> Tensor:
 
 @rule(*getters("data"))
 def data(function: Function, input: Tensor) -> Tensor:
-    # Unlike torch's `.data`, this alias counts its writes, which a seal must notice.
-    return wrap(input.detach(), padding_of(input), is_sealed(input))
+    # Unlike torch's `.data`, this alias counts its writes, which `has_zero_padding` must notice.
+    return wrap(input.detach(), padding_of(input), has_zero_padding(input))
 
 
 @rule(Tensor.as_subclass)

@@ -44,10 +44,10 @@ def _with_plain_steps(x: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, tuple[A
     return x, (*own, *steps)
 
 
-def _marked(x: Tensor, result: Any, sealed: bool = True) -> Any:
+def _marked(x: Tensor, result: Any, zeroed: bool = True) -> Any:
     if not isinstance(x, PaddedTensor):
         return result
-    return each(result, lambda tensor: wrap(tensor, x._padding, sealed))
+    return each(result, lambda tensor: wrap(tensor, x._padding, zeroed))
 
 
 @rule(channel.batch_norm)
@@ -116,7 +116,7 @@ def masked_softmax(
     function: Function, x: Tensor, mask: Any, dim: Any, dtype: Any, log: bool
 ) -> Tensor:
     over = softmax_axes(dim, x.dim())
-    return _marked(x, _masked(function, x, mask, over, dim, dtype, log), sealed=not log)
+    return _marked(x, _masked(function, x, mask, over, dim, dtype, log), zeroed=not log)
 
 
 def softmax_axes(dim: Any, rank: int) -> list[int]:

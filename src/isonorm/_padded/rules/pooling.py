@@ -9,7 +9,7 @@ from ..context import for_graph, under_exact
 from ..errors import Refusal
 from ..padding import has_batch, is_ordinary
 from ..registry import Function, name_of, rule
-from ..tensor import dims_of, filled, padding_of, sealed, wrap
+from ..tensor import dims_of, filled, padding_of, wrap, zero_padding
 from .common import (
     each,
     lowest,
@@ -86,7 +86,7 @@ def average_pool(
         require_longer(length, length >= windows[d].size, "one window")  # whatever its border
     override = [] if divisor_override is None else [divisor_override]
     settings = kernel_size, stride, padding, ceil_mode, count_include_pad, *override
-    result = function(sealed(input), *settings)
+    result = function(zero_padding(input), *settings)
     if not override and (any(window.ceil_mode for window in windows) or not count_include_pad):
         # A window that a sample's end cuts short has a smaller divisor than it had here.
         for d, length in lengths.items():
@@ -126,7 +126,7 @@ def adaptive_pool(
     elif pooled:
         shape = [*input.shape[:-k], *[n or m for n, m in zip(sizes, input.shape[-k:], strict=True)]]
         return wrap(sample_by_sample(input, lambda x: function(x, output_size), shape), kept)
-    return wrap(function(sealed(input), output_size), kept)
+    return wrap(function(zero_padding(input), output_size), kept)
 
 
 @rule(in_1_to_3d("lp_pool{}d"))
@@ -143,5 +143,5 @@ def power_pool(
     k = spatial_rank(function)
     windows = windows_of(k, kernel_size, stride or kernel_size)
     lengths = {d: windows[d].number(n) for d, n in spatial_lengths(input, k).items()}
-    result = function(sealed(input), norm_type, kernel_size, stride)
+    result = function(zero_padding(input), norm_type, kernel_size, stride)
     return resized(dims_of(input), result, lengths)

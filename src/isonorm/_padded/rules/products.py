@@ -13,14 +13,14 @@ from ..registry import Function, name_of, rule
 from ..tensor import (
     dims_of,
     filled,
-    guarded,
     like,
     padding_of,
     records_grad,
     require_plain,
-    sealed,
     wrap,
     wrap_view,
+    zero_padding,
+    zero_padding_for_grad,
 )
 from .common import aligned, broadcast
 from .elementwise import elementwise
@@ -31,7 +31,7 @@ from .metadata import cast
 def linear(function: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     require_plain(weight, bias)
     padding_of(input).require_ordinary(-1)
-    result = function(guarded(input, weight, bias), weight, bias)
+    result = function(zero_padding_for_grad(input, weight, bias), weight, bias)
     return like(input, result) if weight.dim() == 2 else wrap(result, dims_of(input)[:-1])
 
 
@@ -53,7 +53,7 @@ def prelu(function: Function, input: Tensor, weight: Tensor) -> Tensor:
     require_plain(weight)
     if weight.numel() > 1:
         padding_of(input).require_ordinary(1)
-    return like(input, function(guarded(input, weight), weight))
+    return like(input, function(zero_padding_for_grad(input, weight), weight))
 
 
 @rule(F.embedding)
@@ -164,19 +164,19 @@ def _labels(term: str, hidden: int) -> list[Any]:
 def _contracted(
     operands: Sequence[tuple[Tensor, list[Any]]], output: list[Any], *weights: Tensor | None
 ) -> tuple[list[Tensor], list[Dim]]:
-    """The operands of a sum of products, sealed where it matters, and the result's dimensions."""
+    """The operands of a sum of products, zeroed where it matters, and the result's dimensions."""
     held = aligned(operands)
     summed = any(is_padded(dim) for label, dim in held.items() if label not in output)
     tensors = [x for x, _ in operands]
     if summed or records_grad(*tensors, *weights):
-        tensors = sealed_operands(operands, held)
+        tensors = zeroed_operands(operands, held)
     return tensors, [held[label] for label in output]
 
 
-def sealed_operands(
+def zeroed_operands(
     operands: Sequence[tuple[Tensor, list[Any]]], held: dict[Any, Dim]
 ) -> list[Tensor]:
-    return [sealed(_lined_up(x, labels, held)) for x, labels in operands]
+    return [zero_padding(_lined_up(x, labels, held)) for x, labels in operands]
 
 
 def _lined_up(x: Tensor, labels: list[Any], held: dict[Any, Dim]) -> Tensor:

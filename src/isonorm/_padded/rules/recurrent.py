@@ -17,9 +17,9 @@ from ..tensor import (
     padding_of,
     plain,
     require_plain,
-    sealed,
     wrap,
     wrap_view,
+    zero_padding,
 )
 
 # The operator, the order in which it wants torch's gates, and its attributes.
@@ -43,11 +43,11 @@ def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *setting
     initial = [hx] if single else list(hx)
     state_dims = [(), dims[rows], ()]
     if is_padded(dims[rows]):
-        initial = [sealed(wrap_view(h, state_dims)) for h in initial]
+        initial = [zero_padding(wrap_view(h, state_dims)) for h in initial]
 
     if table is None:  # as across the frequency bands of each frame
         output, *states = function(
-            sealed(input), initial[0] if single else initial, weights, *settings
+            zero_padding(input), initial[0] if single else initial, weights, *settings
         )
         return like(input, output), *[wrap(h, state_dims) for h in states]
 
@@ -62,7 +62,7 @@ def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *setting
         )
     # torch cannot pack an empty row, so it gets one step of zeros, whose result is dropped.
     packed = pack_padded_sequence(
-        sealed(input), lengths.clamp(min=1), batch_first, enforce_sorted=False
+        zero_padding(input), lengths.clamp(min=1), batch_first, enforce_sorted=False
     )
     ordered = [h.index_select(1, packed.sorted_indices) for h in initial]
     data, *states = function(
@@ -84,7 +84,7 @@ def _unpacked(
 ) -> tuple[Tensor, list[Tensor]]:
     """Run the layers one at a time on the padded batch: no graph can hold a packed sequence."""
     has_biases, layers, dropout, train, bidirectional = options
-    x = plain(sealed(input)).transpose(0, time)
+    x = plain(zero_padding(input)).transpose(0, time)
     valid = mask_of(input).transpose(0, time).expand(x.shape[0], x.shape[1], 1)
     lengths = valid.sum(0, keepdim=True)
     steps = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)

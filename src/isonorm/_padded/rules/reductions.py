@@ -12,7 +12,7 @@ from ..errors import Refusal, require_lengths
 from ..fill import fill
 from ..padding import Dim, counts_along, has_batch, is_padded, is_scattered
 from ..registry import Function, name_of, rule
-from ..tensor import dims_of, filled, guarded, mask_of, padding_of, sealed, wrap
+from ..tensor import dims_of, filled, mask_of, padding_of, wrap, zero_padding, zero_padding_for_grad
 from .common import axes, each, highest, lowest, sample_by_sample, with_size
 from .elementwise import elementwise
 
@@ -35,8 +35,8 @@ class Reduction:
 
     def source(self, neutral: Any) -> Tensor:
         if not self.padded:
-            return guarded(self.x)
-        return sealed(self.x) if neutral == 0 else filled(self.x, neutral)
+            return zero_padding_for_grad(self.x)
+        return zero_padding(self.x) if neutral == 0 else filled(self.x, neutral)
 
     def count(self, keepdim: bool) -> Tensor:
         """The number of valid values behind each result."""
@@ -94,7 +94,7 @@ def mean(
     dtype = dtype or input.dtype
     if not reduction.padded or not (dtype.is_floating_point or dtype.is_complex):  # torch's error
         return reduction.marked(function(input, reduction.over, keepdim, dtype=dtype))
-    sums = sealed(input).sum(reduction.over, keepdim, dtype=_wide(dtype))
+    sums = zero_padding(input).sum(reduction.over, keepdim, dtype=_wide(dtype))
     return reduction.marked((sums / reduction.count(keepdim).clamp(min=1)).to(dtype))
 
 
@@ -182,7 +182,7 @@ def spread(
         return reduction.marked(
             function(source, reduction.over, correction=correction, keepdim=keepdim)
         )
-    x, over = sealed(input).to(_wide(input.dtype)), reduction.over
+    x, over = zero_padding(input).to(_wide(input.dtype)), reduction.over
     centre = x.sum(over, True) / reduction.count(True).clamp(min=1)
     deviations = fill(x - centre, mask_of(input), 0)
     count = reduction.count(keepdim)

@@ -13,7 +13,7 @@ from .. import callers
 from ..errors import FROM_SHAPE, Refusal, require_lengths
 from ..padding import Dim, Factor, coalesced, is_padded, joined, require_unit
 from ..registry import Function, rule
-from ..tensor import PaddedTensor, dims_of, is_sealed, like, padding_of, wrap
+from ..tensor import PaddedTensor, dims_of, has_zero_padding, like, padding_of, wrap
 from .common import listed
 
 
@@ -27,7 +27,7 @@ def reshape(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Ten
     sizes = listed(args, kwargs)
     inferred = [d for d, size in enumerate(sizes) if size == -1]
     dims = regrouped(dims_of(input), input.shape, result.shape, inferred)
-    return wrap(result, dims, is_sealed(input))
+    return wrap(result, dims, has_zero_padding(input))
 
 
 @rule("view_as reshape_as")
@@ -66,7 +66,7 @@ def _partly(x: Tensor, result: Tensor, start: int, stop: int, inferred: list[int
     dims = dims_of(x)
     new = result.shape[start : stop + result.dim() - x.dim()]
     middle = regrouped(dims[start:stop], x.shape[start:stop], new, inferred)
-    return wrap(result, dims[:start] + middle + dims[stop:], is_sealed(x))
+    return wrap(result, dims[:start] + middle + dims[stop:], has_zero_padding(x))
 
 
 def regrouped(

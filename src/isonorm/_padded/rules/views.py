@@ -12,14 +12,23 @@ from ..context import under_exact
 from ..errors import Refusal
 from ..padding import Dim, Factor, counts_along, is_ordinary, require_unit
 from ..registry import Function, name_of, rule
-from ..tensor import PaddedTensor, dims_of, is_sealed, like, mark, padding_of, require_plain, wrap
+from ..tensor import (
+    PaddedTensor,
+    dims_of,
+    has_zero_padding,
+    like,
+    mark,
+    padding_of,
+    require_plain,
+    wrap,
+)
 from .common import axes, broadcast, listed
 from .metadata import getters
 
 
 def _permuted(x: Tensor, result: Tensor, order: Sequence[int]) -> Tensor:
     dims = dims_of(x)
-    return wrap(result, [dims[d] for d in order], is_sealed(x))
+    return wrap(result, [dims[d] for d in order], has_zero_padding(x))
 
 
 @rule("permute")
@@ -61,7 +70,7 @@ def movedim(function: Function, input: Tensor, source: Any, destination: Any) ->
 def unsqueeze(function: Function, input: Tensor, dim: int) -> Tensor:
     dims = dims_of(input)
     dims.insert(axis(dim, input.dim() + 1), ())
-    return wrap(input.unsqueeze(dim), dims, is_sealed(input))
+    return wrap(input.unsqueeze(dim), dims, has_zero_padding(input))
 
 
 @rule(torch.atleast_1d, torch.atleast_2d, torch.atleast_3d)
@@ -95,7 +104,7 @@ def squeeze(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Ten
             ):
                 raise Refusal("it drops a dimension that has size 1 in a sample alone")
             dims.append(dim)
-    return wrap(function(input, *args, **kwargs), dims, is_sealed(input))
+    return wrap(function(input, *args, **kwargs), dims, has_zero_padding(input))
 
 
 @rule(Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_)
@@ -110,14 +119,14 @@ def in_place(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Te
     if not isinstance(view, PaddedTensor):
         raise Refusal("it drops the last padded dimension in place", "Use squeeze.")
     function(input, *args, **kwargs)
-    return mark(input, view._padding, sealed=False)
+    return mark(input, view._padding, zeroed=False)
 
 
 @rule("expand broadcast_to")
 def expand(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = function(input, *args, **kwargs)
     constant = result.new_empty(()).expand(result.shape)
-    return wrap(result, broadcast([input, constant]), is_sealed(input))
+    return wrap(result, broadcast([input, constant]), has_zero_padding(input))
 
 
 @rule("expand_as")
@@ -132,7 +141,7 @@ def repeat(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tens
     dims: list[Dim] = [()] * new
     for dim, before, after in zip(dims_of(input), input.shape, result.shape[new:], strict=True):
         dims.append(dim if before == after else _times((Factor(after // before),), dim, ()))
-    return wrap(result, dims, is_sealed(input))
+    return wrap(result, dims, has_zero_padding(input))
 
 
 @rule("repeat_interleave")
@@ -147,7 +156,7 @@ def repeat_interleave(
     result, dims = function(input, repeats, dim, **kwargs), dims_of(input)
     if result.shape != input.shape:
         dims[dim] = _times((), dims[dim], (Factor(repeats),))
-    return wrap(result, dims, is_sealed(input))
+    return wrap(result, dims, has_zero_padding(input))
 
 
 def _times(outer: Dim, dim: Dim, inner: Dim) -> Dim:

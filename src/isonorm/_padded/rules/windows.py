@@ -11,7 +11,7 @@ from isonorm._core.layouts import axis
 from ..errors import require_lengths
 from ..padding import Factor, is_ordinary
 from ..registry import Function, name_of, rule
-from ..tensor import dims_of, padding_of, require_plain, sealed, wrap
+from ..tensor import dims_of, padding_of, require_plain, wrap, zero_padding
 from .common import repeated, require_longer, resized
 
 
@@ -86,7 +86,7 @@ def convolution(
         if windows[d].size == 1 and windows[d].stride == 1 and windows[d].padding == 0
     ]
     lengths = _convolved_lengths(input, k, weight, bias, pointwise)
-    result = function(sealed(input), weight, bias, stride, padding, dilation, groups)
+    result = function(zero_padding(input), weight, bias, stride, padding, dilation, groups)
     if all(windows[d].stride == 1 and result.shape[d] == input.shape[d] for d in lengths):
         return wrap(result, padding_of(input))
     return resized(dims_of(input), result, {d: windows[d].number(n) for d, n in lengths.items()})
@@ -107,7 +107,7 @@ def transposed_convolution(
     k = spatial_rank(function)
     lengths = _convolved_lengths(input, k, weight, bias)
     result = function(
-        sealed(input), weight, bias, stride, padding, output_padding, groups, dilation
+        zero_padding(input), weight, bias, stride, padding, output_padding, groups, dilation
     )
     for d, old in lengths.items():  # each missing input takes one stride off the output
         new = result.shape[d] - (input.shape[d] - old) * repeated(stride, k)[d]
@@ -142,7 +142,7 @@ def patches(
         span = window.dilation * (window.size - 1) + 1
         size = (input.shape[d] + 2 * window.padding - span) // window.stride + 1
         grid.append(Factor(size, window.number(lengths[d]) if d in lengths else None))
-    result = function(sealed(input), kernel_size, dilation, padding, stride)
+    result = function(zero_padding(input), kernel_size, dilation, padding, stride)
     return wrap(result, [*dims_of(input)[:-3], (), tuple(grid) if lengths else ()])
 
 

@@ -120,7 +120,7 @@ class Packer:
                 values = y.contents
                 del self.live[id(y)], y.outline, y.packer
                 torch_internals.become(y, made[values], PaddedTensor)
-                mark(y, values.layout.padding, sealed=True)
+                mark(y, values.layout.padding, zeroed=True)
                 if values.is_used:
                     y._bypass, self.has_bypassed = _bypass(y, values), True
 
