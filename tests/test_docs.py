@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import isonorm
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("examples/*/*.md")]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
@@ -76,6 +78,12 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs" / "api" / "isonorm.md").read_text(encoding="utf-8")
+    names = re.findall(r"^\.\. auto\w+:: (\w+)", text, re.MULTILINE)
+    assert {*names, "compat", "distributed", "functional"} == set(isonorm.__all__)
 
 
 def test_the_make_targets_that_the_docs_name_exist():

@@ -47,8 +47,9 @@ def check(
         model: Any module. Every output of every submodule is compared, and kept until then.
         samples: At least two tensors, of different sizes.
         dim: The variable dimension of a sample, or a tuple of them, as in `pad`.
-        run: `run(model, batch)` calls the model, by default as `model(batch)`. To audit your own
-            masking, pass it `batch.filled()` with `batch.mask` or `batch.lengths`.
+        run: `run(model, batch)` calls the model, by default as `model(batch)` on a
+            `PaddedTensor`. To test a plain padded batch, pass the model `batch.filled()`, with
+            `batch.mask` or `batch.lengths` if it does its own masking.
         rtol: The largest error that counts as rounding, relative to an output's largest value. By
             the narrowest dtype: 1e-6 for float64, 5e-4 for float32, 2e-2 and 1e-1 for float16
             and bfloat16.
