@@ -1,6 +1,7 @@
 """Torch's own samples of every operation, under `exact`: each sample's own result, or an error."""
 
 import functools
+import gc
 import warnings
 
 import pytest
@@ -146,6 +147,7 @@ def test_every_operation_gives_each_sample_its_own_result_or_raises(part):
             for call in calls_of(op):
                 for i, (function, samples, dim) in enumerate(batches_of(*call)):
                     found = outcome(function, samples, dim)
+                    gc.collect(0)  # an error's traceback holds the batch, which may be large
                     if found in counts:
                         counts[found] += 1
                     else:
