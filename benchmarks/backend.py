@@ -7,9 +7,8 @@ from collections.abc import Callable
 import torch
 import transformers
 from torch import nn
-from torch.profiler import profile
 
-from .harness import OURS, header, medians, row
+from .harness import OURS, header, medians, peak_bytes, row
 from .models import DiffusionUNet, MobileNetV2, ResNet
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
@@ -48,15 +47,6 @@ def trainer(model: nn.Module, inputs: list[torch.Tensor]) -> Callable[[], None]:
     return step
 
 
-def peak_megabytes(step: Callable[[], None]) -> float:
-    """What a step allocates at its peak, beyond the weights and the optimizer's state."""
-    with profile(profile_memory=True) as recorded:
-        step()
-    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [e.nbytes() for e in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item() / 1e6
-
-
 def measure(name: str) -> str:
     """All contestants take turns, and each side counts in its better layout."""
     make, draw = MODELS[name]
@@ -67,9 +57,7 @@ def measure(name: str) -> str:
         theirs = copy.deepcopy(stock).to(memory_format=LAYOUTS[layout])
         ours = torch.compile(copy.deepcopy(theirs), backend=OURS, dynamic=False)
         steps |= {(OURS, layout): trainer(ours, given), ("torch", layout): trainer(theirs, given)}
-    steps[OURS] = steps.pop((OURS, "contiguous"))  # the harness counts rounds by this name
     times = medians(steps, seconds=1.0, rounds=ROUNDS)
-    steps[OURS, "contiguous"], times[OURS, "contiguous"] = steps.pop(OURS), times.pop(OURS)
     best = [
         min((key for key in times if key[0] == side), key=times.get) for side in (OURS, "torch")
     ]
@@ -77,7 +65,7 @@ def measure(name: str) -> str:
         f"{name} {'×'.join(map(str, inputs[0].shape))}",
         *(f"{times[key] * 1e3:.0f} ({key[1]})" for key in best),
         f"{times[best[1]] / times[best[0]]:.2f}×",
-        *(f"{peak_megabytes(steps[key]):.0f}" for key in best),
+        *(f"{peak_bytes(steps[key]) / 1e6:.0f}" for key in best),
     )
 
 

@@ -1,8 +1,9 @@
 """Time contestants in turn, so that all see the same machine, and print medians as ratios."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,11 +33,11 @@ def compiled(function: Callable) -> Callable:
 
 
 def medians(
-    contestants: dict[str, Callable[[], object]],
+    contestants: dict[Hashable, Callable[[], object]],
     seconds: float,
     rounds: int = 5,
     pause: float = 0.0,
-) -> dict[str, float]:
+) -> dict[Hashable, float]:
     """Each contestant's median time, over at least `rounds` rounds and `seconds`.
 
     A turn of a short call is about a millisecond of calls, made twice and timed the second time:
@@ -52,7 +53,7 @@ def medians(
         for name, run in contestants.items()
     }
     deadline = time.perf_counter() + seconds
-    while len(times[OURS]) < rounds or time.perf_counter() < deadline:
+    while min(map(len, times.values())) < rounds or time.perf_counter() < deadline:
         for name, run in contestants.items():
             if pause:
                 time.sleep(pause)
@@ -67,6 +68,15 @@ def _timed(run: Callable[[], object], calls: int) -> float:
     for _ in range(calls):
         run()
     return (time.perf_counter() - start) / calls
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that torch's allocator holds at once during a call, beyond what it held before."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def report(

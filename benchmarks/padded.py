@@ -11,7 +11,7 @@ import transformers
 
 import isonorm
 
-from .harness import OURS, Case
+from .harness import OURS, Case, peak_bytes
 from .models import Conformer, ResNet
 
 ROUNDS = 3  # a step of the larger models takes seconds
@@ -95,15 +95,6 @@ def contestants(workload: Workload, samples: list[torch.Tensor], training: bool)
         "loop": functools.partial(step, stock, [sample[None] for sample in samples]),
         "sorted": functools.partial(step, stock, [padded(group).filled() for group in groups]),
     }
-
-
-def peak_bytes(step: Callable[[], object]) -> int:
-    """The most that a step holds at once, with its gradients and without the parameters."""
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def memory() -> Iterator[str]:

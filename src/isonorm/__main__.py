@@ -52,7 +52,7 @@ def _report() -> int:
         own = "cpu" if device.type == "cpu" else "triton"
         obstacle = obstacle_for(own, device, torch.float32)
         if obstacle is None:
-            backend, reason = own, f"the {own} kernels serve {name}"
+            backend, reason = own, f"its kernels can be compiled for {name}"
         elif own == "triton":
             backend, reason = "fallback", f"plain torch serves {name}, because {obstacle}"
         else:
