@@ -35,14 +35,18 @@ class Everything(nn.Module):
 
 @on_ranks(2)
 @pytest.mark.parametrize(
-    ("compiler", "explicit"),
-    [pytest.param("inductor", False, marks=pytest.mark.slow), ("aot_eager", True)],
+    ("compiler", "explicit", "dynamic"),
+    [
+        pytest.param("inductor", False, False, marks=pytest.mark.slow),
+        pytest.param("aot_eager", True, True, marks=pytest.mark.slow),
+        ("aot_eager", True, False),
+    ],
 )
-def test_one_graph_gives_the_eager_result(rank, size, compiler, explicit):
+def test_one_graph_gives_the_eager_result(rank, size, compiler, explicit, dynamic):
     torch.compiler.reset()
     group = dist.new_group([0, 1]) if explicit else None
     eager, model = (Everything(4 * rank, group) for _ in range(2))
-    compiled = torch.compile(model, fullgraph=True, backend=compiler, dynamic=explicit)
+    compiled = torch.compile(model, fullgraph=True, backend=compiler, dynamic=dynamic)
     x, target = torch.randn(2, 3, 4, 9)[rank, ..., : 6 + rank], torch.tensor([1, 6, -100])
     lengths = torch.tensor([5, 2, 6])
     with isonorm.use_backend("cpu"):

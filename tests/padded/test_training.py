@@ -264,7 +264,8 @@ def compiler():
     [
         pytest.param("conformer", "aot_eager", marks=pytest.mark.slow),
         pytest.param("ecapa", "aot_eager", marks=[traces_pad, pytest.mark.slow]),
-        ("small", "inductor"),
+        pytest.param("small", "inductor", marks=pytest.mark.slow),
+        ("small", "aot_eager"),
     ],
 )
 def test_compile_as_one_graph_for_any_lengths(name, target):
