@@ -120,6 +120,16 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Passenger(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, passenger):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.sum() * torch.ones(3, 4, 9, dtype=grad.dtype)
+
+
 def hooked(x, early):
     y = x if early else x.sin()
     x.register_hook(torch.neg)
@@ -154,6 +164,7 @@ UNSEEN = {
     "a tensor by keyword": lambda x: x.float().type_as(other=x),
     "float8": lambda x: (x > 0).to(torch.float8_e4m3fn).flip(1).double() + x,
     "a function": lambda x: Reversed.apply(x).sin(),
+    "a function's unread input": lambda x: x * Passenger.apply(torch.ones(1), x),
     "a checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "a reentrant checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=True).exp(),
     "an early hook": lambda x: hooked(x, early=True),

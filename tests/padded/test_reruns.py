@@ -1,6 +1,7 @@
 """What `exact` leaves as it was: state around a rerun, hooks, copies, and training's machinery."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -363,10 +364,31 @@ class Total(torch.autograd.Function):
         return grad.expand(ctx.shape) * 2
 
 
+class Untouched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.sum((0, 2))[:, None] / grad.shape[-1]
+
+
+class Decorated(Mean):
+    forward = staticmethod(torch.amp.custom_fwd(Mean.forward, device_type="cpu"))
+
+
+class Partial(Reverse):
+    forward = staticmethod(functools.partial(lambda x: x.round()))
+
+
 @pytest.mark.parametrize(
     "function",
     [
         Mean.apply,
+        Untouched.apply,
+        Decorated.apply,
+        lambda x, w: Partial.apply(x * w),
         lambda x, w: Mean.apply(x.mean(-1, True), w),
         lambda x, w: Reverse.apply(x * w),
         lambda x, w: x * Reverse.apply(x[0] * w),

@@ -421,6 +421,11 @@ def inside_function_forward() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def function_of(ctx: Any) -> type:
+    """The `autograd.Function` to which a context belongs."""
+    return ctx._forward_cls
+
+
 def open_checkpoint() -> Any:
     """The record of the innermost non-reentrant checkpoint that is running its function, if any."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)

@@ -20,13 +20,17 @@ from ..bypass import bypass_of
 from ..context import switched
 from ..padding import Padding
 from ..tensor import PaddedTensor, wrap_view
-from .calls import Call, running_functions
+from .calls import Call
+from .functions import running_functions
 from .packing.tensor import NeedsPadding
 from .per_sample import PerSample, batched, parts_of
 from .run import Run
 from .sizes import refuse
 
-_PASS_GRADIENTS = ("torch.nn.", "torch.utils.checkpoint", "torch.distributed.fsdp")
+_PASS_GRADIENTS = (
+    *("torch.nn.", "torch.utils.hooks", "torch.utils.checkpoint"),
+    "torch.distributed.fsdp",
+)
 
 
 def follow(run: Run, call: Call) -> None:
@@ -35,30 +39,28 @@ def follow(run: Run, call: Call) -> None:
         if checkpoint is not None and checkpoint not in run.checkpoints:
             run.checkpoints.add(checkpoint)
             torch_internals.wrap_recomputation(checkpoint, functools.partial(_resumed, run))
-        return
-    returns_input = call.function is Tensor.view_as and call.args[0] is call.args[-1]
-    if returns_input or torch_internals.inside_function_forward():
+    elif torch_internals.inside_function_forward():
         apart = [part for x in call.tracked if type(x) is PerSample for part in x.parts]
         if any(part.grad_fn is not None for part in apart):
             refuse("an autograd.Function takes a value that has no batch dimension")
-        _follow_functions(run)
+        _follow_functions(run, call)
 
 
-def _follow_functions(run: Run) -> None:
-    for frame, inner in running_functions(run.frame):
-        kind, inputs = frame.f_locals["cls"], frame.f_locals["args"]
-        given = list(inner.f_locals.values())
-        given += [x[0] for x in given if type(x) is tuple and x]  # under a decorator
-        ctx: Any = next((x for x in given if issubclass(type(x), BackwardCFunction)), None)
+def _follow_functions(run: Run, call: Call) -> None:
+    for home, name, ctx, inputs in running_functions(run.frame):
         if ctx is None:
+            returned = call.args[:1] if call.function is Tensor.view_as else ()
             with torch_internals.overrides_ignored():
-                needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-            if needs_grad and not kind.__module__.startswith(_PASS_GRADIENTS):
-                refuse(f"the backward of {kind.__name__} cannot be followed")
-        elif kind.__module__.startswith("torch.distributed.tensor"):
+                needs_grad = any(
+                    isinstance(x, Tensor) and x.requires_grad for x in inputs or returned
+                )
+            needs_grad |= inputs is None and run.has_grad
+            if needs_grad and not home.startswith(_PASS_GRADIENTS):
+                refuse(f"the backward of {name} cannot be followed")
+        elif home.startswith("torch.distributed.tensor"):
             refuse("it makes a DTensor, which would drop the lengths")
         elif "apply" not in vars(ctx):
-            paddings = [x._padding if type(x) is PaddedTensor else None for x in inputs]
+            paddings = [x._padding if type(x) is PaddedTensor else None for x in inputs or ()]
             ctx.apply = _resumed(run, functools.partial(_backward, weakref.ref(ctx), paddings))
 
 

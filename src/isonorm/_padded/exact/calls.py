@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +20,6 @@ _IN_PLACE_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshif
 _WRITERS = {"__setitem__", *[f"__i{name}__" for name in _IN_PLACE_OPERATORS.split()]}
 _KEEP_VALUES = ("requires_grad_", "share_memory_")
 _NATIVE_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training")
-_APPLY = torch.autograd.Function.apply.__code__
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
@@ -119,15 +116,6 @@ class Call:
 def passes_through(error: BaseException) -> bool:
     """Whether an error is no reason to try another way."""
     return isinstance(error, torch.OutOfMemoryError) or torch_internals.stops_recomputation(error)
-
-
-def running_functions(outermost: int = 0) -> Iterator[tuple[FrameType, FrameType]]:
-    """The frame of each `autograd.Function.apply` on the stack, and the one that it has called."""
-    inner: FrameType = sys._getframe()
-    while (frame := inner.f_back) is not None and id(frame) != outermost:
-        if frame.f_code is _APPLY:
-            yield frame, inner
-        inner = frame
 
 
 def names(text: str) -> frozenset[str]:

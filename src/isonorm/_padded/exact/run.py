@@ -43,6 +43,7 @@ class Run:
         self.random = random
         self.frame = frame  # the id of the Python frame that began the run
         self.is_transformed = torch_internals.func_transform_active()
+        self.has_grad = torch.is_grad_enabled()
         self.is_open = True
         self.aliases = Aliases()
         self.packer = Packer(self.counts_of, self.aliases, may_pack)

@@ -41,8 +41,7 @@ def compute(run: Run, call: Call) -> tuple[Any, Call]:
     key, packed = key_of(call.function), []
     rule = None if key in TRACKED_RULES else RULES.get(key)
     if run.packer.live:
-        if not may_pack(run) or call.function is Tensor.view_as:  # as a Function returns its input
-            run.packer.require_seen()
+        run.packer.require_seen()
         if call.effects.name in _UNREAD:
             call = _with_stand_in(call, _UNREAD[call.effects.name])
         packed = [x for x in call.values if type(x) is PackedTensor]

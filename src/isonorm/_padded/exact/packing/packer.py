@@ -15,7 +15,7 @@ from ...errors import Refusal
 from ...padding import Dim, Padding
 from ...tensor import PaddedTensor, mark, wrap
 from ..aliases import Aliases
-from ..calls import running_functions
+from ..functions import running_functions
 from .layout import Layout, Positions, padded_factors, result_strides
 from .tensor import NeedsPadding, PackedTensor, Values, attach, join, packed_tensor, values_of
 
@@ -76,13 +76,13 @@ class Packer:
         """torch hands the inputs of a checkpoint or an `autograd.Function` on without asking."""
         if torch_internals.open_checkpoint() is not None:
             raise NeedsPadding("it runs a checkpoint")
-        for frame, _ in running_functions():
-            if PackedTensor in map(type, frame.f_locals["args"]):
-                raise NeedsPadding(f"it calls {frame.f_locals['cls'].__name__}.apply")
+        if torch_internals.inside_function_forward():
+            for function in running_functions():
+                if function.inputs is None or PackedTensor in map(type, function.inputs):
+                    raise NeedsPadding(f"it calls {function.name}")
 
     def unpack(self, x: PackedTensor) -> None:
-        if torch_internals.inside_function_forward() or torch_internals.open_checkpoint():
-            self.require_seen()
+        self.require_seen()
         self._unpack(x)
 
     def unpack_all(self) -> None:
