@@ -41,7 +41,8 @@ def main() -> int:
 def _report() -> int:
     _show("isonorm", isonorm.__version__)
     _show("python", f"{platform.python_version()} on {platform.platform()}")
-    for package in "torch", "numba", "llvmlite", "triton":
+    _show("torch", torch.__version__)  # which names the build, as the metadata may not
+    for package in "numba", "llvmlite", "triton":
         _show(package, _version_of(package))
     extensions = " ".join(filter(host.has, _EXTENSIONS)) or "no known vector extensions"
     _show("processor", f"{host.NAME} ({extensions}), {torch.get_num_threads()} threads")
