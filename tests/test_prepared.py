@@ -110,6 +110,10 @@ def test_lengths_may_be_overwritten_before_backward(samples):
 
 
 class Doubled(isonorm.LayerNorm):
+    def reset_parameters(self):
+        for parameter in self.parameters():  # `self.weight` is only a copy
+            nn.init.normal_(parameter)
+
     def __getattr__(self, name):
         found = super().__getattr__(name)
         return found * 2 if name == "weight" else found
