@@ -80,13 +80,14 @@ def arguments_of(x, layer):
         if type(value) is int and value > 1 << 32:
             return known.index(value) if value in known else "scratch"
         return value
-    return [[*call[:8], *map(plain, tree_flatten(call[-1])[0])] for call in calls]
+    return [[*call[:6], *map(plain, tree_flatten(call[9:])[0])] for call in calls]  # less the hooks
 
 with stub_gpu() as launches:
-    utils, calls, layer = triton.runtime.driver.active.utils, [], isonorm.LayerNorm(64)
-    real, utils.launch = utils.launch, lambda *call: (calls.append(call), real(*call))
+    launcher, calls, layer = triton.runtime.driver.active.launcher_cls, [], isonorm.LayerNorm(64)
+    real = launcher.__call__
+    launcher.__call__ = lambda self, *call: (calls.append(call), real(self, *call))
     first, second = (arguments_of(torch.randn(2, 64).requires_grad_(), layer) for _ in range(2))
-    assert not any(map(torch.is_tensor, tree_flatten([call[-1] for call in calls])[0]))
+    assert not any(map(torch.is_tensor, tree_flatten(calls)[0]))
     assert first == second, (first, second)
     print(launches.value)
 """
