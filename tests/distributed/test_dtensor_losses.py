@@ -86,10 +86,10 @@ def test_losses_of_dtensors(rank, size):
             loss = ours(mine, labels, **options)
         wanted = theirs(whole, target, **options)
         with expect_on_mesh(mesh, 0):
-            loss.backward(loss.detach())
+            (grad,) = torch.autograd.grad(loss, mine, loss.detach())
         wanted.backward(wanted.detach())
-        assert mine.grad.placements == placements(cuts)
-        assert_close((loss.full_tensor(), mine.grad.full_tensor()), (wanted, whole.grad), **EXACT)
+        assert grad.placements == placements(cuts)
+        assert_close((loss.full_tensor(), grad.full_tensor()), (wanted, whole.grad), **EXACT)
 
 
 @on_ranks(*LINE_AND_SQUARE)

@@ -22,6 +22,7 @@ from ..support.meshes import (
 )
 from ..support.norms import BY_NAME, NORMS
 from ..support.ranks import EXACT, leaf, on_ranks
+from ..support.versions import needs_torch
 
 SHAPE = (3, 6, 5)  # two ranks cut every dimension unevenly but the channels, and four leave none
 LINE_AND_SQUARE = 2, *(pytest.param(size, marks=pytest.mark.slow) for size in (3, 4))
@@ -128,6 +129,7 @@ def test_fused_steps_of_split_rows_on_the_kernels(rank, size, backend_name, name
         check_fused_steps(name, mesh_of(size), [dim])
 
 
+@needs_torch("2.13", "torch gathers an uneven gradient to store it")
 @on_ranks(*LINE_AND_SQUARE)
 def test_one_collective_each_way_for_each_mesh_dimension_that_cuts_the_statistic(rank, size):
     mesh = mesh_of(size)
@@ -165,6 +167,16 @@ def derivatives(call, *wholes):
     return y, plain, first, torch.autograd.grad(first[0].square().sum(), inputs[0])
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="this torch has them")
+@on_ranks(2)
+def test_an_older_torch_refuses_second_derivatives(rank, size):
+    x = leaf(spread(torch.randn(4, 6), mesh_of(size), [0]))
+    y = isonorm.functional.layer_norm(x, (6,))
+    with pytest.raises(ValueError, match=r"needs torch 2\.13"):
+        torch.autograd.grad(y, x, y.detach(), create_graph=True)
+
+
+@needs_torch("2.13", "to_local has no second derivative")
 @on_ranks(2)
 @pytest.mark.parametrize("backend_name", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
 def test_second_derivatives(rank, size, backend_name):

@@ -29,9 +29,11 @@ from isonorm.distributed import ShardedLinearHead, clip_grad_norm_, get_state, s
 
 from ..support.meshes import every_cut, mesh_of, placements, spread
 from ..support.ranks import EXACT, from_all, leaf, on_ranks, raises_alike, run_on_ranks
+from ..support.versions import needs_torch
 
 CLASSES = 11
 slow = pytest.mark.slow
+by_sequence = needs_torch("2.13", "nn.Linear refuses a DTensor that is cut along the sequence")
 
 
 class Model(nn.Module):
@@ -124,10 +126,10 @@ def resume(rank, size, plan, folder, wanted):
 @pytest.mark.parametrize(
     ("saved", "resumed"),
     [
-        (("beside", 2), ("parallel", 2)),
-        (("parallel", 2), ("inside", 2)),
-        pytest.param(("both", 4), ("beside", 2), marks=slow),
-        pytest.param(("inside", 4), ("parallel", 2), marks=slow),
+        pytest.param(("beside", 2), ("parallel", 2), marks=by_sequence),
+        pytest.param(("parallel", 2), ("inside", 2), marks=by_sequence),
+        pytest.param(("both", 4), ("beside", 2), marks=[slow, by_sequence]),
+        pytest.param(("inside", 4), ("parallel", 2), marks=[slow, by_sequence]),
         pytest.param(("beside", 2), ("inside", 4), marks=slow),
     ],
     ids=str,

@@ -16,6 +16,7 @@ from isonorm import distributed, functional
 
 from ..support.meshes import agrees, expect_on_mesh, mesh_of, spread, spread_like
 from ..support.ranks import leaf, on_ranks, raises_alike
+from ..support.versions import needs_torch
 
 
 class LlamaRMSNorm(nn.Module):
@@ -89,6 +90,7 @@ def test_pending_sums_and_pending_collectives_reach_the_kernels(rank, size):
         assert_close(functional.layer_norm(pending, (8,)), wanted)
 
 
+@needs_torch("2.13", "torch refuses such a reshape")
 @on_ranks(2)
 def test_a_shard_that_a_reshape_has_scattered(rank, size):
     mesh, mask = mesh_of(size), torch.arange(12) % 5 > 0

@@ -37,9 +37,9 @@ def test_code_that_uses_sizes_with_spare_padding_in_inference_mode(name):
     for lengths in (9, 4, 6), (5, 5), (7,):
         samples = clips(lengths)
         model, _ = exact_case((FOLLOWED | RERUN)[name], samples)
-        expected = [as_tuple(model(x[None].clone())) for x in samples]
         wider = F.pad(isonorm.pad(samples, 1).filled(torch.nan), (0, 3), value=torch.nan)
         with torch.inference_mode():
+            expected = [as_tuple(model(x[None].clone())) for x in samples]
             outputs = model(isonorm.as_padded(wider, lengths, dim=2))
         for i, output in enumerate(as_tuple(outputs)):
             parts = (

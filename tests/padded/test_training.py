@@ -14,6 +14,7 @@ import isonorm
 from isonorm import PaddedTensor, PaddingError
 
 from ..support.ranks import on_ranks
+from ..support.versions import needs_torch
 from . import models
 from .cases import CASES
 from .cases.parts import Parameters, draw
@@ -248,9 +249,8 @@ def test_copies_keep_the_lengths(duplicate):
     torch.testing.assert_close(twin.unpad(), batch.unpad())
 
 
-TORCH_2_11 = torch.__version__ < "2.12"
-traces_pad = pytest.mark.skipif(TORCH_2_11, reason="torch cannot trace F.pad of a subclass")
-takes_subclasses = pytest.mark.skipif(TORCH_2_11, reason="torch dispatches a compiled graph again")
+traces_pad = needs_torch("2.12", "torch cannot trace F.pad of a subclass")
+takes_subclasses = needs_torch("2.12", "torch dispatches a compiled graph again")
 
 
 @pytest.fixture

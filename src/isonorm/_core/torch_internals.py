@@ -8,6 +8,7 @@ import functools
 import inspect
 import operator
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -433,6 +434,13 @@ def open_checkpoint() -> Any:
         return None
     held = [cell.cell_contents for cell in hooks[0].__closure__ or ()]
     return next((value for value in held if hasattr(value, "recompute_fn")), None)
+
+
+def close_checkpoints(error: BaseException) -> None:
+    """Those that the error has left. torch 2.11 keeps them open for as long as their frames."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()
 
 
 def wrap_recomputation(checkpoint: Any, wrapper: Callable[[Any], Any]) -> None:

@@ -195,8 +195,9 @@ def _tried(run: Run, method: "Method", args: Any, kwargs: dict[str, Any]) -> Any
         if failure is None:
             run.failure = outer_failure
             return output
-    except Exception as error:
-        if passes_through(error):
+    except BaseException as error:
+        torch_internals.close_checkpoints(error)
+        if not isinstance(error, Exception) or passes_through(error):
             raise
         failure = error
 

@@ -1,5 +1,6 @@
 """`exact`, and the wrapper that it puts around the `forward` of each module."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -109,7 +110,10 @@ class Method:
         """The method itself. Trainers read its signature."""
         if self.own is not None:
             return self.own
-        return getattr(type(self.module), self.name).__get__(self.module)
+        function = getattr(type(self.module), self.name)
+        if torch.compiler.is_dynamo_compiling():  # which cannot bind a method in torch 2.11
+            return functools.partial(function, self.module)
+        return function.__get__(self.module)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__"):

@@ -20,6 +20,9 @@ from .writes import Writes
 # For each dimension of the input along which another tensor varies, that tensor's own dimension.
 Dims: TypeAlias = dict[int, int]
 
+# The backward of `to_local` returns a new leaf there, so terms would be missing without an error.
+_CUTS_SECOND_DERIVATIVES = torch.__version__ < "2.13"
+
 
 class Sharding:
     """How a DTensor is cut. `x` is that DTensor, with its pending sums reduced."""
@@ -42,6 +45,8 @@ class Sharding:
     def _local(self, x: Any, grad_placements: Any = None) -> Tensor:
         local = arrived(x.to_local(grad_placements=grad_placements))
         self.writes.watch(x, local)
+        if _CUTS_SECOND_DERIVATIVES and local.grad_fn and not torch.compiler.is_compiling():
+            local.register_hook(_refuse_second_derivative)
         return local
 
     def grid(self, dims: Collection[int]) -> Grid:
@@ -149,6 +154,14 @@ class Sharding:
     def without(self, dim: int) -> Dims:
         """For a tensor with a value for each row along `dim`."""
         return {d: d - (d > dim) for d in range(len(self.shape)) if d != dim}
+
+
+def _refuse_second_derivative(grad: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ArgumentError(
+            f"create_graph=True through a DTensor needs torch 2.13: got {torch.__version__}. "
+            "Upgrade torch, or call the synced norm on plain shards."
+        )
 
 
 def _chunk(start: int, size: int, count: int, index: int) -> tuple[int, int]:
