@@ -81,8 +81,8 @@ def test_the_first_snippet_runs(source, folder, dist):
     run("chmod", "-R", "a-w", folder / source, home)
     assert "[cache]" not in run_snippet(python, home, **user)
     home.chmod(0o777)
-    assert f"data saved to '{home}" in run_snippet(python, home, **user)
-    assert f"data loaded from '{home}" in run_snippet(python, home, **user)
+    assert f"data saved to {home}" in run_snippet(python, home, **user)
+    assert f"data loaded from {home}" in run_snippet(python, home, **user)
 
     run("chmod", "-R", "u+w", folder / source)
-    assert f"data saved to '{folder / source}" in run_snippet(python, home)
+    assert f"data saved to {folder / source}" in run_snippet(python, home)
