@@ -4,6 +4,7 @@ Each new environment takes a minute, so only `make test-install` runs this file.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -85,4 +86,5 @@ def test_the_first_snippet_runs(source, folder, dist):
     assert f"data loaded from {home}" in run_snippet(python, home, **user)
 
     run("chmod", "-R", "u+w", folder / source)
+    shutil.rmtree(home / ".cache")
     assert f"data saved to {folder / source}" in run_snippet(python, home)
