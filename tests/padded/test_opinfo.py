@@ -1,5 +1,6 @@
 """Torch's own samples of every operation, under `exact`: each sample's own result, or an error."""
 
+import contextlib
 import functools
 import gc
 import warnings
@@ -138,10 +139,20 @@ def sees_whole_batch(op):
     return "batch_norm" in op.name or "reduction" in names
 
 
+@contextlib.contextmanager
+def new_memory_as_nan():
+    """Some results are never written, such as the circular padding of a sample cropped away."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("part", range(8))
 def test_every_operation_gives_each_sample_its_own_result_or_raises(part):
     counts, faults = {"exact": 0, "refused": 0, "invalid": 0}, {}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), new_memory_as_nan():
         warnings.simplefilter("ignore")
         for op in [op for op in operations()[part::8] if not sees_whole_batch(op)]:
             for call in calls_of(op):
