@@ -71,6 +71,7 @@ def tiling_of(problem: Problem) -> Tiling:
     is_crowded = align == 1 or (fine and not is_contiguous) or disguised(geometry.lines) >= 2**31
     is_crowded |= sum(name in forms for name in ("residual", *OUTPUT_STEPS)) > 2
     is_wide = not is_contiguous and is_norm  # each thread has the statistics of several lines
+    is_padded_group = size > 1 and problem.is_padded and not fine  # or where several lines end
     per_thread = _AMONG_SEVERAL if spec.backward or not spec.stages & REDUCE else _ALONE
     per_thread //= 2 if is_crowded or (fine and is_norm) else 1
 
@@ -80,7 +81,8 @@ def tiling_of(problem: Problem) -> Tiling:
         and spec.stages & APPLY
         and not (of_batch or spec.frozen or geometry.packed)
     ):
-        fitted = _whole_tile(geometry, vector, per_thread, _MOST_THREADS // (2 if is_wide else 1))
+        threads = _MOST_THREADS // (2 if is_wide or is_padded_group else 1)
+        fitted = _whole_tile(geometry, vector, per_thread, threads)
     if fitted and spec.family == ROW and is_contiguous and not (is_crowded or fine):
         fitted, pieces, per_thread = _in_pieces(width, fitted, per_thread)
     if not fitted and is_norm:
@@ -119,6 +121,8 @@ def tiling_of(problem: Problem) -> Tiling:
         (*map(tl.constexpr, range(pieces)),),
     )
     warps = max(lines * block // (per_thread * WARP), 1)
+    is_wide |= is_padded_group and (whole or is_crowded)
+    is_wide |= whole and is_crowded and warps <= 8 and not spec.backward
     registers = 255 if is_wide or (pieces > 1 and spec.backward) else 168 if by_line else 128
     return Tiling(
         View(*fields), whole, outer * inner, blocks, tiles, steps, parts, warps, registers
