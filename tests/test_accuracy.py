@@ -126,15 +126,8 @@ LONG = {
 
 @pytest.mark.parametrize(
     ("name", "layout", "dtype"),
-    [
-        *[(name, "first", torch.float32) for name in ("batch", "layer", "softmax")],
-        *[
-            pytest.param(name, "first", torch.float32, marks=pytest.mark.slow)
-            for name in ("group", "rms", "log-softmax")
-        ],
-        ("batch", "last", torch.float32),
-        pytest.param("batch", "last", torch.float64, marks=pytest.mark.slow),
-    ],
+    [(name, "first", torch.float32) for name in LONG]
+    + [("batch", "last", torch.float32), ("batch", "last", torch.float64)],
     ids=str,
 )
 @pytest.mark.large

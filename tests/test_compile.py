@@ -141,7 +141,7 @@ def test_compile_under_a_default_device():
 FREE = {"x": {0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, "mask": {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}}
 
 
-@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("strict", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_export_gives_plain_ops(training, strict):
     eager = Everything().train(training)
@@ -155,7 +155,6 @@ def test_export_gives_plain_ops(training, strict):
         assert_close(buffer, eager.get_buffer(name))
 
 
-@pytest.mark.slow
 def test_onnx_runtime_with_a_dynamic_mask(monkeypatch):
     monkeypatch.setitem(os.environ, "ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime

@@ -40,7 +40,7 @@ def test_other_dtypes(backend, norm, dtype):
 
 @pytest.mark.large
 @each(CHANNEL_NORMS[1:] + SOFTMAXES)
-@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("count", [1, 3])
 def test_long_samples_among_short_ones(kernels, norm, count):
     with threads(count):
         check_packed(norm, [3, 9000, 0, 1, 4097, 2048, 2, 2047], 64, 100.0)

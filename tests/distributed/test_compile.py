@@ -36,9 +36,12 @@ class Everything(nn.Module):
 @on_ranks(2)
 @pytest.mark.parametrize(
     ("compiler", "explicit", "dynamic"),
-    [("inductor", False, False), ("aot_eager", True, True), ("aot_eager", True, False)],
+    [
+        pytest.param("inductor", False, False, marks=pytest.mark.slow),
+        pytest.param("aot_eager", True, True, marks=pytest.mark.slow),
+        ("aot_eager", True, False),
+    ],
 )
-@pytest.mark.slow
 def test_one_graph_gives_the_eager_result(rank, size, compiler, explicit, dynamic):
     torch.compiler.reset()
     group = dist.new_group([0, 1]) if explicit else None

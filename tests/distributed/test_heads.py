@@ -83,7 +83,7 @@ def test_more_tiles_than_tables_are_kept():
         assert_close(head(x, target), plain_loss(head, head.full_state_dict(), x, target), **EXACT)
 
 
-@on_ranks(1, 2, pytest.param(3, marks=pytest.mark.slow))
+@on_ranks(1, 2, 3)
 @each_kind
 def test_sampling(rank, size, kind):
     head = HEADS[kind](4, MANY, sample_rate=0.25, label_smoothing=0.1).double()
