@@ -1,7 +1,7 @@
 """Cut an input into tiles, by its shape and never by timing, so a call keeps its bits."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 
@@ -45,18 +45,112 @@ class Tiling(NamedTuple):
     registers: int
 
 
+class _Lines(NamedTuple):
+    """The lines as programs walk them, and the padding that they meet."""
+
+    outer: int
+    width: int
+    box: tuple[int, ...]  # the sizes that lengths apply to
+    positions: int
+    of_batch: bool
+    fine: bool
+    by_line: bool
+    vector: int  # the elements in the widest load
+    align: int
+
+
+class _Tile(NamedTuple):
+    lines: int
+    block: int
+    pieces: int
+    whole: bool
+    warps: int
+    registers: int
+
+
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
 def tiling_of(problem: Problem) -> Tiling:
     spec, geometry, mask, forms = problem
+    walk = _lines_of(problem)
+    lines, block, pieces, whole, warps, registers = _tile_for(problem, walk)
+    outer, width, inner, size = walk.outer, walk.width, geometry.inner, geometry.group_size
+    is_contiguous, grouped = not geometry.is_strided, whole and size > 1
+
+    span, tiles = size if grouped else lines, -(-width // block)
+    blocks = -(-outer // span) if is_contiguous else outer * -(-inner // span)
+    if geometry.sets > 1 and spec.family == ROW and is_contiguous:  # a block stays within one set
+        blocks = geometry.sets * -(-outer // geometry.sets // span)
+    steps = pieces
+    if not whole and spec.family != SOFTMAX and not (spec.family == ROW and spec.backward):
+        steps = _steps(tiles, size, blocks if walk.of_batch else None)
+    parts = -(-tiles // steps)
+
+    box_height, box_width = (1, 1, *walk.box)[-2:]
+    sizes = dict(
+        lines=outer * inner,
+        width=width,
+        inner=inner,
+        positions=walk.positions,
+        channels=geometry.channels or 1,
+        blocks=blocks,
+        chunks=blocks,
+        steps=steps,
+        parts=parts,
+        mask_period=mask.period,
+        mask_heads=mask.heads,
+        mask_tail=mask.tail,
+        mask_width=mask.width,
+        box_height=box_height,
+        box_width=box_width,
+        sets=geometry.sets,
+        period=geometry.period,
+        samples=geometry.outer,
+    )
+    constants = dict(
+        AXIS=int(is_contiguous),
+        LINES=lines,
+        BLOCK=block,
+        FULL=whole and width == block * pieces and is_contiguous and size == 1 and not walk.fine,
+        ALIGN=walk.align if is_contiguous else math.gcd(walk.vector, inner, span),
+        SIZE=size,
+        GROUPED=grouped,
+        PER_CHANNEL=geometry.channels is not None,
+        OF_BATCH=walk.of_batch,
+        POOLED=geometry.pooled,
+        FINE=walk.fine,
+        MASK_BY_LINE=walk.by_line,
+        BOX=len(walk.box),
+        TRACKS=bool(spec.stages & TRACK),
+        RULE=spec.rule,
+        LOG=spec.log,
+        GAPS=spec.gaps,
+        PER_SAMPLE=geometry.sets > 1,
+        PACKED=geometry.packed,
+        STEPPED=spec.activation is not None or any(name in forms for name in OUTPUT_STEPS),
+        ACTIVATION=spec.activation or "",
+        NEGATIVE_SLOPE=float(spec.negative_slope),
+    )
+    view = View(
+        **{name: disguised(value) for name, value in sizes.items()},
+        **{name: tl.constexpr(value) for name, value in constants.items()},
+        floor=floor_of(spec.eps, spec.rule),
+        PIECES=(*map(tl.constexpr, range(pieces)),),
+    )
+    return Tiling(view, whole, outer * inner, blocks, tiles, steps, parts, warps, registers)
+
+
+def _lines_of(problem: Problem) -> _Lines:
+    spec, geometry, mask, forms = problem
     shape, _, outer, width, inner, channels, size, pooled = geometry[:8]
-    is_contiguous, packed_tile = not geometry.is_strided, _packed_tile(geometry)
+    is_contiguous = not geometry.is_strided
     if geometry.packed:  # each slice is an outer index of its own
-        outer, width = most_slices(outer, width, packed_tile[1]), packed_tile[1]
+        _, rows = _packed_tile(geometry)
+        outer, width = most_slices(outer, width, rows), rows
     box = shape[2:] if "lengths" in forms else ()
-    positions, is_norm = math.prod(box) if box else width, spec.family != SOFTMAX
+    positions = math.prod(box) if box else width
     of_batch = spec.family == CHANNEL and spec.groups is None
     if pooled and channels:  # a line runs through all samples
         outer, width = channels, outer // channels * width
@@ -67,66 +161,44 @@ def tiling_of(problem: Problem) -> Tiling:
     align = math.gcd(vector, positions if is_contiguous else size if size > 1 else inner)
     if of_batch and len(shape) == 3 and is_contiguous and align < vector:
         align = 1  # or sequences of all lengths would compile four variants
-    # An address and a flag for each element take registers too, and so do line numbers of 64 bits.
-    is_crowded = align == 1 or (fine and not is_contiguous) or disguised(geometry.lines) >= 2**31
-    is_crowded |= sum(name in forms for name in ("residual", *OUTPUT_STEPS)) > 2
+    return _Lines(outer, width, box, positions, of_batch, fine, by_line, vector, align)
+
+
+def _tile_for(problem: Problem, walk: _Lines) -> _Tile:
+    """The largest that does not spill registers, which `tests/gpu/test_compilation.py` checks."""
+    spec, geometry, _, forms = problem
+    is_contiguous, is_norm, fine = not geometry.is_strided, spec.family != SOFTMAX, walk.fine
+    is_crowded = (  # more than its value is kept for each element
+        walk.align == 1  # an address
+        or (fine and not is_contiguous)  # a flag
+        or disguised(geometry.lines) >= 2**31  # a line number of 64 bits
+        or sum(name in forms for name in ("residual", *OUTPUT_STEPS)) > 2
+    )
     is_wide = not is_contiguous and is_norm  # each thread has the statistics of several lines
-    is_padded_group = size > 1 and problem.is_padded and not fine  # or where several lines end
-    per_thread = _AMONG_SEVERAL if spec.backward or not spec.stages & REDUCE else _ALONE
-    per_thread //= 2 if is_crowded or (fine and is_norm) else 1
+    is_padded_group = geometry.group_size > 1 and problem.is_padded and not fine  # or their ends
+    each = _AMONG_SEVERAL if spec.backward or not spec.stages & REDUCE else _ALONE
+    each //= 2 if is_crowded or (fine and is_norm) else 1
 
-    fitted, pieces = None, 1
-    if (
-        spec.stages & REDUCE
-        and spec.stages & APPLY
-        and not (of_batch or spec.frozen or geometry.packed)
-    ):
+    tile, pieces = None, 1
+    is_one_pass = spec.stages & REDUCE and spec.stages & APPLY and not spec.frozen
+    if is_one_pass and not (walk.of_batch or geometry.packed):
         threads = _MOST_THREADS // (2 if is_wide or is_padded_group else 1)
-        fitted = _whole_tile(geometry, vector, per_thread, threads)
-    if fitted and spec.family == ROW and is_contiguous and not (is_crowded or fine):
-        fitted, pieces, per_thread = _in_pieces(width, fitted, per_thread)
-    if not fitted and is_norm:
-        per_thread = _AMONG_SEVERAL // (2 if is_crowded else 1) // (2 if by_line else 1)
-    elements = _THREADS_IF_SPLIT * per_thread
-    lines, block = fitted or _part_tile(outer, width, inner, elements, of_batch)
-    lines, block = packed_tile if geometry.packed else (lines, block)
+        tile = _whole_tile(geometry, walk.vector, each, threads)
+    whole = tile is not None
+    if tile is None:
+        if is_norm:
+            each = _AMONG_SEVERAL // (2 if is_crowded else 1) // (2 if walk.by_line else 1)
+        tile = _packed_tile(geometry) if geometry.packed else _part_tile(walk, geometry.inner, each)
+    elif spec.family == ROW and is_contiguous and not (is_crowded or fine):
+        tile, pieces, each = _in_pieces(walk.width, tile, each)
 
-    whole, grouped = fitted is not None, fitted is not None and size > 1
-    span, tiles = size if grouped else lines, -(-width // block)
-    blocks = -(-outer // span) if is_contiguous else outer * -(-inner // span)
-    if geometry.sets > 1 and spec.family == ROW and is_contiguous:  # a block stays within one set
-        blocks = geometry.sets * -(-outer // geometry.sets // span)
-    steps = pieces
-    if not whole and is_norm and not (spec.family == ROW and spec.backward):
-        steps = _steps(tiles, size, blocks if of_batch else None)
-    parts, align = -(-tiles // steps), align if is_contiguous else math.gcd(vector, inner, span)
-    full = whole and width == block * pieces and is_contiguous and size == 1 and not fine
-
-    sizes = [outer * inner, width, inner, positions, channels or 1, blocks, blocks, steps, parts]
-    sizes += mask.period, mask.heads, mask.tail, mask.width, *(1, 1, *box)[-2:]
-    sizes += geometry.sets, geometry.period, geometry.outer
-    flags = [int(is_contiguous), lines, block, full, align, size, grouped, channels is not None]
-    flags += of_batch, pooled, fine, by_line, len(box), bool(spec.stages & TRACK), spec.rule
-    fields: list[Any] = [*map(disguised, sizes), floor_of(spec.eps, spec.rule)]
-    is_stepped = spec.activation is not None or any(name in forms for name in OUTPUT_STEPS)
-    steps_after = (
-        geometry.sets > 1,
-        geometry.packed,
-        is_stepped,
-        spec.activation or "",
-        float(spec.negative_slope),
+    warps = max(math.prod(tile) // (each * WARP), 1)
+    needs_all = (
+        is_wide
+        or (is_padded_group and (whole or is_crowded))
+        or (pieces > 1 if spec.backward else whole and is_crowded and warps <= 8)
     )
-    fields += (
-        *map(tl.constexpr, (*flags, spec.log, spec.gaps, *steps_after)),
-        (*map(tl.constexpr, range(pieces)),),
-    )
-    warps = max(lines * block // (per_thread * WARP), 1)
-    is_wide |= is_padded_group and (whole or is_crowded)
-    is_wide |= whole and is_crowded and warps <= 8 and not spec.backward
-    registers = 255 if is_wide or (pieces > 1 and spec.backward) else 168 if by_line else 128
-    return Tiling(
-        View(*fields), whole, outer * inner, blocks, tiles, steps, parts, warps, registers
-    )
+    return _Tile(*tile, pieces, whole, warps, 255 if needs_all else 168 if walk.by_line else 128)
 
 
 def _whole_tile(geometry: Geometry, vector: int, each: int, threads: int) -> tuple[int, int] | None:
@@ -156,10 +228,15 @@ def _packed_tile(geometry: Geometry) -> tuple[int, int]:
     return lines, min(max(power_of_two(geometry.width // geometry.outer + 1), most // 8, 32), most)
 
 
-def _part_tile(outer: int, width: int, inner: int, size: int, of_batch: bool) -> tuple[int, int]:
+def _part_tile(walk: _Lines, inner: int, each: int) -> tuple[int, int]:
     """Batch norm's follows from its channels, so that a new length compiles nothing."""
-    lines = min(power_of_two(outer), _POOLED_LINES) if of_batch else size // power_of_two(width)
-    lines = min(power_of_two(inner), _STRIP) if inner > 1 else max(lines, 1)
+    size = _THREADS_IF_SPLIT * each
+    if inner > 1:
+        lines = min(power_of_two(inner), _STRIP)
+    elif walk.of_batch:
+        lines = min(power_of_two(walk.outer), _POOLED_LINES)
+    else:
+        lines = max(size // power_of_two(walk.width), 1)
     return lines, max(size // lines, 1)
 
 
