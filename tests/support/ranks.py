@@ -14,9 +14,12 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 import torch.distributed as dist
+
+from isonorm._kernels.cpu import disk
 
 _INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # Windows has no fixed name
 LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE} if _INTERFACE else {}
@@ -28,6 +31,8 @@ def _serve(connection, store, rank, size):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     gc.set_threshold(100_000)
+    # The ranks share few cores and want a new kernel at once, so one compiles it and the rest load.
+    disk.cached = filelock.FileLock(f"{store}.lock")(disk.cached)
     dist.init_process_group("gloo", init_method=Path(store).as_uri(), rank=rank, world_size=size)
     while True:
         module, name, parameters = connection.recv()
