@@ -3,7 +3,9 @@ PYTHON ?= python3
 # TORCH=2.11 or NUMBA=0.62 selects another version, in an environment of its own.
 VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))$(if $(NUMBA),-numba-$(NUMBA))
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
+# Inductor compiles few graphs here, so a precompiled header costs more than it saves.
+PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
+	TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS=0 \
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy cpu_paths guarded layouts modules padding) \
 	$(patsubst %,tests/distributed/test_%.py,heads losses norms)

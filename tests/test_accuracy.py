@@ -131,7 +131,7 @@ LONG = {
     ids=str,
 )
 @pytest.mark.large
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_ten_million_elements(name, layout, dtype, kernels):
     x = laid_out(torch.randn(LONG[name], dtype=dtype) + 1e6, layout)
     check(BY_NAME[name], x, grad=torch.full_like(x, 0.1))  # equal terms round with a bias

@@ -101,6 +101,7 @@ def test_constants_that_a_kernel_imports_count_as_its_source(monkeypatch):
     assert disk.sources_of.__wrapped__(kernel) != before
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     finish(start(SOFTMAX, "float32", NUMBA_CACHE_DIR=tmp_path / "good"))
     (good,) = (tmp_path / "good").rglob("*.nbc")

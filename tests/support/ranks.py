@@ -92,7 +92,12 @@ def run_on_ranks(size, body, last_rank_dies=False, **parameters):
 
 
 def on_ranks(*sizes, last_rank_dies=False):
-    """Decorate `test(rank, size, **parameters)`. Every rank starts from the same seed."""
+    """Decorate `test(rank, size, **parameters)`. Every rank starts from the same seed.
+
+    Of a test that runs on two ranks, the cases on one rank and on three are sampled.
+    """
+    sampled = (1, 3) if 2 in sizes else ()
+    cases = [pytest.param(n, marks=pytest.mark.sampled) if n in sampled else n for n in sizes]
 
     def decorate(body):
         @functools.wraps(body)
@@ -101,7 +106,7 @@ def on_ranks(*sizes, last_rank_dies=False):
 
         signature = inspect.signature(body)
         test.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
-        return pytest.mark.parametrize("size", sizes)(test)
+        return pytest.mark.parametrize("size", cases)(test)
 
     return decorate
 
