@@ -24,7 +24,7 @@ def standardized(wave, processor):
 
 def padded(clips, seconds):
     batch = isonorm.pad(clips)
-    extra = max(round(seconds * RATE) - batch.shape[1], 0)
+    extra = max(round(seconds * RATE) - batch.filled().shape[1], 0)
     tensor = torch.nn.functional.pad(batch.filled(), (0, extra))
     return isonorm.as_padded(tensor, batch.lengths, dim=1)
 

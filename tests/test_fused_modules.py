@@ -277,5 +277,5 @@ def test_operands_of_other_lengths_are_refused():
     x, other = (
         isonorm.as_padded(torch.randn(2, 4, 9), lengths, dim=2) for lengths in ([9, 4], [4, 9])
     )
-    with pytest.raises(isonorm.PaddingError):
+    with pytest.raises(ValueError, match=r"(?s)input's shape.*Sample 0 of the batch"):
         ours.group_norm(x, 2, residual=other)

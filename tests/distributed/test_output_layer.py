@@ -168,7 +168,7 @@ def test_padded_batches(rank, size, reduction, under_exact):
         assert_close(torch.autograd.grad(loss.sum(), model.parameters()), wanted_grads, **EXACT)
     best = model.head.topk(model.head.embed(padded), 2)[1]
     assert_close(torch.cat(best.unpad()), model.head.topk(model.head.embed(torch.cat(ids)), 2)[1])
-    with pytest.raises(isonorm.PaddingError, match="features, on the last dimension"):
+    with pytest.raises(isonorm.PaddingError, match="features on the last dimension"):
         model.head(isonorm.pad([torch.ones(3, 4), torch.ones(3, 2)], -1), torch.ones(2, 3).long())
 
 

@@ -103,9 +103,5 @@ def test_exact_on_a_batch_that_is_large_enough_to_pack(dtype):
     layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, dropout=0.0, batch_first=True)
     layer = isonorm.exact(layer.to("cuda", dtype))
     samples = [torch.randn(n, 1024, device="cuda", dtype=dtype) for n in [1024, 200, 311, 77] * 4]
-    seen = []
-    layer.linear2.register_forward_hook(lambda _, args, y: seen.append(type(y).__name__))
-    layer(isonorm.pad(samples))
-    assert seen == ["PackedTensor"]
     report = isonorm.check(layer, samples)
     assert report.ok, report

@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers
 
-_WAVE = {
+WAVE = {
     "hidden_size": 16,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
@@ -26,7 +26,7 @@ _TEXT = {
 }
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 _STABLE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
-_CODEC = {"num_filters": 4, "hidden_size": 8, "upsampling_ratios": [4, 2], "codebook_size": 16}
+CODEC = {"num_filters": 4, "hidden_size": 8, "upsampling_ratios": [4, 2], "codebook_size": 16}
 
 # The shapes of three samples, and their variable dimensions.
 WAVES = [(1203,), (700,), (951,)], (0,)
@@ -37,30 +37,30 @@ TILES = [(3, 64, 96), (3, 96, 32), (3, 32, 64)], (1, 2)
 
 # name: (class, inputs, configuration)
 ARCHITECTURES = {
-    "wav2vec2": ("Wav2Vec2ForCTC", WAVES, _WAVE),
+    "wav2vec2": ("Wav2Vec2ForCTC", WAVES, WAVE),
     "wav2vec2, eager attention": (
         "Wav2Vec2ForCTC",
         WAVES,
-        _WAVE | {"attn_implementation": "eager"},
+        WAVE | {"attn_implementation": "eager"},
     ),
-    "wav2vec2, layer norm": ("Wav2Vec2ForSequenceClassification", WAVES, _WAVE | _STABLE),
+    "wav2vec2, layer norm": ("Wav2Vec2ForSequenceClassification", WAVES, WAVE | _STABLE),
     "wav2vec2, x-vector": (
         "Wav2Vec2ForXVector",
         WAVES,
-        _WAVE | {"tdnn_dim": (8,) * 5, "xvector_output_dim": 8},
+        WAVE | {"tdnn_dim": (8,) * 5, "xvector_output_dim": 8},
     ),
-    "HuBERT": ("HubertForCTC", WAVES, _WAVE),
-    "WavLM": ("WavLMForCTC", WAVES, _WAVE),
-    "data2vec audio": ("Data2VecAudioForCTC", WAVES, _WAVE | {"num_conv_pos_embeddings": 2}),
-    "UniSpeech-SAT": ("UniSpeechSatForCTC", WAVES, _WAVE),
-    "SEW": ("SEWForCTC", WAVES, _WAVE),
-    "SEW-D": ("SEWDForCTC", WAVES, _WAVE),
+    "HuBERT": ("HubertForCTC", WAVES, WAVE),
+    "WavLM": ("WavLMForCTC", WAVES, WAVE),
+    "data2vec audio": ("Data2VecAudioForCTC", WAVES, WAVE | {"num_conv_pos_embeddings": 2}),
+    "UniSpeech-SAT": ("UniSpeechSatForCTC", WAVES, WAVE),
+    "SEW": ("SEWForCTC", WAVES, WAVE),
+    "SEW-D": ("SEWDForCTC", WAVES, WAVE),
     "wav2vec2-Conformer, rotary": (
         "Wav2Vec2ConformerForCTC",
         WAVES,
-        _WAVE | {"position_embeddings_type": "rotary"},
+        WAVE | {"position_embeddings_type": "rotary"},
     ),
-    "wav2vec2-Conformer, relative": ("Wav2Vec2ConformerForCTC", WAVES, _WAVE),
+    "wav2vec2-Conformer, relative": ("Wav2Vec2ConformerForCTC", WAVES, WAVE),
     "w2v-BERT": (
         "Wav2Vec2BertForCTC",
         FRAMES,
@@ -94,8 +94,8 @@ ARCHITECTURES = {
         FRAMES,
         _TEXT | {"num_mel_bins": 8, "subsampling_conv_channels": 4},
     ),
-    "EnCodec encoder": ("EncodecModel.encoder", CHANNELS, _CODEC),
-    "EnCodec decoder": ("EncodecModel.decoder", ([(8, 21), (8, 9), (8, 14)], (1,)), _CODEC),
+    "EnCodec encoder": ("EncodecModel.encoder", CHANNELS, CODEC),
+    "EnCodec decoder": ("EncodecModel.decoder", ([(8, 21), (8, 9), (8, 14)], (1,)), CODEC),
     "DAC encoder": (
         "DacModel.encoder",
         CHANNELS,
@@ -175,9 +175,9 @@ ARCHITECTURES = {
 TOKENS = [(13,), (5,), (9,)], (0,)
 VECTORS = [(21, 16), (9, 16), (14, 16)], (0,)
 VARIATES = [(16, 5), (16, 2), (16, 3)], (1,)
-_WORDS = _TEXT | {"vocab_size": 30, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_LLAMA = _WORDS | {"num_key_value_heads": 1, "head_dim": 8}
-_SEQ2SEQ = {
+WORDS = _TEXT | {"vocab_size": 30, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LLAMA = WORDS | {"num_key_value_heads": 1, "head_dim": 8}
+SEQ2SEQ = {
     "d_model": 16,
     "encoder_layers": 2,
     "decoder_layers": 1,
@@ -186,7 +186,7 @@ _SEQ2SEQ = {
     "encoder_ffn_dim": 24,
     "decoder_ffn_dim": 24,
 }
-_SERIES = _SEQ2SEQ | {
+_SERIES = SEQ2SEQ | {
     "prediction_length": 8,
     "context_length": 24,
     "input_size": 1,
@@ -194,55 +194,54 @@ _SERIES = _SEQ2SEQ | {
 }
 _PATCHES = {"context_length": 16, "patch_length": 4, "patch_stride": 4, "d_model": 8}
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "out_features": ["stage2"]} | _STAGES
-_VIT = _TEXT | {"patch_size": 8, "image_size": 32}
+VIT = _TEXT | {"patch_size": 8, "image_size": 32}
 _RESIZED = {"interpolate_pos_encoding": True}
 
 # Models that no rule was written for. (class, inputs, configuration, how it is called)
 OTHERS = {
-    "BERT": ("BertModel", TOKENS, _WORDS),
-    "RoBERTa": ("RobertaForSequenceClassification", TOKENS, _WORDS),
+    "BERT": ("BertModel", TOKENS, WORDS),
+    "RoBERTa": ("RobertaForSequenceClassification", TOKENS, WORDS),
     "DeBERTa v2": (
         "DebertaV2Model",
         TOKENS,
-        _WORDS
-        | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+        WORDS | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
     ),
-    "MPNet": ("MPNetModel", TOKENS, _WORDS),
+    "MPNet": ("MPNetModel", TOKENS, WORDS),
     "ModernBERT": (
         "ModernBertModel",
         TOKENS,
-        _WORDS | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+        WORDS | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     ),
-    "ConvBERT": ("ConvBertModel", TOKENS, _WORDS | {"embedding_size": 16}),
-    "FNet": ("FNetModel", TOKENS, _WORDS),
+    "ConvBERT": ("ConvBertModel", TOKENS, WORDS | {"embedding_size": 16}),
+    "FNet": ("FNetModel", TOKENS, WORDS),
     "XLNet": (
         "XLNetModel",
         TOKENS,
         {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "vocab_size": 30},
     ),
-    "GPT-2": ("GPT2LMHeadModel", TOKENS, _WORDS),
-    "Llama": ("LlamaForCausalLM", TOKENS, _LLAMA),
-    "Gemma 2": ("Gemma2ForSequenceClassification", TOKENS, _LLAMA | {"sliding_window": 4}),
+    "GPT-2": ("GPT2LMHeadModel", TOKENS, WORDS),
+    "Llama": ("LlamaForCausalLM", TOKENS, LLAMA),
+    "Gemma 2": ("Gemma2ForSequenceClassification", TOKENS, LLAMA | {"sliding_window": 4}),
     "Mixtral": (
         "MixtralForCausalLM",
         TOKENS,
-        _LLAMA | {"num_local_experts": 3, "experts_implementation": "eager"},
+        LLAMA | {"num_local_experts": 3, "experts_implementation": "eager"},
     ),
-    "BLOOM": ("BloomForCausalLM", TOKENS, _WORDS),
-    "Mamba": ("MambaForCausalLM", TOKENS, _WORDS | {"state_size": 4}),
+    "BLOOM": ("BloomForCausalLM", TOKENS, WORDS),
+    "Mamba": ("MambaForCausalLM", TOKENS, WORDS | {"state_size": 4}),
     "T5": (
         "T5ForConditionalGeneration",
         TOKENS,
-        _WORDS | {"d_kv": 8, "d_ff": 24},
+        WORDS | {"d_kv": 8, "d_ff": 24},
         "decoder_input_ids",
     ),
-    "BART": ("BartForConditionalGeneration", TOKENS, _SEQ2SEQ | {"vocab_size": 30}),
-    "SpeechT5 encoder": ("SpeechT5ForSpeechToText.speecht5.encoder", WAVES, _WAVE | _SEQ2SEQ),
-    "UniSpeech": ("UniSpeechForCTC", WAVES, _WAVE),
+    "BART": ("BartForConditionalGeneration", TOKENS, SEQ2SEQ | {"vocab_size": 30}),
+    "SpeechT5 encoder": ("SpeechT5ForSpeechToText.speecht5.encoder", WAVES, WAVE | SEQ2SEQ),
+    "UniSpeech": ("UniSpeechForCTC", WAVES, WAVE),
     "Mimi encoder": (
         "MimiModel.encoder",
         CHANNELS,
-        _CODEC
+        CODEC
         | _TEXT
         | {
             "num_key_value_heads": 2,
@@ -254,7 +253,7 @@ OTHERS = {
     "SeamlessM4T v2 speech encoder": (
         "SeamlessM4Tv2ForSpeechToText.speech_encoder",
         FRAMES,
-        _SEQ2SEQ
+        SEQ2SEQ
         | {
             "hidden_size": 16,
             "vocab_size": 30,
@@ -265,18 +264,18 @@ OTHERS = {
             "speech_encoder_chunk_size": 16,
         },
     ),
-    "ViT": ("ViTModel", IMAGES, _VIT, _RESIZED),
-    "BEiT": ("BeitModel", IMAGES, _VIT | {"use_relative_position_bias": True}),
-    "CLIP's vision tower": ("CLIPVisionModel", IMAGES, _VIT, _RESIZED),
+    "ViT": ("ViTModel", IMAGES, VIT, _RESIZED),
+    "BEiT": ("BeitModel", IMAGES, VIT | {"use_relative_position_bias": True}),
+    "CLIP's vision tower": ("CLIPVisionModel", IMAGES, VIT, _RESIZED),
     "YOLOS": (
         "YolosForObjectDetection",
         IMAGES,
-        _VIT | {"image_size": [32, 32], "num_detection_tokens": 3},
+        VIT | {"image_size": [32, 32], "num_detection_tokens": 3},
     ),
     "DETR": (
         "DetrForObjectDetection",
         IMAGES,
-        _SEQ2SEQ | {"backbone_config": _RESNET, "num_queries": 4},
+        SEQ2SEQ | {"backbone_config": _RESNET, "num_queries": 4},
     ),
     "Swin v2": (
         "Swinv2Model",

@@ -1,15 +1,18 @@
+import math
+
 import pytest
 
-from .packing import WAYS, packing
+from isonorm._padded.executors import costs
+
+# Costs under which even the tiny batches of the tests take each of the executors.
+WAYS = {
+    "one block": costs.Costs(call=math.inf, move=0),
+    "some blocks": costs.Costs(call=600, move=1),
+    "the loop": costs.Costs(call=-math.inf, move=0),
+}
 
 
 @pytest.fixture(params=WAYS)
-def way(request):
-    with packing(request.param):
-        yield request.param
-
-
-@pytest.fixture
-def joined():
-    with packing("joined"):
-        yield
+def way(request, monkeypatch):
+    monkeypatch.setattr(costs, "CPU", WAYS[request.param])
+    return request.param

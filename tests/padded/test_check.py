@@ -59,19 +59,19 @@ def test_the_first_leak_is_named_and_measured(clips):
     [
         lambda x: x / x.shape[-1],
         lambda x: x.sum(-1, keepdim=True) / x.size(-1),
-        lambda x: x[..., : x.shape[-1] // 2],
-        lambda x: nn.functional.pad(x, (0, -x.shape[-1] % 4)),
+        lambda x: x[..., x.shape[-1] // 4 :],
         lambda x: x + torch.linspace(0, 1, x.shape[-1]),
         lambda x: x if x.shape[-1] > 20 else -x,
     ],
 )
 def test_arithmetic_on_the_shape_is_caught_and_blamed_on_the_code_that_does_it(arithmetic, clips):
     leaf = nn.Sequential(nn.Tanh(), Call(arithmetic), nn.Tanh())
-    assert isonorm.check(leaf, clips, 1).first_leak == "1"
+    assert isonorm.check(leaf, clips, 1, run=stock).first_leak == "1"
     parent = Call(lambda x, layer: layer(arithmetic(x)), nn.Tanh())
-    assert isonorm.check(nn.Sequential(nn.Tanh(), parent), clips, 1).first_leak == "1"
-    report = isonorm.check(parent, clips, 1)
+    assert isonorm.check(nn.Sequential(nn.Tanh(), parent), clips, 1, run=stock).first_leak == "1"
+    report = isonorm.check(parent, clips, 1, run=stock)
     assert (report.ok, report.first_leak) == (False, "")
+    assert isonorm.check(isonorm.exact(parent), clips, 1).ok
 
 
 @pytest.mark.parametrize("masks_the_convolution", [True, False])
@@ -103,7 +103,7 @@ def test_what_run_does_after_the_model_is_compared_too(leaks, clips):
         return model(batch).filled().mean(-1) if leaks else model(batch).mean(-1)
 
     def unpadded(model, batch):
-        return (model(batch) * (batch.shape[-1] if leaks else 1)).unpad()
+        return (model(batch) * (batch.filled().shape[-1] if leaks else 1)).unpad()
 
     for run in pooled, unpadded:
         assert isonorm.check(nn.Tanh(), clips, 1, run=run).ok != leaks
@@ -118,8 +118,8 @@ def test_nan_is_a_leak(clips):
 
 def test_the_tolerance_follows_the_dtype(clips):
     model = Call(lambda x: x * (1 + 1e-6 * x.shape[-1]))
-    assert isonorm.check(model, clips, 1).ok
-    assert not isonorm.check(model, [clip.double() for clip in clips], 1).ok
+    assert isonorm.check(model, clips, 1, run=stock).ok
+    assert not isonorm.check(model, [clip.double() for clip in clips], 1, run=stock).ok
 
 
 class Stateful(nn.Module):
@@ -143,7 +143,7 @@ class Stateful(nn.Module):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_model_is_left_as_it_was(fails, clips):
-    model = Stateful(torch.fft.rfft if fails else torch.tanh)
+    model = Stateful(torch.flipud if fails else torch.tanh)
     before = copy.deepcopy((model.state_dict(), clips, torch.get_rng_state()))
     if fails:
         with pytest.raises(PaddingError, match="raised in the model itself"):
@@ -195,14 +195,17 @@ OUTPUT_FORMS = {
 @pytest.mark.parametrize("leaks", [True, False])
 def test_a_leak_after_the_last_module_is_found_in_any_form_of_output(form, leaks, clips):
     def forward(x, layer):
-        return OUTPUT_FORMS[form](layer(x).sum(-1) / x.shape[-1] if leaks else layer(x).mean(-1))
+        size = x.mask.shape[-1] if leaks and isinstance(x, isonorm.PaddedTensor) else x.shape[-1]
+        return OUTPUT_FORMS[form](layer(x).sum(-1) / size)
 
     assert isonorm.check(Call(forward, nn.Sigmoid()), clips, 1).ok != leaks
 
 
 def test_an_output_that_cannot_be_compared_is_not_passed_in_silence(clips):
     with pytest.warns(UserWarning, match="only the submodules"):
-        isonorm.check(Call(lambda x, layer: layer(x).sum(), nn.Tanh()), clips, 1)
+        isonorm.check(
+            Call(lambda x, layer: nn.functional.mse_loss(layer(x), x), nn.Tanh()), clips, 1
+        )
 
 
 def test_a_report_pickled_by_the_first_release_still_prints(clips):
@@ -224,4 +227,4 @@ def test_bad_input(clips):
     with pytest.raises(ValueError, match="lazy"):
         isonorm.check(nn.LazyConv1d(2, 1), clips, 1)
     with pytest.raises(ValueError, match="no output"):
-        isonorm.check(Call(lambda x: x.mean()), clips, 1)
+        isonorm.check(Call(lambda x: nn.functional.mse_loss(x, -x)), clips, 1)

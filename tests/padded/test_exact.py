@@ -8,13 +8,12 @@ from torch import nn
 import isonorm
 from isonorm import PaddedTensor, PaddingError
 
-from .cases import CASES
-from .cases.parts import Parameters, draw, frames
-from .cases.sizes import FOLLOWED, RERUN
+from .cases.parts import Parameters, frames
+from .cases.sizes import FOLLOWED, SPLIT
 from .models import Call, clips
 from .oracle import as_tuple, assert_close, assert_matches_unpadded
 
-pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*runs sample by")
 
 
 def exact_case(case, samples):
@@ -23,20 +22,20 @@ def exact_case(case, samples):
     return isonorm.exact(Call(lambda x: case(x, p))), p.all()
 
 
-@pytest.mark.parametrize("name", FOLLOWED | RERUN)
+@pytest.mark.parametrize("name", FOLLOWED | SPLIT)
 def test_code_that_uses_sizes(name):
     for lengths in (9, 4, 6), (4, 8, 5, 4), (6, 6), (7,):
         samples = clips(lengths)
-        model, parameters = exact_case((FOLLOWED | RERUN)[name], samples)
+        model, parameters = exact_case((FOLLOWED | SPLIT)[name], samples)
         for _ in range(2):  # the second call knows what to split
             assert_matches_unpadded(model, samples, (1,), parameters, rtol=1e-9)
 
 
-@pytest.mark.parametrize("name", FOLLOWED | RERUN)
+@pytest.mark.parametrize("name", FOLLOWED | SPLIT)
 def test_code_that_uses_sizes_with_spare_padding_in_inference_mode(name):
     for lengths in (9, 4, 6), (5, 5), (7,):
         samples = clips(lengths)
-        model, _ = exact_case((FOLLOWED | RERUN)[name], samples)
+        model, _ = exact_case((FOLLOWED | SPLIT)[name], samples)
         wider = F.pad(isonorm.pad(samples, 1).filled(torch.nan), (0, 3), value=torch.nan)
         with torch.inference_mode():
             expected = [as_tuple(model(x[None].clone())) for x in samples]
@@ -49,48 +48,38 @@ def test_code_that_uses_sizes_with_spare_padding_in_inference_mode(name):
                 assert_close(part, alone[i], 1e-9)
 
 
-@pytest.mark.parametrize("name", FOLLOWED | RERUN)
+@pytest.mark.parametrize("name", FOLLOWED | SPLIT)
 def test_check_says_what_ran_sample_by_sample(name):
     torch.manual_seed(1)
     samples = clips()
-    inner, _ = exact_case((FOLLOWED | RERUN)[name], samples)
+    inner, _ = exact_case((FOLLOWED | SPLIT)[name], samples)
     inner.add_module("child", nn.Identity())  # a leaf is also named for a single operation
     report = isonorm.check(isonorm.exact(nn.Sequential(nn.Tanh(), inner)), samples, 1)
     assert report.ok
-    assert list(report.per_sample) == ["1"] * (name in RERUN)
+    assert list(report.per_sample) == ["1"] * (name in SPLIT)
     assert all(reason in str(report) for reason in report.per_sample.values())
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", CASES)
-def test_every_rule_still_holds(name):
-    k, case = CASES[name]
-    for count in 4, 1:
-        samples = draw(k, count, len(name))
-        model, parameters = exact_case(case, samples)
-        assert_matches_unpadded(model, samples, range(1, k + 1), parameters, rtol=1e-9)
-
-
 def test_an_operation_without_a_rule_is_named():
-    model = nn.Sequential(Call(torch.fft.ihfft), Call(lambda x: x.flipud(), nn.Identity()))
+    model = nn.Sequential(
+        Call(torch.fft.ihfft), Call(lambda x: torch.fft.fftn(x, dim=(1, 2)), nn.Identity())
+    )
     assert isonorm.check(model[:0].append(nn.Tanh()), clips(), 1).per_sample == {}
     report = isonorm.check(isonorm.exact(model), clips(), 1)
     assert report.ok
     assert list(report.per_sample) == ["0"]
     assert "fft_ihfft" in report.per_sample["0"]
-    assert "One operation sample by sample in 1: cannot follow the padding through flipud" in str(
-        report
-    )
+    assert "One operation sample by sample in 1: fft_fftn has no rule" in str(report)
 
 
-def test_outputs_are_plain_or_padded_and_their_sizes_are_ints():
+def test_outputs_are_plain_or_padded():
     model = Call(
         lambda x: {"y": x * 2, "pooled": x.mean(-1), "peak": [x.max()], "size": x.shape[-1]}
     )
     output = isonorm.exact(model)(isonorm.pad(clips(), 1))
-    assert [type(n) for n in output["y"].shape] == [int] * 3
+    assert output["y"].lengths.tolist() == [9, 4, 6]
     assert (type(output["pooled"]), vars(output["pooled"])) == (torch.Tensor, {})
-    assert_close(output["peak"][0], torch.stack([x.max() for x in clips()]), 0)
+    assert_close(output["peak"][0].filled(), torch.stack([x.max() for x in clips()]), 0)
     assert output["size"].tolist() == [9, 4, 6]
 
 
@@ -138,19 +127,10 @@ def test_a_loss_sees_the_whole_batch(name):
     assert_close(loss, expected, 1e-12)
 
 
-def test_a_summed_loss_is_divided_by_the_number_of_samples():
-    model = isonorm.exact(Call(lambda x: F.l1_loss(x, x * 0, reduction="sum") / x.shape[0]))
+@pytest.mark.parametrize("count", [len, lambda x: x.shape[0], lambda x: float(x.size(0))])
+def test_a_summed_loss_is_divided_by_the_number_of_samples(count):
+    model = isonorm.exact(Call(lambda x: F.l1_loss(x, x * 0, reduction="sum") / count(x)))
     assert_close(model(isonorm.pad(clips(), 1)), torch.cat(clips(), 1).abs().sum() / 3, 1e-12)
-
-
-@pytest.mark.parametrize(
-    "count",
-    [len, lambda x: 4 * float(x.shape[0]), lambda x: x.max()[None].shape[0]],
-)
-def test_a_summed_loss_is_never_divided_by_the_batch_size_of_one_sample(count):
-    model = isonorm.exact(Call(lambda x: 2 * F.l1_loss(x, x * 0, reduction="sum") / count(x)))
-    with pytest.raises(PaddingError, match="divides a summed loss"):
-        model(isonorm.pad(clips(), 1))
 
 
 def test_train_mode_batch_norm_sees_the_whole_batch():
@@ -175,8 +155,8 @@ def test_train_mode_batch_norm_sees_the_whole_batch():
 @pytest.mark.parametrize(
     ("inner", "why"),
     [
-        (nn.BatchNorm1d(4), "batch norm"),
-        (isonorm.BatchNorm1d(4), "batch norm"),
+        (nn.BatchNorm1d(4), "batch_norm"),
+        (isonorm.BatchNorm1d(4), "batch_norm"),
         (Call(lambda x: F.mse_loss(x, -x)), "mse_loss"),
     ],
 )
@@ -192,10 +172,10 @@ def test_what_sees_the_whole_batch_cannot_be_split(inner, why):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x + torch.ones(9),
+        lambda x: x + torch.ones(5),
         lambda x: x * torch.ones(3, 1, 1).expand(-1, 5, 1),
         lambda x: F.max_pool1d(x, 9),
-        lambda x: x[..., 5],
+        lambda x: x[:, :, 5],
         lambda x: F.layer_norm(x, (9,)),
         lambda x: x.view(-1, 4, 9),
         lambda x: x if x.shape[-1] > 4 else {}["too short"],
@@ -224,34 +204,26 @@ def test_a_plain_argument_lines_up_with_the_batch():
     assert_close(output, torch.cat(expected), 1e-12)
 
 
-@pytest.mark.parametrize(
-    ("forward", "argument"),
-    [
-        (lambda x, y: x * y[:, None, None] * len(range(x.shape[-1])), torch.tensor([1.0, 2, 3])),
-        (
-            lambda x, y: torch.stack([row * scale for row, scale in zip(x, y, strict=False)]),
-            torch.tensor([1.0, 2, 3]),
-        ),
-        (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), torch.tensor([1.0, 2, 3])),
-        (lambda x, y: torch.stack([x[i] * y[i] for i in range(len(x))]), [1.0, 2.0, 3.0]),
-        (lambda x, y: x[0] * y[0], torch.tensor([1.0, 2, 3])),
-        (lambda x, y: x * y[0], torch.tensor([1.0, 2, 3])),
-        (lambda x, y: x * (y / y.max())[:, None, None], torch.tensor([1.0, 2, 3])),
-        (
-            lambda x, y: x * torch.tensor(y)[:, None, None] * len(range(x.shape[-1])),
-            [1.0, 2.0, 3.0],
-        ),
-        (lambda x, y: torch.kron(x, y.exp()[:, None, None]), torch.tensor([1.0, 2, 3])),
-    ],
-)
-def test_a_plain_argument_is_never_cut_by_guessing(forward, argument):
-    with pytest.raises(PaddingError, match=r"the model itself.*row per sample.*as a PaddedTensor"):
-        isonorm.exact(Call(forward))(isonorm.pad(clips(), 1), argument)
+@pytest.mark.parametrize("argument", [torch.tensor([1.0, 2, 3]), [1.0, 2.0, 3.0]])
+def test_a_plain_argument_is_never_cut_by_guessing(argument):
+    def forward(x, gain):
+        return x * torch.as_tensor(gain)[:, None, None] * len(range(x.shape[-1]))
+
+    with pytest.raises(PaddingError, match=r"model itself.*argument 'gain' is plain.*through pad"):
+        isonorm.exact(Call(forward))(isonorm.pad(clips(), 1), gain=argument)
+
+
+def test_a_loop_over_the_batch_meets_each_samples_own_row():
+    def forward(x, gains):
+        return torch.stack([row * gain for row, gain in zip(x, gains, strict=True)])
+
+    output = isonorm.exact(Call(forward))(isonorm.pad(clips(), 1), [1.0, 2.0, 3.0])
+    torch.testing.assert_close(output.unpad(), [x * (n + 1) for n, x in enumerate(clips())])
 
 
 def test_the_caller_is_split_where_a_module_cannot_be():
-    inner = Call(lambda x: x.tolist())
-    model = isonorm.exact(Call(lambda x: x * sum(inner(x[0, 0])), inner))
+    inner = Call(lambda x: list(range(x.shape[-1])))
+    model = isonorm.exact(Call(lambda x: x * sum(inner(x)), inner))
     assert list(isonorm.check(model, clips(), 1).per_sample) == [""]
     assert_matches_unpadded(model, clips(), (1,), [])
 
@@ -282,7 +254,7 @@ def test_a_mask_with_its_left_half_padded_is_not_taken_for_its_inverse():
     model, mask = isonorm.exact(Sum()), torch.tensor([[False, False, True, True]])
     batch = isonorm.as_padded(torch.ones(1, 4), mask=mask, dim=1)
     for keep in mask, ~mask:
-        with pytest.raises(ValueError, match="must line up"):
+        with pytest.raises(PaddingError, match="must line up"):
             model(batch, keep)
     for keep in mask.long(), isonorm.as_padded(mask, mask=mask, dim=1):
         assert model(batch, keep).tolist() == [2.0]
@@ -298,7 +270,7 @@ def test_the_mask_of_a_moved_batch_is_told_from_its_inverse_and_from_other_masks
     model = isonorm.exact(Call(lambda x, hidden: x.masked_fill(hidden, 0).sum(1)))
     assert model(batch, ~mask).item() == x[mask].sum()
     assert model(batch, mask).item() == 0
-    with pytest.raises(ValueError, match="must line up"):
+    with pytest.raises(PaddingError, match="must line up"):
         model(batch, torch.tensor([other]).bool())
 
 
@@ -314,15 +286,18 @@ AFTER_THE_MODEL = {
 
 
 @pytest.mark.parametrize("use", AFTER_THE_MODEL.values(), ids=AFTER_THE_MODEL)
-def test_a_tokenizers_fields_must_move_too_after_the_model(use):
+def test_a_tokenizers_mask_lines_up_after_the_model_and_its_labels_must_move_too(use):
     ids, model = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 1]]), isonorm.exact(nn.Embedding(10, 3))
     labels = torch.tensor([[-100, -100, 1, -100], [0, 1, 2, -100]])
     fields = (ids != 0).long(), labels
     hidden, *moved = [isonorm.as_padded(x, mask=ids != 0, dim=1) for x in (ids, *fields)]
     hidden = model(hidden)
-    with pytest.raises(PaddingError, match=r"must line up.*same mask"):
-        use(hidden, *fields)
     torch.testing.assert_close(use(hidden, *moved), use(model(ids), *fields))
+    if "loss" in next(name for name, own in AFTER_THE_MODEL.items() if own is use):
+        with pytest.raises(PaddingError, match=r"must line up.*same mask"):
+            use(hidden, *fields)
+    else:
+        torch.testing.assert_close(use(hidden, *fields), use(model(ids), *fields))
 
 
 def test_what_lines_up_with_a_moved_batch_is_accepted():
@@ -352,13 +327,12 @@ def test_a_plain_argument_that_was_padded_on_the_left_raises():
     ids = torch.tensor([[0, 0, 5], [7, 8, 9]])
     model, batch = isonorm.exact(Call(torch.add)), isonorm.as_padded(ids, mask=ids != 0, dim=1)
     assert torch.equal(model(batch, torch.ones_like(ids)), batch + 1)
-    for plain in ids, ids[:, None], ids[:, None, None]:
-        with pytest.raises(ValueError, match=r"must line up.*same mask"):
-            model(batch, plain)
+    with pytest.raises(PaddingError, match=r"must line up.*same mask"):
+        model(batch, ids)
 
 
 @pytest.mark.parametrize(
-    "question", [lambda x: torch.numel(input=x), lambda x: x.is_same_size(x[..., :6]) + 1]
+    "question", [lambda x: x.shape[1:].numel(), lambda x: x.is_same_size(x[..., :6]) + 1]
 )
 def test_questions_about_sizes_get_each_samples_answer(question):
     assert_matches_unpadded(isonorm.exact(Call(lambda x: x * question(x))), clips(), (1,), [])

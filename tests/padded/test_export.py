@@ -107,18 +107,54 @@ def test_the_graph_equals_the_unpadded_runs(name, route):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x / len(range(x.shape[-1])), "must run sample by sample"),
-        (lambda x: x * 2 if x.shape[-1] > 5 else x, "must run sample by sample"),
+        (lambda x: x / len(range(x.shape[-1])), "used as one number"),
+        (lambda x: x * 2 if x.shape[-1] % 2 else x, "disagree"),
         (torch.fft.ihfft, "must run sample by sample"),
         (lambda x: x.sort().values, "sample by sample"),
-        (lambda x: F.pad(x, (0, -x.shape[-1] % 4)), "own size"),
-        (lambda x: x / x.abs().max(), "mixes the samples"),
+        (lambda x: x - x.mean((0, 2), keepdim=True), "mixes the samples"),
     ],
 )
 def test_a_model_that_needs_each_sample_is_refused_by_name(function, reason):
     module = isonorm.exportable(nn.Sequential(nn.Conv1d(2, 2, 1), Call(function)), dim=2)
     with pytest.raises(PaddingError, match=f"cannot export module '1': .*{reason}"):
         torch.export.export(module, (torch.randn(2, 2, 32), torch.tensor([32, 20])))
+
+
+def as_graph(function, route):
+    module = isonorm.exportable(Call(function), dim=2).eval()
+    example = torch.randn(2, 2, 32), torch.tensor([32, 20])
+    return route(module, example, ({0: DYNAMIC, 2: DYNAMIC}, {0: DYNAMIC}))
+
+
+each_route = pytest.mark.parametrize(
+    "route", [exported, pytest.param(through_onnx, marks=pytest.mark.slow)]
+)
+
+
+@each_route
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / x.shape[-1] + torch.arange(x.shape[-1]),
+        lambda x: x / x.abs().max(),
+        lambda x: F.pad(x[..., 1:-1].flip(2), (2, 1), "reflect") - x[..., -1:],
+        lambda x: torch.cat([x[..., :1] * 2, x.softmax(-1), x.cumsum(-1)], -1),
+    ],
+)
+def test_sizes_in_a_graph_are_each_samples_own(function, route):
+    samples = [torch.randn(2, n) for n in (41, 9, 22)]
+    batch = isonorm.pad(samples, 1)
+    output, lengths = as_graph(function, route)(batch.filled(torch.nan), batch.lengths)
+    for part, x in zip(isonorm.as_padded(output, lengths, dim=2).unpad(), samples, strict=True):
+        assert_close(part, function(x[None]), 1e-5)
+
+
+@each_route
+def test_a_graph_raises_for_lengths_that_would_take_another_branch(route):
+    graph, x = as_graph(lambda x: x * 2 if x.shape[-1] > 5 else x, route), torch.ones(2, 2, 9)
+    assert graph(x, torch.tensor([9, 6]))[0].max() == 2
+    with pytest.raises(Exception, match=r"out of (range|data bounds)"):
+        graph(x, torch.tensor([9, 5]))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
-"""Under `exact`, work is done on valid positions only, and nothing else changes."""
+"""Work and memory follow the valid positions."""
 
-import copy
-import gc
 import pickle
 import random
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -14,59 +11,15 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import isonorm
-from isonorm import PaddedTensor
-from isonorm._padded.exact.packing import attention, layout
-from isonorm._padded.exact.packing.tensor import PackedTensor
+from benchmarks.harness import peak_bytes
+from isonorm._padded import registry
+from isonorm._padded.executors import costs
+from isonorm._padded.rules import attention
 
 from . import architectures, models
-from .cases import CASES
-from .cases.parts import draw
+from .conftest import WAYS
 from .models import Call, clips
-from .oracle import assert_close, assert_gradients_close, assert_matches_unpadded, gradients
-from .packing import packing
-from .test_exact import exact_case
-
-
-def packed(x):
-    x = x.clone()
-    assert type(x) is not PaddedTensor
-    return x
-
-
-def exact_on_packed(function, *children):
-    return isonorm.exact(Call(lambda x: function(packed(x)), *children))
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", CASES)
-def test_every_rule_holds_for_a_packed_operand(name, way):
-    k, case = CASES[name]
-    for count in 4, 1:
-        samples = draw(k, count, len(name))
-        model, parameters = exact_case(lambda x, p: case(packed(x), p), samples)
-        assert_matches_unpadded(model, samples, range(1, k + 1), parameters, rtol=1e-9)
-
-
-@pytest.mark.parametrize("name", models.MODELS)
-@pytest.mark.parametrize("wrap", [lambda model: model, isonorm.convert], ids=["torch", "converted"])
-def test_training_is_as_on_the_padded_batch(name, wrap, way):
-    model, samples, dims = models.build(name)
-    for module in model.modules():
-        for rate in {"p", "dropout"} & {k for k, v in vars(module).items() if type(v) is float}:
-            setattr(module, rate, 0.0)
-
-    def step(model):
-        output = isonorm.exact(model)(isonorm.pad(samples, dims))
-        output = output.filled() if isinstance(output, PaddedTensor) else output
-        return output, gradients([output], list(model.parameters())), model.state_dict()
-
-    model = wrap(model.train())
-    with packing("never"):
-        expected = step(copy.deepcopy(model))
-    actual = step(model)
-    assert_close(actual[0], expected[0], 1e-9)
-    assert_gradients_close(actual[1], expected[1], 1e-7)
-    torch.testing.assert_close(actual[2], expected[2])
+from .oracle import assert_close, assert_matches_unpadded
 
 
 def products_of(forward):
@@ -77,7 +30,8 @@ def products_of(forward):
 
 
 @pytest.mark.parametrize("name", ["BERT", "Llama", "GPT-2", "wav2vec2", "ResNet"])
-def test_no_product_is_computed_on_padding(name, joined):
+def test_no_product_is_computed_on_the_padding_of_large_samples(name, monkeypatch):
+    monkeypatch.setattr(costs, "CPU", WAYS["the loop"])
     model, samples, dims = architectures.build(name)
 
     def loss(x):
@@ -88,31 +42,49 @@ def test_no_product_is_computed_on_padding(name, joined):
     assert products_of(lambda: loss(isonorm.pad(samples, dims))) <= 1.001 * alone
 
 
-@pytest.mark.parametrize(
-    ("name", "times"),
-    [("conformer", 1), ("transformer", 1), ("resnet", 0), ("ecapa", 0)],
-)
-def test_a_model_stays_packed_until_it_returns(name, times, joined, monkeypatch):
-    model, samples, dims = models.build(name)
-    spread = mock.Mock(wraps=layout._spread)
-    monkeypatch.setattr(layout, "_spread", spread)
-    isonorm.exact(model.train())(isonorm.pad(samples, dims))
-    assert spread.call_count == times
+TABLE = torch.randn(2000, 256)
+WITH_ONE_LONG_SAMPLE = {
+    "the first position": lambda h: h[:, 0],
+    "a table of positions": lambda h: h + TABLE[: h.shape[1]],
+    "a scan": lambda h: h.cumsum(1),
+    "a mean": lambda h: h.mean(1),
+    "a convolution": lambda h: F.conv1d(h.mT, TABLE[:6].view(2, 256, 3), padding=1),
+    "attention with a mask": lambda h: F.scaled_dot_product_attention(
+        *[h[:, None]] * 3, torch.ones(h.shape[1], h.shape[1], dtype=torch.bool).tril()
+    ),
+}
 
 
-def is_packed_after(layer, lengths, shape=()):
-    seen = []
-    model = Call(lambda x: seen.append(type(layer(x))), layer)
-    with torch.no_grad():
-        isonorm.exact(model)(isonorm.pad([torch.ones(n, *shape) for n in lengths]))
-    return seen == [PackedTensor]
+@pytest.mark.parametrize("name", WITH_ONE_LONG_SAMPLE)
+def test_one_long_sample_among_many_short_ones_takes_the_memory_of_the_loop(name):
+    function = WITH_ONE_LONG_SAMPLE[name]
+    samples = [torch.randn(2000 if n == 40 else 10, 256) for n in range(100)]
+    model, batch = isonorm.exact(Call(function)), isonorm.pad(samples)
+    loop = peak_bytes(lambda: [function(x[None]).clone() for x in samples])
+    assert peak_bytes(lambda: model(batch)) < 1.5 * loop + 2 * sum(x.nbytes for x in samples)
 
 
-def test_the_sizes_decide():
-    layer = nn.Linear(384, 384)
-    assert is_packed_after(layer, [128, *[40] * 15], (384,))
-    assert not is_packed_after(layer, [128, *[126] * 15], (384,))
-    assert not is_packed_after(layer, [12, 3, 5], (384,))
+def test_backward_through_unpad_allocates_in_proportion():
+    def allocated(count):
+        batch = isonorm.pad([torch.randn(1 + n % 7, 4) for n in range(count)]).requires_grad_()
+        loss = torch.cat((batch * 2).unpad()).sum()
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+            loss.backward()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    assert allocated(1000) < 12 * allocated(100)
+
+
+@pytest.mark.parametrize("name", ["BERT", "Llama", "wav2vec2", "ResNet"])
+def test_new_lengths_need_no_new_plan(name):
+    model, samples, dims = architectures.build(name)
+    isonorm.exact(model)
+    registry.PLANS.clear()
+    counts = []
+    for cut in 0, 1, 2:
+        model(isonorm.pad([x.narrow(dims[0], 0, x.shape[dims[0]] - cut) for x in samples], dims))
+        counts.append(len(registry.PLANS))
+    assert 0 < counts[0] == counts[2]
 
 
 @pytest.mark.parametrize("name", ["attention", "convolution"])
@@ -150,131 +122,36 @@ def test_saved_activations_shrink():
     assert saved_bytes(batch) < 0.4 * stock
 
 
-# Each takes (1, 4, T) or (1, T, 4), and gives one of the two.
-STEPS = [
-    lambda x: x.mT,
-    lambda x: x.mT.contiguous(),
-    lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
-    lambda x: x.contiguous(),
-    lambda x: x.clone(),
-    lambda x: x[:, None].squeeze(1),
-    lambda x: x.reshape(-1, x.shape[-1]).view(x.shape),
-    lambda x: x.to(torch.float64),
-    lambda x: F.dropout(x, training=False),
-    lambda x: x * 2,
-    lambda x: torch.ones(1, 1, 1, dtype=x.dtype) + x,
-    lambda x: x.mul_(-0.5),
-    lambda x: x.add_(x.sum(1, keepdim=True).tanh()),
-    lambda x: x.add_(x.mean(2, keepdim=True)),
-    lambda x: (x[:, 1:].neg_(), x)[1],
-    lambda x: (x[..., :2].add_(1), x)[1],
-    lambda x: (x.flip(1), x)[1],
-    lambda x: x.softmax(-1) + 0,
-]
-
-
-@pytest.mark.parametrize("seed", [0, *[pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3)]])
-def test_views_and_writes_in_any_order(seed, way):
-    """Every tensor on the way is returned, so a write that is lost or goes too far shows."""
-    draws, padded_runs = random.Random(seed), 0
-    for _ in range(300 if seed else 25):
-        program = [(draws.choice(STEPS), draws.randrange(n + 1)) for n in range(7)]
-
-        def forward(x, program=program):
-            tensors = [x.clone()]
-            for step, source in program:
-                tensors.append(step(tensors[source]))
-            return [x * 1 for x in tensors]
-
-        def run(forward=forward):
-            model = isonorm.exact(Call(forward))
-            assert_matches_unpadded(model, clips((9, 5, 6)), (1,), [], rtol=1e-9)
-
-        try:
-            with packing("never"):
-                run()
-        except RuntimeError:  # torch or `exact` refuses it
-            continue
-        padded_runs += 1
-        run()
-    assert padded_runs > 10
-
-
-def test_outputs_are_padded_tensors_with_the_strides_and_the_aliases_of_the_batch(way):
+def test_outputs_are_views_of_each_other_where_they_are_alone():
     conv = nn.Conv1d(4, 6, 3).double()
-
-    def forward(x):
-        y = conv(x)
-        return y, y.mT, y.mT.exp(), F.linear(y.mT, conv.weight[..., 0].T), y[:, 2:4]
-
-    batch = isonorm.as_padded(F.pad(isonorm.pad(clips(), 1).filled(), (0, 3)), [9, 4, 6], dim=2)
-    model, stock = isonorm.exact(Call(forward)), forward(batch.filled())
-    outputs = model(batch)
-    assert [(type(y), y.shape, y.stride()) for y in outputs] == [
-        (PaddedTensor, y.shape, y.stride()) for y in stock
-    ]
-    outputs[1].fill_(3)
-    assert all((sample == 3).all() for sample in outputs[4].unpad())
-    assert pickle.loads(pickle.dumps(outputs[2].detach())).lengths.tolist() == [7, 2, 4]
+    y, frames, some = isonorm.exact(Call(lambda x: (y := conv(x), y.mT, y[:, 2:4, 1:])))(
+        isonorm.pad(clips(), 1)
+    )
+    frames.detach().fill_(3)
+    assert all((sample == 3).all() for sample in (*y.unpad(), *some.unpad()))
+    assert pickle.loads(pickle.dumps(frames.detach())).lengths.tolist() == [7, 2, 4]
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: x.lengths,
-        lambda x: x.unpad()[1],
-        lambda x: x.filled(),
-        lambda x: x.packed()[0],
-        lambda x: torch.tensor([isinstance(x, PaddedTensor), x.requires_grad, x.is_contiguous()]),
-        lambda x: torch.tensor(len(repr(x))),
-        lambda x: copy.deepcopy(x.detach()).filled(),
-    ],
-)
-def test_a_hook_can_use_it_as_a_padded_tensor(use, joined):
-    model, seen = isonorm.exact(nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh()).double()), []
-    model[0].register_forward_hook(lambda module, args, output: seen.append(use(output)))
-    model(isonorm.pad(clips(), 1))
-    with packing("never"):
-        model(isonorm.pad(clips(), 1))
-    torch.testing.assert_close(*seen)
-
-
-@pytest.mark.parametrize("transposes", [False, True])
-def test_an_image_stays_packed_as_a_sequence(transposes, way):
-    def forward(x):
-        tokens = (x.mT if transposes else x).flatten(2).mT
-        assert transposes or type(tokens) is not PaddedTensor
-        return tokens * 2, (tokens + 1).mT.reshape(x.shape).sin()
-
-    samples = [torch.randn(4, h, w, dtype=torch.float64) for h, w in [(3, 3), (5, 5), (2, 2)]]
-    assert_matches_unpadded(exact_on_packed(forward), samples, (1, 2), [], rtol=1e-9)
-
-
-def test_dropout_of_channels_draws_for_each_sample(joined):
-    batch = isonorm.pad([torch.ones(64, n) for n in (3, 5)], 1)
-    kept = exact_on_packed(F.dropout1d)(batch).amax(-1)
+def test_dropout_of_channels_draws_for_each_sample(way):
+    kept = F.dropout1d(isonorm.pad([torch.ones(64, n) for n in (3, 5)], 1)).amax(-1)
     assert not torch.equal(kept[0], kept[1])
 
 
-def test_an_empty_sample_is_not_packed(joined):
-    model = isonorm.exact(nn.Conv1d(4, 2, 1).double())
-    assert model(isonorm.pad(clips((5, 0, 2)), 1)).lengths.tolist() == [5, 0, 2]
+def test_an_empty_sample_stays_empty(way):
+    model = isonorm.exact(nn.Conv1d(4, 2, 2).double())
+    assert model(isonorm.pad(clips((5, 0, 2)), 1)).lengths.tolist() == [4, 0, 1]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_intermediates_are_freed_at_once(mode, joined):
+def test_intermediates_are_freed_at_once(mode):
     def forward(x):
-        y = packed(x)
-        data = weakref.ref(y.contents.pieces[0])
+        y = x.clone()
+        data = weakref.ref(y._data.untyped_storage())
         y = y.mT.exp()
         return y * (data() is None)
 
-    gc.disable()
-    try:
-        with mode():
-            assert isonorm.exact(Call(forward))(isonorm.pad(clips(), 1)).filled(1).all()
-    finally:
-        gc.enable()
+    with mode():
+        assert isonorm.exact(Call(forward))(isonorm.pad(clips(), 1)).filled(1).all()
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -294,11 +171,13 @@ def test_multi_head_attention(kind, need_weights, way):
             options["key_padding_mask"] = x[..., 0] > x[:, :1, 0]
         return layer(x, keys, keys, **options)[: 1 + need_weights]
 
-    assert_matches_unpadded(exact_on_packed(forward, layer), clips(), (1,), layer.parameters())
+    assert_matches_unpadded(
+        isonorm.exact(Call(forward, layer), strict=True), clips(), (1,), layer.parameters()
+    )
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_what_the_variable_length_kernel_is_given(is_causal, joined, monkeypatch):
+def test_what_the_variable_length_kernel_is_given(is_causal, monkeypatch):
     """The kernel needs CUDA, so its documented contract stands in for it."""
     calls = []
 
@@ -325,8 +204,8 @@ def test_what_the_variable_length_kernel_is_given(is_causal, joined, monkeypatch
             q, k, -k, is_causal=is_causal, scale=0.3, enable_gqa=True
         )
 
-    monkeypatch.setattr(attention, "varlen_kernel", lambda x, features: kernel)
-    assert_matches_unpadded(exact_on_packed(forward), clips(), (1,), [], rtol=1e-9)
+    monkeypatch.setattr(attention, "varlen_kernel", lambda x: kernel)
+    assert_matches_unpadded(forward, clips(), (1,), [], rtol=1e-9)
     assert calls == [(torch.int32, 9, 9)]
 
 

@@ -6,38 +6,23 @@ import pytest
 import torch
 
 import isonorm
-from isonorm import PaddedTensor
-from isonorm._padded import tensor as tracking
 from isonorm._padded.registry import named
 from isonorm._padded.rules import elementwise
 
 from .cases import CASES
 from .cases.parts import Parameters, draw
-from .oracle import as_tuple, assert_close, assert_matches_unpadded, gradients, poisoned, rows
-
-
-def source(x, p, kind):
-    """What comes before the operation decides what its padding holds, and what it may send back."""
-    if kind == "raw":
-        return x
-    scale = p(4, *[1] * (x.dim() - 2))
-    if kind == "open":
-        return x * scale + scale
-    return torch.nn.functional.group_norm(x, 1, scale.flatten())
+from .models import Call
+from .oracle import as_tuple, assert_close, assert_matches_unpadded, gradients, rows
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_sample_gets_its_unpadded_result(name):
+def test_every_executor_of_a_rule_equals_the_loop(name, way):
     k, case = CASES[name]
-    settings = [(kind, count) for kind in ("raw", "open", "zeroed") for count in (4, 2, 1)]
-    for seed, (kind, count) in enumerate(settings):
+    for seed, count in enumerate((4, 2, 1)):
         p, samples = Parameters(), draw(k, count, seed + len(name))
-
-        def forward(x, p=p, kind=kind):
-            return case(source(x, p, kind), p)
-
-        forward(samples[0][None])
-        assert_matches_unpadded(forward, samples, range(1, k + 1), p.all(), rtol=1e-9)
+        case(samples[0][None], p)
+        model = isonorm.exact(Call(lambda x, p=p: case(x, p)), strict=True)
+        assert_matches_unpadded(model, samples, range(1, k + 1), p.all(), rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -48,31 +33,15 @@ def test_nothing_depends_on_the_grad_mode_or_on_spare_padding(name):
         expected = [as_tuple(case(x[None].clone(), p)) for x in samples]
         batch = isonorm.pad(samples, range(1, k + 1))
         wider = torch.nn.functional.pad(batch.filled(torch.inf), (0, 3) * k, value=torch.nan)
+        model = isonorm.exact(Call(lambda x, p=p: case(x, p)), strict=True)
         with mode():
-            outputs = case(isonorm.as_padded(wider, batch.lengths, dim=range(2, k + 2)), p)
+            outputs = model(isonorm.as_padded(wider, batch.lengths, dim=range(2, k + 2)))
         for i, output in enumerate(as_tuple(outputs)):
             for part, alone in zip(rows(output, count), expected, strict=True):
                 assert_close(part, alone[i], 1e-9)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_zeroed_result_has_zero_padding_and_discards_its_gradient(name):
-    k, case = CASES[name]
-    p = Parameters()
-    leaf, batch = poisoned(draw(k, 3, len(name)), range(1, k + 1))
-    for output in as_tuple(case(source(batch, p, "zeroed"), p)):
-        if isinstance(output, PaddedTensor) and tracking.has_zero_padding(output):
-            data = output.as_subclass(torch.Tensor)
-            assert torch.equal(data, output.filled(0))
-            if data.requires_grad:
-                upstream = torch.zeros_like(data).masked_fill(~output.mask, torch.nan)
-                grads = torch.autograd.grad(
-                    data, [leaf, *p.all()], upstream, retain_graph=True, materialize_grads=True
-                )
-                assert not any(grad.any() for grad in grads)
-
-
-RANDOM = "dropout", "rrelu", "normal", "uniform", "exponential"
+RANDOM = "dropout", "rrelu", "normal", "uniform", "exponential", "bernoulli"
 FORMS = {
     f"{getattr(f, '__qualname__', '')} {getattr(f, '__module__', '')} {f.__name__}": f
     for f in named(elementwise.NAMES)

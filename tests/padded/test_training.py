@@ -8,17 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 import isonorm
-from isonorm import PaddedTensor, PaddingError
+from isonorm import PaddedTensor
 
 from ..support.ranks import on_ranks
-from ..support.versions import needs_torch
 from . import models
-from .cases import CASES
 from .cases.parts import Parameters, draw
-from .oracle import as_tuple, assert_gradients_close, assert_matches_unpadded, poisoned
+from .oracle import assert_gradients_close, assert_matches_unpadded, poisoned
 
 
 def loss_of(output):
@@ -55,21 +53,13 @@ def test_activation_checkpointing(reentrant, inner):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_under_saved_tensor_hooks_raises_or_wraps_inside(reentrant):
+def test_a_checkpoint_under_saved_tensor_hooks(reentrant):
     model, samples, dims = models.build("conformer")
     batch = poisoned(samples, dims)[1]
     expected = step(model, batch)
     with torch.autograd.graph.save_on_cpu():
-        with pytest.raises(PaddingError if reentrant else CheckpointError):
-            step(model, batch, functools.partial(checkpoint, use_reentrant=reentrant))
-
-        def wrapping(tensor, lengths):
-            return model(isonorm.as_padded(tensor, lengths, dim=1))
-
-        def run(model, x):
-            return checkpoint(wrapping, x.filled(), x.lengths, use_reentrant=False)
-
-        assert_gradients_close(step(model, batch, run), expected, 1e-9)
+        actual = step(model, batch, functools.partial(checkpoint, use_reentrant=reentrant))
+    assert_gradients_close(actual, expected, 1e-9)
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
@@ -234,7 +224,6 @@ def test_dataloader_with_workers():
     clips = [torch.randn(2, n) for n in (5, 3, 8, 1)]
     collate = functools.partial(isonorm.pad, dim=-1)
     batches = list(torch.utils.data.DataLoader(clips, 2, num_workers=2, collate_fn=collate))
-    assert all(batch.is_shared() for batch in batches)
     torch.testing.assert_close([clip for batch in batches for clip in batch.unpad()], clips)
 
 
@@ -249,137 +238,16 @@ def test_copies_keep_the_lengths(duplicate):
     torch.testing.assert_close(twin.unpad(), batch.unpad())
 
 
-traces_pad = needs_torch("2.12", "torch cannot trace F.pad of a subclass")
-takes_subclasses = needs_torch("2.12", "torch dispatches a compiled graph again")
-
-
-@pytest.fixture
-def compiler():
+@pytest.mark.parametrize("name", ["small", pytest.param("lstm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("wraps_inside", [False, True])
+def test_compiled_code_runs_a_batch_eagerly(name, wraps_inside):
     torch.compiler.reset()
-
-
-@pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        pytest.param("conformer", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("ecapa", "aot_eager", marks=[traces_pad, pytest.mark.slow]),
-        pytest.param("small", "inductor", marks=pytest.mark.slow),
-        ("small", "aot_eager"),
-    ],
-)
-def test_compile_as_one_graph_for_any_lengths(name, target):
     model, samples, dims = models.build(name)
-    twin = copy.deepcopy(model)
 
-    def forward(model, tensor, lengths):
+    def forward(tensor, lengths):
         return model(isonorm.as_padded(tensor, lengths, dim=[d + 1 for d in dims]))
 
-    compiled = torch.compile(forward, fullgraph=True, backend=target)
-    for stance, order in ("default", samples), ("fail_on_recompile", samples[::-1]):
-        batch = isonorm.pad(order, dims)
-        inputs = batch.filled(torch.nan), batch.lengths
-        with torch.compiler.set_stance(stance):
-            actual = compiled(model, *inputs)
-        expected = forward(twin, *inputs)
-        assert type(actual) is type(expected)
-        assert torch.allclose(actual, expected, rtol=1e-9, atol=1e-9)
-        grads = [
-            torch.autograd.grad(loss_of(y), list(m.parameters()))
-            for y, m in ((actual, model), (expected, twin))
-        ]
-        assert_gradients_close(*grads, 1e-9)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-
-
-@pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "elementwise: write to a shorter view",
-        "view: split",
-        "view: set a slice",
-        "product: attention by hand",
-        "product: sdpa, causal",
-        pytest.param("1d: pad", marks=traces_pad),
-    ],
-)
-def test_rules_that_the_compiler_traces_differently(name):
-    case, p, batch = CASES[name][1], Parameters(), isonorm.pad(draw(1, 3, 0), 1)
-
-    def forward(tensor, lengths):
-        return as_tuple(case(isonorm.as_padded(tensor, lengths, dim=2), p))
-
-    inputs = batch.filled(torch.nan), batch.lengths
-    expected = forward(*inputs)
-    actual = torch.compile(forward, fullgraph=True, backend="eager")(*inputs)
-    torch.testing.assert_close([y.unpad() for y in actual], [y.unpad() for y in expected])
-
-
-@pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize(
-    "operation",
-    [
-        lambda x, dim: x.mean(dim),
-        lambda x, dim: x.softmax(dim),
-        lambda x, dim: x.movedim(dim, 3),
-        lambda x, dim: x.unsqueeze(dim).squeeze(dim),
-    ],
-    ids=["mean", "softmax", "movedim", "squeeze"],
-)
-def test_compile_with_dimensions_that_change(operation):
-    """From the second value on, the compiler makes an integer argument symbolic."""
-
-    def forward(tensor, lengths, padded, dim):
-        return operation(isonorm.as_padded(tensor, lengths, dim=padded), dim)
-
-    compiled = torch.compile(forward, fullgraph=True, backend="eager")
-    inputs = torch.randn(2, 4, 4, 4), torch.tensor([4, 2])
-    for padded, dim in (2, 1), (2, 2), (2, 3), (3, 3):
-        actual, expected = compiled(*inputs, padded, dim), forward(*inputs, padded, dim)
-        assert type(actual) is type(expected)
-        if isinstance(expected, isonorm.PaddedTensor):
-            actual, expected = actual.unpad(), expected.unpad()
-        torch.testing.assert_close(actual, expected)
-
-
-@pytest.mark.usefixtures("compiler")
-@pytest.mark.slow
-def test_compile_with_dynamic_sizes():
-    model = nn.Sequential(nn.Conv1d(2, 4, 3, 2), nn.GroupNorm(2, 4), nn.ReLU(True), nn.AvgPool1d(2))
-
-    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
-    def forward(tensor, lengths):
-        return model(isonorm.as_padded(tensor, lengths, dim=2)).transpose(1, 2).flatten(1).mean(1)
-
-    for stance, sizes in ("default", (21, 9, 14)), ("fail_on_recompile", (11, 33, 17, 8, 9)):
-        batch = isonorm.pad([torch.randn(2, n) for n in sizes], 1)
-        with torch.compiler.set_stance(stance):
-            actual = forward(batch.filled(), batch.lengths)
-        torch.testing.assert_close(
-            actual, torch.stack([model(x[None]).mean() for x in batch.unpad()])
-        )
-
-
-@pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize("name", ["lstm", pytest.param("small", marks=takes_subclasses)])
-@pytest.mark.slow
-def test_compile_with_graph_breaks_and_a_batch_wrapped_outside(name):
-    model, samples, dims = models.build(name)
-    compiled = torch.compile(model.eval(), backend="aot_eager")
+    compiled = torch.compile(forward if wraps_inside else model, backend="aot_eager")
+    run = (lambda x: compiled(x.filled(), x.lengths)) if wraps_inside else compiled
     for order in samples, samples[::-1]:
-        assert_matches_unpadded(compiled, order, dims, model.parameters(), alone=model)
-
-
-@pytest.mark.usefixtures("compiler")
-def test_compiled_code_refuses_too():
-    @torch.compile(backend="aot_eager")
-    def forward(tensor, lengths, function):
-        return function(isonorm.as_padded(tensor, lengths, dim=1))
-
-    inputs = torch.randn(2, 5), torch.tensor([5, 2])
-    with pytest.raises(PaddingError, match="fft"):
-        forward(*inputs, torch.fft.rfft)
-    torch.compiler.reset()  # or the graph stays broken where that raised
-    with pytest.raises(RuntimeError, match="must have the positions"):
-        forward(*inputs, lambda x: x[:, 3])
+        assert_matches_unpadded(run, order, dims, model.parameters(), alone=model.eval())

@@ -1,4 +1,4 @@
-"""Models from `transformers`, unmodified. All are exact under `exact`, and many without it."""
+"""Models from `transformers`, unmodified."""
 
 import copy
 import functools
@@ -7,53 +7,26 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import isonorm
 
-from .architectures import ARCHITECTURES, OTHERS, build, call, main_output
+from .architectures import (
+    ARCHITECTURES,
+    CODEC,
+    LLAMA,
+    OTHERS,
+    SEQ2SEQ,
+    VIT,
+    WAVE,
+    WORDS,
+    build,
+    call,
+)
 from .oracle import assert_close, assert_gradients_close, assert_matches_unpadded, poisoned
 
-# The operation that each stops at.
-REFUSED = {
-    "wav2vec2-Conformer, relative": "view",
-    "Parakeet encoder": "view",
-    "SegFormer, segmentation head": "interpolate",
-    "CvT": "cat",
-    "DINOv2": "cat",
-    "MobileViT": "reshape",
-    "Swin": "view",
-}
-# The module in which each pads or crops by an amount that it computes from x.shape.
-CAUGHT = {
-    "SEW": "sew.encoder",
-    "SEW-D": "sew_d.encoder",
-    "EnCodec encoder": "layers.3",
-    "EnCodec decoder": "layers.3",
-    "MobileNetV2, TensorFlow padding": "mobilenet_v2.conv_stem.first_conv",
-    "FocalNet, any size": "focalnet.embeddings.patch_embeddings",
-}
-
-
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in REFUSED | CAUGHT])
-def test_exact_by_the_rules_alone(name):
-    model, samples, dims = build(name)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    assert_matches_unpadded(lambda x: main_output(model(x)), samples, dims, parameters)
-    assert isonorm.check(model, samples, dims).ok
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_refused(name):
-    model, samples, dims = build(name)
-    with pytest.raises(isonorm.PaddingError, match=f"through {REFUSED[name]}:"):
-        model(isonorm.pad(samples, dims))
-
-
-@pytest.mark.parametrize("name", CAUGHT)
-def test_caught_by_check(name):
-    assert isonorm.check(*build(name)).first_leak == CAUGHT[name]
-
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs sample by sample")
 
 # Most of their parameters are in a module that branches on a size, or reads one as a number.
 MOSTLY_SPLIT = {"SEW", "SEW-D", "MobileNetV2, TensorFlow padding", "MobileViT", "Swin", "Swin v2"}
@@ -111,54 +84,133 @@ def test_a_decoding_loop_with_a_cache():
 
     expected = torch.cat([decoded(prompt[None]) for prompt in prompts])
     isonorm.exact(model)
-    assert_close(decoded(isonorm.pad(prompts)), expected, 1e-6)
+    assert_close(decoded(isonorm.pad(prompts)).filled(), expected, 1e-6)
 
 
-@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
-@pytest.mark.parametrize("wrap", [isonorm.exact, lambda model: model], ids=["exact", "rules"])
-def test_trainer(task, wrap, tmp_path):
-    config = build("BERT")[0].config
-    model, lengths = getattr(transformers, f"BertFor{task}")(config).double(), (5, 9, 3, 7, 7, 4, 2)
-    stock, per_token = copy.deepcopy(model), task == "TokenClassification"
-    data = [
-        {
-            "input_ids": torch.randint(3, 30, (n,)).tolist(),
-            "labels": torch.randint(2, (n,) * per_token).tolist(),
-        }
-        for n in lengths
-    ]
-    sizes = {"per_device_train_batch_size": 7, "per_device_eval_batch_size": 2, "max_steps": 1}
-    steps = {
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "max_grad_norm": 0,
-        "lr_scheduler_type": "constant",
-    }
-    arguments = transformers.TrainingArguments(
-        tmp_path, use_cpu=True, save_strategy="no", **sizes, **steps
-    )
-    trainer = transformers.Trainer(
-        wrap(model),
-        arguments,
-        isonorm.pad,
-        data,
-        data,
-        compute_metrics=lambda p: {"labels": int((p.label_ids != -100).sum())},
+def small(kind, **options):
+    torch.manual_seed(0)
+    return (
+        getattr(transformers, kind)(getattr(transformers, kind).config_class(**options))
+        .double()
+        .eval()
     )
 
-    def logits():
-        return [stock(torch.tensor([row["input_ids"]])).logits.view(-1, 2) for row in data]
 
-    trainer.train()
-    labels = torch.cat([torch.tensor(row["labels"]).view(-1) for row in data])
-    torch.nn.functional.cross_entropy(torch.cat(logits()), labels).backward()
-    torch.optim.SGD(stock.parameters(), 0.1).step()
-    torch.testing.assert_close(model.state_dict(), stock.state_dict())
-    assert trainer.evaluate()["eval_labels"] == len(labels)
-    for row, own in zip(trainer.predict(data).predictions, logits(), strict=True):
-        row = torch.from_numpy(row).view(-1, 2)
-        assert_close(row[: len(own)], own, 1e-9)
-        assert (row[len(own) :] == -100).all()
+def test_clip_trains_on_the_embeddings_that_the_samples_get_alone():
+    model = small("CLIPModel", text_config=WORDS, vision_config=VIT, projection_dim=8)
+    texts = build("BERT")[1]
+    images = [torch.randn(3, h, w, dtype=torch.float64) for h, w in [(32, 40), (16, 24), (40, 16)]]
+    options = {"interpolate_pos_encoding": True}
+    each = [model(t[None], x[None], **options) for t, x in zip(texts, images, strict=True)]
+    text, image = (torch.cat([y[name] for y in each]) for name in ("text_embeds", "image_embeds"))
+    scores, targets = text @ image.T * model.logit_scale.exp(), torch.arange(3)
+    expected = (F.cross_entropy(scores, targets) + F.cross_entropy(scores.T, targets)) / 2
+    inputs = isonorm.pad(texts), isonorm.pad(images, (1, 2))
+    loss = isonorm.exact(model)(*inputs, return_loss=True, **options).loss
+    assert_close(loss, expected, 1e-9)
+    grads = [torch.autograd.grad(y, list(model.parameters())) for y in (loss, expected)]
+    assert_gradients_close(*grads, 1e-7)
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_mixtrals_balance_loss_is_that_of_the_valid_tokens(has_mask):
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    model, prompts, _ = build("Mixtral")
+    each = [model(x[None], labels=x[None], output_router_logits=True) for x in prompts]
+    routers = tuple(map(torch.cat, zip(*[y.router_logits for y in each], strict=True)))
+    balance = load_balancing_loss_func(routers, 3, model.num_experts_per_tok)
+    logits = torch.cat([y.logits[0, :-1] for y in each])
+    expected = F.cross_entropy(logits, torch.cat([x[1:] for x in prompts]))
+    x = isonorm.pad(prompts)
+    mask = x.mask.long() if has_mask else None
+    output = isonorm.exact(model)(x, mask, labels=x, output_router_logits=True)
+    assert_close(output.aux_loss, balance, 1e-6)
+    assert_close(output.loss.double(), expected + model.router_aux_loss_coef * balance, 1e-6)
+
+
+def test_a_fresh_model_collects_its_hidden_states_once():
+    model, samples, dims = build("SEW")
+    stock = copy.deepcopy(model)
+
+    def hidden(model, x):
+        return model(x, output_hidden_states=True).hidden_states
+
+    alone = functools.partial(hidden, stock)
+    assert_matches_unpadded(
+        functools.partial(hidden, isonorm.exact(model)), samples, dims, [], alone=alone
+    )
+    assert len(hidden(isonorm.revert(model), samples[0][None])) == 3
+
+
+def test_wav2vec2_trains_with_spec_augment_and_its_layers_stay_batched():
+    options = WAVE | {"mask_time_prob": 0.3, "layerdrop": 0.0}
+    model, seen = isonorm.exact(small("Wav2Vec2ForSequenceClassification", **options).train()), []
+    model.wav2vec2.encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    with pytest.warns(UserWarning, match=r"Wav2Vec2Model._mask_hidden_states"):
+        model(isonorm.pad(build("wav2vec2")[1]), labels=torch.tensor([0, 1, 0])).loss.backward()
+    (hidden,) = seen
+    assert all((x == model.wav2vec2.masked_spec_embed).all(1).any() for x in hidden.unpad())
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@torch.no_grad()
+def test_generate_speech():
+    sizes = dict(hidden_size=16, speech_decoder_prenet_units=8, speech_decoder_postnet_units=8)
+    options = (
+        SEQ2SEQ | sizes | dict(vocab_size=30, num_mel_bins=4, speech_decoder_prenet_dropout=1e-30)
+    )
+    model, texts = small("SpeechT5ForTextToSpeech", **options), build("BERT")[1]
+    voice, limits = torch.randn(1, 512, dtype=torch.float64), dict(threshold=9.0, maxlenratio=2.0)
+    model.speecht5.decoder.prenet._consistent_dropout = lambda x, p: x
+    expected = [model.generate_speech(x[None], voice, **limits) for x in texts]
+    actual = isonorm.exact(model).generate_speech(isonorm.pad(texts), voice, **limits)
+    torch.testing.assert_close(actual.unpad(), expected)
+
+
+@torch.no_grad()
+def test_encodec_in_chunks():
+    options = CODEC | dict(chunk_length_s=0.01, overlap=0.25, normalize=True, sampling_rate=8000)
+    model, waves = small("EncodecModel", **options), build("EnCodec encoder")[1]
+    for layer in model.quantizer.layers:
+        layer.codebook.embed.normal_()
+    expected = [model.encode(x[None]).audio_codes[:, 0] for x in waves]
+    codes = isonorm.exact(model).encode(isonorm.pad(waves, 1), return_dict=True).audio_codes
+    torch.testing.assert_close(codes.unpad(), expected)
+
+
+@torch.no_grad()
+def test_llava_takes_its_processors_plain_images():
+    text, vision = LLAMA | {"model_type": "llama"}, VIT | {"model_type": "clip_vision_model"}
+    model = small(
+        "LlavaForConditionalGeneration", text_config=text, vision_config=vision, image_token_index=2
+    )
+    prompts = [torch.cat([x[:2], torch.full((16,), 2), x[2:]]) for x in build("BERT")[1]]
+    images = torch.randn(3, 3, 32, 32, dtype=torch.float64)
+    expected = [model(x[None], y[None]).logits[0] for x, y in zip(prompts, images, strict=True)]
+    actual = isonorm.exact(model)(isonorm.pad(prompts), images).logits
+    torch.testing.assert_close(actual.unpad(), expected)
+
+
+@torch.no_grad()
+def test_longrope_with_prompts_on_both_sides_of_its_limit():
+    factors = dict(
+        short_factor=[1.0] * 4, long_factor=[3.0] * 4, original_max_position_embeddings=8
+    )
+    rope = dict(rope_type="longrope", rope_theta=100.0, factor=4.0, **factors)
+    model = small(
+        "LlamaForCausalLM",
+        **LLAMA,
+        rope_parameters=rope,
+        max_position_embeddings=32,
+        initializer_range=0.5,
+    )
+    stock, prompts = copy.deepcopy(model), build("BERT")[1]
+    for batch in prompts, prompts[::-1], prompts[1:2] * 2:
+        actual = isonorm.exact(model)(isonorm.pad(batch)).logits.unpad()
+        torch.testing.assert_close(
+            actual, [stock(x[None]).logits[0] for x in batch], rtol=1e-5, atol=1e-5
+        )
 
 
 @pytest.mark.slow
@@ -174,7 +226,7 @@ def test_pretrained_minilm_from_either_side():
         batch = {
             k: isonorm.as_padded(v, mask=inputs.attention_mask, dim=1) for k, v in inputs.items()
         }
-        assert_close(model(**batch).last_hidden_state.mean(1), torch.cat(expected), 1e-5)
+        assert_close(model(**batch).last_hidden_state.mean(1).filled(), torch.cat(expected), 1e-5)
 
 
 @pytest.mark.parametrize("wrap", [isonorm.exact, lambda model: model], ids=["exact", "rules"])

@@ -275,10 +275,6 @@ def version_holder(tensor: Any) -> Tensor:
     return holder
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
 # What torch's own layers, checkpointing and compiler ask of a tensor, none of which reads values.
 TENSOR_QUESTIONS = _hooks(
     "Tensor._version.__get__",
@@ -286,11 +282,30 @@ TENSOR_QUESTIONS = _hooks(
     "Tensor._is_view",
     "Tensor._is_zerotensor",
     "_is_functional_tensor",
-    "_nested_tensor_from_mask_left_aligned",
 )
-ALL_TRUE = _hooks("_is_all_true")  # how `torch.distributions` validates its arguments
-# What `torch.compile` makes of `F.pad` and `torch.split`.
-NATIVE_PAD, NATIVE_SPLIT = _hooks("_C._nn.pad"), _hooks("_C._VariableFunctions.split")
+IS_LEFT_ALIGNED = _hooks("_nested_tensor_from_mask_left_aligned")
+ALL_TRUE = _hooks("_is_all_true", "Tensor._is_all_true")  # how torch asserts about a tensor
+is_alias: Callable[[Tensor, Tensor], bool] = _hook("_C._is_alias_of")
+is_tracing: Callable[[], bool] = _C._is_tracing  # for torch.jit.trace
+_storage_address = _hook("_C._storage_address")
+forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of some memory."""
+    return _storage_address(tensor) if _has_storage(tensor) else id(tensor)
+
+
+# The stack of torch function modes.
+function_mode_active: Callable[[], bool] = _C._is_torch_function_mode_enabled
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+
+
+def arguments_of(function: Any) -> list[tuple[str, bool]]:
+    """For a registered op, each parameter's name and whether it is written."""
+    arguments = function._schema.arguments if isinstance(function, torch._ops.OpOverload) else ()
+    return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in arguments]
 
 
 def evaluated_while_compiling(function: _Function) -> _Function:
@@ -305,6 +320,17 @@ def exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without the cost of importing the compiler."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_traced = is_dynamo_compiling()
+        return (torch.compiler.disable(function) if is_traced else function)(*args, **kwargs)
+
+    return never_compiled_alone(call)  # type: ignore[return-value]
+
+
 def never_compiled_alone(function: _Function) -> _Function:
     """The compiler may inline it. After a graph break it runs eagerly, with all that it calls."""
     with contextlib.suppress(AttributeError):
@@ -312,21 +338,6 @@ def never_compiled_alone(function: _Function) -> _Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-@evaluated_while_compiling
-def admit_to_compiled_graphs(subclass: type) -> bool:
-    """Let a graph take this subclass as an input, as it must after a graph break.
-
-    A graph's first run is watched by a lint for custom ops. It leaves any type that it does not
-    list to that type's `__torch_dispatch__`, and fails if there is none.
-    """
-    from torch._functorch._aot_autograd import runtime_wrappers
-
-    handled = getattr(runtime_wrappers, "HANDLED_TYPES", (subclass,))
-    if subclass not in handled:
-        runtime_wrappers.HANDLED_TYPES = (*handled, subclass)  # type: ignore[attr-defined,assignment]
-    return True
 
 
 def saving_through_hooks() -> bool:
@@ -395,36 +406,15 @@ def overrides_ignored() -> Any:
     return _C.DisableTorchFunction()
 
 
-def subclasses_are_seen() -> bool:
-    """False inside `subclasses_ignored`."""
-    return _C._is_torch_function_enabled()
-
-
-def without_memory(subclass: type, like: Tensor, device: torch.device) -> Any:
+def without_storage(subclass: type, like: Tensor) -> Any:
     """A subclass's tensor with no storage. Every operator on it reaches `__torch_dispatch__`."""
-    with subclasses_ignored():
-        return Tensor._make_wrapper_subclass(
-            subclass, like.shape, like.stride(), dtype=like.dtype, device=device
-        )
-
-
-def become(x: Tensor, other: Tensor, subclass: type) -> None:
-    """Give the Python object `x` the memory and the past of `other`, which is useless afterwards.
-
-    `torch.utils.swap_tensors` does the same, but refuses a tensor with a weak reference.
-    """
-    _C._swap_tensor_impl(x, other)
-    x.__class__, other.__class__ = subclass, type(x)
+    shape = [example_size(size) for size in like.shape]
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=like.dtype, device=like.device)
 
 
 def inside_function_forward() -> bool:
     """Whether the forward of an `autograd.Function` is running."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def function_of(ctx: Any) -> type:
-    """The `autograd.Function` to which a context belongs."""
-    return ctx._forward_cls
 
 
 def open_checkpoint() -> Any:
@@ -443,10 +433,6 @@ def close_checkpoints(error: BaseException) -> None:
             frame.clear()
 
 
-def wrap_recomputation(checkpoint: Any, wrapper: Callable[[Any], Any]) -> None:
-    checkpoint.recompute_fn = wrapper(checkpoint.recompute_fn)
-
-
 def saved_count(checkpoint: Any) -> int:
     return len(checkpoint.weak_holders)
 
@@ -454,43 +440,6 @@ def saved_count(checkpoint: Any) -> int:
 def forget_saved(checkpoint: Any, start: int) -> None:
     """As if the checkpoint's function had saved only its first `start` tensors."""
     del checkpoint.weak_holders[start:], checkpoint.x_metadatas[start:]
-
-
-def stops_recomputation(error: BaseException) -> bool:
-    """Whether this is how a checkpoint leaves its function, once it has all that it needs."""
-    return type(error).__name__ == "_StopRecomputationError"
-
-
-@contextlib.contextmanager
-def modes_ignored() -> Any:
-    """A context in which tensor subclasses see torch's functions, and modes do not."""
-    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
-            _C._push_on_torch_function_stack(mode)
-
-
-def outside_of_tracing(function: Callable[[], Any]) -> Any:
-    """Run it eagerly on real tensors, although `torch.export` may be tracing the caller.
-
-    A new thread has none of a tracer's modes. Its flags and patches are global, and are lifted.
-    """
-    from concurrent.futures import ThreadPoolExecutor
-
-    from torch.fx._symbolic_trace import _maybe_revert_all_patches
-
-    flags = vars(torch.compiler)
-    before = {
-        name: flags[name] for name in flags if name.startswith("_is_") and name.endswith("_flag")
-    }
-    flags.update(dict.fromkeys(before, False))
-    try:
-        with _maybe_revert_all_patches(), ThreadPoolExecutor(1) as thread:
-            return thread.submit(function).result()
-    finally:
-        flags.update(before)
 
 
 def example_size(size: Any) -> int:
@@ -515,8 +464,3 @@ def recurrence_of_any_length() -> Any:
             stack.enter_context(_patches.register_gru_while_loop_decomposition())
         forget_kernels()
         yield
-
-
-def is_fake(tensor: Tensor) -> bool:
-    """Whether it is a tracer's stand-in, which has a shape and no values."""
-    return isinstance(tensor, torch._subclasses.FakeTensor)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core.torch_internals import has_call_hooks, is_dtensor, is_plain_type
-from isonorm._padded.exact.modules import only_wraps
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _ATOMS = frozenset(
@@ -57,7 +56,7 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
             attributes.append((name, value))
         elif isinstance(value, Tensor):
             named.append((name, value, "__dict__"))
-        elif not only_wraps(value):
+        else:
             attributes.append((name, frozen(value)))
     for name, t, home in named:
         if t is None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from isonorm._core.collectives import Group, world_size
 from isonorm._core.errors import ArgumentError
-from isonorm._padded import undo_exact
+from isonorm._padded import undo_exact, without_exact
 
 from . import replacements
 from .decisions import BATCH_NORMS, OURS, THEIRS, Decision, Survey, decisions
@@ -52,17 +52,18 @@ def convert(module: _Module, *, sync: bool = False, process_group: Group = None)
         raise ArgumentError("process_group is for synced layers: got one without sync=True.")
     if sync:
         world_size(process_group)  # refuses anything but a group of this rank
-    offers = [
-        (old, replacements.replacement_for(old)) for _, old in replacements.registered(module)
-    ]
-    replacements.put_in(module, [(old, new) for old, new in offers if new is not None])
-    declined = {id(old) for old, new in offers if new is None}
-    found = [d for d in _decisions(module, sync) if id(d.layer) not in declined]
-    left = [d for d in found if not (d.converts or replacements.is_replacement(d.layer))]
-    _warn("convert", _MAY_DO_MORE, [(d.name, d.layer) for d in left])
-    for decision in found:
-        if decision.converts:
-            _convert_layer(decision.layer, decision.is_synced, process_group)
+    with without_exact(module):
+        offers = [
+            (old, replacements.replacement_for(old)) for _, old in replacements.registered(module)
+        ]
+        replacements.put_in(module, [(old, new) for old, new in offers if new is not None])
+        declined = {id(old) for old, new in offers if new is None}
+        found = [d for d in _decisions(module, sync) if id(d.layer) not in declined]
+        left = [d for d in found if not (d.converts or replacements.is_replacement(d.layer))]
+        _warn("convert", _MAY_DO_MORE, [(d.name, d.layer) for d in left])
+        for decision in found:
+            if decision.converts:
+                _convert_layer(decision.layer, decision.is_synced, process_group)
     return module
 
 
@@ -149,14 +150,17 @@ def survey(module: nn.Module, *, sync: bool = False) -> Survey:
     1 converted, 1 left
     """
     _check_module(module)
-    found = {decision.name: decision for decision in _decisions(module, sync)}
-    for name, layer in replacements.registered(module):
-        with torch.random.fork_rng(devices=[]):  # a new layer draws its weights
-            new = replacements.replacement_for(copy.deepcopy(layer))
-        if new is not None:
-            found = {other: d for other, d in found.items() if not other.startswith(f"{name}.")}
-        text = _DECLINED if new is None else f"{type(new).__name__}, by its registered conversion"
-        found[name] = Decision(name, layer, new is not None, text)
+    with without_exact(module):
+        found = {decision.name: decision for decision in _decisions(module, sync)}
+        for name, layer in replacements.registered(module):
+            with torch.random.fork_rng(devices=[]):  # a new layer draws its weights
+                new = replacements.replacement_for(copy.deepcopy(layer))
+            if new is not None:
+                found = {other: d for other, d in found.items() if not other.startswith(f"{name}.")}
+            text = (
+                _DECLINED if new is None else f"{type(new).__name__}, by its registered conversion"
+            )
+            found[name] = Decision(name, layer, new is not None, text)
     ordered = [found[name] for name, _ in module.named_modules() if name in found]
     return Survey(
         {d.name: d.text for d in ordered if d.converts},

@@ -12,7 +12,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from isonorm._graph.recognition import forget_findings, verdict_on
-from isonorm._padded.exact.modules import only_wraps
 
 from .channel import (
     BatchNorm1d,
@@ -127,7 +126,7 @@ def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Decisio
 
 def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
     # Offloading wrappers set one. It is bound to the old class.
-    if "forward" in vars(layer) and not only_wraps(layer.forward):
+    if "forward" in vars(layer):
         return "its forward was replaced on the instance"
     if isinstance(layer, LazyModuleMixin) or any(map(nn.parameter.is_lazy, layer.parameters())):
         return "it is lazy, and has not run yet"

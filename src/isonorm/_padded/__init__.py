@@ -1,11 +1,11 @@
-"""Lengths that travel through an unmodified model. `tensor.py` and `padding.py` explain how."""
+"""Lengths that travel through an unmodified model. Start with `layout.py` and `plans.py`."""
 
-from . import rules
+from . import dispatch
 from .audit import check
 from .batching import as_padded, pad
 from .errors import PaddingError
-from .exact import exact, undo_exact
 from .export import exportable
+from .model import exact, undo_exact, without_exact
 from .registry import register_rule
 from .tensor import PaddedTensor
 
@@ -14,10 +14,11 @@ __all__ = [
     "PaddingError",
     "as_padded",
     "check",
+    "dispatch",
     "exact",
     "exportable",
     "pad",
     "register_rule",
-    "rules",
     "undo_exact",
+    "without_exact",
 ]

@@ -14,7 +14,7 @@ from isonorm._core.errors import ArgumentError
 
 from .batching import pad
 from .compare import Tree, copied, error, leaves, tree_of
-from .context import current, switched
+from .context import current
 from .errors import PaddingError
 from .report import Report, Row
 from .state import restored
@@ -86,8 +86,11 @@ def check(
         )
 
     notes: list[tuple[nn.Module, str, bool]] = []
-    with switched(notes=notes):
+    previous, current.notes = current.notes, notes
+    try:
         batched = _calls(model, run, batch)
+    finally:
+        current.notes = previous
     rows: dict[tuple[str, int], Row] = {}
     input_errors: dict[tuple[str, int], float] = {}
     checked_to_the_end = set()
@@ -153,19 +156,18 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
 
     def copies(value: Any, first: bool = False) -> Tree:
         """A later layer may write to the tensors in place."""
-        with switched(run=None):
-            tree = tree_of(value)
-            return copied([*itertools.islice(leaves(tree), 1)] if first else tree)
+        tree = tree_of(value)
+        return copied([*itertools.islice(leaves(tree), 1)] if first else tree)
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        if current.alone is not None:  # the module around it is compared
+        if current.run is not None and current.run.alone:  # the module around it is compared
             return
         name = names[module]
         stack.append(((name, repeats[name]), copies((args, kwargs), first=True)))
         repeats[name] += 1
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if current.alone is not None:
+        if current.run is not None and current.run.alone:
             return
         while stack[-1][0][0] != names[module]:  # a try that `exact` has given up
             stack.pop()

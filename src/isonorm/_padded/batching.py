@@ -2,28 +2,29 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, checked_lengths, checked_mask
-from isonorm._core.values import values_at_hand
+from isonorm._core.torch_internals import never_compiled
 
+from .batch import batch_of
 from .collating import collated
-from .context import on_whole_batch
-from .moves import note_moved
-from .padding import Dim, Factor, moved
-from .tensor import PaddedTensor, wrap
+from .layout import BATCH, Dim
+from .packing import packed
+from .size import Size
+from .tensor import PaddedTensor, described, from_padded, wrapped
+from .views import linked
 
 
 @overload
 def pad(samples: Iterable[Tensor], dim: int | Sequence[int] = 0) -> PaddedTensor: ...
 @overload
 def pad(samples: Iterable[Any], dim: Any = 0) -> Any: ...
-@on_whole_batch
+@never_compiled
 def pad(samples: Iterable[Any], dim: Any = 0) -> Any:
     """Stack tensors of different sizes along a new first dimension, and keep track of the sizes.
 
@@ -40,7 +41,7 @@ def pad(samples: Iterable[Any], dim: Any = 0) -> Any:
     PaddedTensor(tensor([[1, 2, 3],
                          [4, 0, 0]]), lengths=[3, 1])
     >>> images = pad([torch.rand(3, 20, 30), torch.rand(3, 24, 16)], dim=(1, 2))
-    >>> images.shape, images.lengths.tolist()
+    >>> images.filled().shape, images.lengths.tolist()
     (torch.Size([2, 3, 24, 30]), [[20, 30], [24, 16]])
     >>> batch = pad([{"input_ids": [7, 8], "labels": 1}, {"input_ids": [9], "labels": 0}])
     >>> batch["input_ids"].lengths, batch["labels"]
@@ -65,13 +66,15 @@ def _padded(samples: list[Tensor], dim: int | Sequence[int]) -> PaddedTensor:
                 f"sample 0 and {tuple(sample.shape)} for sample {n}. Name every variable dimension "
                 "in dim."
             )
-    shape = [max([sample.shape[d] for sample in samples]) for d in range(first.dim())]
-    batch = torch.stack([grown(sample, shape) for sample in samples])
-    lengths = torch.tensor([[sample.shape[d] for d in dims] for sample in samples], device="cpu")
-    return _marked(batch, lengths, [d + 1 for d in dims], 0)
+    sizes = [Size(tuple([sample.shape[d] for sample in samples])) for d in range(first.dim())]
+    own = [(size if d in dims else size.each[0],) for d, size in enumerate(sizes)]
+    layout, batch = described([(BATCH,), *own], batch_of(len(samples)))
+    parts = [sample.contiguous().unsqueeze(0) for sample in samples]
+    data = packed(parts, layout, batch, batch.each_sample())
+    return wrapped(data if len(samples) > 1 else data.clone(), layout, batch)
 
 
-@on_whole_batch
+@never_compiled
 def as_padded(
     tensor: Tensor,
     lengths: Lengths | None = None,
@@ -85,16 +88,16 @@ def as_padded(
     Args:
         tensor: The batch. Its padding may hold anything, NaN included.
         lengths: Integers, as a tensor or a list: (N,), or (N, k) with a column for each of `dim`.
-            The padding is on the right, and nothing is copied.
+            The padding is on the right.
         dim: The padded dimension of `tensor`, or a tuple of k of them.
         batch_dim: The dimension of size N.
         mask: Instead of `lengths`: (N, T), true or 1 at valid positions, as a tokenizer's
-            `attention_mask`. If padding lies on the left or in holes, the result is a copy of the
-            same size, with the valid positions first.
+            `attention_mask`. If padding lies on the left or in holes, the valid positions move
+            to the front, and the result is no view.
 
     >>> time_first = torch.tensor([[1.0, 5.0], [3.0, torch.nan]])
-    >>> as_padded(time_first, [2, 1], dim=0, batch_dim=1).mean(0)
-    tensor([2., 5.])
+    >>> as_padded(time_first, [2, 1], dim=0, batch_dim=1).mean(0).tolist()
+    [2.0, 5.0]
     >>> ids = torch.tensor([[0, 0, 7], [4, 5, 6]])
     >>> as_padded(ids, mask=ids != 0, dim=1).unpad()
     [tensor([7]), tensor([4, 5, 6])]
@@ -110,26 +113,40 @@ def as_padded(
             f"the batch dimension cannot be padded: got dim={dim} and batch_dim={batch_dim}. "
             "Here dim counts on the batched tensor, so (N, T) data has dim=1."
         )
-    given = tensor
+    moved = None
     if mask is not None:
-        tensor, lengths = _valid_first(tensor, mask, dims, batch)
+        tensor, lengths, moved = _valid_first(tensor, mask, dims, batch)
     assert lengths is not None
+    lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
     lengths = checked_lengths(lengths, [tensor.shape[d] for d in dims], "cpu")
     if lengths.shape[0] != tensor.shape[batch]:
         raise ArgumentError(
             f"lengths must have an entry per sample: got {lengths.shape[0]} for batch_dim="
             f"{batch_dim} of shape {tuple(tensor.shape)}."
         )
-    result = _marked(tensor.view_as(tensor), lengths, dims, batch)
-    if mask is not None and values_at_hand(mask) and tensor is not given:
-        note_moved(result._padding.lengths_along(dims[0]), mask != 0)
-    return result
+    own: list[Dim] = [(BATCH if d == batch else size,) for d, size in enumerate(tensor.shape)]
+    for d, column in zip(dims, lengths.T.tolist(), strict=True):
+        own[d] = (Size(tuple(column), tensor.shape[d], moved=moved),)
+    samples = batch_of(tensor.shape[batch])
+
+    def view(padded: Tensor) -> PaddedTensor:
+        if not padded.requires_grad:
+            return from_padded(padded, own, samples)
+        # Unlike a look-up, these views save nothing, so the batch serves any number of backwards.
+        layout, lengths = described(own, samples)
+        parts = [
+            sample[tuple([slice(f.each[n] if type(f) is Size else None) for (f,) in own])]
+            for n, sample in enumerate(padded.split(1, batch))
+        ]
+        return wrapped(packed(parts, layout, lengths, lengths.each_sample()), layout, lengths)
+
+    return linked(view(tensor), tensor, view, has_strides=True)
 
 
 def _valid_first(
     tensor: Tensor, mask: Tensor, dims: list[int], batch: int
-) -> tuple[Tensor, Tensor]:
-    """The batch with its padding on the right, and its lengths."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The batch with its padding on the right, its lengths, and the mask if that is another."""
     _check_dense(mask, "mask")
     if len(dims) != 1:
         raise ArgumentError(
@@ -142,34 +159,16 @@ def _valid_first(
             f"mask must have shape (N, T) = {shape}: got {tuple(mask.shape)}. It has the batch "
             "first, whatever batch_dim is. Pass lengths as lengths=."
         )
+    mask = mask.to("cpu", copy=True)
     valid = checked_mask(mask, mask)
     lengths = valid.sum(1)
-    positions = torch.arange(shape[1], device=valid.device)
-    is_first = positions < lengths.unsqueeze(1)
-    if values_at_hand(valid) and torch.equal(valid, is_first):
-        return tensor, lengths
+    if torch.equal(valid, torch.arange(shape[1], device="cpu") < lengths.unsqueeze(1)):
+        return tensor, lengths, None
     # A permutation, so that each position's gradient goes back to where it came from.
-    places = torch.where(valid, valid.cumsum(1), lengths.unsqueeze(1) + (~valid).cumsum(1)) - 1
-    order = torch.empty_like(places).scatter(1, places, positions.expand_as(places))
+    order = valid.byte().argsort(dim=1, descending=True, stable=True)
     along = [size if i in (batch, d) else 1 for i, size in enumerate(tensor.shape)]
-    index = moved(order if batch < d else order.T, tensor.device).reshape(along)
-    return tensor.gather(d, index.expand(tensor.shape)), lengths
-
-
-def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`tensor`, followed by zeros up to `shape`."""
-    margins = [m for d in reversed(range(len(shape))) for m in (0, shape[d] - tensor.shape[d])]
-    return torch.nn.functional.pad(tensor, margins)
-
-
-def _marked(tensor: Tensor, lengths: Tensor, padded: list[int], batch_dim: int) -> PaddedTensor:
-    dims: list[Dim] = [()] * tensor.dim()
-    dims[batch_dim] = (Factor(tensor.shape[batch_dim], batch=True),)
-    for column, d in enumerate(padded):
-        # A copy, because callers go on to shrink their own lengths in place.
-        dims[d] = (Factor(tensor.shape[d], lengths[:, column].clone()),)
-    with torch_internals.subclasses_ignored():
-        return cast(PaddedTensor, wrap(tensor, dims))
+    index = (order if batch < d else order.T).to(tensor.device).reshape(along)
+    return tensor.gather(d, index.expand(tensor.shape)), lengths, valid
 
 
 def _check_samples(samples: list[Tensor]) -> None:
@@ -199,8 +198,7 @@ def _check_dense(tensor: Tensor, name: str) -> None:
 
 def _checked_dims(dim: int | Sequence[int], rank: int, name: str) -> list[int]:
     given = list(dim) if isinstance(dim, Sequence) else [dim]
-    # The compiler cannot ask an int for its attributes once it has made it symbolic.
-    if not all(isinstance(d, int) or hasattr(d, "__index__") for d in given):
+    if not all(hasattr(d, "__index__") for d in given):
         raise TypeError(f"{name} must name dimensions by integers: got {dim!r}.")
     dims = [operator.index(d) % rank for d in given if -rank <= d < rank]
     if not dims or len(set(dims)) != len(given):

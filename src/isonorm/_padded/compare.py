@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from isonorm._core import torch_internals
-
 from .batching import as_padded
-from .tensor import PaddedTensor, samples_of
+from .tensor import PaddedTensor, data_of, samples_of, wrapped
 
 Tree: TypeAlias = "Tensor | list[Tree]"
 
@@ -39,6 +37,8 @@ def tree_of(value: Any, parents: tuple[int, ...] = ()) -> Tree:
 
 
 def copied(tree: Tree) -> Tree:
+    if type(tree) is PaddedTensor:
+        return wrapped(data_of(tree).detach().clone(), tree._layout, tree._batch)
     return tree.detach().clone() if isinstance(tree, Tensor) else [copied(item) for item in tree]
 
 
@@ -56,8 +56,7 @@ def error(batched: Tree, alone: Tree, n: int, samples: int, merged: bool = False
     With `merged`, a plain dimension that grew from k to N·k counts as the batch too.
     """
     if isinstance(batched, Tensor) and isinstance(alone, Tensor):
-        with torch_internals.subclasses_ignored():
-            return _tensor_error(batched, alone, n, samples, merged)
+        return _tensor_error(batched, alone, n, samples, merged)
     if isinstance(batched, Tensor) or isinstance(alone, Tensor):
         return math.inf if samples == 1 else None
     found = [error(a, b, n, samples, merged) for a, b in zip(batched, alone, strict=False)]
@@ -71,11 +70,11 @@ def _tensor_error(
     batched: Tensor, alone: Tensor, n: int, samples: int, merged: bool
 ) -> float | None:
     if isinstance(alone, PaddedTensor):
-        (alone,) = samples_of(alone, keepdim=True)
+        (alone,) = samples_of(alone)
     if isinstance(batched, PaddedTensor):
-        if batched._padding.samples != samples:
+        if batched._batch.count != samples:
             return None
-        part = samples_of(batched, keepdim=True)[n]
+        part = samples_of(batched)[n]
         same = part.squeeze().shape == alone.squeeze().shape
         return _distance(part.reshape(alone.shape), alone) if same else math.inf
     if batched.dim() != alone.dim():  # `squeeze()` also drops the dimension of a batch of one

@@ -6,32 +6,35 @@ import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from operator import is_
+from operator import is_, is_not
 from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .size import Size
+
 _CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_OWN = {*vars(nn.Module()), "forward"}
+_OWN = frozenset(vars(nn.Module()))
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DEPTH = 3  # of objects within objects: enough for a cache of caches of layers
 _MANY = 1000  # a longer container is kept, but not searched
-_LARGE = 2**16  # a larger array is taken for a constant
 
 
-def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], list[Tensor]]:
-    """The containers and the tensors. An object's attributes are a container too.
+class Reachable(NamedTuple):
+    containers: list[Any]  # an object's attributes are a container too
+    tensors: list[Tensor]
+    sizes: list[Size]
+    modules: list[nn.Module]
 
-    `ambient` adds what is not a sample's own: random generators, and what hooks can reach.
-    """
-    containers: list[Any] = []
-    tensors: list[Tensor] = []
+
+def reachable(roots: Iterable[Any], ambient: bool = False) -> Reachable:
+    """`ambient` adds what is not a sample's own: generators, hooks and what they can reach."""
+    found = containers, tensors, sizes, modules = Reachable([], [], [], [])
     seen: set[int] = set()
-    pending = [(root, 0) for root in roots]
+    pending = [(root, 0) for root in roots][::-1]
     while pending:
         value, depth = pending.pop()
         if id(value) in seen:
@@ -39,24 +42,21 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
         seen.add(id(value))
         kind: Any = type(value)
         inside: Iterable[Any] = ()
-        if issubclass(kind, Tensor):
-            tensors.append(value)
-        elif issubclass(kind, nn.Module):
-            own = vars(value)
-            containers.append(own)
-            inside, depth = [own[name] for name in own.keys() - _OWN], 0
-            inside += own["_modules"].values()
-            for table in own["_parameters"], own["_buffers"]:
-                if table and type(table) is dict:
-                    containers.append(table)
-                    found = [
-                        x for x in table.values() if isinstance(x, Tensor) and id(x) not in seen
-                    ]
-                    seen.update(map(id, found))
-                    tensors += found
-            for name in _HOOKS if ambient else ():
-                for hook in own[name].values():
+        if issubclass(kind, nn.Module):
+            own = value.__dict__
+            modules.append(value)
+            containers += own, own["_buffers"]
+            tensors += filter(_is_given, (*own["_parameters"].values(), *own["_buffers"].values()))
+            inside, depth = [*map(own.get, own.keys() - _OWN), *own["_modules"].values()], 0
+            if ambient:
+                hooks = own["_forward_hooks"], own["_forward_pre_hooks"]
+                containers += hooks
+                for hook in (*hooks[0].values(), *hooks[1].values()):
                     inside += [hook, *_held_by(hook)]
+        elif issubclass(kind, Tensor):
+            tensors.append(value)
+        elif kind is Size:
+            sizes.append(value)
         elif issubclass(kind, (dict, list, deque, set, tuple)):
             if not issubclass(kind, tuple):
                 containers.append(value)
@@ -66,15 +66,30 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> tuple[list[Any], l
         elif issubclass(kind, _GENERATORS):
             containers += [value] if ambient and kind is not random.SystemRandom else []
         elif kind is np.ndarray:
-            if value.size <= _LARGE and value.flags.writeable and not value.dtype.hasobject:
+            if value.flags.writeable and not value.dtype.hasobject:
                 containers.append(value)
-        elif depth < _DEPTH and _is_state(kind):
+        elif depth < _DEPTH and is_record(kind):
             inside, depth = [getattr(value, "__dict__", None)], depth + 1
             if _slots_of(kind):
                 containers.append(value)
                 inside += contents(value).values()
         pending += [(item, depth) for item in inside if type(item) not in _CONSTANTS]
-    return containers, tensors
+    return found
+
+
+_is_given = functools.partial(is_not, None)
+
+
+def fingerprint(root: nn.Module) -> int:
+    """Changes if the model's state does, and keeps none of it alive."""
+
+    def marks(container: Any) -> Any:
+        items = contents(container)
+        values = items.values() if type(items) is dict else items
+        return tuple([x if type(x) in _CONSTANTS else id(x) for x in values])
+
+    found = reachable([root], ambient=True).containers
+    return hash(tuple([marks(x) for x in found if not isinstance(x, _GENERATORS)]))
 
 
 def context_values() -> list[Any]:
@@ -99,8 +114,8 @@ def _held_by(function: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_state(kind: type) -> bool:
-    """Python's own objects, such as loggers and queues, belong to the process."""
+def is_record(kind: Any) -> bool:
+    """Whether its attributes are state. Python's own objects, such as loggers, are not."""
     package = str(kind.__module__).partition(".")[0]
     is_foreign = package not in sys.stdlib_module_names and package != "isonorm"
     return kind is SimpleNamespace or (is_foreign and not issubclass(kind, type))

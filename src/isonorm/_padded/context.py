@@ -1,71 +1,68 @@
-"""Whether a model that `exact` has wrapped is running on this thread."""
+"""What a thread knows about the call of an exact model that it is in."""
 
-import functools
 import threading
+from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from isonorm._core import torch_internals
+from isonorm._core.torch_internals import function_mode_active
 
-if TYPE_CHECKING:
-    from .exact.alone import Alone
-    from .exact.run import Run
+_Method = tuple[nn.Module, str]
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+
+class Mode(TorchFunctionMode):
+    """Shows `dispatch` the calls that have sizes but no batch as arguments, as `table[:T]` has."""
+
+
+def has_mode() -> bool:
+    return current.run is not None and function_mode_active()
+
+
+class Refusal(NamedTuple):
+    reason: str
+    fix: str
+
+
+@dataclass
+class Run:
+    """One call of an exact model, from its outermost method on."""
+
+    strict: bool = False
+    may_split: bool = True
+    # How often each method saves its state on entry: never, the first time, or (2) always.
+    saves: int = 0
+    tried: set[_Method] = field(default_factory=set)
+    # The methods that this call has found to need a split.
+    splits: dict[_Method, Refusal] = field(default_factory=dict)
+    # The innermost method that must be split and cannot be, with both reasons.
+    failure: tuple[_Method, Refusal, Refusal] | None = None
+    # Whether a split method is running one of its samples.
+    alone: bool = False
+    # Why the innermost method must be split. The model may have caught the exception that said so.
+    refusal: Refusal | None = None
+    # The calls so far that cannot be undone, such as collectives.
+    irreversible: list[str] = field(default_factory=list)
+    modules: list[nn.Module] = field(default_factory=list)
+    # For each saved state, what to call before a write in place, to a plain tensor or not.
+    before_write: list[Callable[[Tensor, bool], None]] = field(default_factory=list)
+    # For each saved state, what to call before an attribute of a module is set.
+    before_setattr: list[Callable[[nn.Module], None]] = field(default_factory=list)
+    # A layer's temporaries die with it. This keeps their index tables for the next layer.
+    batches: deque[object] = field(default_factory=lambda: deque(maxlen=32))
 
 
 class _Current(threading.local):
-    run: "Run | None" = None  # while it runs on the batch
-    alone: "Alone | None" = None  # while one of its modules runs on one sample
-    notes: list[Any] | None = None  # where `check` collects what ran sample by sample
-    for_graph: bool = False  # while `exportable` runs it on the rules alone
-    is_plain: bool = False  # while it runs on plain tensors
+    run: Run | None = None
+    # Whether a method of an exact model is running that was given no batch.
+    is_plain = False
+    # While `check` runs: (module, reason, whether all of it) for what ran sample by sample.
+    notes: list[tuple[nn.Module, str, bool]] | None = None
+    # While a graph is exported: the conditions on the lengths under which it is right.
+    assumptions: list[Tensor] | None = None
 
 
 current = _Current()
-
-
-def under_exact() -> bool:
-    """Under `exact` the batch dimension is always tracked, and no rule may work along it."""
-    return not torch.compiler.is_compiling() and current.run is not None
-
-
-def for_graph() -> bool:
-    """Whether the model runs for export, where no rule may read lengths or loop over samples."""
-    if torch.compiler.is_dynamo_compiling():
-        return torch_internals.exporting()
-    return current.for_graph
-
-
-class switched:
-    """A context that sets fields of `current`."""
-
-    def __init__(self, **fields: Any) -> None:
-        self.fields = fields
-
-    def __enter__(self) -> None:
-        self.before = {name: getattr(current, name) for name in self.fields}
-        vars(current).update(self.fields)
-
-    def __exit__(self, *_: object) -> None:
-        vars(current).update(self.before)
-
-
-def on_whole_batch(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """For the public ways in and out of a batch, which a model under `exact` may use too."""
-
-    @functools.wraps(function)
-    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if not under_exact():
-            return function(*args, **kwargs)
-        run = current.run
-        assert run is not None
-        with switched(run=None):
-            result = function(*args, **kwargs)
-            run.plain.admit(result, escapes=True)
-        return result
-
-    return call

@@ -1,54 +1,42 @@
-"""The error for an operation that cannot be followed, and the ways out that it offers."""
+"""The error for code that cannot be given each sample's own result."""
 
-import torch
-from torch import Tensor
+from typing import NoReturn
 
-from isonorm._core import torch_internals
-from isonorm._core.values import values_at_hand
+from .context import Refusal, current
 
-WAY_OUT = (
-    "Apply it to each sample of .unpad(), or to .filled() if the padding cannot matter, or give it "
-    "a rule with isonorm.register_rule."
+UNPAD = "Apply it to each sample of .unpad(), or to .filled() if the padding cannot matter."
+USE_EXACT = (
+    "Move this code into a module under isonorm.exact, which then runs it once per sample. Or use "
+    ".unpad() for the samples, .lengths for their sizes and .filled().shape for the padded size."
 )
-FROM_SHAPE = (
-    "If a size was computed from x.shape, it holds for the padded batch and not for each sample: "
-    "crop the samples to sizes that need no adjustment, or run this part on .unpad()."
+COUNTS = "it counts the samples, of which it would see one at a time"
+NO_EXAMPLE = (
+    "a graph cannot take a PaddedTensor, and would hold this batch's lengths. Export "
+    "isonorm.exportable(model, dim=...) on the example (batch.filled(), batch.lengths)."
 )
 
 
 class PaddingError(RuntimeError):
-    """An operation on a `PaddedTensor` is not known to give each sample its unpadded result.
+    """Code cannot be given the result that each sample of a `PaddedTensor` gets alone.
 
     >>> import isonorm, torch
     >>> batch = isonorm.pad([torch.ones(3), torch.ones(2)])
-    >>> torch.fft.rfft(batch)  # doctest: +ELLIPSIS
+    >>> range(batch.shape[1])  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    isonorm.PaddingError: cannot follow the padding through fft_rfft: it works along ...
+    isonorm.PaddingError: a size that differs between the samples (3|2) is used as one number...
     """
 
     __module__ = "isonorm"
 
 
-class Refusal(PaddingError):
-    """`Refusal(reason)` or `Refusal(reason, fix)`. The dispatcher adds the operation's name."""
+class Split(BaseException):
+    """Leaves the innermost method of an exact model. The model's `except Exception` misses it."""
 
 
-def explained(refusal: Refusal, operation: str) -> PaddingError:
-    reason, fix = (*refusal.args, WAY_OUT)[:2]
-    return PaddingError(f"cannot follow the padding through {operation}: {reason}. {fix}")
-
-
-def require(ok: Tensor, rule: str, fix: str = FROM_SHAPE) -> None:
-    """Require `ok` everywhere: at once if it can be read, and otherwise on the device."""
-    if not values_at_hand(ok):
-        torch_internals.assert_async(ok.all(), f"cannot follow the padding: {rule}. {fix}")
-    elif not ok.all():
-        raise Refusal(rule, fix)
-
-
-def require_lengths(ok: Tensor, lengths: Tensor, rule: str, fix: str = FROM_SHAPE) -> None:
-    """As `require`, for an `ok` per sample. The error names the first that fails."""
-    if values_at_hand(ok) and not ok.all():
-        sample = int(torch.nonzero(~ok)[0, 0])
-        raise Refusal(f"{rule}, but sample {sample} has length {lengths[sample].tolist()}", fix)
-    require(ok, rule, fix)
+def refuse(reason: str, fix: str = UNPAD) -> NoReturn:
+    """Raise `PaddingError`, or under `exact` have the innermost method run once per sample."""
+    run = current.run
+    if run is None:
+        raise PaddingError(f"{reason}. {fix}")
+    run.refusal = Refusal(reason, fix)
+    raise Split

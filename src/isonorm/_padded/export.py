@@ -1,34 +1,34 @@
 """A model as a graph that takes lengths.
 
-A graph has one path and no loop over the samples, so it holds the rules alone: sizes from
-`x.shape` are the padded ones. Before it is traced, the model is tried on samples of many lengths,
-and refused if that makes a difference.
+The rules and executors are those of eager mode, on a `TracedBatch`. A graph has one path and no
+loop over the samples, so what needs either is refused. A condition on the lengths takes the branch
+of the example, and the graph checks that it holds.
 """
 
 import contextlib
-import copy
 import dataclasses
 import operator
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from isonorm._core import torch_internals
+from isonorm._core.errors import ArgumentError
+from isonorm._core.masks import checked_lengths
 
-from .audit import check
+from .batch import TracedBatch
 from .batching import as_padded
-from .containers import reachable
-from .context import switched
-from .errors import PaddingError
-from .exact import exact
-from .registry import Function
-from .tensor import PaddedTensor
+from .context import Run, current
+from .errors import PaddingError, Split
+from .layout import BATCH, Dim
+from .model.attempts import running
+from .size import Size
+from .tensor import PaddedTensor, from_padded
 
-_FIX = "Write it without sizes from x.shape, or export the model for one sample at a time."
+_MADE_UP = 10
+_FIX = "Rewrite that code with tensors, or export the model for one sample at a time."
 
 
 def exportable(model: nn.Module, *, dim: int | Sequence[int]) -> nn.Module:
@@ -36,8 +36,8 @@ def exportable(model: nn.Module, *, dim: int | Sequence[int]) -> nn.Module:
 
     The wrapper takes `(tensor, lengths)`, as `as_padded` does, and returns the model's outputs with
     each padded one as a pair `(filled tensor, lengths)`. The batch size and the padded sizes may
-    be dynamic. Its first call tries the model on random samples of many lengths up to the
-    example's, and raises `PaddingError` with the name of any module that needs each sample's size.
+    be dynamic. Exporting raises `PaddingError`, with the name of the module, for code that must run
+    sample by sample.
 
     Args:
         model: Any module that takes one batch, whether or not `exact` has wrapped it.
@@ -62,123 +62,77 @@ class Exportable(nn.Module):
     def __init__(self, model: nn.Module, dims: tuple[int, ...]) -> None:
         super().__init__()
         self.model, self.dims, self.training = model, dims, model.training
-        self.trial = _Trial(model, dims)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self.trial = _Trial(self.model, self.dims)
-        return self
 
     def forward(self, tensor: Tensor, lengths: Tensor) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            batch = as_padded(tensor, lengths, dim=self.dims)
-            _require_exportable(self, tensor)
-            return _as_pairs(self.model(batch))
-        with switched(for_graph=True), _RulesFirst():
-            batch = as_padded(tensor, lengths, dim=self.dims)
-            _require_exportable(self, tensor)
-            is_exporting = torch.compiler.is_exporting()
-            with (
-                torch_internals.recurrence_of_any_length()
-                if is_exporting
-                else contextlib.nullcontext()
-            ):
-                return _as_pairs(self.model(batch))
+        if torch.compiler.is_dynamo_compiling() and torch_internals.exporting():
+            raise ArgumentError("exportable needs torch.export's default mode: got strict=True.")
+        if torch.compiler.is_dynamo_compiling() or not torch_internals.graph_being_recorded():
+            return _as_pairs(self.model(as_padded(tensor, lengths, dim=self.dims)))
+        run = Run(may_split=False)
+        assumptions: list[Tensor] = []
+        with _tracing(self.model, run, assumptions), torch_internals.recurrence_of_any_length():
+            batch = _traced(tensor, lengths, self.dims)
+            with running(run):
+                output = self.model(batch)
+            if run.refusal is not None:
+                raise Split
+            # An index out of range is the one assertion that every runtime keeps.
+            fails = ~torch.stack(assumptions).all()
+            zero = torch.zeros(1, dtype=torch.int64, device=fails.device)
+            return _as_pairs(output, zero.index_select(0, fails.long()[None])[0])
 
 
-class _RulesFirst(TorchFunctionMode):
-    """The exporter's own modes would rewrite a call before its rule has seen it."""
+@contextlib.contextmanager
+def _tracing(model: nn.Module, run: Run, assumptions: list[Tensor]) -> Iterator[None]:
+    names, stack = {module: name for name, module in model.named_modules()}, [""]
+    with contextlib.ExitStack() as hooks:
+        for module, name in names.items():
+            enter = module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
+            hooks.enter_context(enter)
+            hooks.enter_context(module.register_forward_hook(lambda *_: stack.__delitem__(-1)))
+        try:
+            current.assumptions = assumptions
+            yield
+        except Split:
+            assert run.refusal is not None
+            where = f"module {stack[-1]!r}" if stack[-1] else "the model itself"
+            raise PaddingError(f"cannot export {where}: {run.refusal.reason}. {_FIX}") from None
+        finally:
+            current.assumptions = None
 
-    def __torch_function__(
-        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if any(issubclass(kind, PaddedTensor) for kind in types):
-            return PaddedTensor.__torch_function__(func, types, args, kwargs)
-        return func(*args, **kwargs or {})
+
+def _traced(tensor: Tensor, lengths: Tensor, padded: Sequence[int]) -> PaddedTensor:
+    """Made-up lengths, of which the first is the example's, tell which sizes are always equal."""
+    is_fixed = [d > 0 and d not in [p % tensor.dim() for p in padded] for d in range(tensor.dim())]
+    dims: list[Dim] = [
+        (int(n) if fixed else n,) for n, fixed in zip(tensor.shape, is_fixed, strict=True)
+    ]
+    columns = checked_lengths(lengths, [tensor.shape[d] for d in padded]).unbind(1)
+    torch._check(lengths.shape[0] == tensor.shape[0])
+    for k, (d, column) in enumerate(zip(padded, columns, strict=True)):
+        n = torch_internals.example_size(tensor.shape[d])
+        each = (n, *[n + (k + 1) * 3**i + 2**i for i in range(_MADE_UP)])
+        dims[d] = (Size(each, tensor.shape[d], traced=column),)
+    dims[0] = (BATCH,)
+    ones = Size((1,) * (_MADE_UP + 1), 1, True, traced=torch.ones_like(columns[0]))
+    samples = TracedBatch(ones, torch_internals.example_size(tensor.shape[0]), ())
+    x = from_padded(tensor, dims, samples)
+    return from_padded(x.filled(), dims, samples)  # the padding may hold anything
 
 
-def _as_pairs(value: Any) -> Any:
+def _as_pairs(value: Any, zero: Tensor | None = None) -> Any:
+    """Each output depends on `zero`, which fails for lengths that the graph is not right for."""
     if isinstance(value, PaddedTensor):
-        return value.filled(), value.lengths
+        filled = value.filled()
+        if value._layout.axes:
+            return filled, value.lengths if zero is None else value.lengths + zero
+        return filled if zero is None else filled + zero.to(filled.dtype)
     if isinstance(value, Mapping):
-        items = {key: _as_pairs(item) for key, item in value.items()}
+        items = {key: _as_pairs(item, zero) for key, item in value.items()}
         return type(value)(**items) if dataclasses.is_dataclass(value) else items
     if isinstance(value, tuple | list):
-        return getattr(type(value), "_make", type(value))([_as_pairs(item) for item in value])
+        return getattr(type(value), "_make", type(value))([_as_pairs(item, zero) for item in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: _as_pairs(getattr(value, n)) for n in names})
+        return dataclasses.replace(value, **{n: _as_pairs(getattr(value, n), zero) for n in names})
     return value
-
-
-@torch_internals.evaluated_while_compiling
-def _require_exportable(module: Exportable, tensor: Tensor) -> bool:
-    shape = tuple(map(torch_internals.example_size, tensor.shape))
-    dtype, device, trial = tensor.dtype, tensor.device, module.trial
-    if not trial.has_passed:
-        torch_internals.outside_of_tracing(lambda: trial.run(shape, dtype, device))
-    return True
-
-
-class _Trial:
-    """Tries the model on samples of many lengths, before it is traced.
-
-    It has a copy of the modules, since the exporter gives the model itself fake tensors.
-    """
-
-    def __init__(self, model: nn.Module, dims: tuple[int, ...]) -> None:
-        shared = {id(tensor): tensor for tensor in reachable([model])[1]}
-        self.model, self.dims = exact(copy.deepcopy(model, shared)).eval(), dims
-        self.has_passed = False
-
-    def run(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        dims = [d % len(shape) - 1 for d in self.dims]
-        samples = self._samples(shape[1:], dims, dtype, device)
-        if len(samples) < 2:
-            raise PaddingError(
-                f"exportable found no shorter sample that the model takes: the example has shape "
-                f"{shape}. Give a longer example."
-            )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "check could not find")
-            for name, reason in check(self.model, samples, dims).per_sample.items():
-                raise _refusal(name, f"it must run sample by sample, because {reason}")
-            try:
-                with switched(for_graph=True):
-                    report = check(self.model, samples, dims)
-            except PaddingError as error:
-                where = error.__notes__[-1].removeprefix("It was raised in ").removesuffix(".")
-                raise _refusal(where, str(error).partition(". ")[0]) from None
-        if report.first_leak is not None:
-            raise _refusal(
-                report.first_leak, "it needs each sample's own size, or mixes the samples"
-            )
-        self.has_passed = True
-
-    def _samples(
-        self, shape: tuple[int, ...], dims: list[int], dtype: torch.dtype, device: torch.device
-    ) -> list[Tensor]:
-        """From the example's size down to the least that the model takes, odd and even."""
-        generator = torch.Generator().manual_seed(0)
-        samples: dict[tuple[int, ...], Tensor] = {}
-        for divisor, less in (1, 0), (1, 1), (1.5, 0), (2, 0), (2, 1), (4, 0), (16, 1), (64, 0):
-            sizes = [
-                max(int(n / divisor) - less, 2) if d in dims else n for d, n in enumerate(shape)
-            ]
-            values = torch.randn(sizes, generator=generator, device="cpu")
-            sample = values if dtype.is_floating_point or dtype.is_complex else values > 0
-            sample = sample.to(device, dtype)
-            try:
-                with torch.no_grad():
-                    self.model(sample[None].clone())
-            except Exception:
-                if not samples:
-                    raise
-            else:
-                samples[tuple(sizes)] = sample
-        return list(samples.values())
-
-
-def _refusal(name: str, reason: str) -> PaddingError:
-    where = "the model itself" if name in ("", "the model itself") else f"module {name!r}"
-    return PaddingError(f"cannot export {where}: {reason}. {_FIX}")

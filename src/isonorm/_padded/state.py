@@ -12,14 +12,16 @@ from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 
 from .containers import contents, holds, put, reachable
+from .tensor import PaddedTensor
 
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
-    found, tensors = reachable([model])
+    found, tensors, *_ = reachable([model], ambient=True)
     containers = [(container, contents(container)) for container in found]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")
+    tensors = [x for x in tensors if type(x) is not PaddedTensor]
     tensors = [x for x in tensors if x.layout == torch.strided and not (x.is_meta or x.is_nested)]
     with torch_internals.subclasses_ignored():
         values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]

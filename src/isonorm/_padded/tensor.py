@@ -1,45 +1,75 @@
-"""The tensor subclass, and the few helpers from which every rule is built.
+"""The tensor subclass: packed data, its layout and its lengths.
 
-Padding may hold anything, so a rule that would read it fills it first. Backward needs as much care,
-since 0 · NaN is NaN, and filling before every operation would be slow. So a tensor is either
+Note [A batch and autograd]
+Operations run on `_data`, a plain tensor, so autograd records plain calls and backward runs none
+of our code. The `PaddedTensor` is an alias of its data, for the sake of code that hands it straight
+to autograd, such as `Function.apply`. Any operator that reaches the alias itself has passed no
+rule, and ends in `__torch_dispatch__`.
 
-- *zeroed*: its padding is 0, and whatever gradient reaches the padding is discarded upstream; or
-- *open*: its padding is arbitrary, and its consumers send exactly 0 back to it.
-
-A rule zeroes an operand if it reads the padding, or if it could turn a zero gradient into another.
-Norms return zeroed tensors and activations keep them so, which saves most of those fills.
+autograd gives a history to the outputs of a `Function` after its forward has returned, and to a
+leaf when it is asked to. Such a tensor has `_detached` in place of `_data`, and finds its data by
+asking autograd.
 """
 
-import contextlib
 import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from isonorm._core import torch_internals
+from isonorm._core.errors import ArgumentError
+from isonorm._core.torch_internals import forward_ad_enabled, overrides_ignored
 
-from . import callers
-from .context import on_whole_batch, switched
-from .errors import Refusal, explained
-from .fill import fill
-from .padding import Dim, Factor, Padding, counts_along, has_batch, is_tracked
-from .registry import RULES, TRACKED_RULES, Function, key_of, name_of
+from .batch import Batch, batch_for, batch_of
+from .context import current
+from .layout import BATCH, Dim, Layout, has_batch, layout_of, numbered, padded_factors
+from .packing import mask_of, packed, unpacked
+from .size import Size, computed, shape_of
 
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-_MISPLACED = "a padded tensor is given where its rule expects a plain one"
+_alias = Tensor.as_subclass
+_INTEGERS = (torch.int32, torch.int64)
+
+
+class Link(Protocol):
+    """Ties a copy to the tensor that it stands for a view of. `views.py` has the one kind."""
+
+    source: Tensor
+    has_strides: bool
+    is_writable: bool
+
+    def refresh(self) -> None: ...
+    def accept(self, written: Tensor) -> None: ...
+    def write_back(self) -> None: ...
+
+
+class Total(NamedTuple):
+    """What a reduction to a single value gives for the whole batch. See `totals.py`."""
+
+    value: Tensor
+    was_flat: bool  # whether it is a sum, over padded dimensions that are merged with the batch
+    is_shared: bool = False  # whether the samples have no values of their own, and hold this one
+
+
+def _of_the_alias(name: str) -> Any:
+    read = getattr(Tensor, name).__get__
+
+    def getter(self: Tensor) -> Any:
+        with overrides_ignored():
+            return read(self)
+
+    return property(getter)
 
 
 class PaddedTensor(Tensor):
-    """A padded batch whose lengths follow it through torch's operations.
+    """A batch of samples of different sizes, which behaves as if it were padded.
 
-    Each operation gives every sample the result that it would get alone, or raises `PaddingError`.
-    One that leaves no padded dimension, such as a mean over time, returns a plain tensor. Make one
-    with `pad` or `as_padded`.
+    Code that keeps the samples apart gives each the result that it would get alone. Code that
+    names the batch dimension gets all samples, without their padding. Anything else raises
+    `PaddingError`. Make one with `pad` or `as_padded`.
 
     >>> import isonorm, torch
     >>> batch = isonorm.pad([torch.tensor([[1.0, 2.0, 3.0, 4.0]]), torch.tensor([[5.0, 7.0]])], -1)
@@ -48,302 +78,278 @@ class PaddedTensor(Tensor):
     tensor([2, 1])
     >>> pooled.unpad()
     [tensor([[1.5000, 3.5000]]), tensor([[6.]])]
-    >>> batch.mean(dim=(1, 2))
-    tensor([2.5000, 6.0000])
+    >>> (batch.sum(2) / batch.shape[2]).tolist()
+    [[2.5], [6.0]]
     >>> pooled.packed()[1]
     tensor([0, 2, 3])
     """
 
     __module__ = "isonorm"
-    _padding: Padding
-    _zeroed_at: tuple[int, bool] | None
-    _made_without_grad = False
-    _hooked_version = -1
-    _bypass: Any = None  # under `exact`: where calls that took its packed form send its gradient
-    _from_sizes = False  # under `exact`: computed from sizes, and from no sample's values
+    _data: Tensor
+    _detached: Tensor
+    _layout: Layout
+    _batch: Batch
+    _link: Link | None = None
+    _total: Total | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
 
     @property
-    @on_whole_batch
-    def lengths(self) -> Tensor:
-        """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
-        padding = self._padding
-        columns: list[Any] = [counts_along(padding.dims[d]) for d in padding.padded]
-        return torch.stack(columns, 1).squeeze(1)
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        layout, batch = self._layout, self._batch
+        shape = batch.shapes.get(layout)
+        if shape is None:
+            shape = batch.shapes[layout] = shape_of([_size_of(dim, batch) for dim in layout.dims])
+        return shape
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return len(self._layout.dims)
+
+    ndim = property(dim)
+    dtype, device = _of_the_alias("dtype"), _of_the_alias("device")
 
     @property
-    @on_whole_batch
-    def mask(self) -> Tensor:
-        """True at valid positions. It has this tensor's rank, and broadcasts against it."""
-        return self._padding.mask(self.device).clone()
+    def lengths(self) -> Tensor:
+        """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
+        sizes = [own_size(dim) for dim in dims_of(self) if padded_factors([dim])]
+        if not sizes:
+            return torch.zeros(self._batch.count, 0, dtype=torch.int64, device="cpu")
+        return torch.stack([size.tensor() for size in sizes], 1).squeeze(1)
 
-    @on_whole_batch
+    @property
+    def mask(self) -> Tensor:
+        """True at valid positions. It has the rank of `filled()`, and broadcasts against it."""
+        x = with_batch_dim(self)
+        return mask_of(x._layout, x._batch, x._batch.whole(), x._data.device).clone()
+
+    @torch_internals.never_compiled
     def filled(self, value: float = 0.0) -> Tensor:
         """A plain copy with `value` in the padding."""
-        follow_custom_functions([self])
-        with torch_internals.subclasses_ignored():
-            return fill(self, self._padding.mask(self.device), value)
+        x = with_batch_dim(self)
+        block = x._batch.whole()
+        (result,) = unpacked(x._data, x._layout, x._batch, [block], value)
+        return result if block.is_padded else result.clone()
 
-    @on_whole_batch
+    @torch_internals.never_compiled
     def unpad(self) -> list[Tensor]:
         """The samples as plain tensors, without the padding and the batch dimension."""
-        follow_custom_functions([self])
-        with torch_internals.subclasses_ignored():
-            return samples_of(self, keepdim=False)
+        d = self._layout.batch_dim
+        if d is None or len(self._layout.dims[d]) > 1:
+            return samples_of(self)
+        return [sample.squeeze(d) for sample in samples_of(self)]
 
-    @on_whole_batch
     def packed(self) -> tuple[Tensor, Tensor]:
         """`(values, offsets)`: the valid positions of all samples, and where each sample starts.
 
         There must be one padded dimension. `values` is `(total, *the other dimensions)`, and
-        `offsets` is int64, (N + 1,), on the device of the lengths.
+        `offsets` is int64, (N + 1,), on the CPU.
         """
-        follow_custom_functions([self])
-        with torch_internals.subclasses_ignored():
-            return self._padding.packed(plain(self))
+        x = with_batch_dim(self)
+        dims, at = x._layout.dims, x._layout.batch_dim
+        assert at is not None
+        padded = [d for d, dim in enumerate(dims) if padded_factors([dim])]
+        if len(padded) != 1 or dims[at][0] is not BATCH or (at != padded[0] and dims[at][1:]):
+            raise ArgumentError(
+                f"packed() needs one padded dimension, and the batch by itself: got {x._layout}. "
+                "Flatten the padded dimensions into one, or use unpad()."
+            )
+        d = padded[0] - (at < padded[0])
+        values = torch.cat([sample.movedim(d, 0) for sample in x.unpad()])
+        return values, torch.nn.functional.pad(x.lengths.cumsum(0), (1, 0))
 
     def __repr__(self) -> str:  # type: ignore[override]
-        with switched(run=None):
-            data = repr(self.filled().detach()).replace("\n", "\n" + " " * len("PaddedTensor("))
-            lengths = self.lengths.tolist() if self._padding.padded else None
-        return f"PaddedTensor({data}, lengths={lengths})"
-
-    def __format__(self, format_spec: str) -> str:
-        return object.__format__(self, format_spec)
+        data = repr(self.filled().detach()).replace("\n", "\n" + " " * len("PaddedTensor("))
+        lengths = f", lengths={self.lengths.tolist()}" if self._layout.axes else ""
+        return f"PaddedTensor({data}{lengths})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._total is not None:  # as a checkpoint keeps the last loss
+            return self._total.value.__reduce_ex__(protocol)
         # As a plain tensor, the data goes from a DataLoader's worker through shared memory.
-        with torch_internals.subclasses_ignored():
-            dims = [[tuple(factor) for factor in dim] for dim in self._padding.dims]
-            return unpickled, (self.detach().requires_grad_(self.requires_grad), dims)
+        x = with_batch_dim(self)
+        sizes = zip(x._batch.padded, x._batch.sizes, strict=True)
+        factors = [*[(n, size.tensor(), False) for n, size in sizes], (x._batch.count, None, True)]
+        dims = [
+            [(f, None, False) if type(f) is int else factors[f.index] for f in dim]
+            for dim in x._layout.dims
+        ]
+        return unpickled, (x.filled().detach().requires_grad_(x._data.requires_grad), dims)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        _, (data, dims) = self.__reduce_ex__(None)
-        return unpickled(copy.deepcopy(data, memo), dims)
+        data = data_of(self)
+        twin = wrapped(copy.deepcopy(data.detach(), memo), self._layout, self._batch)
+        if self._total is not None:
+            twin._total = self._total._replace(value=self._total.value.detach().clone())
+        return twin.requires_grad_(data.requires_grad)
 
-    @classmethod
-    @torch_internals.never_compiled_alone
-    def __torch_function__(
-        cls, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        key, kwargs = key_of(func), kwargs or {}
-        if torch.compiler.is_compiling():
-            torch_internals.admit_to_compiled_graphs(cls)
-        follow_custom_functions([*args, *kwargs.values()])
-        if key in TRACKED_RULES:
-            return TRACKED_RULES[key](func, *args, **kwargs)
-        try:
-            if key not in RULES:
-                raise Refusal("it has no rule")
-            if kwargs:
-                kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
-                if kwargs.pop("out", None) is not None:
-                    raise Refusal("it writes to out=", "Use the value that it returns.")
-            with torch_internals.subclasses_ignored():
-                return RULES[key](func, *args, **kwargs)
-        except Refusal as refusal:
-            error = explained(refusal, name_of(func))
-        if not torch.compiler.is_compiling() and callers.is_trainer():
-            return func(*callers.for_trainer(args), **callers.for_trainer(kwargs))
-        raise error  # torch 2.11 cannot compile `raise ... from`
+    def __getattr__(self, name: str) -> Any:
+        if name != "_data":
+            raise AttributeError(f"'PaddedTensor' object has no attribute {name!r}")
+        return _data_from_autograd(self)
 
 
-def follow_custom_functions(values: Sequence[Any]) -> None:
-    """Track the backward of a user's `autograd.Function`, which knows nothing of padding.
-
-    torch does not dispatch `apply`. What shows is its forward: inputs that require a gradient are
-    used with grad mode off, and results that were made so turn up later with a past.
-    """
-    if torch.compiler.is_compiling():
-        return
-    for x in values:
-        if isinstance(x, PaddedTensor):
-            if x._made_without_grad or not torch.is_grad_enabled():
-                with torch_internals.subclasses_ignored():
-                    if x.requires_grad:
-                        # A view that was made and written without grad has no past to ask for.
-                        with contextlib.suppress(RuntimeError):
-                            _hook_gradients(x)
-        elif type(x) in (list, tuple) and x and isinstance(x[0], Tensor):
-            follow_custom_functions(x)
+def wrapped(
+    data: Tensor, layout: Layout, batch: Batch, has_own_history: bool = False
+) -> PaddedTensor:
+    x: Any
+    if type(data) is Tensor:
+        # torch's argument parser takes only a 0-d tensor for a number, as in `arange(n.max())`.
+        is_number = not layout.dims and current.run is not None and data.dtype in _INTEGERS
+        x = _alias(data[0] if is_number else data, PaddedTensor)
+    else:  # a parameter, or a tracer's stand-in
+        x = torch_internals.without_storage(PaddedTensor, data)
+    x._layout, x._batch = layout, batch
+    if has_own_history or (not forward_ad_enabled() and torch_internals.inside_function_forward()):
+        x._detached = data
+    else:
+        x._data = data
+    return x
 
 
-def _hook_gradients(x: PaddedTensor) -> None:
-    padding, node = x._padding, x.grad_fn
-    if x._made_without_grad and isinstance(node, BackwardCFunction):
-        node.register_prehook(functools.partial(_marked_gradients, x.output_nr, padding))
-        node.register_hook(_plain_gradients)
-    x._made_without_grad = False
-    if not torch.is_grad_enabled() and x._hooked_version != torch_internals.version(x):
-        x._hooked_version = torch_internals.version(x)
-        x.register_hook(functools.partial(_without_padding, padding))
+class _Unwrap(torch.autograd.Function):
+    """The data of a `PaddedTensor`, with the history that autograd has given the tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: PaddedTensor) -> Tensor:
+        return x._detached.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
-def _marked_gradients(at: int, padding: Padding, grads: Sequence[Any]) -> tuple[Any, ...]:
-    with torch_internals.subclasses_ignored():
+def _data_from_autograd(x: PaddedTensor) -> Tensor:
+    """See Note [A batch and autograd]."""
+    with overrides_ignored():
+        if not x.requires_grad or (x._detached.requires_grad and not _is_output(x)):
+            return x._detached
+        node = x.grad_fn
+        with torch.enable_grad():
+            data = _Unwrap.apply(x)
+        if node is not None:  # a leaf that kept its data would keep itself alive
+            x._data = data
+            at = x.output_nr
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                node.register_prehook(functools.partial(_as_batch, at, x._layout, x._batch))
+    return data
+
+
+def _is_output(x: PaddedTensor) -> bool:
+    """A view that was made without grad has no history to ask for, once it has been written."""
+    return not torch_internals.inside_function_forward() or not torch_internals.version(x)
+
+
+def _as_batch(at: int, layout: Layout, batch: Batch, grads: Sequence[Any]) -> tuple[Any, ...]:
+    """The backward of a `Function` gets the gradient of a batch as a batch."""
+    with overrides_ignored():
         return tuple(
-            wrap_view(grad, padding) if i == at and grad is not None else grad
+            wrapped(grad, layout, batch) if i == at and type(grad) is Tensor else grad
             for i, grad in enumerate(grads)
         )
 
 
-def _plain_gradients(grads: Sequence[Any], _: Any) -> tuple[Any, ...]:
-    return tuple(grad.filled() if isinstance(grad, PaddedTensor) else grad for grad in grads)
-
-
-def _without_padding(padding: Padding, grad: Tensor | None) -> Tensor | None:
-    with torch_internals.subclasses_ignored():
-        return None if grad is None else fill(grad, padding.mask(grad.device), 0)
-
-
-def wrap(result: Tensor, dims: Sequence[Dim] | Padding, zeroed: bool = False) -> Tensor:
-    """Mark a tensor that the caller has just made. It stays plain unless `is_tracked(dims)`.
-
-    Pickles from 0.1 call this function, with `Factor`s.
-    """
-    if not isinstance(dims, Padding):
-        if not is_tracked(dims):
-            return plain(result)
-        dims = Padding(dims)
-    if dims.samples == 1 and dims.batch_dim is not None and result.shape[dims.batch_dim] != 1:
-        # What was taken for the dimension of a batch of one has turned out to hold features.
-        return wrap(result, [() if has_batch(dim) else dim for dim in dims.dims], zeroed)
-    if not torch.compiler.is_dynamo_compiling() and torch_internals.is_fake(result):
-        result = plain(result)
-        result.__class__ = _traced_class(type(result))
-    elif isinstance(result, PaddedTensor) or torch.compiler.is_compiling():
-        result = result.as_subclass(PaddedTensor)
-    else:
-        # `as_subclass` makes a view, and autograd copies the gradient of a view that is later
-        # written in place, as by every ReLU of a ResNet.
-        result.__class__ = PaddedTensor
-    return mark(result, dims, zeroed)
-
-
-@functools.cache
-def _traced_class(fake: type) -> type:
-    """The exporter's stand-in for a tensor must keep its own class too."""
-    return type("PaddedTensor", (PaddedTensor, fake), {})
-
-
-def unpickled(data: Tensor, dims: list[list[tuple[Any, ...]]]) -> Tensor:
-    """Rebuild a pickled batch. It takes only tensors and lists, so `weights_only` may allow it."""
-    return wrap(data, [tuple([Factor(*factor) for factor in dim]) for dim in dims])
-
-
-torch.serialization.add_safe_globals([unpickled])
-
-
-def wrap_view(x: Tensor, dims: Sequence[Dim] | Padding) -> Tensor:
-    """`wrap`, for a tensor that others hold too, and that must stay as it is."""
-    return wrap(x.view_as(x), dims)
-
-
-def mark(x: Any, padding: Padding, zeroed: bool) -> Tensor:
-    x._padding = padding
-    x._zeroed_at = _stamp(x) if zeroed else None
-    if not torch.compiler.is_compiling():
-        x._made_without_grad = not torch.is_grad_enabled()
-    return x
-
-
-def like(x: Tensor, result: Tensor, keeps_zero: bool = False) -> Tensor:
-    """Mark a result that has the positions of `x`."""
-    if result is x:
-        return x
-    return wrap(result, padding_of(x), keeps_zero and has_zero_padding(x))
-
-
-def plain(x: Tensor) -> Tensor:
-    return x[...] if isinstance(x, PaddedTensor) else x
-
-
-def padding_of(x: Tensor) -> Padding:
-    if not isinstance(x, PaddedTensor):
-        raise Refusal(_MISPLACED)
-    return x._padding
-
-
-def require_plain(*operands: Any) -> None:
-    if any(isinstance(operand, PaddedTensor) for operand in operands):
-        raise Refusal(_MISPLACED)
-
-
-def dims_of(x: Tensor) -> list[Dim]:
-    return list(x._padding.dims) if isinstance(x, PaddedTensor) else [()] * x.dim()
-
-
-def mask_of(x: Tensor) -> Tensor:
-    _require_lengths_in_backward()
-    return padding_of(x).mask(x.device)
-
-
-def _require_lengths_in_backward() -> None:
-    """torch hands back as a plain tensor whatever a saved-tensor hook has packed."""
-    if not torch.compiler.is_compiling() and torch_internals.saving_through_hooks():
-        raise Refusal(
-            "it runs in a reentrant checkpoint, or another autograd.Function, whose inputs lose "
-            "their lengths to the saved-tensor hooks of an outer checkpoint or of save_on_cpu",
-            "Checkpoint with use_reentrant=False, pass x.filled() and x.lengths, and call "
-            "as_padded inside.",
+def is_leaf(x: PaddedTensor) -> bool:
+    """Whether gradients accumulate in the alias itself."""
+    with overrides_ignored():
+        return (
+            "_data" not in vars(x)
+            and x.requires_grad
+            and x.is_leaf
+            and not x._detached.requires_grad
         )
 
 
-def filled(x: Tensor, value: Any) -> Tensor:
-    return fill(x, mask_of(x), value)
+def make_leaf(x: PaddedTensor) -> None:
+    """Let gradients accumulate in a tensor that had none."""
+    x._detached = x._data
+    vars(x).pop("_data", None)
+    with overrides_ignored():
+        Tensor.requires_grad_(x)
 
 
-def _stamp(x: Tensor) -> tuple[int, bool] | None:
-    """A tensor counts as zeroed until any alias is written, or it gets a new past in autograd.
-
-    Inference tensors count no writes, and a compiler fuses the fills, so neither is ever zeroed.
-    """
-    if torch.compiler.is_compiling() or x.is_inference():
-        return None
-    return torch_internals.version(x), x.requires_grad
+def data_of(x: PaddedTensor) -> Tensor:
+    """The data, for code that does not come from the dispatcher, which refreshes it."""
+    if x._link is not None:
+        x._link.refresh()
+    return x._data
 
 
-def has_zero_padding(x: Any) -> bool:
-    return isinstance(x, PaddedTensor) and x._zeroed_at is not None and x._zeroed_at == _stamp(x)
+def _size_of(dim: Dim, batch: Batch) -> Any:
+    if len(dim) == 1:
+        (f,) = dim
+        return f if type(f) is int else batch.length if f is BATCH else batch.sizes[f.index]
+    own = own_size(tuple([f if type(f) is int else (*batch.sizes, f)[f.index] for f in dim]))
+    return batch.length * own if has_batch(dim) else own
 
 
-def zero_padding(x: Tensor) -> Tensor:
-    """`x` with zeros in its padding, where no gradient passes. A plain tensor has none."""
-    _require_lengths_in_backward()
-    if not isinstance(x, PaddedTensor) or not x._padding.padded or has_zero_padding(x):
+def own_size(dim: Dim) -> Any:
+    """The size of a dimension for a sample alone."""
+    factors = [f for f in dim if f is not BATCH]
+    return factors[0] if len(factors) == 1 else computed(lambda *n: math.prod(n), *factors)
+
+
+def dims_of(x: Tensor) -> list[Dim]:
+    """Each dimension's factors, with a `Size` for each padded one."""
+    if type(x) is not PaddedTensor:
+        return [(size,) for size in x.shape]
+    sizes = (*x._batch.sizes, BATCH)
+    return [tuple([f if type(f) is int else sizes[f.index] for f in d]) for d in x._layout.dims]
+
+
+def described(dims: Sequence[Dim], samples: Batch) -> tuple[Layout, Batch]:
+    """The inverse of `dims_of`, for the samples of a batch."""
+    return numbered(dims), samples.resized(padded_factors(dims))
+
+
+def batch_in(values: Sequence[Any]) -> Batch:
+    """The samples that a call is about."""
+    for x in values:
+        if type(x) is PaddedTensor:
+            return x._batch
+    return batch_for(next(x for x in values if type(x) is Size))
+
+
+def samples_of(x: PaddedTensor, only: int | None = None) -> list[Tensor]:
+    """Each sample as it would be alone, with a batch dimension of 1."""
+    return unpacked(data_of(x), x._layout, x._batch, x._batch.each_sample(), only=only)
+
+
+def with_batch_dim(x: PaddedTensor) -> PaddedTensor:
+    """`x`, with a leading batch dimension if it has none."""
+    data, layout = data_of(x), x._layout
+    if layout.batch_dim is not None:
         return x
-    return wrap(filled(x, 0), x._padding, zeroed=True)
+    data = data if layout.is_stacked else data.unsqueeze(0)
+    return wrapped(data, layout_of(((BATCH,), *layout.dims)), x._batch)
 
 
-def records_grad(*operands: Any) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
-    )
+def from_padded(padded: Tensor, dims: Sequence[Dim], samples: Batch) -> PaddedTensor:
+    """The valid positions of a plain tensor that has the padded sizes of `dims`."""
+    layout, batch = described(dims, samples)
+    return wrapped(packed([padded], layout, batch, [batch.whole()]), layout, batch)
 
 
-def zero_padding_for_grad(x: Tensor, *others: Any) -> Tensor:
-    """`x`, for an operation that keeps positions apart: only its backward needs the zeros."""
-    return zero_padding(x) if records_grad(x, *others) else x
+def unpickled(padded: Tensor, stored: Sequence[Sequence[Sequence[Any]]]) -> Tensor:
+    """Rebuild a pickled batch. It takes only tensors and lists, so `weights_only` may allow it.
+
+    A factor is stored as (padded size, lengths or None, whether it is the batch).
+    """
+    dims = [
+        tuple(
+            BATCH if is_batch else size if lengths is None else Size(tuple(lengths.tolist()), size)
+            for size, lengths, is_batch in dim
+        )
+        or (extent,)
+        for dim, extent in zip(stored, padded.shape, strict=True)
+    ]
+    counts = [size for dim in stored for size, _, is_batch in dim if is_batch]
+    x = from_padded(padded.detach(), dims, batch_of(counts[0] if counts else 1))
+    return x.requires_grad_(padded.requires_grad)
 
 
-def samples_of(x: Tensor, keepdim: bool) -> list[Tensor]:
-    padding = padding_of(x)
-    dims = [dim or (Factor(size),) for dim, size in zip(padding.dims, x.shape, strict=True)]
-    factors = [factor for dim in dims for factor in dim]
-    lengths = [None if f.lengths is None else f.lengths.tolist() for f in factors]
-    data = plain(x).reshape([factor.size for factor in factors])
-    samples = []
-    for n in range(padding.samples):
-        index = [
-            slice(n, n + 1) if factor.batch else slice(None if sizes is None else sizes[n])
-            for factor, sizes in zip(factors, lengths, strict=True)
-        ]
-        sample = data[tuple(index)]
-        sizes = iter(sample.shape)
-        sample = sample.reshape([math.prod([next(sizes) for _ in dim]) for dim in dims])
-        if not keepdim and padding.batch_dim is not None and len(dims[padding.batch_dim]) == 1:
-            sample = sample.squeeze(padding.batch_dim)
-        samples.append(sample)
-    return samples
+wrap = unpickled  # the name in pickles of format 1
+torch.serialization.add_safe_globals([unpickled])

@@ -1,6 +1,6 @@
 """Model code that computes with sizes, or with the whole tensor. `x` is (N, 4, T).
 
-Only `exact` gets these right. It follows the first table, and reruns the module for the second.
+The first table runs on the batch. For the second, `exact` splits the method.
 """
 
 import math
@@ -86,9 +86,9 @@ FOLLOWED = {
         length(x) ** -0.5 * x + (length(x) // 2 - 1) - x / (length(x) / 3)
     ),
     "rounding": lambda x, p: x * math.ceil(length(x) / 4) + round(length(x) / 3),
-    "numel": lambda x, p: x.sum((1, 2)) / x.numel(),
-    "the size of the batch": lambda x, p: x * x.shape[0] + len(x),
     "the length, time first": lambda x, p: x.permute(2, 0, 1).sum(0) / x.permute(2, 0, 1).size(0),
+    "numel": lambda x, p: x.sum() / x.numel(),
+    "tolist": lambda x, p: x * x.new_tensor([sum(row) for row in x[:, 0].tolist()])[:, None, None],
     "isinstance": lambda x, p: x * (2 if isinstance(length(x), int) else 3),
     "a test that all pass": lambda x, p: (
         x * (2 if length(x) > 1 and x.shape == x.cos().shape else 3)
@@ -142,38 +142,29 @@ FOLLOWED = {
     "a causal mask": causal,
     "an encoder with a mask": encoder,
     "a buffer that is filled": filled_in,
-    "a plain accumulator": lambda x, p: torch.zeros((), dtype=x.dtype).add_(x.sum()).add_(1),
     "a class token": lambda x, p: torch.cat([p(1, 4, 1).expand(x.shape[0], -1, -1), x], 2),
     "a tensor of sizes": lambda x, p: x * torch.tensor([length(x), 1, 2, 3])[:, None],
     "peak": lambda x, p: x / x.abs().max(),
     "standardize": lambda x, p: (x - x.mean()) / x.std(),
     "a reduction of everything": lambda x, p: (x.sum(), x.median(), x.norm(), x.argmax()),
     "the peak of pooled features": lambda x, p: x.mean(-1) / x.mean(-1).abs().max(),
-    "a mean over the batch": lambda x, p: x.mean(-1) - x.mean(-1).mean(0) / 2,
-    "a softmax over the batch": lambda x, p: x.mean(-1).softmax(0) + F.normalize(x.mean(-1), dim=0),
-    "scores between samples": lambda x, p: x.mean(-1) @ x.mean(-1).T,
-    "the first sample": lambda x, p: x + x[0] + x[-1:].flip(0),
     "a loop over the batch": lambda x, p: torch.stack([row.cumsum(1) for row in x]),
     "a loop by range": lambda x, p: torch.stack([x[i].sum(1) for i in range(x.shape[0])]),
-    "squeeze": lambda x, p: x.mean(-1, True).squeeze().softmax(0)[None],
-    "a doubled batch": lambda x, p: torch.cat([x, -x]).amax(0, True),
     "selection by a mask": lambda x, p: x[x > x.amin()].mean(),
     "item": lambda x, p: x * x.detach().amax().item() * (x > 0).sum().item(),
     "torch.tensor": lambda x, p: (
         torch.tensor(x.detach()) + torch.as_tensor(x, dtype=torch.complex128).real
     ),
     "masked": lambda x, p: torch.masked.mean(x, 2) + torch.masked.std(x, 2),
-    "a packed sequence": lambda x, p: nn.utils.rnn.pad_packed_sequence(
-        p.module(nn.GRU, 4, 2)(
-            nn.utils.rnn.pack_padded_sequence(
-                frames(x), torch.ones_like(x[:, 0]).sum(1).long(), True
-            )
-        )[0],
-        True,
-    )[0],
+    "a write from the end": lambda x, p: after(x, lambda y: y[..., -1].zero_()),
+    "a write through a slice": lambda x, p: after(
+        x, lambda y: y[..., length(x) // 2 :].mul_(p(4, 1))
+    ),
+    "a view that is written under": stale_view,
 }
 
-RERUN = {
+SPLIT = {
+    "a plain accumulator": lambda x, p: torch.zeros((), dtype=x.dtype).add_(x.sum()).add_(1),
     "range": lambda x, p: x + sum(range(length(x))),
     "math": lambda x, p: x * math.log(length(x)),
     "numpy": lambda x, p: x * float(np.sqrt(length(x))) + torch.from_numpy(np.arange(length(x))),
@@ -186,14 +177,17 @@ RERUN = {
     "a loop over time": lambda x, p: sum(frame * i for i, frame in enumerate(x.unbind(2))),
     "stride": lambda x, p: x * x.contiguous().stride(1),
     "as_strided": lambda x, p: (x + 1).as_strided((1, 3), (0, 2)),
-    "tolist": lambda x, p: x * sum(x[0, 0].tolist()),
+    "an array": lambda x, p: x * torch.from_numpy(x.detach().numpy().std(-1, keepdims=True)),
     "a refusal that is caught": caught,
     "an error that is caught": caught_in_an_operation,
-    "a write from the end": lambda x, p: after(x, lambda y: y[..., -1].zero_()),
-    "a write through a slice": lambda x, p: after(
-        x, lambda y: y[..., length(x) // 2 :].mul_(p(4, 1))
-    ),
-    "a view that is written under": stale_view,
+    "a packed sequence": lambda x, p: nn.utils.rnn.pad_packed_sequence(
+        p.module(nn.GRU, 4, 2)(
+            nn.utils.rnn.pack_padded_sequence(
+                frames(x), torch.ones_like(x[:, 0]).sum(1).long(), True
+            )
+        )[0],
+        True,
+    )[0],
     "a write into a slice of a table": lambda x, p: after(
         p(1, 4, 64), lambda y: y[..., : length(x)].mul_(x)
     ),

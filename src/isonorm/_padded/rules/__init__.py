@@ -1,50 +1,19 @@
-"""A rule for each kind of operation. Importing a module registers its rules.
+"""The rules, by kind of operation. Their import fills the table. `plans.py` says what a rule is."""
 
-A rule is called as `rule(function, *args, **kwargs)`, so its parameters have torch's names.
-"""
-
-from . import (
+from . import (  # noqa: F401
     along,
     attention,
     autograd,
-    borders,
     elementwise,
+    factories,
     indexing,
     joining,
     losses,
-    masked,
     metadata,
     norms,
-    pooling,
     products,
-    ranks,
     recurrent,
     reductions,
     reshape,
-    views,
     windows,
-    writing,
 )
-
-__all__ = [
-    "along",
-    "attention",
-    "autograd",
-    "borders",
-    "elementwise",
-    "indexing",
-    "joining",
-    "losses",
-    "masked",
-    "metadata",
-    "norms",
-    "pooling",
-    "products",
-    "ranks",
-    "recurrent",
-    "reductions",
-    "reshape",
-    "views",
-    "windows",
-    "writing",
-]

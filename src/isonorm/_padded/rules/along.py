@@ -1,211 +1,147 @@
-"""Operations along a dimension that keep the rank: scans, reorderings, gates and transforms."""
+"""Operations that work along a dimension: softmax, scans, sorting, transforms, flips and rolls."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.layouts import axis
-
-from ..errors import Refusal, require_lengths
-from ..padding import has_batch, is_ordinary, is_padded
-from ..registry import Function, name_of, rule
-from ..tensor import (
-    dims_of,
-    like,
-    padding_of,
-    require_plain,
-    wrap,
-    wrap_view,
-    zero_padding,
-    zero_padding_for_grad,
-)
+from ..calls import Function
+from ..executors.moves import taken
+from ..layout import coalesced, has_batch, layout_of
+from ..plans import Call, Composite, Description, Operand, Var
+from ..registry import composite, rule
+from ..tensor import PaddedTensor, wrapped
 from .common import (
-    axes,
-    broadcast,
-    each,
-    listed,
-    positions,
-    resized,
-    sample_by_sample,
-    take,
-    with_size,
+    PICKS_SAMPLES,
+    all_ordinary,
+    along,
+    body_of,
+    label_at,
+    labels_at,
+    labels_of,
+    moves_samples,
+    repeated,
+    unpacked_args,
 )
-from .elementwise import elementwise
-from .indexing import by_tensors
-from .reductions import vector_norm
 
 
-def on_features(function: Function, x: Tensor, dims: list[int], *args: Any, **kwargs: Any) -> Any:
-    """Any operation is right if it works along ordinary dimensions only."""
-    require_plain(*args, *kwargs.values())
-    padding_of(x).require_ordinary(*dims)
-    return each(function(zero_padding_for_grad(x), *args, **kwargs), lambda result: like(x, result))
+def softmax_dim(dim: int | None, rank: int) -> int:
+    """Without a `dim`, torch chooses one by the rank."""
+    return label_at((0 if rank in (0, 1, 3) else 1) if dim is None else dim, rank)
 
 
-@rule(torch.bucketize, torch.isin)
-def look_up(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return on_features(function, input, [], *args, **kwargs)
+@rule("softmax log_softmax softmin")
+def softmax(
+    call: Call, /, input: Operand, dim: Any = None, *args: Any, **kwargs: Any
+) -> Description:
+    fill = math.inf if "min" in call.name else -math.inf
+    return along(
+        input, [softmax_dim(dim, input.rank)], fill=fill, joins=True, work=20 * input.width
+    )
 
 
-@rule(F.glu)
-def glu(function: Function, input: Tensor, dim: int = -1) -> Tensor:
-    return on_features(function, input, [dim], dim)
+@rule("cumsum cumprod cummax cummin logcumsumexp")
+def scan(call: Call, /, input: Operand, dim: int, **kwargs: Any) -> Description:
+    """The padding follows the valid positions, and so reaches none of them."""
+    d = label_at(dim, input.rank)
+    return along(input, [d], fill=1 if input.rank and len(input.dims[d]) == 1 else None)
 
 
-@rule(F.local_response_norm, F.channel_shuffle)
-def across_channels(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return on_features(function, input, [1], *args, **kwargs)
+@rule("tril triu")
+def triangle(call: Call, /, input: Operand, diagonal: int = 0) -> Description:
+    is_simple = all(len(dim) == 1 for dim in input.dims[-2:])
+    return along(input, [-2, -1], fill=0 if is_simple else None, leading=labels_of(input)[:-2])
 
 
-@rule(F.gumbel_softmax)
-def gumbel_softmax(
-    function: Function,
-    logits: Tensor,
-    tau: float = 1,
-    hard: bool = False,
-    eps: float = 1e-10,
-    dim: int = -1,
-) -> Tensor:
-    return on_features(function, logits, [dim], tau, hard, eps, dim)
+@rule("sort argsort glu")
+def sort(call: Call, /, input: Operand, dim: int = -1, *args: Any, **kwargs: Any) -> Description:
+    return along(input, [label_at(dim, input.rank)], call.name != "glu")
 
 
-@rule(torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
-def fft(
-    function: Function, input: Tensor, n: int | None = None, dim: int = -1, norm: Any = None
-) -> Tensor:
-    return on_features(function, input, [dim], n, dim, norm)
+@rule("topk diff", *[getattr(torch.fft, name) for name in ("fft", "ifft", "rfft", "irfft")])
+def resizing(
+    call: Call, /, input: Operand, *args: Any, dim: Any = -1, **kwargs: Any
+) -> Description:
+    if len(call.operands) > 1:
+        return None
+    dim = args[1] if args[1:] else dim
+    return along(input, [label_at(-1 if dim is None else dim, input.rank)], False)
 
 
-@rule(torch.cumsum, Tensor.cumsum, torch.cumprod, Tensor.cumprod, "cummax cummin logcumsumexp")
-def scan(function: Function, input: Tensor, dim: int, **kwargs: Any) -> Any:
-    d = axis(dim, input.dim())
-    if has_batch(dims_of(input)[d]):
-        padding_of(input).require_ordinary(d)
-    elif is_padded(dims_of(input)[d]) and name_of(function) != "cumsum":
-        padding_of(input).lengths_along(d)  # a zero is neutral in a sum only: it must come last
-    return each(function(zero_padding(input), dim, **kwargs), lambda result: like(input, result))
+@rule("multinomial")
+def multinomial(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+    return along(input, [-1], False)
 
 
-@rule("diff")
-def diff(
-    function: Function,
-    input: Tensor,
-    n: int = 1,
-    dim: int = -1,
-    prepend: Any = None,
-    append: Any = None,
-) -> Tensor:
-    if prepend is not None or append is not None:
-        raise Refusal("it has prepend or append", "Concatenate them first.")
-    d = axis(dim, input.dim())
-    if is_ordinary(dims_of(input)[d]):
-        return like(input, function(input, n, dim))
-    lengths = (padding_of(input).lengths_along(d) - n).clamp(min=0)
-    return resized(dims_of(input), function(input, n, dim), {d: lengths})
+@rule(F.normalize)
+def normalize(
+    call: Call, /, input: Operand, p: float = 2, dim: Any = 1, *args: Any, **kwargs: Any
+) -> Description:
+    dims = labels_of(input) if dim is None else labels_at(dim, input.rank)
+    return along(input, dims, fill=0 if isinstance(p, str) or p > 0 else None)
 
 
-@rule(torch.tril, Tensor.tril, torch.triu, Tensor.triu)
-def triangle(function: Function, input: Tensor, diagonal: int = 0) -> Tensor:
-    for d in input.dim() - 2, input.dim() - 1:
-        if not is_ordinary(dims_of(input)[d]):
-            padding_of(input).lengths_along(d)
-    return like(input, function(input, diagonal))
+@composite(F.gumbel_softmax, F.lp_pool1d, F.lp_pool2d, F.lp_pool3d)
+def written_in_python(function: Function, *args: Any, **kwargs: Any) -> Any:
+    return body_of(function)(*args, **kwargs)
+
+
+def _moved(x: Operand, dims: list[int], one_dim: Function) -> Description:
+    """An operation that rearranges each of `dims` by itself."""
+    if all_ordinary(x, dims) or not x.layout or not x.layout.axes or x.layout.is_stock:
+        return along(x, dims)
+    if moves_samples(x, dims):
+        return PICKS_SAMPLES
+    return Composite(one_dim) if all(len(x.dims[d]) == 1 for d in dims) else along(x, dims)
 
 
 @rule("flip")
-def flip(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    function(input.detach(), *args, **kwargs)  # torch's errors
-    x = input
-    for d in [axis(d, x.dim()) for d in listed(args, kwargs)]:
-        if is_ordinary(dims_of(x)[d]):
-            x = like(x, x.flip(d), keeps_zero=True)
-        elif not is_padded(dims_of(x)[d]):
-            x = by_tensors(x, {d: torch.arange(x.shape[d], device="cpu").flip(0)})
-        else:
-            lengths = padding_of(x).lengths_along(d)
-            index, ends = positions(x.shape[d], lengths)
-            x = take(x, d, ends - 1 - index, lengths)
-    return x
+def flip(call: Call, /, input: Operand, *args: Any, dims: Any = None) -> Description:
+    labels = labels_at(unpacked_args(args) if args else dims, input.rank)
+
+    def flipped(function: Function, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        for d in labels:
+            if not isinstance(input.dims[d][0], Var):
+                x = x.flip(d)
+                continue
+            size = x.shape[d]
+            x = taken(x, d, size, lambda at, own: own(size) - 1 - at, ["flip"], x._batch)  # noqa: B023
+        return x
+
+    return _moved(input, labels, flipped) if input.rank and len({*labels}) == len(labels) else None
 
 
 @rule("roll")
-def roll(function: Function, input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
-    if dims is None:
-        raise Refusal("it flattens the batch", "Give it dims.")
-    x = input
-    for shift, d in zip(listed([shifts], {}), axes(dims, x.dim()), strict=True):
-        if is_ordinary(dims_of(x)[d]):
-            x = like(x, x.roll(shift, d), keeps_zero=True)
-        else:
-            lengths = padding_of(x).lengths_along(d)
-            index, ends = positions(x.shape[d], lengths)
-            x = take(x, d, (index - shift) % ends.clamp(min=1), lengths)
-    return x
+def roll(call: Call, /, input: Operand, shifts: Any, dims: Any = ()) -> Description:
+    labels, steps = labels_at(() if dims is None else dims, input.rank), repeated(shifts, 1)
+
+    def rolled(function: Function, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        for d, step in zip(labels, steps, strict=True):
+            if not isinstance(input.dims[d][0], Var):
+                x = x.roll(step, d)
+                continue
+            size = x.shape[d]
+            x = taken(x, d, size, lambda at, own: (at - step) % own(size), ["roll", step], x._batch)  # noqa: B023
+        return x.contiguous()
+
+    return _moved(input, labels, rolled) if input.rank and len(labels) == len(steps) else None
 
 
-@rule("sort argsort")
-def sort(
-    function: Function,
-    input: Tensor,
-    dim: int = -1,
-    descending: bool = False,
-    *,
-    stable: bool = False,
-) -> Any:
-    def order(x: Tensor) -> Tensor:
-        return x.detach().argsort(dim=dim, descending=descending, stable=stable)
+@rule("repeat_interleave")
+def repeat_interleave(
+    call: Call, /, input: Operand, repeats: Any = None, dim: int | None = None, **kwargs: Any
+) -> Description:
+    if not isinstance(repeats, int) or repeats < 1 or dim is None or not input.rank or kwargs:
+        return None
+    d = label_at(dim, input.rank)
+    if len(input.dims[d]) == 1 and not has_batch(input.dims[d]):
+        return along(input, [d], fill=0, resize={d: lambda size: size * repeats})
 
-    if is_ordinary(dims_of(input)[axis(dim, input.dim())]):
-        return on_features(function, input, [dim], dim=dim, descending=descending, stable=stable)
-    padding_of(input).lengths_along(axis(dim, input.dim()))
-    indices = sample_by_sample(input, order, input.shape)
-    if name_of(function) == "argsort":
-        return like(input, indices)
-    return torch.return_types.sort((like(input, input.gather(dim, indices)), like(input, indices)))
+    def interleaved(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+        dims = list(x._layout.dims)
+        dims[d] = coalesced((*dims[d], int(repeats)))
+        return wrapped(function(x._data, repeats, d), layout_of(tuple(dims)), x._batch)
 
-
-@rule("topk")
-def topk(
-    function: Function,
-    input: Tensor,
-    k: int,
-    dim: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-) -> Any:
-    d, dims = axis(dim, input.dim()), dims_of(input)
-    if is_ordinary(dims[d]):
-        return on_features(function, input, [d], k, dim, largest, sorted)
-    lengths = padding_of(input).lengths_along(d)
-    require_lengths(lengths >= k, lengths, "each sample must have k values")
-    shape = with_size(input.shape, d, k)
-    indices = sample_by_sample(
-        input, lambda x: x.detach().topk(k, d, largest, sorted).indices, shape
-    )
-    dims[d] = ()
-    return torch.return_types.topk((wrap(input.gather(d, indices), dims), wrap(indices, dims)))
-
-
-@rule(F.cosine_similarity)
-def cosine_similarity(
-    function: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
-) -> Tensor:
-    dims = broadcast([x1, x2])
-    a, b = (zero_padding(wrap_view(x, dims)) for x in torch.broadcast_tensors(x1, x2))
-    del dims[dim]
-    return wrap(function(a, b, dim, eps), dims)
-
-
-@rule(F.pairwise_distance)
-def pairwise_distance(
-    function: Function,
-    x1: Tensor,
-    x2: Tensor,
-    p: float = 2.0,
-    eps: float = 1e-6,
-    keepdim: bool = False,
-) -> Tensor:
-    differences = elementwise(torch.add, elementwise(torch.sub, x1, x2), eps)
-    return vector_norm(torch.linalg.vector_norm, differences, p, -1, keepdim)
+    return Composite(interleaved)

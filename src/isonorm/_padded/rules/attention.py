@@ -1,167 +1,149 @@
-"""Fused attention. Written out by hand, it needs only the rules for matmul and softmax."""
+"""Attention, in which each sample meets only itself."""
 
+import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import Refusal
-from ..fill import fill
-from ..padding import (
-    Dim,
-    Padding,
-    has_batch,
-    identical,
-    is_ordinary,
-    is_padded,
-    is_scattered,
-)
-from ..registry import Function, parameters_of, rule
-from ..tensor import PaddedTensor, filled, require_plain, wrap
-from .common import aligned, zero_filled
-from .products import zeroed_operands
+from ..batch import ANY
+from ..calls import Function
+from ..executors.lining_up import like
+from ..layout import BATCH, axis
+from ..plans import Call, Description, Group, Operand
+from ..registry import composite, rule
+from ..tensor import PaddedTensor, dims_of, wrapped
+from .common import body_of, labels_of
+from .products import product
 
-
-def _valid(dims: list[Dim], keep: int, device: torch.device) -> Tensor | None:
-    """The mask of the scores' queries (`keep` is -2) or keys (-1), if those are padded."""
-    if not is_padded(dims[keep]):
-        return None
-    dims = list(dims)
-    dims[-3 - keep] = ()
-    return Padding(dims).mask(device)
-
-
-def _require_samples_apart(scores: list[Dim]) -> None:
-    if any(has_batch(dim) and not is_ordinary(dim) for dim in scores[-2:]):
-        raise Refusal("it attends across the samples of the batch", "Check batch_first.")
-
-
-def _hide_padding(mask: Tensor | None, dims: list[Dim], device: torch.device) -> Tensor | None:
-    """A mask that also hides padded keys. Padded queries see all, so that no row is empty."""
-    keys = _valid(dims, -1, device)
-    if mask is None:
-        return keys
-    is_bool = mask.dtype == torch.bool
-    if keys is not None:
-        mask = keys & mask if is_bool else torch.where(keys, mask, -torch.inf)
-    queries = _valid(dims, -2, device)
-    if queries is not None and mask.dim() > 1 and mask.shape[-2] != 1:
-        mask = ~queries | mask if is_bool else torch.where(queries, mask, 0.0)
-    return mask
-
-
-def lined_up(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, kwargs: dict[str, Any]
-) -> tuple[list[tuple[Tensor, list[Any]]], dict[Any, Dim], list[Dim]]:
-    """The operands with their labels, what each label holds, and the dimensions of the scores."""
-
-    def labels(x: Tensor, *last: str, heads: Any = -1) -> tuple[Tensor, list[Any]]:
-        stacked = [heads if d == -1 else d for d in range(2 - x.dim(), 0)]
-        return x, [*stacked, *last][-x.dim() :]
-
-    heads = "groups" if kwargs.get("enable_gqa") and query.shape[-3] != key.shape[-3] else -1
-    operands = [
-        labels(query, "queries", "features"),
-        labels(key, "keys", "features", heads=heads),
-        labels(value, "keys", "values", heads=heads),
-    ]
-    operands += [] if attn_mask is None else [labels(attn_mask, "queries", "keys")]
-    held = aligned(operands)
-    if not all(is_ordinary(held.get(label, ())) for label in ("features", "values", "groups")):
-        raise Refusal("its features or its groups of heads hold padding or the batch")
-    stacked = [held[d] for d in range(2 - max(query.dim(), key.dim()), 0)]
-    scores = [*stacked, held["queries"], held["keys"]]
-    _require_samples_apart(scores)
-    return operands, held, scores
+_SOFTMAX = 30  # what the softmax of one score costs, in multiply-adds
 
 
 @rule(F.scaled_dot_product_attention)
 def attention(
-    function: Function,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
+    call: Call,
+    /,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **kwargs: Any,
-) -> Tensor:
-    operands, held, scores = lined_up(query, key, value, attn_mask, kwargs)
-    if is_causal and any(is_scattered(dim) for dim in scores[-2:]):
-        raise Refusal("it is causal along a dimension into which a padded one was flattened")
-
-    if isinstance(attn_mask, PaddedTensor):
-        attn_mask = filled(attn_mask, attn_mask.dtype == torch.bool)
-    if is_causal and attn_mask is None and is_padded(scores[-1]):
-        if not identical(*scores[-2:]):  # among its own frames, a query never looks at padding
-            shape = query.shape[-2], key.shape[-2]
-            attn_mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
-            attn_mask, is_causal = _hide_padding(attn_mask, scores, query.device), False
-    else:
-        attn_mask = _hide_padding(attn_mask, scores, query.device)
-    inputs = zeroed_operands(operands[:3], held)
-    return wrap(function(*inputs, attn_mask, dropout_p, is_causal, **kwargs), [*scores[:-1], ()])
-
-
-@rule(F.multi_head_attention_forward)
-def multi_head_attention(
-    function: Function, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, Tensor | None]:
-    settings = dict(zip(parameters_of(function)[3:], args, strict=False)) | kwargs
-    key_mask, attn_mask = settings.pop("key_padding_mask", None), settings.pop("attn_mask", None)
-    require_plain(*settings.values())
-    if query.dim() != 3 or any(settings.get(name) is not None for name in ("static_k", "static_v")):
-        raise Refusal("it has no batch dimension, or has static keys and values")
+    **options: Any,
+) -> Description:
+    rank = max(x.rank for x in call.operands)
+    if min(query.rank, key.rank, value.rank) < 2 or None in (query.size(-1), value.size(-1)):
+        return None
+    leading = labels_of(rank)[:-2]
     operands = [
-        (query, ["queries", "batch", 0]),
-        (key, ["keys", "batch", 1]),
-        (value, ["keys", "batch", 2]),
+        (x, [*labels_of(x)[:-2], *last][-x.rank :] if x.rank else [])
+        for x, last in zip((query, key, value, attn_mask), ("qd", "kd", "kd", "qk"), strict=True)
+        if x is not None
     ]
-    masks = [] if key_mask is None else [(key_mask, ["batch", "keys"])]
-    if attn_mask is not None:
-        masks.append((attn_mask, ["heads", "queries", "keys"][-attn_mask.dim() :]))
-    held = aligned(operands + masks)
-    scores = [held["batch"], held["queries"], held["keys"]]
-    if not all(is_ordinary(held[d]) for d in range(3)):
-        raise Refusal("its features hold padding or the batch")
-    _require_samples_apart(scores)
+    if is_causal and (len(query.dims[-2]) > 1 or len(key.dims[-2]) > 1):
+        return None
+    # The causal mask hides the padding from the valid queries, if no key comes after the last.
+    hides_padding = is_causal and query.dims[-2] == key.dims[-2]
 
-    # One additive mask, of shape (N, heads, queries, keys) or smaller, replaces the two.
-    batch, heads = query.shape[1], settings["num_heads"]
-    mask = query.new_zeros(batch, 1, 1, key.shape[0])
-    if key_mask is not None:
-        mask = mask + _additive(key_mask, mask).view_as(mask)
-    if attn_mask is not None:
-        extra = _additive(attn_mask, mask)
-        mask = mask + (extra if extra.dim() == 2 else extra.unflatten(0, (batch, heads)))
-    if any(is_padded(dim) for dim in scores):
-        per_head = [scores[0], (), *scores[1:]]
-        mask = _hide_padding(mask, per_head, query.device)  # type: ignore[assignment]
-        # A sample that is all padding has only padded queries, but its softmax must be finite.
-        mask = fill(mask, Padding(per_head).mask(query.device).any(-1, True).any(-2, True), 0)
-    if attn_mask is None:
-        settings["key_padding_mask"] = mask.view(batch, -1)
-    else:
-        settings["attn_mask"] = mask.expand(-1, heads, query.shape[0], -1).flatten(0, 1)
-        settings["is_causal"] = False  # a hint that would have torch ignore the mask
+    def padded(group: Group, function: Function, *args: Any, **kwargs: Any) -> Tensor:
+        if hides_padding or not group.is_padded(key):
+            return function(*args, **kwargs)
+        named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
+        q, k, mask = named["query"], named["key"], named.get("attn_mask")
 
-    # torch projects in one product those of the three that are the same object.
-    (q,) = zeroed_operands(operands[:1], held)
-    (k,) = [q] if key is query else zeroed_operands(operands[1:2], held)
-    (v,) = [k] if value is key else zeroed_operands(operands[2:], held)
-    output, weights = function(q, k, v, **settings)
-    output = wrap(output, [held["queries"], held["batch"], ()])
-    if weights is None:
-        return output, None
-    if weights.shape[-1] != key.shape[0] and is_padded(held["keys"]):
-        raise Refusal("its weights have extra keys after the padding", "Pass need_weights=False.")
-    return output, wrap(weights, [scores[0], *[()] * (weights.dim() - 3), *scores[1:]])
+        def bias() -> Tensor:
+            valid = group.mask(key, k.device).mT
+            return q.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)
+
+        if mask is None and not is_causal:  # torch would turn a bool mask into this in every call
+            mask = group.table(key, (q.dtype, q.device), bias)
+            return function(q, k, named["value"], mask, dropout_p, **options)
+        valid = group.mask(key, k.device).mT
+        if is_causal:
+            valid = valid & valid.new_ones(q.shape[-2], k.shape[-2]).tril()
+        if mask is not None:
+            valid = mask & valid if mask.dtype == torch.bool else mask.where(valid, -torch.inf)
+        return function(q, k, named["value"], valid, dropout_p, **options)
+
+    def shortcut(function: Function, *args: Any, **kwargs: Any) -> Tensor | None:
+        return _varlen(*args[:3], is_causal, options.get("scale"))
+
+    description = product(
+        operands, [*leading, "q", "d"], leading=leading, joins=False, padded=padded, fill=ANY
+    )
+    description.along = ["q", "k"] if is_causal else ["k"]
+    description.work += description.work + description.work * _SOFTMAX // query.dims[-1][0]
+    description.fills = {} if attn_mask is None else {attn_mask: 1}  # no row is hidden whole
+    if attn_mask is None and not dropout_p and (hides_padding or not is_causal):
+        description.shortcut = shortcut if call.operands[:3] == [query, key, value] else None
+    return description
 
 
-def _additive(mask: Tensor, like: Tensor) -> Tensor:
-    """Here, unlike in `scaled_dot_product_attention`, True hides a key."""
-    mask = zero_filled(mask)
-    if mask.is_floating_point():
-        return mask
-    return like.new_zeros(mask.shape).masked_fill(mask, -torch.inf)
+def varlen_kernel(x: Tensor) -> Function | None:
+    """torch's attention for packed batches, where it has one: FlashAttention on CUDA."""
+    if not (x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)) or torch.version.hip:
+        return None
+    cuda, features = torch.backends.cuda, x.shape[-1]
+    if features % 8 or features > 128 or torch.cuda.get_device_capability(x.device) < (8, 0):
+        return None
+    if not (cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()):
+        return None
+    from torch.nn.attention.varlen import varlen_attn  # slow to import
+
+    return varlen_attn
+
+
+def _varlen(query: Any = None, key: Any = None, value: Any = None, *settings: Any) -> Tensor | None:
+    """For (N, heads, T, D) operands, whose data the kernel takes as it is."""
+    kernel = varlen_kernel(query._data) if type(query) is PaddedTensor and settings[1:] else None
+    if (
+        kernel is None
+        or query._batch.is_traced
+        or any(type(x) is not PaddedTensor for x in (key, value))
+    ):
+        return None
+    if any(
+        x._layout.dims[::2] != ((BATCH,), (axis(0),)) or x._layout.axes > 1 or x.dim() != 4
+        for x in (query, key, value)
+    ):
+        return None
+    q, k, v = (x._data[0].transpose(0, 1).contiguous() for x in (query, key, value))
+    if k.shape != v.shape or q.shape[1] % k.shape[1] or not q.dtype == k.dtype == v.dtype:
+        return None
+    if k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    (is_causal, scale), batches = settings, (query._batch, key._batch)
+    offsets = [
+        batch.index(
+            "offsets", q.device, lambda batch=batch: torch.tensor(batch.offsets, device="cpu").int()
+        )
+        for batch in batches
+    ]
+    longest, window = [max(batch.rows) for batch in batches], (-1, 0 if is_causal else -1)
+    result = kernel(q, k, v, *offsets, *longest, scale=scale, window_size=window)
+    return wrapped(result.transpose(0, 1).unsqueeze(0), query._layout, query._batch)
+
+
+_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+
+
+@composite(F.multi_head_attention_forward)
+def multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """torch's own code, once its plain masks have the sizes of the batch."""
+    named = _MULTI_HEAD.bind(*args, **kwargs).arguments
+    query, key = dims_of(named["query"]), dims_of(named["key"])
+    samples = next(x._batch for x in named.values() if type(x) is PaddedTensor)
+    if len(query) == len(key) == 3:
+        heads = (*query[1], named["num_heads"])
+        shapes = {"key_padding_mask": [query[1], key[0]], "attn_mask": [heads, query[0], key[0]]}
+        for name, dims in shapes.items():
+            mask = named.get(name)
+            if (
+                type(mask) is Tensor
+                and mask.dim() >= 2
+                and any(type(f) is not int for d in dims[-mask.dim() :] for f in d)
+            ):
+                cut = like(mask, dims[-mask.dim() :], samples)
+                named[name] = mask if cut is None else cut
+    return body_of(function)(**named)

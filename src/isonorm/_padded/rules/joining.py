@@ -1,4 +1,4 @@
-"""Concatenating, stacking and splitting."""
+"""`cat`, `stack`, and the ways to cut a tensor into parts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,111 +6,96 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
-from isonorm._core.layouts import axis
-
-from ..context import under_exact
-from ..errors import Refusal
-from ..padding import Dim, Factor, Padding, has_batch, is_ordinary, is_padded
-from ..registry import Function, rule
-from ..tensor import PaddedTensor, dims_of, has_zero_padding, padding_of, plain, wrap
-from .common import aligned, aligned_except, covers, positions, take
-from .indexing import selected, sliced
+from ..calls import Function
+from ..executors.lining_up import like
+from ..executors.loop import per_sample
+from ..executors.moves import appended, concatenated
+from ..executors.stock import as_stock, as_stock_or_refused, is_stock
+from ..layout import BATCH, has_batch, is_ordinary
+from ..plans import Aligned, Call, Composite, Description, Operand
+from ..registry import rule
+from ..tensor import PaddedTensor, batch_in, dims_of
+from .common import PICKS_SAMPLES, along, label_at, labels_of, moves_samples
 
 
 @rule(torch.cat, torch.concat, torch.concatenate)
-def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    result = function(tensors, dim)
-    tensors = [x for x in tensors if x.dim() == result.dim()]  # torch skips empty vectors
-    d = axis(dim, result.dim())
-    along = [dims_of(x)[d] for x in tensors]
-    if any(has_batch(dim) for dim in along) and not any(is_padded(dim) for dim in along):
-        return wrap(result, _joined_batches(tensors, d))
-    dims = aligned_except(tensors, d)
-    if not any(is_padded(dim) for dim in along):
-        padding = Padding(dims)
-        return wrap(
-            result, padding, all(has_zero_padding(x) and covers(x, padding) for x in tensors)
-        )
+def cat(call: Call, /, tensors: Sequence[Operand], dim: int = 0) -> Description:
+    tensors = [x for x in tensors if x.dims != ((0,),)] or tensors  # torch skips these
+    if len({x.rank for x in tensors}) > 1 or not tensors[0].rank:
+        return None
+    d = label_at(dim, tensors[0].rank)
+    if all(is_ordinary(x.dims[d]) for x in tensors):
+        labels = [None if label == d else label for label in labels_of(tensors[0])]
+        return Aligned([(x, labels) for x in tensors], labels)
+    joins = _along_the_batch if any(has_batch(x.dims[d]) for x in tensors) else _along_an_axis
 
-    # Each sample's pieces must follow one another, so they move left over the padding between.
-    pieces = [
-        padding_of(x).lengths_along(d) if is_padded(dim) else x.shape[d]
-        for x, dim in zip(tensors, along, strict=True)
-    ]
-    total: Any = sum(pieces)
-    dims[d] = (Factor(result.shape[d], total),)
-    result = wrap(result, dims)
-    if not any(is_padded(dim) for dim in along[:-1]):
+    def joined(function: Function, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return joins([x for x in tensors if type(x) is PaddedTensor or x.shape != (0,)], d)
+
+    return Composite(joined)
+
+
+def _along_the_batch(tensors: list[Any], d: int) -> Tensor:
+    layout, *others = {getattr(x, "_layout", None) for x in tensors}
+    has_samples = layout is not None and layout.axes and layout.dims[d] == (BATCH,)
+    if has_samples and not others and not tensors[0]._batch.is_traced:
+        return appended(tensors)
+    if is_stock(tensors):
+        return as_stock(torch.cat, (tensors, d), {}, keeps_rows=False)
+    return as_stock_or_refused(torch.cat, (tensors, d), {}, "its batches are not padded alike")
+
+
+def _along_an_axis(tensors: list[Tensor], d: int) -> Tensor:
+    if len(tensors) == 1:
+        return tensors[0].clone()
+    each = list(map(dims_of, tensors))
+    dims = [next((x for x in own if not is_ordinary(x)), own[0]) for own in zip(*each, strict=True)]
+    samples = batch_in(tensors)
+    batch_dims = [i for i, dim in enumerate(dims) if has_batch(dim)]
+    if len(batch_dims) > 1 or any(
+        getattr(x, "_batch", samples).count != samples.count for x in tensors
+    ):
+        return as_stock_or_refused(torch.cat, (tensors, d), {}, "its operands' batches differ")
+    result = None
+    if all(len(own[d]) == 1 for own in each):
+        result = concatenated(tensors, d % len(dims), dims, samples)
+    if result is not None:
         return result
-    position, _ = positions(result.shape[d], total)
-    index, end = position, torch.zeros_like(total)
-    for x, length in zip(tensors[:-1], pieces, strict=False):
-        end = end + length
-        gap = torch.zeros_like(total) + x.shape[d] - length
-        index = index + (position >= end.unsqueeze(1)) * gap.unsqueeze(1)
-    return take(result, d, index, total)
+    at = batch_dims[0] if batch_dims else None
+    return per_sample(torch.cat, ([with_rows(x, at, dims, samples) for x in tensors], d), {}, at)
 
 
-def _joined_batches(tensors: list[Tensor], d: int) -> list[Dim]:
-    """A batch of all the samples, which each part must arrange in the same way."""
-    if under_exact():
-        raise Refusal("it joins along the batch dimension")
-    parts = [dims_of(x) for x in tensors]
-    kinds = [[[(f.batch, f.ordinary) for f in dim] for dim in dims] for dims in parts]
-    if any(kind != kinds[0] for kind in kinds) or not parts[0][d][0].batch:
-        raise Refusal("it joins batches that are not padded along the same dimensions")
-
-    def joined(factors: tuple[Factor, ...]) -> Factor:
-        if factors[0].batch:
-            return Factor(sum([f.size for f in factors]), batch=True)
-        if any(f.size != factors[0].size for f in factors):
-            raise Refusal("it joins batches whose dimensions were merged from different sizes")
-        lengths = [f.lengths for f in factors if f.lengths is not None]
-        return Factor(factors[0].size, torch.cat(lengths) if lengths else None)
-
-    return [
-        tuple([joined(factors) for factors in zip(*dim, strict=True)])
-        for dim in zip(*parts, strict=True)
-    ]
+def with_rows(x: Tensor, d: int | None, dims: list[Any], samples: Any) -> Tensor:
+    """`x`, whose dimension `d` holds the batch."""
+    own = dims_of(x)
+    if d is None or has_batch(own[d]):
+        return x
+    own[d] = dims[d]
+    cut = like(x, own, samples)
+    return x if cut is None else cut
 
 
-@rule(torch.hstack)
-def hstack(function: Function, tensors: Sequence[Tensor]) -> Tensor:
-    return cat(torch.cat, tensors, 0 if tensors[0].dim() == 1 else 1)
+@rule("stack")
+def stack(call: Call, /, tensors: Sequence[Operand], dim: int = 0) -> Description:
+    if len({x.rank for x in tensors}) > 1:
+        return None
+    result, d = labels_of(tensors[0]), label_at(dim, tensors[0].rank + 1)
+    result.insert(len(result) + 1 + d, None)
+    return Aligned([(x, labels_of(x)) for x in tensors], result)
 
 
-@rule(torch.stack)
-def stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    result = function(tensors, dim)
-    dims = list(aligned([(x, range(x.dim())) for x in tensors]).values())
-    dims.insert(axis(dim, result.dim()), ())
-    return wrap(result, dims)
-
-
-@rule("split chunk tensor_split split_with_sizes", *torch_internals.NATIVE_SPLIT)
-def split(function: Function, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    x = args[0] if args else kwargs.pop("input" if "input" in kwargs else "tensor")
-    parts = function(plain(x), *args[1:], **kwargs)
-    d = axis(args[2] if len(args) > 2 else kwargs.get("dim", 0), len(padding_of(x).dims))
-    dims = dims_of(x)
-    if is_padded(dims[d]):
-        raise Refusal(
-            "where it cuts a padded dimension depends on that dimension's size", "Slice it instead."
-        )
-    if not dims[d]:
-        return tuple(wrap(part, x._padding, has_zero_padding(x)) for part in parts)
-    results, start = [], 0
-    for part in parts:
-        results.append(sliced(x, d, slice(start, start + part.shape[d])))
-        start += part.shape[d]
-    return tuple(results)
+@rule("split split_with_sizes chunk tensor_split")
+def split(call: Call, /, input: Operand, *args: Any, dim: int = 0, **kwargs: Any) -> Description:
+    d = label_at(args[1] if args[1:] else dim, input.rank)
+    if len(call.operands) > 1 or not input.rank:
+        return None
+    return PICKS_SAMPLES if moves_samples(input, [d]) else along(input, [d], False, picks=True)
 
 
 @rule("unbind")
-def unbind(function: Function, input: PaddedTensor, dim: int = 0) -> tuple[Tensor, ...]:
-    d, dims = axis(dim, input.dim()), dims_of(input)
-    if is_ordinary(dims[d]) and not has_batch(dims[d]):
-        rest = Padding(dims[:d] + dims[d + 1 :])
-        return tuple(wrap(part, rest, has_zero_padding(input)) for part in function(input, dim))
-    return tuple(selected(input, d, n) for n in range(input.shape[d]))
+def unbind(call: Call, /, input: Operand, dim: int = 0) -> Description:
+    d = label_at(dim, input.rank)
+    if input.rank and moves_samples(input, [d]):
+        return PICKS_SAMPLES
+    labels = labels_of(input)
+    return Aligned([(input, labels)], [label for label in labels if label != d], picks=True)

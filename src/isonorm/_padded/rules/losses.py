@@ -1,4 +1,4 @@
-"""Losses. A mean is over the valid positions of the whole batch."""
+"""Losses, which see the valid positions of all samples, and the heads of `isonorm.distributed`."""
 
 from typing import Any
 
@@ -6,137 +6,154 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..context import under_exact
-from ..errors import Refusal, require_lengths
-from ..moves import require_moved_too
-from ..padding import Padding, is_ordinary, joined
-from ..registry import Function, name_of, parameters_of, rule
-from ..tensor import (
-    PaddedTensor,
-    dims_of,
-    filled,
-    mask_of,
-    padding_of,
-    require_plain,
-    wrap,
-    wrap_view,
-    zero_padding,
-)
-from .common import broadcast, zero_padding_to
-from .reductions import mean, total
+from isonorm.distributed._heads import base, modules
 
-_POINTWISE: list[Function] = [
-    F.l1_loss,
-    F.mse_loss,
-    F.smooth_l1_loss,
-    F.huber_loss,
-    F.binary_cross_entropy,
-    F.binary_cross_entropy_with_logits,
-    F.kl_div,
-    F.poisson_nll_loss,
-    F.soft_margin_loss,
-    F.hinge_embedding_loss,
-]
+from ..calls import Function, effects_of, name_of, replaced, values_in
+from ..errors import refuse
+from ..executors.lining_up import like
+from ..executors.stock import as_stock_or_refused, stock_form
+from ..layout import BATCH, has_batch, is_ordinary
+from ..plans import Aligned, Call, Composite, Description, Operand
+from ..registry import composite, rule
+from ..size import Size
+from ..tensor import PaddedTensor, batch_in, dims_of, with_batch_dim, wrapped
+from .common import broadcasting, labels_of
+
+_POINTWISE = """
+    l1_loss mse_loss smooth_l1_loss huber_loss binary_cross_entropy soft_margin_loss kl_div
+    binary_cross_entropy_with_logits poisson_nll_loss hinge_embedding_loss margin_ranking_loss
+"""
+_OF_ROWS = """
+    cosine_embedding_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss
+    triplet_margin_loss gaussian_nll_loss
+"""
 
 
-def arguments(
-    function: Function, args: Any, kwargs: Any
-) -> tuple[Tensor, Tensor, str, dict[str, Any]]:
-    options = dict(zip(parameters_of(function), args, strict=False)) | kwargs
-    if any(options.pop(name, None) is not None for name in ("size_average", "reduce")):
-        raise Refusal("size_average and reduce are deprecated", "Give reduction=.")
-    reduction = options.pop("reduction", "mean")
-    if reduction not in ("none", "mean", "sum", *["batchmean"] * (function is F.kl_div)):
-        raise ValueError(f"{reduction} is not a valid value for reduction")
-    return options.pop("input"), options.pop("target"), reduction, options
+def _functions(names: str) -> list[Function]:
+    return [getattr(F, name) for name in names.split()]
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    if reduction == "none":
-        return losses
-    return mean(torch.mean, losses) if reduction == "mean" else total(torch.sum, losses)
+def _lacks_batch(call: Call) -> bool:
+    return not any(has_batch(dim) for x in call.operands for dim in x.dims)
 
 
-@rule(*_POINTWISE)
-def pointwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
-    input, target, reduction, options = arguments(function, args, kwargs)
-    weights = {name: w for name, w in options.items() if isinstance(w, Tensor)}
-    padding = Padding(broadcast([input, target, *weights.values()]))
-    options |= {
-        name: zero_padding_to(w, padding)
-        for name, w in weights.items()
-        if isinstance(w, PaddedTensor)
-    }
-    inputs = zero_padding_to(input, padding), zero_padding_to(target, padding)
-    losses = wrap(function(*inputs, reduction="none", **options), padding)
-    if name_of(function) in ("l1_loss", "mse_loss") and weights and reduction == "mean":
-        return total(torch.sum, losses) / zero_padding_to(weights["weight"], padding).sum()
-    if reduction != "batchmean":
-        return _reduced(losses, reduction)
-    rows = mask_of(losses).flatten(1).any(1).sum() if 0 in padding.padded else losses.shape[0]
-    return total(torch.sum, losses) / rows
+def _reduces(call: Call, args: Any, kwargs: Any) -> bool:
+    function = getattr(F, call.name)
+    return effects_of(function).sees_all_samples(args, kwargs)
+
+
+def _with_samples_as_rows(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    """For operands without a batch dimension, such as `x.max()`."""
+    first = next(x for x in values_in(args, [*kwargs.values()]) if type(x) is PaddedTensor)
+    is_row = first.dim() < (2 if name_of(function) in ("cross_entropy", "nll_loss") else 1)
+
+    def as_rows(x: Any) -> Any:
+        if type(x) is not PaddedTensor:
+            return x
+        return with_batch_dim(x) if is_row else with_batch_dim(x).flatten(0, 1)
+
+    own_args, kwargs = replaced(as_rows, args, kwargs)
+    return function(*own_args, **kwargs)
+
+
+@rule(*_functions(_POINTWISE))
+def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Description:
+    if not _reduces(call, args, kwargs):
+        return broadcasting(call.operands)
+    if _lacks_batch(call):
+        return Composite(_with_samples_as_rows)
+    if kwargs.get("reduction") == "batchmean":
+        return Composite(_batch_mean)
+    return broadcasting(call.operands, result=[], joins=True)
+
+
+def _batch_mean(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return function(input, *args, **kwargs | {"reduction": "sum"}) / len(input)
 
 
 @rule(F.cross_entropy, F.nll_loss)
-def classifying(function: Function, *args: Any, **kwargs: Any) -> Tensor:
-    input, target, reduction, options = arguments(function, args, kwargs)
-    require_plain(*options.values())
-    soft = target.is_floating_point()
-    dims = dims_of(input)
-    if input.dim() < 2 or not is_ordinary(dims[1]):
-        raise Refusal(
-            "dimension 1 of its input must be the classes, and is padded or missing",
-            "Move the classes to dimension 1.",
-        )
-    if soft and not is_ordinary(dims_of(target)[1]):
-        raise Refusal(
-            "dimension 1 of its target must be the classes, and is padded",
-            "If `pad` has batched one-hot or soft labels, pass target.filled().",
-        )
-    if target.shape != (input.shape if soft else input.shape[:1] + input.shape[2:]):
-        return function(input, target, **options)  # torch's error
-    theirs = dims_of(target)
-    if not soft:
-        theirs.insert(1, ())
-    dims = [joined(a, b) for a, b in zip(dims, theirs, strict=True)]
-    padding, rows = Padding(dims), dims[:1] + dims[2:]
-    if not (under_exact() or isinstance(target, PaddedTensor)):
-        require_moved_too(target, dims if soft else rows)
-    input = zero_padding_to(input, padding)
-    if soft:
-        losses = function(input, zero_padding_to(target, padding), reduction="none", **options)
-        return _reduced(wrap(losses, rows), reduction)
-    target = filled(wrap_view(target.long(), rows), options.get("ignore_index", -100))
-    result = function(input, target, reduction=reduction, **options)
-    return wrap(result, rows) if reduction == "none" else result
+def classification(
+    call: Call, /, input: Operand, target: Operand, *args: Any, **kwargs: Any
+) -> Description:
+    reduces = _reduces(call, (input, target, *args), kwargs)
+    if reduces and _lacks_batch(call):
+        return Composite(_with_samples_as_rows)
+    rows = labels_of(input.rank - 1)
+    logits = [*rows[:1], None, *rows[1:]]
+    if input.rank < 2 or input.size(1) is None or target.rank not in (input.rank, len(rows)):
+        return Composite(_of_rows) if reduces else None
+    operands = [(input, logits), (target, logits if target.rank == input.rank else rows)]
+    return Aligned(operands, [] if reduces else rows, joins=True)
 
 
-@rule(F.ctc_loss)
+def _of_rows(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    why = "a loss over the batch needs its classes or features on an unpadded dimension"
+    return as_stock_or_refused(function, args, kwargs, why)
+
+
+@rule(*_functions(_OF_ROWS))
+def of_rows(call: Call, /, *args: Any, **kwargs: Any) -> Description:
+    if not _reduces(call, args, kwargs):
+        return None
+    return Composite(_with_samples_as_rows if _lacks_batch(call) else _of_rows)
+
+
+@composite(F.ctc_loss)
 def ctc_loss(
-    function: Function,
-    log_probs: Tensor,
-    targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
-    *args: Any,
-    **kwargs: Any,
+    function: Function, log_probs: Any, targets: Any, *lengths: Any, **kwargs: Any
 ) -> Tensor:
-    if isinstance(log_probs, PaddedTensor):
-        _require_within(log_probs, 0, input_lengths, "input_lengths")
-        log_probs._padding.require_ordinary(-1)
-    if isinstance(targets, PaddedTensor):
-        _require_within(targets, 1, target_lengths, "target_lengths")
-    return function(
-        zero_padding(log_probs),
-        zero_padding(targets),
-        input_lengths,
-        target_lengths,
-        *args,
-        **kwargs,
-    )
+    """It takes lengths itself, and so gets the padded batch."""
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, list | tuple):  # [T] or [T] * N stands for each sample's own
+            return list(x[0].each) if x and type(x[0]) is Size else x
+        if type(x) is not PaddedTensor:
+            return x
+        return stock_form(x) if x._layout.is_stock else x.filled()
+
+    if batch_in(values_in(log_probs, targets, lengths)).alone and kwargs["reduction"] != "none":
+        refuse("it calls ctc_loss, which must see the whole batch")
+    frames, labels = map(plain, lengths)
+    if type(log_probs) is PaddedTensor and log_probs._layout.axes:
+        given = torch.as_tensor(frames).flatten().cpu()
+        if log_probs._layout.dims[1:2] != ((BATCH,),) or bool((given > log_probs.lengths).any()):
+            refuse(
+                "ctc_loss needs (T, N, C) log-probabilities, and input_lengths that they have",
+                "Pass log_probs.lengths as input_lengths.",
+            )
+    frames, labels = (n.flatten() if isinstance(n, Tensor) else n for n in (frames, labels))
+    return function(plain(log_probs), plain(targets), frames, labels, **kwargs)
 
 
-def _require_within(x: Tensor, d: int, given: Any, name: str) -> None:
-    lengths = padding_of(x).lengths_along(d)[padding_of(x).owners()]
-    inside = torch.as_tensor(given).to(lengths.device) <= lengths
-    require_lengths(inside, lengths, f"{name} must not reach into the padding", "Pass .lengths.")
+def _rows_of(x: Any, other: Any = None) -> list[Any]:
+    *rows, features = dims_of(x)
+    if not is_ordinary(features):
+        refuse("a head needs its features on the last dimension, which is padded", "Move them.")
+    pairs = zip(rows, rows if other is None else dims_of(other), strict=True)
+    return [b if is_ordinary(a) else a for a, b in pairs]
+
+
+@composite(base.loss_of)
+def head_loss(function: Function, x: Any, target: Any, head: Any) -> Tensor:
+    samples, cut = batch_in([x, target]), None
+    if isinstance(target, Tensor) and target.dim() == x.dim() - 1:
+        rows = _rows_of(x, target)
+        x, cut = (
+            like(x, [*rows, dims_of(x)[-1]], samples) if x.dim() else x,
+            like(target, rows, samples),
+        )
+    if x is None or cut is None:
+        refuse("a head needs a target for each position of its features", "Pass it through pad.")
+    losses = function(x._data, cut._data, head)
+    return wrapped(losses, cut._layout, cut._batch) if head.reduction == "none" else losses
+
+
+@rule(base.topk_of)
+def head_topk(call: Call, /, x: Operand, k: int, head: Any) -> Description:
+    labels = [*labels_of(x)[:-1], None]
+    return Aligned([(x, labels)], labels)
+
+
+@rule(modules.embedding_of)
+def head_embedding(call: Call, /, ids: Operand, head: Any) -> Description:
+    return Aligned([(ids, labels_of(ids))], [*labels_of(ids), None])

@@ -1,93 +1,154 @@
-"""Questions about a tensor, casts, copies, and new tensors that are modelled on one."""
+"""Questions about a tensor, and the ways in which its values leave for Python."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
 
-from .. import callers
-from ..errors import PaddingError, Refusal
-from ..registry import Function, rule
-from ..tensor import PaddedTensor, has_zero_padding, like, padding_of, plain, wrap
+from ..calls import Function, effects_of, name_of, replaced, values_in
+from ..context import current
+from ..errors import NO_EXAMPLE, UNPAD, USE_EXACT, refuse
+from ..executors.lining_up import like
+from ..executors.loop import joined_numbers, per_sample
+from ..executors.stock import as_stock, is_stock
+from ..layout import BATCH, padded_factors
+from ..registry import composite, getters
+from ..size import Size, total_of
+from ..tensor import PaddedTensor, dims_of
+from ..views import before_write, stored
 
 _PROPERTIES = """
-    shape ndim dtype device layout itemsize nbytes requires_grad is_leaf grad_fn retains_grad
-    grad_dtype is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested is_sparse
+    dtype device layout itemsize is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested is_sparse
     is_sparse_csr is_mkldnn
 """
 _QUESTIONS = """
-    size dim ndimension numel nelement __len__ stride storage_offset element_size dim_order data_ptr
-    untyped_storage get_device is_contiguous is_floating_point is_complex is_signed is_conj is_neg
-    is_inference is_pinned is_shared is_same_size result_type __dir__
+    element_size get_device is_floating_point is_complex is_signed is_conj is_neg is_inference
+    is_pinned is_shared result_type record_stream __dir__
 """
-_SETTINGS = "requires_grad share_memory record_stream"
-_FACTORIES = "new new_empty new_zeros new_ones new_full"
 
 
-def getters(names: str) -> list[Function]:
-    return [getattr(Tensor, name).__get__ for name in names.split()]
+@composite(_QUESTIONS, *getters(_PROPERTIES), *torch_internals.TENSOR_QUESTIONS)
+def of_the_data(function: Function, *args: Any, **kwargs: Any) -> Any:
+    own_args, kwargs = replaced(lambda x: x._data if type(x) is PaddedTensor else x, args, kwargs)
+    return function(*own_args, **kwargs)
 
 
-@rule(_QUESTIONS, _SETTINGS, *getters(_PROPERTIES), Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-@rule(*torch_internals.TENSOR_QUESTIONS)
-def untouched(function: Function, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+@composite(*getters("is_quantized"))
+def is_quantized(function: Function, x: PaddedTensor) -> bool:
+    return False
 
 
-@rule(*getters("is_quantized"))
-def is_quantized(function: Function, input: Tensor) -> bool:
-    """Each exporter asks this of its example, and would then trace it as a plain tensor."""
-    if (
-        not torch.compiler.is_dynamo_compiling()
-        and callers.is_exporter()
-        and not torch_internals.is_fake(input)
+@composite("share_memory")
+def share_memory(function: Function, x: PaddedTensor) -> Tensor:
+    function(x._data)
+    return x
+
+
+@composite(*torch_internals.IS_LEFT_ALIGNED)
+def is_left_aligned(function: Function, *args: Any) -> bool:
+    """`nn.TransformerEncoder` asks this before it takes a path that no subclass sees."""
+    return False
+
+
+@composite("is_contiguous")
+def is_contiguous(function: Function, x: PaddedTensor, **kwargs: Any) -> bool:
+    order = [axis.index for axis in padded_factors(x._layout.dims)]
+    return order == sorted(order) and function(x._data, **kwargs)
+
+
+@composite("numel nelement")
+def numel(function: Function, input: PaddedTensor) -> Any:
+    count: Any = 1
+    for size in input.shape:
+        count = count * size
+    return count
+
+
+@composite("__len__")
+def length(function: Function, x: PaddedTensor) -> int:
+    if not x.dim():
+        raise TypeError("len() of a 0-d tensor")
+    return int(x.shape[0])
+
+
+@composite("is_same_size")
+def is_same_size(function: Function, input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape
+
+
+@composite("stride storage_offset data_ptr untyped_storage dim_order as_strided set resize")
+@composite("resize_as", *getters("nbytes"), Tensor.data.__set__)  # type: ignore[attr-defined]
+def of_the_memory(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+    values = values_in(x, args)
+    if name_of(function) == "untyped_storage" and not is_stock(values):  # as an exporter asks
+        refuse("a batch has no storage in the order of its shape", f"{UNPAD} And {NO_EXAMPLE}")
+    if not is_stock(values) or any(type(y) is PaddedTensor and y._layout.axes for y in values):
+        refuse(f"{name_of(function)} depends on how each sample lies in memory", USE_EXACT)
+    if effects_of(function).in_place:
+        if type(x) is PaddedTensor:
+            refuse(
+                f"{name_of(function)} would give a batch other memory", "Use its result instead."
+            )
+        before_write(x)
+    return as_stock(function, (x, *args), kwargs)
+
+
+@composite("item tolist numpy __array__ __dlpack__ __bool__ __int__ __float__ __index__ is_nonzero")
+def leaving(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+    name = name_of(function)
+    if x._total is not None and current.run is None and x._batch.count > 1:
+        if name in ("item", "tolist"):
+            return total_of(function(x._total.value))
+        if name != "__bool__":
+            refuse(
+                "a reduction to a single value has a value for each sample",
+                "Use .item() for that of the whole batch, or .unpad() for each sample's.",
+            )
+    if is_stock([x]):
+        return as_stock(function, (x, *args), kwargs)
+    if name == "tolist" and x._layout.dims[:1] == ((BATCH,),) and not x._batch.is_traced:
+        return [sample.tolist() for sample in x.unpad()]
+    if x._layout.axes or x._layout.width > 1 or name in ("numpy", "__array__", "__dlpack__"):
+        if x._layout.axes or not bool((x._data == x._data[:1]).all()):
+            refuse(f"{name} would drop the lengths", USE_EXACT)
+        return function(x._data[0], *args, **kwargs)
+    if x._batch.is_traced:
+        refuse("it reads a tensor's values in Python")
+    number = joined_numbers(x._data.flatten().tolist())
+    if name == "tolist":
+        for _ in range(x.dim()):
+            number = [number]
+    conversions: dict[str, Any] = {"__bool__": bool, "is_nonzero": bool, "__float__": float}
+    return conversions.get(name, int if name[0] == "_" else lambda n: n)(number)
+
+
+@composite("__format__")
+def formatted(function: Function, x: PaddedTensor, spec: str) -> str:
+    return object.__format__(x, spec) if x._total is None else format(x._total.value, spec)
+
+
+@composite(*torch_internals.ALL_TRUE)
+def all_true(function: Function, x: PaddedTensor) -> Tensor:
+    """torch asserts with this. What holds for the whole batch passes too."""
+    passed = function(stored(x))
+    return passed if x._total is None else passed | function(x._total.value)
+
+
+@composite("equal allclose")
+def compared(function: Function, input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:
+    if is_stock([input, other]) and current.run is None:
+        return as_stock(function, (input, other, *args), kwargs)
+    batch: Any = input if type(input) is PaddedTensor else other
+    pair: list[Any] = [
+        x
+        if type(x) is PaddedTensor or x.dim() != batch.dim()
+        else like(x, dims_of(batch), batch._batch)
+        for x in (input, other)
+    ]
+    if any(
+        x is None or getattr(x, "_batch", batch._batch).count != batch._batch.count for x in pair
     ):
-        raise PaddingError(
-            "a graph cannot take a PaddedTensor, and would compute with its padding. Export "
-            "isonorm.exportable(model, dim=...) on the example (batch.filled(), batch.lengths)."
-        )
-    return function(input)
-
-
-@rule(_FACTORIES, Tensor.new_tensor)
-def factory(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result = function(input, *args, **kwargs)
-    return like(args[0], result) if args and isinstance(args[0], PaddedTensor) else result
-
-
-@rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")
-def same_positions(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return like(input, function(input, *args, **kwargs))
-
-
-@rule("to type type_as cpu cuda xpu pin_memory contiguous clone resolve_conj resolve_neg")
-@rule("float double half bfloat16 cfloat cdouble long int short char byte bool")
-def cast(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = function(input, *args, **kwargs)
-    if isinstance(input, PaddedTensor) and isinstance(result, Tensor):
-        return like(input, result, keeps_zero=True)
-    return result
-
-
-@rule("detach")
-def detach(function: Function, input: Tensor) -> Tensor:
-    return like(input, function(input), keeps_zero=True)
-
-
-@rule(*getters("data"))
-def data(function: Function, input: Tensor) -> Tensor:
-    # Unlike torch's `.data`, this alias counts its writes, which `has_zero_padding` must notice.
-    return wrap(input.detach(), padding_of(input), has_zero_padding(input))
-
-
-@rule(Tensor.as_subclass)
-def as_subclass(function: Function, input: Tensor, cls: type) -> Tensor:
-    return function(plain(input), cls)
-
-
-@rule(Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.__array__, Tensor.__dlpack__)
-@rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, torch.is_nonzero)
-def leaving(function: Function, *args: Any, **kwargs: Any) -> None:
-    raise Refusal("it would drop the lengths", "Call .unpad() or .filled() first.")
+        return False
+    each = per_sample(function, (*pair, *args), kwargs, None)
+    return all(each.each) if type(each) is Size and current.run is None else bool(each)

@@ -1,4 +1,4 @@
-"""torch's norms and ours, which all go to the masked kernels."""
+"""torch's norms and ours. A statistic over padded positions comes from the masked kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,241 +7,161 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.masks import Lengths, channel_mask, checked_mask, checked_padding
+from isonorm import functional
+from isonorm._core.masks import lengths_to_mask
 from isonorm._ops import causal, channel, moments, row, softmax
-from isonorm._ops.steps import Steps, checked_steps, split
+from isonorm._ops.steps import split
+from isonorm.distributed import _norms as synced
 
-from ..errors import Refusal
-from ..padding import Padding, has_batch
-from ..registry import Function, key_of, name_of, rule
-from ..tensor import PaddedTensor, like, mask_of, plain, require_plain, wrap
-from .common import axes, broadcast, each, zero_filled
-from .metadata import cast
-
-
-def _joint_mask(x: Tensor, mask: Tensor | None) -> Tensor:
-    return mask_of(x) if mask is None else mask_of(x) & mask
-
-
-def _require_samples_apart(padding: Padding, over: Sequence[int]) -> None:
-    """A statistic may join the samples only if it takes in all their padded dimensions."""
-    joins = padding.samples != 1 and any(has_batch(padding.dims[d]) for d in over)
-    if joins and any(d not in over for d in padding.padded):
-        raise Refusal("it mixes samples of different lengths, position by position")
+from ..calls import Function, effects_of
+from ..errors import refuse
+from ..executors.stock import as_stock, is_stock
+from ..layout import BATCH
+from ..plans import Aligned, Call, Composite, Description, Group, Operand
+from ..registry import composite, rule
+from ..tensor import PaddedTensor
+from .along import softmax_dim
+from .common import along, label_at, labels_at, labels_of
 
 
-def _with_plain_steps(x: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
-    """The input, with the padding that it shares with the fused steps, and plain arguments."""
-    own, steps = split(args)
-    require_plain(*own)
-    if steps is None:
-        return x, args
-    operands = [t for t in (x, *steps) if isinstance(t, Tensor)]
-    steps = Steps(*map(plain, steps))  # type: ignore[arg-type]
-    checked_steps(steps, plain(x))
-    if any(isinstance(t, PaddedTensor) for t in operands):
-        x = wrap(plain(x), broadcast(operands))
-    return x, (*own, *steps)
+@rule("layer_norm rms_norm")
+def layer_norm(
+    call: Call, /, input: Operand, normalized_shape: Any, *args: Any, **kwargs: Any
+) -> Description:
+    count = len(normalized_shape) if isinstance(normalized_shape, Sequence) else 1
+    return along(input, labels_of(count)) if count <= input.rank else None
 
 
-def _marked(x: Tensor, result: Any, zeroed: bool = True) -> Any:
-    if not isinstance(x, PaddedTensor):
-        return result
-    return each(result, lambda tensor: wrap(tensor, x._padding, zeroed))
-
-
-@rule(channel.batch_norm)
-def channel_norm(
-    function: Function, x: Tensor, mask: Tensor | None, lengths: Lengths | None, *args: Any
-) -> Tensor:
-    """The rule for any entry point that begins (x, mask, lengths) and has (N, C, *S) data."""
-    x, args = _with_plain_steps(x, args)
-    if not isinstance(x, PaddedTensor):
-        return function(x, zero_filled(mask), lengths, *args)
-    if x.dim() > 1:
-        x._padding.require_ordinary(1)
-    return _marked(x, function(plain(x), _channel_mask(x, mask, lengths), None, *args))
-
-
-def _channel_mask(x: Tensor, mask: Any, lengths: Any) -> Tensor:
-    given = checked_padding(plain(x), zero_filled(mask), lengths)
-    return _joint_mask(x, channel_mask(plain(x), *given))
-
-
-@rule(moments.moments)
-def channel_moments(function: Function, x: Tensor, mask: Any, lengths: Any, *args: Any) -> Any:
-    if not isinstance(x, PaddedTensor):
-        return function(x, zero_filled(mask), lengths, *args)
-    for d in range(min(x.dim(), 2)):
-        if d in x._padding.padded or (d == 0) != has_batch(x._padding.dims[d]):
-            raise Refusal("moments need the samples on dimension 0, and unpadded channels on 1")
-    return function(plain(x), _channel_mask(x, mask, lengths), None, *args)
-
-
-@rule(channel.instance_norm, channel.group_norm, channel.given_norm, causal.group_norm)
-def per_sample_norm(function: Function, x: Tensor, mask: Any, lengths: Any, *args: Any) -> Tensor:
-    """As `channel_norm`, where each index of the first dimension has its own statistics."""
-    x, args = _with_plain_steps(x, args)
-    if isinstance(x, PaddedTensor):
-        _require_samples_apart(x._padding, range(1, x.dim()))
-    return channel_norm(function, x, mask, lengths, *args)
-
-
-def _masked(function: Function, x: Tensor, mask: Any, over: Sequence[int], *args: Any) -> Tensor:
-    require_plain(*args)
-    if not isinstance(x, PaddedTensor):
-        return function(x, zero_filled(mask), *args)
-    _require_samples_apart(x._padding, over)
-    if mask is not None:
-        rows = key_of(function) in (key_of(row.layer_norm), key_of(row.rms_norm))
-        mask = checked_mask(x, zero_filled(mask), over if rows else ())
-    return function(plain(x), _joint_mask(x, mask), *args)
-
-
-@rule(row.layer_norm, row.rms_norm)
-def row_norm(function: Function, x: Tensor, mask: Any, *args: Any) -> Tensor:
-    x, args = _with_plain_steps(x, args)
-    shape, dim = split(args)[0][-4:-2]
-    over = row.normalized_dims(plain(x), shape, dim)[0]
-    return _marked(x, _masked(function, x, mask, over, *args))
-
-
-@rule(row.normalize)
-def unit_norm(function: Function, x: Tensor, mask: Any, p: Any, dim: Any, *args: Any) -> Tensor:
-    return _marked(x, _masked(function, x, mask, axes(dim, x.dim()), p, dim, *args))
-
-
-@rule(softmax.softmax)
-def masked_softmax(
-    function: Function, x: Tensor, mask: Any, dim: Any, dtype: Any, log: bool
-) -> Tensor:
-    over = softmax_axes(dim, x.dim())
-    return _marked(x, _masked(function, x, mask, over, dim, dtype, log), zeroed=not log)
-
-
-def softmax_axes(dim: Any, rank: int) -> list[int]:
-    """Without a `dim`, torch chooses one by the rank."""
-    return axes((0 if rank in (1, 3) else 1) if dim is None else dim, rank)
-
-
-def is_channels_last(x: Tensor) -> bool:
-    return x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
-
-
-def _as_torch_lays_out(x: Tensor, keeps_channels_last: bool = False) -> Tensor:
-    """Our norms keep any layout. torch's do not, and a model's next `view` may rely on that."""
-    if keeps_channels_last and is_channels_last(x):
-        return x
-    return cast(Tensor.contiguous, x)
-
-
-def batch_norm_arguments(
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> tuple[Any, ...]:
-    """The arguments of our entry point, from those of torch's function."""
-    return weight, bias, running_mean, running_var, None, training, momentum, eps
-
-
-def instance_norm_arguments(
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> tuple[Any, ...]:
-    return weight, bias, running_mean, running_var, use_input_stats, momentum, eps
-
-
-def group_norm_arguments(
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enabled: bool = True,
-) -> tuple[Any, ...]:
-    return weight, bias, num_groups, eps
+def _on_rows(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For one image, torch's batch norm on a CPU can mistake the layout of the gradient."""
+    if not torch.is_grad_enabled():
+        return function(input, *args, **kwargs)
+    if not input.is_contiguous() and (last := input.movedim(1, -1)).is_contiguous():
+        return function(last.flatten(0, -2), *args, **kwargs).view(last.shape).movedim(-1, 1)
+    return function(input.flatten(2), *args, **kwargs).view(input.shape)
 
 
 @rule(F.batch_norm)
-def torch_batch_norm(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    x = _as_torch_lays_out(input, keeps_channels_last=True)
-    return channel_norm(channel.batch_norm, x, None, None, *batch_norm_arguments(*args, **kwargs))
+def batch_norm(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+    if input.rank < 2 or input.size(1) is None:
+        return None
+    is_training = effects_of(F.batch_norm).named((input, *args), kwargs).get("training")
+    rows = _on_rows if input.rank > 3 else None
+    return along(input, labels_of(input) if is_training else [], joins=True, call=rows)
 
 
-@rule(F.instance_norm)
-def torch_instance_norm(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    own = instance_norm_arguments(*args, **kwargs)
-    return per_sample_norm(channel.instance_norm, _as_torch_lays_out(input), None, None, *own)
+@rule(F.group_norm, F.instance_norm)
+def group_norm(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+    if input.rank < 2 or input.size(1) is None:
+        return None
+    named = effects_of(getattr(F, call.name)).named((input, *args), kwargs)
+    if not named.get("use_input_stats", True):
+        return along(input, [])
+
+    def padded(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # Our norms keep any layout. torch's do not, and a model's next `view` may rely on that.
+        is_kept = call.name == "group_norm" and x.dim() > 3 and x.movedim(1, -1).is_contiguous()
+        x = x if is_kept else x.contiguous()
+        return getattr(functional, call.name)(x, *args, **kwargs, mask=group.mask(input, x.device))
+
+    def unpadded(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """For one image, torch's instance norm on a CPU has the fault of its batch norm."""
+        return function(x.flatten(2), *args, **kwargs).view(x.shape)
+
+    own = unpadded if call.name == "instance_norm" and input.rank > 3 else None
+    once = named.get("running_mean") is not None  # the samples' statistics make one update
+    return along(input, labels_of(input)[1:], fill=0, padded=padded, call=own, once=once)
 
 
-@rule(F.group_norm, torch.group_norm)
-def torch_group_norm(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    x = _as_torch_lays_out(input, keeps_channels_last=True)
-    return per_sample_norm(
-        channel.group_norm, x, None, None, *group_norm_arguments(*args, **kwargs)
-    )
+def _ours(
+    args: Sequence[Any], dims: Sequence[int], implied: Sequence[int], **options: Any
+) -> Description:
+    """An entry point that begins (x, mask), whose statistics are over `dims`.
+
+    The mask may lack the `implied` dimensions.
+    """
+    x, mask, *_ = args
+    steps = [y for y in split(args)[1] or () if isinstance(y, Operand)]
+    if not isinstance(mask, Operand | None) or any(y.rank != x.rank for y in steps):
+        return None
+    if mask is not None and mask.rank != x.rank:
+
+        def with_full_mask(function: Function, x: Tensor, mask: Tensor, *args: Any) -> Any:
+            for d in sorted(implied):
+                mask = mask.unsqueeze(x.dim() + d)
+            return function(x, mask, *args)
+
+        return Composite(with_full_mask) if mask.rank == x.rank - len(implied) else None
+
+    def padded(group: Group, function: Function, data: Tensor, own: Any, *args: Any) -> Any:
+        valid = group.mask(x, data.device)
+        return function(data, valid if own is None else valid & own.bool(), *args)
+
+    labelled = [(y, labels_of(x)) for y in (x, mask, *steps) if y is not None]
+    return Aligned(labelled, labels_of(x), along=dims, fill=0, padded=padded, **options)
 
 
-@rule(F.layer_norm, torch.layer_norm)
-def torch_layer_norm(
-    function: Function,
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Tensor:
-    return row_norm(
-        row.layer_norm,
-        _as_torch_lays_out(input),
-        None,
-        weight,
-        bias,
-        normalized_shape,
-        None,
-        eps,
-        0,
-    )
+def _with_mask(function: Function, x: Any, mask: Any, lengths: Any, *args: Any) -> Any:
+    if is_stock([x, lengths]):
+        return as_stock(function, (x, mask, lengths, *args), {})
+    lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
+    valid = lengths_to_mask(lengths, x.mask.shape[2:]).unsqueeze(1).to(x.device)
+    return function(x, valid if mask is None else mask & valid, None, *args)
 
 
-@rule(F.rms_norm, torch.rms_norm)
-def torch_rms_norm(
-    function: Function,
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-) -> Tensor:
-    return row_norm(
-        row.rms_norm, _as_torch_lays_out(input), None, weight, normalized_shape, None, eps, 0
-    )
+@rule(channel.batch_norm, synced.batch_norm)
+def our_batch_norm(call: Call, /, *args: Any) -> Description:
+    x, is_training = args[0], args[8]
+    if args[2] is not None or x.rank < 2 or x.size(1) is None:
+        return None if args[2] is None else Composite(_with_mask)
+    return _ours(args, labels_of(x) if is_training else [], [1 - x.rank], joins=True)
 
 
-@rule(F.normalize)
-def torch_normalize(
-    function: Function, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12
-) -> Tensor:
-    return unit_norm(row.normalize, input, None, p, dim, eps, "clamp")
+@rule(channel.group_norm, channel.instance_norm, channel.given_norm, causal.group_norm)
+@rule(synced.group_norm)
+def our_group_norm(call: Call, /, *args: Any) -> Description:
+    x = args[0]
+    if args[2] is not None or x.rank < 2 or x.size(1) is None:
+        return None if args[2] is None else Composite(_with_mask)
+    # It is one call, since some of these take statistics for all samples, or gather from all ranks.
+    return _ours(args, labels_of(x)[1:], [1 - x.rank], once=True)
 
 
-@rule("softmax log_softmax softmin")
-def torch_softmax(
-    function: Function, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any
-) -> Tensor:
-    # F.softmax has a stack level before the dtype, and torch.softmax has none.
-    dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
-    if name_of(function) == "softmin":
-        input = like(input, -input, keeps_zero=True)
-    log = "log" in name_of(function)
-    return masked_softmax(
-        softmax.softmax, _as_torch_lays_out(input), None, dim, dtypes[0] if dtypes else None, log
-    )
+@composite(moments.moments)
+def our_moments(function: Function, x: Any, mask: Any, lengths: Any, *args: Any) -> Any:
+    if lengths is not None:
+        return _with_mask(function, x, mask, lengths, *args)
+    mask = mask.filled() if type(mask) is PaddedTensor else mask
+    if type(x) is not PaddedTensor:
+        return function(x, mask, None, *args)
+    if (
+        x.dim() < 2
+        or x._layout.dims[0] != (BATCH,)
+        or len(x._layout.dims[1]) > 1
+        or type(x.shape[1]) is not int
+    ):
+        refuse("moments need the samples on dimension 0, and unpadded channels on dimension 1")
+    if mask is not None and mask.dim() < x.dim():
+        mask = mask.unsqueeze(1)
+    return function(x.filled(), x.mask if mask is None else x.mask & mask.bool(), None, *args)
+
+
+@rule(row.layer_norm, row.rms_norm, synced.row_norm)
+def our_row_norm(call: Call, /, *args: Any) -> Description:
+    shape, dim = split(args)[0][-4:-2]
+    count, rank = len(shape) if isinstance(shape, Sequence) else 1, args[0].rank
+    first = -count if dim is None else label_at(dim, rank)
+    dims = list(range(first, first + count))
+    is_valid = -rank <= first <= -count and all(args[0].size(d) is not None for d in dims)
+    return _ours(args, dims, dims) if is_valid else None
+
+
+@rule(row.normalize)
+def our_normalize(call: Call, /, *args: Any) -> Description:
+    x, dim = args[0], args[3]
+    return _ours(args, labels_of(x) if dim is None else labels_at(dim, x.rank), [])
+
+
+@rule(softmax.softmax)
+def our_softmax(call: Call, /, *args: Any) -> Description:
+    return _ours(args, [softmax_dim(args[2], args[0].rank)], [], joins=True)

@@ -6,21 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from ..context import for_graph
-from ..errors import Refusal
-from ..padding import is_ordinary, is_padded
-from ..registry import Function, name_of, rule
-from ..tensor import (
-    dims_of,
-    like,
-    mask_of,
-    padding_of,
-    plain,
-    require_plain,
-    wrap,
-    wrap_view,
-    zero_padding,
-)
+from ..calls import Function, name_of
+from ..context import current
+from ..errors import refuse
+from ..plans import Aligned, Call, Description, Group, Operand
+from ..registry import rule
+
+_EACH_STEP = 10**9  # a call of its own repeats every step, so samples share one wherever they can
 
 # The operator, the order in which it wants torch's gates, and its attributes.
 _ONNX: dict[str, tuple[str, list[int], dict[str, Any]]] = {
@@ -32,60 +24,58 @@ _ONNX: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-def recurrent(function: Function, input: Tensor, hx: Any, weights: Any, *settings: Any) -> Any:
-    require_plain(*weights)
-    padding, dims = padding_of(input), dims_of(input)
-    padding.require_ordinary(2)
+def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: Any) -> Description:
+    if isinstance(weights, Operand) or not isinstance(weights[0], Operand) or len(settings) != 6:
+        return None
     *options, batch_first = settings
-    time, rows = (1, 0) if batch_first else (0, 1)
-    table = None if is_ordinary(dims[time]) else padding.lengths_along(time).unsqueeze(1)
-    single = isinstance(hx, Tensor)
-    initial = [hx] if single else list(hx)
-    state_dims = [(), dims[rows], ()]
-    if is_padded(dims[rows]):
-        initial = [zero_padding(wrap_view(h, state_dims)) for h in initial]
+    states, time = [hx] if isinstance(hx, Operand) else hx, int(batch_first)
+    labels = ["rows", "time", None] if batch_first else ["time", "rows", None]
+    if len(input.dims[time]) > 1:
+        return None
 
-    if table is None:  # as across the frequency bands of each frame
-        output, *states = function(
-            zero_padding(input), initial[0] if single else initial, weights, *settings
-        )
-        return like(input, output), *[wrap(h, state_dims) for h in states]
+    def padded(group: Group, function: Function, x: Tensor, hx: Any, weights: Any, *_: Any) -> Any:
+        initial = [hx] if isinstance(hx, Tensor) else list(hx)
+        valid = group.mask(input, x.device if current.assumptions is not None else _HOST)
+        valid = valid.expand(*x.shape[:2], 1).transpose(0, time)
+        run = _on_packed if current.assumptions is None else _unpacked
+        output, final = run(function, x.transpose(0, time), valid, initial, weights, options)
+        return output.transpose(0, time), *final
 
-    if for_graph():
-        output, states = _unpacked(function, input, initial, weights, options, time)
-        return like(input, output), *[wrap(h, state_dims) for h in states]
-    if is_padded(dims[rows]):
-        lengths = mask_of(input).sum(time).flatten().cpu()
-    else:
-        lengths = (
-            padding.spread(table, time, torch.device("cpu")).flatten().expand(input.shape[rows])
-        )
+    return Aligned(
+        [(input, labels), *[(h, [None, "rows", None]) for h in states]],
+        results=[labels, *[[None, "rows", None]] * len(states)],
+        along=["time"],
+        fill=0,
+        padded=padded,
+        setup=_EACH_STEP,
+    )
+
+
+_HOST = torch.device("cpu")
+
+
+def _on_packed(
+    function: Function, x: Tensor, valid: Tensor, initial: list[Tensor], weights: Any, options: Any
+) -> tuple[Tensor, list[Tensor]]:
     # torch cannot pack an empty row, so it gets one step of zeros, whose result is dropped.
-    packed = pack_padded_sequence(
-        zero_padding(input), lengths.clamp(min=1), batch_first, enforce_sorted=False
-    )
-    ordered = [h.index_select(1, packed.sorted_indices) for h in initial]
-    data, *states = function(
-        packed.data, packed.batch_sizes, ordered[0] if single else ordered, weights, *options
-    )
-    output, _ = pad_packed_sequence(
-        packed._replace(data=data), batch_first, total_length=input.shape[time]
-    )
-    ran = (lengths > 0).to(input.device).view(1, -1, 1)
-    states = [
+    lengths = valid.sum(0).flatten()
+    packed = pack_padded_sequence(x, lengths.clamp(min=1), enforce_sorted=False)
+    ordered = [h.index_select(1, packed.sorted_indices) for h in initial]  # type: ignore[arg-type]
+    hx = ordered if len(ordered) > 1 else ordered[0]
+    data, *states = function(packed.data, packed.batch_sizes, hx, weights, *options)
+    output, _ = pad_packed_sequence(packed._replace(data=data), total_length=len(x))
+    ran = (lengths > 0).to(x.device).view(1, -1, 1)
+    return output, [
         torch.where(ran, h.index_select(1, packed.unsorted_indices), h0.to(h.dtype))
         for h, h0 in zip(states, initial, strict=True)
     ]
-    return like(input, output), *[wrap(h, state_dims) for h in states]
 
 
 def _unpacked(
-    function: Function, input: Tensor, initial: list[Tensor], weights: Any, options: Any, time: int
+    function: Function, x: Tensor, valid: Tensor, initial: list[Tensor], weights: Any, options: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """Run the layers one at a time on the padded batch: no graph can hold a packed sequence."""
     has_biases, layers, dropout, train, bidirectional = options
-    x = plain(zero_padding(input)).transpose(0, time)
-    valid = mask_of(input).transpose(0, time).expand(x.shape[0], x.shape[1], 1)
     lengths = valid.sum(0, keepdim=True)
     steps = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
     backwards = torch.where(valid, lengths - 1 - steps, steps)
@@ -93,6 +83,8 @@ def _unpacked(
     def at(values: Tensor, index: Tensor) -> Tensor:
         return values.gather(0, index.expand(-1, -1, values.shape[2]))
 
+    # The exporter's loop needs the state to have the strides that a step gives it.
+    initial = [h.clone(memory_format=torch.contiguous_format) for h in initial]
     directions, finals = 1 + bidirectional, []
     count = len(weights) // (layers * directions)
     for layer in range(layers):
@@ -114,7 +106,7 @@ def _unpacked(
             outputs.append(at(output, backwards) if i % directions else output)
         x = torch.where(valid, torch.cat(outputs, 2), 0)
         x = torch.dropout(x, dropout, train) if train and layer < layers - 1 else x
-    return x.transpose(0, time), [torch.cat(states) for states in zip(*finals, strict=True)]
+    return x, [torch.cat(states) for states in zip(*finals, strict=True)]
 
 
 def _holding_the_cell(x: Tensor, valid: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,7 +120,7 @@ def _onnx_layer(
 ) -> tuple[Tensor, list[Tensor]]:
     """ONNX's own operator. The exporter's translation would fix the example's length."""
     if len(weights) != 2 + 2 * has_biases:
-        raise Refusal("ONNX has no LSTM with proj_size", "Project the output with a linear layer.")
+        refuse("ONNX has no LSTM with proj_size", "Project the output with a linear layer.")
     name, gates, settings = _ONNX[name_of(function)]
     w, r, *b = [torch.cat([t.chunk(len(gates))[gate] for gate in gates])[None] for t in weights]
     hidden = state[0].shape[2]

@@ -1,241 +1,181 @@
-"""Reductions. Over the batch as well, they see the valid positions of all samples joined."""
+"""Reductions. One to a single value is each sample's own: see `totals.py`."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
+from ..calls import Function, name_of
+from ..errors import refuse
+from ..executors.lining_up import like
+from ..executors.loop import per_sample
+from ..executors.moves import flat_samples
+from ..layout import BATCH, layout_of
+from ..plans import Aligned, Call, Composite, Description, Group, Operand
+from ..registry import rule
+from ..tensor import PaddedTensor, Total, dims_of, wrapped
+from ..totals import shared
+from .common import broadcasting, labels_at, labels_of
 
-from ..context import under_exact
-from ..errors import Refusal, require_lengths
-from ..fill import fill
-from ..padding import Dim, counts_along, has_batch, is_padded, is_scattered
-from ..registry import Function, name_of, rule
-from ..tensor import dims_of, filled, mask_of, padding_of, wrap, zero_padding, zero_padding_for_grad
-from .common import axes, each, highest, lowest, sample_by_sample, with_size
-from .elementwise import elementwise
-
-
-class Reduction:
-    """Which dimensions go, and what that leaves."""
-
-    def __init__(self, x: Tensor, dim: Any, keepdim: bool) -> None:
-        self.x, self.over = x, axes(dim, x.dim())
-        dims = dims_of(x)
-        self.padded = [d for d in self.over if is_padded(dims[d])]
-        self.joins = any(has_batch(dims[d]) for d in self.over)
-        if self.joins and under_exact():
-            raise Refusal("it reduces the batch dimension")
-        self.left: list[Dim] = [
-            () if d in self.over else dim
-            for d, dim in enumerate(dims)
-            if keepdim or d not in self.over
-        ]
-
-    def source(self, neutral: Any) -> Tensor:
-        if not self.padded:
-            return zero_padding_for_grad(self.x)
-        return zero_padding(self.x) if neutral == 0 else filled(self.x, neutral)
-
-    def count(self, keepdim: bool) -> Tensor:
-        """The number of valid values behind each result."""
-        mask = mask_of(self.x)
-        count = mask.sum(self.over, keepdim=keepdim)
-        for d in self.over:
-            count = count if mask.shape[d] != 1 else count * self.x.shape[d]
-        return count
-
-    def require_values(self) -> None:
-        for d in [] if self.joins else self.padded:
-            counts: Any = counts_along(dims_of(self.x)[d])
-            require_lengths(
-                counts > 0, counts, "each sample must have a value", "Drop that sample."
-            )
-
-    def marked(self, result: Any) -> Any:
-        return each(result, lambda tensor: wrap(tensor, self.left))
+# The value that leaves each reduction's result as it is.
+_NEUTRAL = {
+    **dict.fromkeys(["sum", "nansum", "mean", "any", "count_nonzero"], 0.0),
+    **dict.fromkeys(["prod", "all"], 1.0),
+    **dict.fromkeys(["amax", "max", "argmax", "logsumexp"], -math.inf),
+    **dict.fromkeys(["amin", "min", "argmin"], math.inf),
+}
+_OF_ROWS = {"max": "amax", "min": "amin"}  # which share a gradient among ties, as `x.max()` does
 
 
-@rule("sum nansum any")
-def total(
-    function: Function, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
-) -> Tensor:
-    reduction = Reduction(input, dim, keepdim)
-    source = reduction.source(0) if reduction.padded else input
-    return reduction.marked(function(source, reduction.over, keepdim, **kwargs))
+def _reduced(call: Call, x: Operand, dim: Any, keepdim: bool, **options: Any) -> Description:
+    is_all = dim is None or (isinstance(dim, Sequence) and not dim)
+    given = [] if is_all else list(dim) if isinstance(dim, Sequence) else [dim]
+    dims = labels_of(x) if is_all else labels_at(dim, x.rank)
+    if x.layout is None or not x.rank:
+        return None
+    is_single = all(x.dims[d] == (1,) for d in labels_of(x) if d not in dims)
+    has_batch_dim = x.layout.batch_dim is not None
+    may_be_batch = not has_batch_dim and call.count > 1 and x.dims[0] == (call.count,)
+    if may_be_batch and x.layout.axes and labels_of(x)[0] in dims:
+        return Composite(_of_own_rows)
+    # A library that counts from the end takes the batch for something else, such as channels.
+    if is_all or (is_single and has_batch_dim and x.layout.batch_dim not in given):
+        return Composite(_single if is_all and not keepdim else _single_by_dims)
+    result = [None if d in dims else d for d in labels_of(x) if keepdim or d not in dims]
+    return Aligned([(x, labels_of(x))], result, **options)
 
 
-@rule("count_nonzero")
-def count_nonzero(function: Function, input: Tensor, dim: Any = None) -> Tensor:
-    reduction = Reduction(input, dim, False)
-    return reduction.marked(function(reduction.source(0), reduction.over))
+def _of_own_rows(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+    """A plain N, as in `arange(T) < lengths[:, None]`, may be the batch or count something else."""
+    own = like(x, [(BATCH,), *dims_of(x)[1:]], x._batch)
+    if own is None or x._batch.is_traced or not bool((own._data == 1).all()):
+        refuse(
+            f"{name_of(function)} reduces a dimension of size N, which may be the batch",
+            "If it is, make the tensor with x.shape[0] in place of len(x), or with ones_like.",
+        )
+    return function(own, *args, **kwargs)  # it is the mask
 
 
-@rule("prod all")
-def product(
-    function: Function, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
-) -> Tensor:
-    reduction = Reduction(input, dim, keepdim)
-    over = [] if dim is None and not keepdim else [dim, keepdim]
-    return reduction.marked(function(reduction.source(1), *over, **kwargs))
+def _single(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+    name = name_of(function)
+    if name not in _NEUTRAL or args or {*kwargs} - {"dtype"}:
+        return _single_by_dims(function, x, *args, **kwargs)
+    if name in _OF_ROWS and not x._batch.is_traced and 0 in x._batch.rows and x._batch.total:
+        return shared(function(x._data), x._batch)  # as of `error[wrong].max()`
+    each = getattr(flat_samples(x), _OF_ROWS.get(name, name))(1, **kwargs)
+    return _with_total(wrapped(each._data, layout_of(()), each._batch), function, x, args, kwargs)
 
 
-@rule(*torch_internals.ALL_TRUE)
-def all_true(function: Function, input: Tensor) -> Tensor:
-    return function(filled(input, True))
+def _single_by_dims(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+    return _with_total(per_sample(function, (x, *args), kwargs, None), function, x, args, kwargs)
 
 
-@rule("mean")
-def mean(
-    function: Function, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> Tensor:
-    reduction = Reduction(input, dim, keepdim)
-    dtype = dtype or input.dtype
-    if not reduction.padded or not (dtype.is_floating_point or dtype.is_complex):  # torch's error
-        return reduction.marked(function(input, reduction.over, keepdim, dtype=dtype))
-    sums = zero_padding(input).sum(reduction.over, keepdim, dtype=_wide(dtype))
-    return reduction.marked((sums / reduction.count(keepdim).clamp(min=1)).to(dtype))
+def _with_total(result: Any, function: Function, x: PaddedTensor, args: Any, kwargs: Any) -> Any:
+    has_positions = name_of(function).startswith("arg") and not x._layout.is_stock
+    if x._batch.is_traced or x._layout.is_stacked or has_positions:
+        return result
+    whole = function(x._data, *args, **kwargs)
+    is_flat = name_of(function) == "sum" and x._layout.axes > 0 and x._layout.is_stock
+    pairs = [(result, whole)] if isinstance(whole, Tensor) else zip(result, whole, strict=True)
+    for each, total in pairs:
+        each._total = Total(total, is_flat)
+    return result
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+def _count(mask: Tensor, x: Tensor, dims: list[int]) -> Tensor:
+    """The number of valid values along `dims`."""
+    return mask.sum(dims, keepdim=True) * math.prod([x.shape[d] // mask.shape[d] for d in dims])
 
 
-@rule("amax amin")
-def extreme(function: Function, input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
-    reduction = Reduction(input, dim, keepdim)
-    reduction.require_values()
-    source = reduction.source(_neutral(function, input))
-    return reduction.marked(function(source, reduction.over, keepdim))
+def masked_mean(x: Tensor, mask: Tensor, dims: list[int]) -> Tensor:
+    """Of a tensor whose padding is 0. It keeps the dimensions, and sums in 32 bits or more."""
+    total = x.sum(dims, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    return total / _count(mask, x, dims).clamp(min=1)
 
 
-def _neutral(function: Function, x: Tensor) -> Any:
-    return lowest(x.dtype) if "max" in name_of(function) else highest(x.dtype)
+@rule("sum nansum mean prod amax amin any all count_nonzero logsumexp argmax argmin")
+@rule("max min median mode aminmax nanmean")
+def reduction(
+    call: Call, /, input: Operand, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Description:
+    if len(call.operands) > 1:
+        return broadcasting(call.operands) if call.name in ("max", "min") else None
+    dims = labels_of(input) if dim in (None, (), []) else labels_at(dim, input.rank)
+    gives_positions = call.name in ("argmax", "argmin", "max", "min", "median", "mode")
+    is_scattered = gives_positions and any(len(input.dims[d]) > 1 for d in dims if input.rank)
 
+    def mean(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = x.to(kwargs.get("dtype") or x.dtype)
+        if not (x.is_floating_point() or x.is_complex()):
+            return function(x, *args, **kwargs)  # for its error
+        result = masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
+        return result if keepdim else result.squeeze(dims)
 
-@rule("max min argmax argmin")
-def located_extreme(
-    function: Function, input: Tensor, dim: Any = None, keepdim: bool = False, other: Any = None
-) -> Any:
-    largest = "max" in name_of(function)
-    if other is not None or isinstance(dim, Tensor):
-        pairwise = torch.maximum if largest else torch.minimum
-        return elementwise(pairwise, input, dim if other is None else other)
-    if dim is None:
-        if "arg" in name_of(function):
-            raise Refusal("an index into the flattened batch depends on the padded size")
-        return extreme(torch.amax if largest else torch.amin, input)
-    reduction = Reduction(input, dim, keepdim)
-    if reduction.padded and reduction.joins:
-        raise Refusal("an index into the flattened batch depends on the padded size", "Use amax.")
-    reduction.require_values()
-    result = function(reduction.source(_neutral(function, input)), dim, keepdim)
-    if is_scattered(dims_of(input)[dim]):  # alone, an index would count no padding
-        indices = result if isinstance(result, Tensor) else result.indices
-        ranks = (mask_of(input).cumsum(dim) - 1).expand(input.shape)
-        indices = ranks.gather(dim, indices if keepdim else indices.unsqueeze(dim)).view_as(indices)
-        result = indices if isinstance(result, Tensor) else type(result)((result.values, indices))
-    return reduction.marked(result)
-
-
-@rule("logsumexp")
-def logsumexp(function: Function, input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    if not input.is_floating_point():
-        input = wrap(input.to(torch.get_default_dtype()), padding_of(input))
-    reduction = Reduction(input, dim, keepdim)
-    return reduction.marked(function(reduction.source(-torch.inf), reduction.over, keepdim))
-
-
-@rule("median nanmedian")
-def median(function: Function, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return function(input.masked_select(mask_of(input)))
-    reduction = Reduction(input, dim, keepdim)
-    if not reduction.padded:
-        return reduction.marked(function(reduction.source(0), dim, keepdim))
-    padding_of(input).lengths_along(reduction.over[0])
-    reduction.require_values()
-    shape = with_size(input.shape, reduction.over[0], 1)
-    indices = sample_by_sample(input, lambda x: function(x.detach(), dim, True).indices, shape)
-    result = [t if keepdim else t.squeeze(dim) for t in (input.gather(dim, indices), indices)]
-    return reduction.marked(getattr(torch.return_types, name_of(function))(result))
+    return _reduced(
+        *(call, input, dim, keepdim),
+        fill=None if is_scattered else _NEUTRAL.get(call.name),
+        padded=mean if call.name == "mean" else None,
+        joins=not gives_positions,
+    )
 
 
 @rule("var std var_mean std_mean")
 def spread(
-    function: Function,
-    input: Tensor,
+    call: Call,
+    /,
+    input: Operand,
     dim: Any = None,
-    unbiased: bool | None = None,
+    unbiased: bool = True,
     keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Any:
+    **kwargs: Any,
+) -> Description:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    if correction is None:
-        correction = 1 if unbiased is None else int(unbiased)
-    reduction = Reduction(input, dim, keepdim)
-    if not reduction.padded or not (input.is_floating_point() or input.is_complex()):
-        source = reduction.source(0)
-        return reduction.marked(
-            function(source, reduction.over, correction=correction, keepdim=keepdim)
-        )
-    x, over = zero_padding(input).to(_wide(input.dtype)), reduction.over
-    centre = x.sum(over, True) / reduction.count(True).clamp(min=1)
-    deviations = fill(x - centre, mask_of(input), 0)
-    count = reduction.count(keepdim)
-    freedom = torch.where(count == 0, 1, count.to(x.real.dtype) - correction).clamp(min=0)
-    if name_of(function).startswith("std"):  # a norm's gradient is 0 at 0, as that of torch's std
-        result = torch.linalg.vector_norm(deviations, 2, over, keepdim) / freedom.sqrt()
-    else:
-        result = (deviations * deviations.conj()).real.sum(over, keepdim) / freedom
-    result = result.to(input.real.dtype)
-    if not name_of(function).endswith("mean"):
-        return reduction.marked(result)
-    return reduction.marked((result, centre.reshape(result.shape).to(input.dtype)))
+    correction = int(unbiased) if kwargs.get("correction") is None else kwargs["correction"]
+    dims = labels_of(input) if dim in (None, (), []) else labels_at(dim, input.rank)
+
+    def padded(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        mask = group.mask(input, x.device)
+        mean = masked_mean(x, mask, dims)
+        centred = (x - mean).masked_fill(~mask, 0)
+        freedom = (_count(mask, x, dims) - correction).clamp(min=0).to(mean.real.dtype)
+        if call.name.startswith("std"):  # whose gradient is 0 where all values are equal
+            result = torch.linalg.vector_norm(centred, 2, dims, True) / freedom.sqrt()
+        else:
+            result = centred.abs().square().sum(dims, keepdim=True) / freedom
+        pair = [
+            y if keepdim else y.squeeze(dims) for y in (result.to(x.real.dtype), mean.to(x.dtype))
+        ]
+        return tuple(pair) if call.name.endswith("mean") else pair[0]
+
+    return _reduced(call, input, dim, keepdim, fill=0, padded=padded, joins=True)
 
 
-@rule(torch.linalg.vector_norm)
-def vector_norm(
-    function: Function,
-    x: Tensor,
-    ord: float = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-) -> Tensor:
-    reduction = Reduction(x, dim, keepdim)
-    source = reduction.source(0 if ord >= 0 else torch.inf)
-    return reduction.marked(function(source, ord, reduction.over, keepdim, dtype=dtype))
-
-
-@rule(torch.norm, Tensor.norm)
+@rule("norm", torch.linalg.vector_norm, torch.linalg.norm)
 def norm(
-    function: Function,
-    input: Tensor,
-    p: Any = "fro",
+    call: Call,
+    /,
+    input: Operand,
+    p: Any = None,
     dim: Any = None,
     keepdim: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    if p == "nuc":
-        raise Refusal("it is a matrix norm")
-    order = 2 if p is None or p == "fro" else p
-    return vector_norm(torch.linalg.vector_norm, input, order, dim, keepdim, dtype=dtype)
+    *args: Any,
+    **kwargs: Any,
+) -> Description:
+    p = kwargs.get("ord", p)
+    is_matrix = p == "nuc" or (call.name == "linalg_norm" and p not in (None, "fro"))
+    if is_matrix and not (isinstance(dim, int) or input.rank == 1):
+        return None
+    fill = 0 if p is None or isinstance(p, str) or p >= 0 else None
+    return _reduced(call, input, dim, keepdim, fill=fill, joins=True)
 
 
-@rule(torch.linalg.norm)
-def linalg_norm(
-    function: Function,
-    input: Tensor,
-    ord: Any = None,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    if ord is not None and ord != "fro" and len(axes(dim, input.dim())) != 1:
-        raise Refusal("it is a matrix norm")
-    return norm(function, input, ord, dim, keepdim, dtype)
+@rule("cosine_similarity")
+def cosine(call: Call, /, x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Description:
+    frame = labels_of(max(x1.rank, x2.rank))
+    (d,) = labels_at(dim, len(frame))
+    return Aligned(
+        [(x1, labels_of(x1)), (x2, labels_of(x2))], [label for label in frame if label != d]
+    )

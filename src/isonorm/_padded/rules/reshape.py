@@ -1,157 +1,244 @@
-"""Reshapes, which deal the factors of the old dimensions out to the new ones."""
+"""Views that keep every value: reshapes and permutations."""
 
+import functools
 import math
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from isonorm._core.layouts import axis
-
-from .. import callers
-from ..errors import FROM_SHAPE, Refusal, require_lengths
-from ..padding import Dim, Factor, coalesced, is_padded, joined, require_unit
-from ..registry import Function, rule
-from ..tensor import PaddedTensor, dims_of, has_zero_padding, like, padding_of, wrap
-from .common import listed
-
-
-@rule("view reshape")
-def reshape(function: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result = function(input, *args, **kwargs)
-    if result.dtype != input.dtype:
-        if result.shape != input.shape:
-            padding_of(input).require_ordinary(-1)
-        return like(input, result)
-    sizes = listed(args, kwargs)
-    inferred = [d for d, size in enumerate(sizes) if size == -1]
-    dims = regrouped(dims_of(input), input.shape, result.shape, inferred)
-    return wrap(result, dims, has_zero_padding(input))
+from ..calls import Function
+from ..executors.loop import per_sample
+from ..executors.probe import without_rule
+from ..executors.stock import as_stock, as_stock_or_refused
+from ..layout import BATCH, Dim, coalesced, has_batch, is_joined
+from ..packing import padded_shape
+from ..plans import Aligned, Call, Composite, Description, Operand, Regrouped, Var
+from ..registry import composite, getters, rule
+from ..size import Count, Size
+from ..tensor import PaddedTensor, described, from_padded, samples_of, wrapped
+from ..views import linked
+from .common import along, label_at, labels_at, labels_of, unpacked_args
+from .factories import dims_for, samples_for
 
 
-@rule("view_as reshape_as")
-def reshape_as(function: Function, input: Tensor, other: Tensor) -> Tensor:
-    if input is other and not torch.compiler.is_compiling() and callers.is_dtensor():
-        raise Refusal(
-            "it becomes a DTensor, which would drop the lengths",
-            "Wrap the model with isonorm.exact, or give the parallel layers .packed() values.",
-        )
-    result = function(input, other)
-    dims = dims_of(input)
-    if input.shape != other.shape:
-        dims = regrouped(dims, input.shape, result.shape, [])
-    if isinstance(other, PaddedTensor):
-        if not isinstance(input, PaddedTensor) and input.shape != other.shape:
-            raise Refusal("it arranges a plain tensor by a padded size", FROM_SHAPE)
-        dims = [joined(a, b) for a, b in zip(dims, dims_of(other), strict=True)]
-    return wrap(result, dims)
+class _Wanted(NamedTuple):
+    """The factors of a size in a new shape."""
+
+    constant: int
+    axes: list[Var]
+    has_batch: bool
+
+
+def _wanted(size: Any, x: Operand, count: int) -> _Wanted | None:
+    axes = sorted([f for d in x.dims for f in d if isinstance(f, Var)], key=lambda f: f.axis or 0)
+    shows_batch = any(map(has_batch, x.dims))
+    if type(size) is Count and shows_batch:
+        return _Wanted(size // count, [], True)
+    if not isinstance(size, Var):
+        return _Wanted(int(size), [], False) if isinstance(size, int) and size > 0 else None
+    if size in axes:
+        return _Wanted(1, [size], size.joined)
+    if not size.factors or not size.factors[0]:
+        return None
+    return _Wanted(size.factors[0], [axes[k] for k in size.factors[1:]], size.joined)
+
+
+def _take(factors: deque[Any], wanted: _Wanted, count: int, is_named: bool) -> list[Any] | None:
+    """Take a dimension off the front. `is_named` says whether some size has the batch in it."""
+    constant, axes, needs_batch = wanted.constant, list(wanted.axes), wanted.has_batch
+    if count == constant == 1 and not axes and not is_named and factors and factors[0] is BATCH:
+        needs_batch = True
+    dim = []
+    while constant > 1 or axes or needs_batch:
+        factor = factors.popleft() if factors else None
+        if factor is BATCH and needs_batch:
+            needs_batch = False
+        elif factor is BATCH and not is_named and constant % count == 0:
+            constant //= count
+        elif isinstance(factor, Var) and factor in axes:
+            axes.remove(factor)
+        elif type(factor) is int and constant % factor == 0:
+            constant //= factor
+        elif type(factor) is int and factor % constant == 0 and not axes and not needs_batch:
+            factors.appendleft(factor // constant)
+            factor, constant = constant, 1
+        else:
+            return None
+        dim.append(factor)
+    return dim
+
+
+def _new_dims(x: Operand, shape: Sequence[Any], count: int) -> list[Dim] | None:
+    """The factors of `x`, in their order, as the dimensions of `shape`."""
+    free = next((d for d, n in enumerate(shape) if type(n) is int and n == -1), len(shape))
+    wanted: list[Any] = [_wanted(size, x, count) for d, size in enumerate(shape) if d != free]
+    if None in wanted or not x.width:
+        return None
+    is_named = any(size.has_batch for size in wanted)
+    factors = deque(f for f in coalesced(f for dim in x.dims for f in dim) if f != 1)
+    left = [_take(factors, size, count, is_named) for size in wanted[:free]]
+    factors.reverse()
+    right = [_take(factors, size, count, is_named) for size in wanted[free:][::-1]]
+    if free == len(shape) and count == 1 and list(factors) == [BATCH] and left and left[-1]:
+        left[-1].append(factors.pop())
+    if None in left or None in right or (factors and free == len(shape)):
+        return None
+    backwards: list[Any] = [list(factors)] * (free < len(shape)) + right[::-1]
+    return [coalesced(dim or ()) for dim in (*left, *[dim[::-1] for dim in backwards])]
+
+
+def _regrouped(x: Operand, dims: Sequence[Dim], is_view: bool) -> Description:
+    order = [f.axis or 0 for dim in x.dims for f in dim if isinstance(f, Var)]
+    merges = max(sum(isinstance(f, Var) for f in dim) for dim in (*dims, ())) > 1
+    if order != sorted(order) and merges:  # a sample alone is copied, but its data would not be
+        return None
+    return Regrouped(dims, x, is_view)
+
+
+@rule("view reshape", sizes=True)
+def reshape(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+    shape = kwargs.get("size", kwargs.get("shape", unpacked_args(args)))
+    if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
+        return along(input, [-1], keeps_size=False)
+    dims = None if input.layout is None else _new_dims(input, shape, call.count)
+    found = None if dims is None else _regrouped(input, dims, call.name == "view")
+    return found or Composite(_reshaped)
+
+
+def _reshaped(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A reshape whose sizes are no products of the factors that the tensor has."""
+    shape = list(kwargs.get("size", kwargs.get("shape", unpacked_args(args))))
+    if type(x) is not PaddedTensor:
+        return _reshaped_plain(function, x, shape)
+    layout, batch = x._layout, x._batch
+    if Size not in map(type, shape):
+        if layout.axes and math.prod(shape) == math.prod(batch.padded) * batch.count * layout.width:
+            for size, padded in zip(batch.sizes, batch.padded, strict=True):
+                places = [d for d, n in enumerate(shape) if type(n) is int and n == padded]
+                if places:
+                    shape[places[-1]] = size
+            if Size in map(type, shape):
+                return function(x, shape)
+        if layout.is_stock:
+            return as_stock(function, (x, shape), {}, keeps_rows=False)
+    if layout.batch_dim is None:
+        return per_sample(Tensor.reshape, (x, shape), {}, None, is_view=function is Tensor.view)
+    d = next((d for d, dim in enumerate(dims_for(shape)) if has_batch(dim)), None)
+    is_batch_first = next(f for f in layout.factors if f != 1) is BATCH
+    first = shape[0] if shape and type(shape[0]) is int else None
+    if d is None and is_batch_first and first and (first == -1 or first % batch.count == 0):
+        d, shape[0] = 0, max(first // batch.count, -1)
+    if d is None and batch.count > 1:
+        return as_stock_or_refused(function, (x, shape), {}, "its shape cuts across the samples")
+    return per_sample(Tensor.reshape, (x, shape), {}, d, is_view=function is Tensor.view)
+
+
+def _reshaped_plain(function: Function, x: Tensor, shape: list[Any]) -> Tensor:
+    """A plain tensor that is given a shape of the batch holds the samples, joined or padded."""
+    samples, dims = samples_for(shape), dims_for(shape)
+    if not any(map(has_batch, dims)) and dims[0] in ((-1,), (samples.count,)):
+        dims[0] = (BATCH, -1) if dims[0] == (-1,) else (BATCH,)
+
+    def resolved(free: int) -> list[Dim]:
+        return [coalesced(free if type(f) is int and f == -1 else f for f in dim) for dim in dims]
+
+    def view(y: Tensor, free: int, is_packed: bool) -> PaddedTensor:
+        layout, batch = described(resolved(free), samples)
+        if is_packed:
+            return wrapped(y.reshape(layout.shape(batch.total)), layout, batch)
+        return from_padded(y.reshape(padded_shape(layout, batch.whole())), resolved(free), samples)
+
+    layout, batch = described(resolved(1), samples)
+    has_free = any(type(size) is int and size == -1 for size in shape)
+    is_in_order = is_joined(tuple(f for f in layout.factors if f != 1), layout.axes)
+    readings = [(batch.total, True)] * is_in_order
+    for rows, is_packed in *readings, (batch.whole().samples * math.prod(batch.padded), False):
+        free, rest = divmod(x.numel(), max(rows * layout.width, 1))
+        if layout.batch_dim is not None and rest == 0 and (has_free or free == 1):
+            again = functools.partial(view, free=int(free), is_packed=is_packed)
+            return linked(again(x), x, again)
+    return without_rule(function, (x, shape), {}, [])
+
+
+@composite("view_as reshape_as")
+def reshape_as(function: Function, x: Tensor, other: Tensor) -> Tensor:
+    if x is other and type(x) is PaddedTensor:  # as autograd does with an input that is returned
+        result = wrapped(x._data.view_as(x._data), x._layout, x._batch)
+        result._link = x._link
+        return result
+    return (x.view if function is Tensor.view_as else x.reshape)(other.shape)
 
 
 @rule("flatten ravel")
-def flatten(function: Function, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    start, stop = axis(start_dim, input.dim()), axis(end_dim, input.dim()) + 1
-    result = input.flatten(start_dim, end_dim)
-    return _partly(input, result, start, stop, [0])
+def flatten(call: Call, /, input: Operand, start_dim: int = 0, end_dim: int = -1) -> Description:
+    start, end = [input.rank + label_at(d, input.rank) for d in (start_dim, end_dim)]
+    if not 0 <= start <= end:
+        return Regrouped([(1,)], input, False) if input.rank == 0 else None
+    merged = coalesced(f for dim in input.dims[start : end + 1] for f in dim)
+    return _regrouped(input, [*input.dims[:start], merged, *input.dims[end + 1 :]], False)
 
 
-@rule("unflatten")
-def unflatten(function: Function, input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    start = axis(dim, input.dim())
-    inferred = [d for d, size in enumerate(sizes) if size == -1]
-    return _partly(input, torch.unflatten(input, dim, sizes), start, start + 1, inferred)
+@composite("unflatten")
+def unflatten(function: Function, input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
+    shape, d = input.shape, input.dim() + label_at(dim, input.dim())
+    return input.view([*shape[:d], *sizes, *shape[d + 1 :]])
 
 
-def _partly(x: Tensor, result: Tensor, start: int, stop: int, inferred: list[int]) -> Tensor:
-    dims = dims_of(x)
-    new = result.shape[start : stop + result.dim() - x.dim()]
-    middle = regrouped(dims[start:stop], x.shape[start:stop], new, inferred)
-    return wrap(result, dims[:start] + middle + dims[stop:], has_zero_padding(x))
+@rule(torch.unsqueeze, Tensor.unsqueeze)
+def unsqueeze(call: Call, /, input: Operand, dim: int) -> Description:
+    if input.layout is not None and input.layout.is_stacked:
+        dims = list(input.dims)
+        dims.insert(input.rank + 1 + label_at(dim, input.rank + 1), (1,))
+        return Regrouped(dims, input, True)
+    result = labels_of(input)
+    result.insert(input.rank + 1 + label_at(dim, input.rank + 1), None)
+    return Aligned([(input, labels_of(input))], result)
 
 
-def regrouped(
-    dims: list[Dim], old: Sequence[int], new: Sequence[int], inferred: list[int]
-) -> list[Dim]:
-    """What each dimension holds after a reshape. `inferred` names the one that was given as -1."""
-    if list(old) == list(new):
-        return dims
-    if math.prod(old) == 0:
-        raise Refusal("it reshapes a tensor with no elements")
-    factors: list[Factor] = []
-    units: list[tuple[int, Factor]] = []  # size 1, so a position is all that places them
-    for dim, size in zip(dims, old, strict=True):
-        for factor in dim or (Factor(size),):
-            if factor.size == 1:
-                units += [] if factor.ordinary else [(math.prod([f.size for f in factors]), factor)]
-            elif factor.ordinary and factors and factors[-1].ordinary:
-                factors[-1] = Factor(factors[-1].size * factor.size)
-            else:
-                factors.append(factor)
+@rule(torch.squeeze, Tensor.squeeze)
+def squeeze(call: Call, /, input: Operand, *args: Any, dim: Any = None) -> Description:
+    dim = unpacked_args(args) if args else dim
+    named = labels_of(input) if dim is None else labels_at(dim, input.rank)
+    ones = [(1,), (BATCH,)] if call.count == 1 else [(1,)]
+    kept = [
+        own
+        for d, own in zip(labels_of(input), input.dims, strict=True)
+        if d not in named or own not in ones
+    ]
+    padded = [f for d in named if input.rank for f in input.dims[d] if isinstance(f, Var)]
+    if not padded:
+        return Regrouped(kept, input, True)
 
-    result = []
-    for d, size in enumerate(new):
-        taken: list[Factor] = []
-        while size != 1:
-            if size % factors[0].size != 0:
-                _split(factors, size, d, inferred, taken, new)
-            taken.append(factors.pop(0))
-            size //= taken[-1].size
-        result.append(() if all(factor.ordinary for factor in taken) else tuple(taken))
-    _place_units(result, new, units, dims)
-    return result
+    def squeezed(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+        if x._batch.is_traced or all(1 not in f.size_in([x]).each for f in padded):
+            return x.squeeze([d for d in named if input.dims[d] in ones])
+        left = [d for d in named if not has_batch(input.dims[d])]
+        before = [d for d in labels_of(input)[: x._layout.batch_dim] if d in left]
+        gone = sum(samples_of(x)[0].shape[d] == 1 for d in before)
+        at = None if x._layout.batch_dim is None else x._layout.batch_dim - gone
+        return per_sample(Tensor.squeeze, (x, left), {}, at)
+
+    return Composite(squeezed)
 
 
-def _split(
-    factors: list[Factor],
-    size: int,
-    d: int,
-    inferred: list[int],
-    taken: list[Factor],
-    new: Sequence[int],
-) -> None:
-    """Split the first factor, so that its outer part completes dimension `d`."""
-    first = factors[0]
-    frames = first.size
-    if first.lengths is not None and len(factors) > 1 and factors[1].ordinary and first.size % size:
-        factors[:2] = coalesced((first, factors[1]))
-        if size % factors[0].size == 0:
-            return
-        first = factors[0]
-    inner = first.size // size
-    if first.size % size != 0 or first.batch:
-        raise Refusal(f"shape {tuple(new)} cuts across the batch or a padded dimension", FROM_SHAPE)
-    if first.lengths is None:
-        # (N, T, C) viewed as (N, C, T) looks like (N, k·T, C / k) if C happens to be k·T.
-        if d not in inferred and any(f.lengths is not None and f.size == inner for f in taken):
-            raise Refusal(f"shape {tuple(new)} may move a padded dimension without a transpose")
-        factors[:1] = Factor(size), Factor(inner)
-        return
-    # T frames as T / k groups of k. Only a -1 tells that from k groups of T / k.
-    if d not in inferred or inner == frames:
-        raise Refusal(
-            f"shape {tuple(new)} splits a padded dimension, and either part may be the one that "
-            "varies",
-            "To group consecutive positions, give the number of groups as -1.",
-        )
-    rule = f"groups of {inner} positions must divide each length"
-    require_lengths(first.lengths % inner == 0, first.lengths, rule)
-    factors[:1] = Factor(size, first.lengths // inner), Factor(inner)
+@rule(torch.permute, Tensor.permute, torch.transpose, Tensor.transpose, torch.t, Tensor.t)
+@rule("movedim moveaxis adjoint", torch.swapaxes, Tensor.swapaxes, torch.swapdims, Tensor.swapdims)
+@rule(*getters("T mT H mH"))
+def permutation(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+    """torch's own function tells the order, on a tensor whose sizes number its dimensions."""
+    example = torch.empty((), device="cpu").expand([d + 2 for d in range(input.rank)])
+    method = getattr(example, call.name)
+    result = method(*args, **kwargs) if callable(method) else method
+    return Aligned([(input, labels_of(input))], [n - 2 - input.rank for n in result.shape])
 
 
-def _place_units(
-    result: list[Dim], new: Sequence[int], units: list[tuple[int, Factor]], old: list[Dim]
-) -> None:
-    """Give each special factor of size 1 a dimension of size 1 at its position, if there is one."""
-    free = [(math.prod(new[:d]), d) for d, size in enumerate(new) if size == 1]
-    for position, factor in units:
-        places = [place for place in free if place[0] == position]
-        if places:
-            free.remove(places[0])
-            result[places[0][1]] = (factor,)
-        else:
-            require_unit((factor,))
-    # A batch of one that an earlier reshape merged away comes back with the next size 1.
-    if free and is_padded(sum(old, ())) and not any(f.batch for dim in result for f in dim):
-        lengths = [f.lengths for dim in old for f in dim if f.lengths is not None]
-        if lengths[0].shape[0] == 1:
-            result[free[0][1]] = (Factor(1, batch=True),)
+@composite(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.transpose_, Tensor.swapaxes_, Tensor.t_)
+def view_in_place(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    view = getattr(x, function.__name__[:-1])(*args, **kwargs)
+    state = dict(vars(view))
+    vars(x).clear()
+    vars(x).update(state)
+    return x

@@ -1,157 +1,305 @@
-"""Convolutions and other sliding windows, in one to three dimensions."""
+"""Operations that slide a window, or add a border: convolutions, pooling, `pad`, resampling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.layouts import axis
+from ..batch import ANY
+from ..calls import Function
+from ..executors.moves import Source, taken
+from ..executors.probe import without_rule
+from ..layout import has_batch
+from ..plans import Aligned, Call, Composite, Description, Group, Operand, Var
+from ..registry import rule
+from ..size import Size, computed, least
+from ..tensor import batch_in, dims_of
+from .common import all_ordinary, along, as_number, labels_of, repeated
+from .reductions import masked_mean
 
-from ..errors import require_lengths
-from ..padding import Factor, is_ordinary
-from ..registry import Function, name_of, rule
-from ..tensor import dims_of, padding_of, require_plain, wrap, zero_padding
-from .common import repeated, require_longer, resized
+_REORDER = 30  # what a CPU's convolution spends on each weight in every call, in multiply-adds
 
 
-class Window(NamedTuple):
-    """The settings along one dimension."""
-
+class _Window(NamedTuple):
     size: int
     stride: int
-    padding: int = 0
-    dilation: int = 1
+    padding: int  # on each side
+    dilation: int
     ceil_mode: bool = False
 
-    def number(self, lengths: Tensor) -> Tensor:
-        """How many windows each sample has, as torch counts them."""
-        room = lengths + (2 * self.padding - self.dilation * (self.size - 1) - 1)
-        count = (room + self.stride - 1 if self.ceil_mode else room) // self.stride + 1
-        if self.ceil_mode:  # the last window must start inside the input or its left border
-            count = count - ((count - 1) * self.stride >= lengths + self.padding).long()
-        require_longer(lengths, count > 0, "one window")
-        return count * (lengths > 0)
+    def count(self, length: Any) -> Any:
+        room = length + 2 * self.padding - self.dilation * (self.size - 1) - 1
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        # A last window that would start in the border is left out.
+        return least(room + self.stride - 1, length + self.padding - 1) // self.stride + 1
 
 
-def in_1_to_3d(*names: str) -> str:
-    return " ".join(name.format(k) for name in names for k in (1, 2, 3))
+def _spatial_rank(call: Call) -> int:
+    return next(int(c) for c in call.name if c.isdigit())
 
 
-def spatial_rank(function: Function) -> int:
-    return 1 if "1d" in name_of(function) else 2 if "2d" in name_of(function) else 3
+def _sliding(x: Operand, counts: Sequence[Any], **options: Any) -> Aligned:
+    """`counts` has each last dimension's new size from the old, or None if it is pointwise."""
+    resize = {d: count for d, count in zip(labels_of(len(counts)), counts, strict=True) if count}
+    return along(x, [*resize, *options.pop("channels", ())], resize=resize, **options)
 
 
-def spatial_lengths(x: Tensor, k: int, skipped: Sequence[int] = ()) -> dict[int, Tensor]:
-    """The lengths of the padded ones among the last k dimensions, by their negative numbers."""
-    padding = padding_of(x)
-    return {
-        d: padding.lengths_along(d + x.dim())
-        for d in range(-k, 0)
-        if d not in skipped and not is_ordinary(padding.dims[d])
-    }
+def _windows(k: int, *settings: Any) -> list[Any]:
+    windows = [_Window(*each) for each in zip(*[repeated(s, k) for s in settings], strict=True)]
+    return [None if window[:3] == (1, 1, 0) else window.count for window in windows]
 
 
-def windows_of(k: int, *settings: Any) -> list[Window]:
-    return [Window(*values) for values in zip(*[repeated(s, k) for s in settings], strict=True)]
+def _costs(x: Operand, weight: Operand, k: int, strides: Any) -> dict[str, Any]:
+    fixed = math.prod([x.size(d) or 1 for d in labels_of(k)])
+    work = weight.width * fixed // math.prod(repeated(strides, k))
+    return {"fill": 0, "work": work, "setup": _REORDER * weight.width, "channels": [-k - 1]}
 
 
-def _convolved_lengths(
-    x: Tensor, k: int, weight: Tensor, bias: Tensor | None, skipped: Sequence[int] = ()
-) -> dict[int, Tensor]:
-    require_plain(weight, bias)
-    padding_of(x).require_ordinary(-k - 1)
-    return spatial_lengths(x, k, skipped)
-
-
-@rule(in_1_to_3d("conv{}d"))
+@rule("conv1d conv2d conv3d")
 def convolution(
-    function: Function,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    call: Call,
+    /,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Tensor:
-    k = spatial_rank(function)
-    windows = windows_of(
-        k, weight.shape[-k:], stride, 0 if isinstance(padding, str) else padding, dilation
+) -> Description:
+    k = _spatial_rank(call)
+    if (
+        weight.rank != k + 2
+        or input.rank - k not in (1, 2)
+        or weight.layout
+        or not input.size(-k - 1)
+    ):
+        return None
+    sizes = [weight.size(d) for d in labels_of(k)]
+    if padding == "same":
+        counts = [None if size == 1 else lambda length: length for size in sizes]
+    else:
+        counts = _windows(k, sizes, stride, 0 if padding == "valid" else padding, dilation)
+    has_border = padding == "same" or (padding != "valid" and any(repeated(padding, k)))
+    return _sliding(
+        input, counts, **_costs(input, weight, k, stride) | {"fill": 0 if has_border else ANY}
     )
-    # These keep positions apart, so they may hold anything, such as a flattened image.
-    pointwise = [
-        d
-        for d in range(-k, 0)
-        if windows[d].size == 1 and windows[d].stride == 1 and windows[d].padding == 0
-    ]
-    lengths = _convolved_lengths(input, k, weight, bias, pointwise)
-    result = function(zero_padding(input), weight, bias, stride, padding, dilation, groups)
-    if all(windows[d].stride == 1 and result.shape[d] == input.shape[d] for d in lengths):
-        return wrap(result, padding_of(input))
-    return resized(dims_of(input), result, {d: windows[d].number(n) for d, n in lengths.items()})
 
 
-@rule(in_1_to_3d("conv_transpose{}d"))
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def transposed_convolution(
-    function: Function,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    call: Call,
+    /,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     stride: Any = 1,
     padding: Any = 0,
     output_padding: Any = 0,
     groups: int = 1,
     dilation: Any = 1,
-) -> Tensor:
-    k = spatial_rank(function)
-    lengths = _convolved_lengths(input, k, weight, bias)
-    result = function(
-        zero_padding(input), weight, bias, stride, padding, output_padding, groups, dilation
+) -> Description:
+    k = _spatial_rank(call)
+    if (
+        weight.rank != k + 2
+        or input.rank - k not in (1, 2)
+        or weight.layout
+        or not input.size(-k - 1)
+    ):
+        return None
+    sizes = [weight.size(d) for d in labels_of(k)]
+    settings = zip(
+        *[repeated(s, k) for s in (sizes, stride, padding, output_padding, dilation)], strict=True
     )
-    for d, old in lengths.items():  # each missing input takes one stride off the output
-        new = result.shape[d] - (input.shape[d] - old) * repeated(stride, k)[d]
-        require_longer(old, new > 0, "one output")
-        lengths[d] = new * (old > 0)
-    return resized(dims_of(input), result, lengths)
+
+    def count(size: int, step: int, margin: int, extra: int, spacing: int) -> Any:
+        return lambda length: (length - 1) * step - 2 * margin + spacing * (size - 1) + extra + 1
+
+    return _sliding(input, [count(*each) for each in settings], **_costs(input, weight, k, 1))
+
+
+@rule("max_pool1d max_pool2d max_pool3d")
+def max_pool(
+    call: Call,
+    /,
+    input: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Description:
+    k = _spatial_rank(call)
+    if return_indices or input.rank <= k:
+        return None
+    counts = _windows(k, kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+
+    def in_two_dimensions(
+        group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """The exporter fixes the length of the input of `max_pool1d`."""
+        settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
+        size, step, margin, spacing = [(unit, *repeated(value, 1)) for unit, value in settings]
+        return F.max_pool2d(x.unsqueeze(-2), size, step, margin, spacing, ceil_mode).squeeze(-2)
+
+    padded = in_two_dimensions if k == 1 else None
+    return _sliding(input, counts, fill=-math.inf, padded=padded, work=100 * input.width)
+
+
+@rule("avg_pool1d avg_pool2d avg_pool3d")
+def average_pool(
+    call: Call,
+    /,
+    input: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Description:
+    k = _spatial_rank(call)
+    if input.rank <= k:
+        return None
+    counts = _windows(k, kernel_size, stride or kernel_size, padding, 1, ceil_mode)
+    # Otherwise the divisor of a sample's last windows depends on where it ends.
+    is_even = not ceil_mode and (count_include_pad or not any(repeated(padding, k)))
+    return _sliding(input, counts, fill=0 if is_even else None, work=100 * input.width)
+
+
+@rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
+@rule(F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)
+def adaptive_pool(
+    call: Call, /, input: Operand, output_size: Any, return_indices: bool = False
+) -> Description:
+    k = _spatial_rank(call)
+    sizes = dict(zip(labels_of(k), repeated(output_size, k), strict=False))
+    dims = [d for d, size in sizes.items() if size is not None]
+    if return_indices or input.rank <= k:
+        return None
+    if any(sizes[d] != 1 for d in dims):
+        return along(input, dims, False)
+    if "max" in call.name:
+        return along(input, dims, False, fill=-math.inf)
+
+    def mean(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
+
+    return along(input, dims, False, fill=0, padded=mean)
+
+
+@rule(F.interpolate)
+def interpolate(
+    call: Call,
+    /,
+    input: Operand,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *args: Any,
+    **kwargs: Any,
+) -> Description:
+    factors = repeated(scale_factor, input.rank - 2)
+    if "nearest" in mode and all(
+        isinstance(f, int | float) and f >= 1 and f % 1 == 0 for f in factors
+    ):
+        counts = [lambda length, f=int(f): length * f for f in factors]
+        return _sliding(input, counts, fill=0) if len(counts) == input.rank - 2 else None
+    return along(input, labels_of(input)[2:], False)
+
+
+@rule("pixel_shuffle")
+def pixel_shuffle(call: Call, /, input: Operand, upscale_factor: int) -> Description:
+    counts = [lambda length: length * upscale_factor] * 2
+    return (
+        _sliding(input, counts, fill=0, channels=[-3])
+        if input.rank > 2 and input.size(-3)
+        else None
+    )
 
 
 @rule(Tensor.unfold)
-def unfold(function: Function, input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    result, dims = function(input, dimension, size, step), [*dims_of(input), ()]
-    d = axis(dimension, input.dim())
-    if is_ordinary(dims[d]):
-        return wrap(result, dims)
-    return resized(dims, result, {d: Window(size, step).number(padding_of(input).lengths_along(d))})
+def unfold(call: Call, /, input: Operand, dimension: int, size: int, step: int) -> Description:
+    if not input.rank or not -input.rank <= dimension < input.rank:
+        return None
+    labels, d = labels_of(input), dimension % input.rank - input.rank
+    return Aligned([(input, labels)], [*[None if label == d else label for label in labels], None])
 
 
-@rule(F.unfold)
-def patches(
-    function: Function,
-    input: Tensor,
-    kernel_size: Any,
-    dilation: Any = 1,
-    padding: Any = 0,
-    stride: Any = 1,
+@rule(F.pad, sizes=True)
+def pad(
+    call: Call, /, input: Operand, pad: Sequence[Any], mode: str = "constant", value: Any = None
+) -> Description:
+    margins = {-1 - i: pad[2 * i : 2 * i + 2] for i in range(len(pad) // 2)}
+    dims = [
+        d for d, pair in margins.items() if any(isinstance(n, Var | Operand) or n for n in pair)
+    ]
+    if len(pad) % 2 or len(margins) > input.rank or isinstance(value, Operand | Var):
+        return None
+    if not any(isinstance(n, Var | Operand) for n in pad):
+        if all_ordinary(input, dims):
+            return along(input, dims, False)
+        if any(has_batch(input.dims[d]) or len(input.dims[d]) > 1 for d in dims):
+            return along(input, dims, False)
+    return Composite(_bordered)
+
+
+def _source(mode: str, before: Any, length: Any) -> Source:
+    def source(at: Tensor, own: Any) -> Tensor:
+        at, last = at - own(before), own(length) - 1
+        if mode == "reflect":
+            return last - (last - at.abs()).abs()
+        if mode == "replicate":
+            return at.clamp(min=0).clamp(max=last)
+        return at % own(length) if mode == "circular" else at
+
+    return source
+
+
+def _bordered(
+    function: Function, x: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None
 ) -> Tensor:
-    padding_of(input).require_ordinary(-3)
-    lengths, grid = spatial_lengths(input, 2), []
-    for d, window in zip(
-        (-2, -1), windows_of(2, kernel_size, stride, padding, dilation), strict=True
-    ):
-        span = window.dilation * (window.size - 1) + 1
-        size = (input.shape[d] + 2 * window.padding - span) // window.stride + 1
-        grid.append(Factor(size, window.number(lengths[d]) if d in lengths else None))
-    result = function(zero_padding(input), kernel_size, dilation, padding, stride)
-    return wrap(result, [*dims_of(input)[:-3], (), tuple(grid) if lengths else ()])
+    samples, pad = batch_in([x, *pad]), list(map(as_number, pad))
+    sides = [(-1 - i, *pad[2 * i : 2 * i + 2]) for i in range(len(pad) // 2)]
+    sides = [side for side in sides if any(type(n) is Size or n for n in side[1:])]
 
+    def fits(length: Any, before: Any, after: Any) -> Any:
+        if mode == "constant":
+            return (
+                (length > 0)
+                & (length + before + after >= 0)
+                & (length + least(before, 0) + least(after, 0) > 0)
+            )
+        reach = (
+            length - 1
+            if mode == "reflect"
+            else length + before + after
+            if mode == "replicate"
+            else length
+        )
+        return (length > 0) & (least(before, after) >= 0) & (before <= reach) & (after <= reach)
 
-@rule("pixel_shuffle pixel_unshuffle")
-def pixel_shuffle(function: Function, input: Tensor, *args: int, **kwargs: int) -> Tensor:
-    padding_of(input).require_ordinary(-3)
-    result, lengths = function(input, *args, **kwargs), spatial_lengths(input, 2)
-    for d, old in lengths.items():
-        scaled = old * result.shape[d]
-        require_lengths(scaled % input.shape[d] == 0, old, "the factor must divide each length")
-        lengths[d] = scaled // input.shape[d]
-    return resized(dims_of(input), result, lengths)
+    for d, *margins in sides:
+        dim = dims_of(x)[d]
+        is_simple = (
+            len(dim) == 1
+            and not has_batch(dim)
+            and not any(getattr(n, "joined", 0) for n in margins)
+        )
+        ok = is_simple and computed(fits, dim[0], *margins)
+        if not (bool(ok) if type(ok) is not Size or samples.is_traced else all(ok.each)):
+            return without_rule(function, (x, pad, mode, value), {}, [])
+    for d, before, after in sides:
+        length, fill = x.shape[d], (value or 0) if mode == "constant" else None
+        if Size not in map(type, (length, before, after)):
+            margins = [0, 0] * (-1 - d) + [before, after]
+            x = function(x, margins + [0] * (len(pad) - len(margins)), mode, value)
+            continue
+        size = computed(lambda *n: sum(n), length, before, after)
+        x = taken(x, d, size, _source(mode, before, length), [mode, before], samples, fill)
+    is_channels_last = x.dim() > 3 and x.movedim(1, -1).is_contiguous()
+    return x.clone() if not sides else x if is_channels_last else x.contiguous()

@@ -1,0 +1,304 @@
+"""The lengths of a batch, on the host, and the index tables that follow from them."""
+
+import contextlib
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .context import current
+from .size import Size, count_of
+
+_Table = TypeVar("_Table")
+_MOST_TABLES = 256
+_AS_IT_IS = contextlib.nullcontext()
+# As a fill: the padding may hold any of the sample's own values, which is the quickest to make.
+ANY: Any = object()
+Span = tuple[int, int]  # neighbouring samples, from the first to before the last
+
+
+class Block(NamedTuple):
+    """Neighbouring samples, as one tensor that is padded to `extents`."""
+
+    span: Span
+    samples: int
+    extents: tuple[int, ...]
+    rows: int
+    is_padded: bool
+
+
+class Batch:
+    """The sizes of a tensor's padded axes. Tensors with the same sizes share one, and its tables.
+
+    Attributes:
+        count: The number of samples.
+        sizes: A `Size` for each padded axis.
+        rows: The number of rows of each sample.
+        total: Their sum.
+        padded: The size of each padded axis in `filled`.
+        alone: Whether it is one sample, for which a split method is running.
+        key: All that a plan may depend on.
+    """
+
+    is_traced = False
+
+    def __init__(self, count: int, sizes: tuple[Size, ...], alone: bool) -> None:
+        self.count, self.sizes, self.alone = count, sizes, alone
+        self.token = object()  # stands for it in another batch's tables, and keeps nothing alive
+        self.shapes: dict[object, Any] = {}  # by layout
+        self._tables: dict[Hashable, Any] = {}
+        each = [size.each for size in sizes]
+        self.key = count, alone, *map(each.index, each)
+        self.rows: Sequence[int] = each[0] if len(each) == 1 else (1,) * count
+        if len(each) > 1:
+            self.rows = tuple(map(math.prod, zip(*each, strict=True)))
+        self.total = sum(self.rows)
+        self.padded = tuple([self._padded(size) for size in sizes])
+        self.length: Any = count_of(count)  # as `x.shape` has it
+
+    def _padded(self, size: Size) -> int:
+        size.is_dim = True
+        return max(size.padded, max(size.each, default=0))
+
+    def resized(self, sizes: Sequence[Size]) -> "Batch":
+        """The same samples with other padded axes."""
+        return batch_of(self.count, sizes, self.alone)
+
+    def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
+        """What `build` returns, once for each key. Never write to it."""
+        found = self._tables.get(key, self)
+        if found is self:
+            if len(self._tables) >= _MOST_TABLES:
+                self._tables.clear()
+                self.shapes.clear()
+            # A later training step could not save a tensor from inference mode.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+                found = self._tables[key] = build()
+        return found
+
+    def index(self, key: Hashable, device: torch.device, build: Callable[[], Tensor]) -> Tensor:
+        """A table that is built on the host, on `device`."""
+        found = self._tables.get((key, device))
+        return self.table((key, device), lambda: build().to(device)) if found is None else found
+
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        return self.count, *[size.each for size in self.sizes]
+
+    @functools.cached_property
+    def is_uniform(self) -> bool:
+        return all(size.is_uniform for size in self.sizes)
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(self.rows)]
+
+    def starts(self) -> Tensor:
+        """The first row of each sample."""
+        return self.table("starts", lambda: Size(tuple(self.offsets)).tensor()[:-1])
+
+    def positions(self) -> list[Tensor]:
+        """For each row, its position along each padded axis, and last its sample."""
+
+        def build() -> list[Tensor]:
+            rest = torch.arange(self.total, device="cpu")
+            if not self.sizes or not self.count:
+                return [rest] * (len(self.sizes) + 1)
+            sample = torch.repeat_interleave(Size(tuple(self.rows)).tensor())
+            rest -= self.starts()[sample]
+            inner = []
+            for size in reversed(self.sizes[1:]):
+                length = size.tensor()[sample]
+                inner.append(rest % length)
+                rest = rest // length
+            return [rest, *reversed(inner), sample]
+
+        return self.table("positions", build)
+
+    def row_at(self, positions: Sequence[Tensor]) -> Tensor:
+        """The inverse of `positions`."""
+        *along, sample = positions
+        if not along:
+            return sample
+        row = along[0]
+        for position, size in zip(along[1:], self.sizes[1:], strict=True):
+            row = row * size.tensor()[sample] + position
+        return self.starts()[sample] + row
+
+    def blocks(self, spans: tuple[Span, ...], least: int = 0) -> list[Block]:
+        """Each span, padded to its longest sample, and to at least `least` positions."""
+
+        def block(span: Span) -> Block:
+            start, stop = span
+            return self.block(span, [max(least, *s.each[start:stop]) for s in self.sizes])
+
+        return self.table((spans, least), lambda: list(map(block, spans)))
+
+    def block(self, span: Span, extents: Sequence[int]) -> Block:
+        start, stop = span
+        rows = self.offsets[stop] - self.offsets[start]
+        is_padded = rows != (stop - start) * math.prod(extents)
+        return Block(span, stop - start, tuple(extents), rows, is_padded)
+
+    def whole(self) -> Block:
+        """All samples, as `filled` has them."""
+        return self.block((0, self.count), self.padded)
+
+    def each_sample(self) -> list[Block]:
+        return self.blocks(self.table("spans", lambda: _singles(self.count)))
+
+    def _steps(self, block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each padded axis, its positions and its lengths, to broadcast to a block's shape."""
+        rank, steps = len(block.extents), []
+        for k, (size, extent) in enumerate(zip(self.sizes, block.extents, strict=True)):
+            lengths = np.array(size.each[slice(*block.span)]).reshape(-1, *[1] * rank)
+            steps.append((np.arange(extent).reshape(-1, *[1] * (rank - k - 1)), lengths))
+        return steps
+
+    def _valid(self, block: Block) -> np.ndarray:
+        masks = [positions < lengths for positions, lengths in self._steps(block)]
+        return functools.reduce(np.logical_and, masks) if masks else np.ones(block.samples, bool)
+
+    def valid(self, block: Block, device: torch.device) -> Tensor:
+        """A bool tensor of shape (samples, *extents), true where the block is not padding."""
+        return self.index(("valid", block), device, lambda: torch.from_numpy(self._valid(block)))
+
+    def places(self, block: Block, device: torch.device) -> Tensor:
+        """For each of a block's rows, its index among the padded positions."""
+        return self.index(
+            block, device, lambda: torch.from_numpy(np.flatnonzero(self._valid(block)))
+        )
+
+    def _nearest(self, block: Block) -> Tensor:
+        """For each padded position, the nearest of its sample's rows."""
+        row: Any = 0
+        for positions, lengths in self._steps(block):
+            row = row * lengths + np.minimum(positions, lengths - 1)
+        starts = np.array(self.offsets[slice(*block.span)]) - self.offsets[block.span[0]]
+        return torch.from_numpy((row.reshape(block.samples, -1) + starts[:, None]).ravel())
+
+    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
+        """A block's rows, which lie along dimension `at`, with `fill` between the samples."""
+        if fill is ANY and block.rows:
+            index = self.index(("nearest", block), rows.device, lambda: self._nearest(block))
+            return rows.index_select(at, index)
+        shape = list(rows.shape)
+        shape[at] = block.samples * math.prod(block.extents)
+        padded = rows.new_full(shape, _within(fill, rows.dtype))
+        if not rows.requires_grad:
+            return padded.index_copy_(at, self.places(block, rows.device), rows)
+        # `index_copy_` would save the rows for backward, and a later write to them would raise.
+        places: Any = (*[slice(None)] * at, self.places(block, rows.device))
+        padded[places] = rows
+        return padded
+
+    def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
+        """The inverse of `padded_rows`."""
+        return padded.index_select(at, self.places(block, padded.device))
+
+
+def _within(fill: Any, dtype: torch.dtype) -> Any:
+    """An infinite value as the nearest that an integer has."""
+    if fill is ANY:
+        return 0
+    if dtype.is_floating_point or dtype.is_complex or fill not in (math.inf, -math.inf):
+        return fill
+    if dtype == torch.bool:
+        return fill > 0
+    return torch.iinfo(dtype).max if fill > 0 else torch.iinfo(dtype).min
+
+
+def _singles(count: int) -> tuple[Span, ...]:
+    return tuple(itertools.pairwise(range(count + 1)))
+
+
+class TracedBatch(Batch):
+    """A batch in a graph that is being exported, whose lengths are a tensor without values.
+
+    The number of valid positions is unknown, so every sample has rows up to the padded size. The
+    spare ones hold anything, which no call on the rows minds.
+    """
+
+    is_traced = True
+
+    def __init__(self, length: Size, count: int, sizes: Sequence[Size]) -> None:
+        super().__init__(count, tuple(sizes), False)
+        assert length.traced is not None
+        self.length, self._device = length, length.traced.device
+        self._samples = length.traced.shape[0]
+        self.total = math.prod(self.padded, start=self._samples)
+
+    def _padded(self, size: Size) -> int:
+        assert current.assumptions is not None
+        current.assumptions.append(size.tensor() <= size.padded)
+        return size.padded
+
+    def resized(self, sizes: Sequence[Size]) -> Batch:
+        return TracedBatch(self.length, self.count, sizes)
+
+    def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
+        return build()
+
+    def starts(self) -> Tensor:
+        return torch.arange(self._samples, device=self._device) * math.prod(self.padded)
+
+    def positions(self) -> list[Tensor]:
+        steps = [torch.arange(n, device=self._device) for n in (self._samples, *self.padded)]
+        grids = torch.meshgrid(*steps, indexing="ij")
+        sample, *along = [grid.contiguous().flatten() for grid in grids]
+        return [*along, sample]
+
+    def row_at(self, positions: Sequence[Tensor]) -> Tensor:
+        *along, row = positions
+        for position, size in zip(along, self.padded, strict=True):
+            row = row * size + position.clamp(0, size - 1)
+        return row
+
+    def blocks(self, spans: tuple[Span, ...], least: int = 0) -> list[Block]:
+        return [self.whole()]
+
+    def whole(self) -> Block:
+        return Block((0, self._samples), self._samples, self.padded, self.total, bool(self.sizes))
+
+    def valid(self, block: Block, device: torch.device) -> Tensor:
+        *along, sample = self.positions()
+        mask = torch.ones_like(sample, dtype=torch.bool)
+        for position, size in zip(along, self.sizes, strict=True):
+            mask = mask & (position < size.tensor()[sample])
+        return mask.view(self._samples, *self.padded).to(device)
+
+    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
+        valid = self.valid(block, rows.device).view(-1, *[1] * (rows.dim() - at - 1))
+        if rows.dtype == torch.bool:  # ONNX Runtime has no `where` for bools
+            return rows | ~valid if _within(fill, rows.dtype) else rows & valid
+        return rows.masked_fill(~valid, _within(fill, rows.dtype))
+
+    def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
+        return padded
+
+
+_BATCHES: weakref.WeakValueDictionary[Hashable, Batch] = weakref.WeakValueDictionary()
+
+
+def batch_of(count: int, sizes: Sequence[Size] = (), alone: bool = False) -> Batch:
+    key = count, alone, *[(size.each, size.padded, id(size.moved)) for size in sizes]
+    batch = _BATCHES.get(key)
+    if batch is None:
+        batch = _BATCHES[key] = Batch(count, tuple(sizes), alone)
+        if current.run is not None:
+            current.run.batches.append(batch)
+    return batch
+
+
+def batch_for(size: Size) -> Batch:
+    """The samples that a size belongs to, without a padded axis."""
+    if size.traced is None:
+        return batch_of(len(size.each))
+    ones = Size((1,) * len(size.each), 1, True, traced=torch.ones_like(size.traced).long())
+    return TracedBatch(ones, len(size.each), ())

@@ -1,0 +1,86 @@
+"""Run a call as torch would, on batches that have no padding to leave out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from isonorm._core.torch_internals import is_alias
+
+from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
+from ..errors import UNPAD, refuse
+from ..packing import packed, unpacked
+from ..size import Size
+from ..tensor import PaddedTensor, batch_in, data_of, described, dims_of, wrapped
+
+_RULE = f"{UNPAD[:-1]}, or give it a rule with isonorm.register_rule."
+
+
+def is_stock(values: Sequence[Any]) -> bool:
+    """Whether each value has a plain form, which is the batch as torch would have it unpadded."""
+
+    def has_form(x: Any) -> bool:
+        if type(x) is Size:
+            return x.joined or x.is_uniform
+        if type(x) is not PaddedTensor:
+            return True
+        layout, batch = x._layout, x._batch
+        if layout.batch_dim is None:
+            return batch.count == 1 and not batch.is_traced
+        return not layout.axes or (not batch.is_traced and (layout.is_stock or batch.is_uniform))
+
+    return all(map(has_form, values))
+
+
+def stock_form(x: Any) -> Any:
+    if type(x) is not PaddedTensor:
+        return x.value() if type(x) is Size else x
+    if x._layout.is_stock:
+        return data_of(x)
+    return unpacked(data_of(x), x._layout, x._batch, x._batch.blocks(((0, x._batch.count),)))[0]
+
+
+def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: bool = True) -> Any:
+    """Call `function` once, on values for which `is_stock` holds.
+
+    With `keeps_rows`, a result that still has the size of the batch where an operand has its batch
+    is taken for a batch. Any other result is plain.
+    """
+    tensors = [x for x in values_in(args, [*kwargs.values()]) if type(x) is PaddedTensor]
+    forms = {id(x): stock_form(x) for x in tensors}
+    own_args, own_kwargs = replaced(lambda x: forms.get(id(x), stock_form(x)), args, kwargs)
+    results = function(*own_args, **own_kwargs)
+    for x in values_in(effects_of(function).written(args, kwargs)):
+        if type(x) is PaddedTensor and not is_alias(forms[id(x)], x._data):
+            blocks = x._batch.blocks(((0, x._batch.count),))
+            x._data.copy_(packed([forms[id(x)]], x._layout, x._batch, blocks))
+
+    def marked(result: Any) -> Any:
+        for x in tensors:
+            if result is forms[id(x)]:
+                return x
+        if type(result) is not Tensor or not keeps_rows or result.is_nested or result.is_sparse:
+            return result
+        for x in tensors:
+            d = None if x._layout.axes else x._layout.batch_dim
+            is_alike = d == 0 or (d is not None and result.dim() == x.dim())
+            if d is not None and is_alike and result.shape[d : d + 1] == x._data.shape[d : d + 1]:
+                dims = dims_of(result)
+                dims[d] = x._layout.dims[d]
+                batch = wrapped(result, *described(dims, x._batch))
+                batch._link = x._link if is_alias(result, x._data) else None
+                return batch
+        return result
+
+    is_many = isinstance(results, tuple | list) and not hasattr(results, "_make")
+    return type(results)([*map(marked, results)]) if is_many else marked(results)
+
+
+def as_stock_or_refused(function: Function, args: Arguments, kwargs: Keywords, why: str) -> Any:
+    """For a call that combines the samples, which it can do only if they have no padding."""
+    values, name = values_in(args, [*kwargs.values()]), name_of(function)
+    if batch_in(values).alone:
+        refuse(f"it calls {name}, which must see the whole batch")
+    if not is_stock(values):
+        refuse(f"cannot follow the padding through {name}: {why}", _RULE)
+    return as_stock(function, args, kwargs, keeps_rows=False)

@@ -1,0 +1,215 @@
+"""Try a method on the batch. If it needs one number, undo the try and split it.
+
+Saving the state before every method would cost more than many models do. So that happens in a
+model's first call. In later ones only the outermost method's is saved, and a method that turns out
+to need a split starts the model again. Once calls leave the model as it was, not even that is
+searched: a fingerprint shows afterwards whether the try has changed anything unsaved.
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from isonorm._core import torch_internals
+from isonorm._core.torch_internals import function_mode_active
+
+from ..calls import Function
+from ..containers import context_values, fingerprint
+from ..context import Mode, Refusal, Run, current
+from ..errors import UNPAD, USE_EXACT, PaddingError, Split
+from .boundary import admitted, require_clear_batch, returned, settle
+from .call import Call
+from .snapshot import Snapshot
+from .split import sample_by_sample
+
+_Method = tuple[str, bool]  # its name, and whether the module is training
+_MOVE_OUT = "Move what needs one sample's size into a submodule of its own, or use .unpad()."
+
+# What is known about each module, from earlier calls.
+_SPLIT: dict[int, dict[_Method, Refusal]] = {}  # by id, since every method call asks
+_CALLED: weakref.WeakKeyDictionary[nn.Module, dict[_Method, "_History"]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+_STEADY_CALLS = 32  # after which a steady model is searched again, in case its owner has changed it
+
+
+class _History:
+    """What the outermost calls of one method have done to the model."""
+
+    def __init__(self, root: nn.Module, before: "_History | None") -> None:
+        self.fingerprint, self.calls = fingerprint(root), 1
+        self.is_steady: bool = before is not None and before.fingerprint == self.fingerprint
+
+
+class _Restart(BaseException):
+    """The try of the method that must be split cannot be undone by itself."""
+
+
+def forget(module: nn.Module) -> None:
+    _SPLIT.pop(id(module), None)
+    _CALLED.pop(module, None)
+
+
+@contextlib.contextmanager
+def running(run: Run) -> Iterator[None]:
+    previous = current.run
+    try:
+        current.run = run
+        with Mode():
+            yield
+    finally:
+        current.run = previous
+
+
+def run_outermost(call: Call, strict: bool, is_root: bool) -> Any:
+    root, method = call.module, (call.name, call.module.training)
+    known = _CALLED.get(root, {}).get(method)
+    run = Run(strict, saves=0 if known else 1)
+    if known is not None and known.is_steady and known.calls % _STEADY_CALLS:
+        state = Snapshot([*call.arguments(), *context_values()], run, steady=root)
+    else:
+        state = Snapshot([*call.values(), *context_values()], run)
+    try:
+        output = _until_it_runs(run, admitted(call), state, known)
+    finally:
+        state.close()
+    if state.is_partial and known is not None and not state.modules:
+        known.calls += 1
+    else:
+        _CALLED.setdefault(root, {})[method] = _History(root, known)
+    _remember(run, root)
+    # A checkpoint computes a part of the model again, which must see what it saw the first time.
+    return returned(output) if is_root or not torch_internals.in_backward() else output
+
+
+def _until_it_runs(run: Run, call: Call, state: Snapshot, known: _History | None) -> Any:
+    while True:
+        try:
+            with running(run):
+                output = run_inner(run, *call)
+            settle(state)
+            return output
+        except (Split, _Restart) as error:
+            torch_internals.close_checkpoints(error)
+            is_final = type(error) is Split or run.strict
+        obstacle = state.obstacle()
+        if obstacle is None:
+            state.restore()
+            if state.is_partial and known and fingerprint(call.module) != known.fingerprint:
+                obstacle = "it may have changed the model's lists, dicts, arrays or hooks"
+                known.is_steady = False
+        if is_final or obstacle is not None:
+            raise _explained(run, call.module, None if is_final else obstacle)
+        run.refusal, run.saves = None, 2
+
+
+def run_inner(
+    run: Run, module: nn.Module, name: str, function: Function, args: Any, kwargs: Any
+) -> Any:
+    if run.refusal is not None:  # which the calling method has caught
+        raise Split
+    if not function_mode_active():  # as when a backward inside the model runs a checkpoint again
+        with Mode():
+            return run_inner(run, module, name, function, args, kwargs)
+    key, state = (module, name), None
+    reason = run.splits.get(key)
+    if reason is None and id(module) in _SPLIT and not run.strict:
+        reason = _SPLIT[id(module)].get((name, module.training))
+    run.modules.append(module)
+    try:
+        if reason is None:
+            if run.saves > 1 or (run.saves and key not in run.tried):
+                run.tried.add(key)
+                state = Snapshot([module, *args, *kwargs.values(), *context_values()], run)
+            try:
+                output = function(module, *args, **kwargs)
+                if len(run.modules) == 1:
+                    require_clear_batch(output)
+                if run.refusal is None:
+                    return output
+            except Split as error:
+                torch_internals.close_checkpoints(error)
+            except TypeError:  # what C code makes of a refusal
+                if run.refusal is None:
+                    raise
+            finally:
+                if state is not None:
+                    state.close()
+            reason = _undone(run, key, state)
+        return _split(run, Call(module, name, function, args, kwargs), reason)
+    finally:
+        run.modules.pop()
+
+
+def _undone(run: Run, key: tuple[nn.Module, str], state: Snapshot | None) -> Refusal:
+    assert run.refusal is not None
+    run.splits[key], run.refusal = run.refusal, None
+    if run.strict or state is None or state.obstacle():
+        raise _Restart
+    state.restore()
+    return run.splits[key]
+
+
+def _split(run: Run, call: Call, reason: Refusal) -> Any:
+    key = call.module, call.name
+    try:
+        output = sample_by_sample(run, call)
+    except Split:
+        assert run.refusal is not None
+        run.splits.pop(key, None)
+        run.failure = run.failure or (key, reason, run.refusal)
+        why = f"{reason.reason}, in a {type(call.module).__name__} that cannot be split by itself"
+        run.refusal = Refusal(why, reason.fix)
+        raise
+    run.failure = None
+    if current.notes is not None:
+        current.notes.append((call.module, reason.reason, True))
+    return output
+
+
+def _where(root: nn.Module, module: nn.Module, method: str) -> str:
+    name = next((name for name, own in root.named_modules() if own is module), None)
+    where = f"module {name!r}" if name else "the model itself" if name == "" else "a module"
+    return f"{where} ({type(module).__name__}.{method})"
+
+
+def _explained(run: Run, root: nn.Module, obstacle: str | None) -> PaddingError:
+    if run.failure is not None and obstacle is None:
+        key, reason, why = run.failure
+        fix = _MOVE_OUT if why.fix in (UNPAD, USE_EXACT) else why.fix
+        return PaddingError(
+            f"{_where(root, *key)} must run sample by sample, because {reason.reason}. "
+            f"But it cannot, because {why.reason}. {fix}"
+        )
+    key, reason = next(reversed(run.splits.items()))
+    needs = f"{_where(root, *key)} must run sample by sample, because {reason.reason}."
+    if obstacle is None:
+        return PaddingError(f"{needs} Rewrite that code with tensors, or leave out strict=True.")
+    _remember(run, root)
+    return PaddingError(
+        f"{needs} But its first try cannot be undone, since {obstacle}. What that try has changed "
+        "stays changed. Call the model again: it now splits that method at once."
+    )
+
+
+def _remember(run: Run, root: nn.Module) -> None:
+    """Keep the call's new splits, and warn once for each kind of module."""
+    kinds: dict[tuple[type, str], list[tuple[nn.Module, str]]] = {}
+    for (module, name), reason in run.splits.items():
+        if id(module) not in _SPLIT:
+            weakref.finalize(module, _SPLIT.pop, id(module), None)
+        _SPLIT.setdefault(id(module), {})[name, module.training] = reason
+        kinds.setdefault((type(module), name), []).append((module, name))
+    for first, *others in kinds.values():
+        more = f", as do {len(others)} more of its kind" if others else ""
+        warnings.warn(
+            f"{_where(root, *first)} runs sample by sample{more}, because "
+            f"{run.splits[first].reason}. That is exact, but slower.",
+            stacklevel=4,
+        )

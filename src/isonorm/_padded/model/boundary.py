@@ -1,0 +1,124 @@
+"""What enters an exact model, what it returns, and what stays behind in it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..calls import values_in
+from ..containers import contents, put, reachable
+from ..errors import PaddingError, refuse
+from ..executors.lining_up import like
+from ..layout import BATCH
+from ..size import Count, Size
+from ..tensor import PaddedTensor, data_of, samples_of
+from .call import Call
+from .snapshot import Snapshot
+
+_ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})
+_TRACKED = frozenset({PaddedTensor, Size})
+
+
+def batches_in(args: Any, kwargs: dict[str, Any], deep: bool) -> bool:
+    """Whether an argument is or holds a batch. With `deep`, also inside an object, as a cache."""
+    others = []
+    for x in (*args, *kwargs.values()):
+        if type(x) is PaddedTensor:
+            return True
+        if isinstance(x, tuple | list | dict) and not deep:
+            if batches_in(x.values() if isinstance(x, dict) else x, {}, deep):
+                return True
+        elif type(x) not in _ATOMS and not isinstance(x, nn.Module):
+            others.append(x)
+    return deep and bool(others) and PaddedTensor in map(type, reachable(others).tensors)
+
+
+def admitted(call: Call) -> Call:
+    """The call, in which a plain mask or the lengths of a batch are a batch too."""
+    arguments = call.arguments()
+    batches = [x._batch for x in arguments if type(x) is PaddedTensor and x._layout.axes == 1]
+
+    def recognized(x: Any) -> Any:
+        for batch in batches if type(x) is Tensor and not x.requires_grad else ():
+            (size,) = batch.sizes
+            if x.shape == (batch.count,) and x.dtype in (torch.int32, torch.int64):
+                if tuple(x.tolist()) == size.each:
+                    return like(x, [(BATCH,)], batch)
+            elif x.shape == (batch.count, *batch.padded) and not x.is_meta:
+                valid, given = batch.valid(batch.whole(), torch.device("cpu")), x.cpu()
+                masks = [valid] if size.moved is None else [valid, size.moved]
+                if any(torch.equal(given, m.to(x.dtype)) for own in masks for m in (own, ~own)):
+                    return like(x, [(BATCH,), (size,)], batch)
+                if size.moved is None and torch.equal(given, valid.flip(1).to(x.dtype)):
+                    return like(x.flip(1), [(BATCH,), (size,)], batch)  # padded on the left
+        return x
+
+    return call.with_arguments(list(map(recognized, arguments))) if batches else call
+
+
+def require_clear_batch(output: Any) -> None:
+    """A plain N, as in `ones(len(x), T)`, gives each sample N rows, where alone it has one."""
+    for x in values_in([*output.values()] if isinstance(output, dict) else output):
+        if type(x) is PaddedTensor and x._layout.batch_dim is None and x._total is None:
+            count, rows = x._batch.count, x.shape[0] if x.dim() else 0
+            if {*getattr(rows, "each", [rows])} == {count} and (count > 1 or x._layout.is_stacked):
+                refuse("it returns a dimension that has the batch size, and may be the batch")
+
+
+def returned(value: Any) -> Any:
+    """An output, in which all that has no padding is plain, with a row for each sample.
+
+    A reduction to a single value stays as it is, since it may be a loss.
+    """
+    kind = type(value)
+    if kind is PaddedTensor:
+        return value if value._layout.axes or value._total else data_of(value)
+    if kind is Size or kind is Count:
+        return int(value) if kind is Count or value.joined else value.tensor()
+    if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return getattr(kind, "_make", tuple)(map(returned, value))
+    if kind.__module__ == "torch.return_types":
+        return kind(list(map(returned, value)))
+    containers: list[Any] = [value] if isinstance(value, dict | list) else []
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        containers.append(getattr(value, "__dict__", value))
+    for container in containers:
+        old = contents(container)
+        if type(old) is dict:
+            put(container, {key: returned(item) for key, item in old.items()})
+        else:
+            put(container, list(map(returned, old)))
+    return value
+
+
+def settle(state: Snapshot) -> None:
+    """Leave no value of each sample's own in a module that later batches would read.
+
+    What is computed from sizes, such as a table of positions, is a cache, and keeps that of the
+    largest sample. A counter or a buffer that would differ between the samples is an error.
+    """
+    for module in state.modules:
+        for table in vars(module), module._buffers:
+            if _TRACKED.isdisjoint(map(type, table.values())):
+                continue
+            own = {k: x for k, x in table.items() if type(x) in _TRACKED}
+            has_cache = any(type(x) is PaddedTensor and _is_cache(x) for x in own.values())
+            for name, x in own.items():
+                if type(x) is Size and (x.is_dim or has_cache or x.joined or x.is_uniform):
+                    table[name] = x.value() if x.joined else max(x.each)
+                elif type(x) is PaddedTensor and _is_cache(x):
+                    table[name] = max(samples_of(x), key=Tensor.numel).clone()
+                elif type(x) is Size or table is module._buffers:
+                    if type(x) is PaddedTensor and (x._layout.is_stock or x._layout.axes):
+                        continue
+                    state.restore()
+                    raise PaddingError(
+                        f"the model leaves a different value for each sample in "
+                        f"{type(module).__name__}.{name}. For a statistic of the batch, name the "
+                        "batch dimension, as in x.flatten().mean(0)."
+                    )
+
+
+def _is_cache(x: PaddedTensor) -> bool:
+    return x._layout.batch_dim is None and x._layout.axes > 0

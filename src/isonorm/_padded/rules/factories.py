@@ -1,0 +1,254 @@
+"""Tensors whose shape is given in sizes of the batch: `zeros`, `arange`, `expand` and `repeat`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch, batch_of
+from ..calls import Function, name_of, values_in
+from ..context import current
+from ..errors import refuse
+from ..executors.lining_up import like, same_dim
+from ..executors.loop import joined, per_sample
+from ..executors.probe import without_rule
+from ..layout import (
+    BATCH,
+    Dim,
+    coalesced,
+    constant_of,
+    has_batch,
+    is_ordinary,
+    layout_of,
+    padded_factors,
+)
+from ..plans import Aligned, Call, Composite, Description, Operand
+from ..registry import composite, named, rule
+from ..size import Count, Size, without_batch_size
+from ..tensor import PaddedTensor, batch_in, described, dims_of, own_size, wrapped
+from ..views import linked, stored
+from .common import as_number, labels_of, unpacked_args
+
+
+def dim_for(size: Any, may_be_batch: bool = True) -> Dim:
+    """The dimension that a size asks for."""
+    if type(size) is Count or (type(size) is Size and size.joined):
+        if not may_be_batch:
+            return (int(size),)
+        own = without_batch_size(size)
+        is_constant = type(own) is Size and own.traced is not None and len(set(own.each)) == 1
+        return coalesced((BATCH, own.each[0] if is_constant else own))
+    if type(size) is Size and type(size.each[0]) is not int:
+        refuse("a size is no integer")
+    return (size if type(size) is Size else int(size),)
+
+
+def dims_for(shape: Sequence[Any], has_batch_dim: bool = False) -> list[Dim]:
+    """Only the first size that has the batch size in it is the batch dimension."""
+    dims: list[Dim] = []
+    for size in shape:
+        dims.append(dim_for(size, not has_batch_dim and not any(map(has_batch, dims))))
+    return dims
+
+
+def samples_for(*values: Any) -> Batch:
+    found = values_in(values)
+    if any(type(x) in (PaddedTensor, Size) for x in found):
+        return batch_in(found)
+    count = next(n.samples for n in values[-1] if type(n) is Count)
+    return batch_of(count, (), current.run is not None and current.run.alone)
+
+
+def _is_sized(shape: Sequence[Any]) -> bool:
+    return any(type(n) is Size or type(n) is Count for n in shape)
+
+
+# `zeros(len(x), T)` has a plain N, which could also count heads or channels. So each sample gets N
+# rows, and keeps its own when they meet the batch. From this N on, that would take too much memory.
+_MANY = 128
+_FACTORIES = "zeros ones empty full rand randn new_zeros new_ones new_empty new_full"
+
+
+@composite(_FACTORIES)
+def factory(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    name = name_of(function)
+    source, args = (args[:1], args[1:]) if name.startswith("new_") else ((), args)
+    if "size" in kwargs:
+        shape, rest = kwargs.pop("size"), args
+    else:
+        shape, rest = (args[0], args[1:]) if "full" in name else (unpacked_args(args), ())
+    data = [stored(x) for x in source]
+    is_per_sample = any(type(x) in (PaddedTensor, Size) for x in (*rest, *kwargs.values()))
+    if is_per_sample or any(isinstance(n, PaddedTensor) for n in shape):
+        return without_rule(function, (*data, shape, *rest), kwargs, [])
+    if not _is_sized(shape):
+        return function(*data, shape, *rest, **kwargs)
+    dims, samples = dims_for(shape), samples_for(source, shape)
+    if not any(map(has_batch, dims)) and dims[0] == (samples.count,) and samples.count > _MANY:
+        dims[0] = (BATCH,)
+    layout, batch = described(dims, samples)
+    requires_grad = kwargs.pop("requires_grad", False)
+    x = wrapped(function(*data, layout.shape(batch.total), *rest, **kwargs), layout, batch)
+    return x.requires_grad_() if requires_grad else x
+
+
+@composite("new new_tensor")
+def new(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if any(type(y) in (PaddedTensor, Size) for y in values_in(args)):
+        return without_rule(function, (stored(x), *args), kwargs, [])
+    return function(stored(x), *args, **kwargs)
+
+
+@composite("tensor as_tensor")
+def tensor(
+    function: Function, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any
+) -> Any:
+    if type(data) is not PaddedTensor:
+        return without_rule(function, (data,), kwargs | {"dtype": dtype, "device": device}, [])
+    if function is torch.as_tensor:
+        return data.to(device, dtype)
+    return (
+        data.detach().to(device, dtype, copy=True).requires_grad_(bool(kwargs.get("requires_grad")))
+    )
+
+
+@composite("arange")
+def arange(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    args = tuple(as_number(x) if type(x) is PaddedTensor else x for x in args)
+    given: tuple[Any, ...] = (0, *args, 1) if len(args) == 1 else (*args, 1, 1, 1)
+    start, end, step = given[:3]
+    bounds = [n.each[0] if type(n) is Size and not n.joined else n for n in (start, end)]
+    if {*map(type, bounds), type(step)} != {int} or step < 1 or {"step", "end"} & {*kwargs}:
+        return without_rule(function, args, kwargs, [])
+    length = end - start
+    size = length if step == 1 else (length + step - 1) // step
+    if type(size) is not Size or min(length.each) < 0:
+        return without_rule(function, args, kwargs, [])
+    layout, batch = described([(size,)], samples_for(args))
+    example = function(0, **kwargs)
+
+    def build() -> Tensor:
+        position, sample = batch.positions()
+        return position * step + (start.tensor()[sample] if type(start) is Size else start)
+
+    key = "arange", getattr(start, "each", start), step
+    return wrapped(
+        batch.index(key, example.device, build).to(example.dtype, copy=True), layout, batch
+    )
+
+
+@rule("expand broadcast_to", sizes=True)
+def expand(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+    """Where only ordinary dimensions grow, as for grouped keys, it is a view of the data."""
+    shape = kwargs.get("size", unpacked_args(args))
+    if input.layout is None or len(shape) < input.rank:
+        return Composite(_expanded)
+    own: list[Dim] = [*[(1,)] * (len(shape) - input.rank), *input.dims]
+    sizes = []
+    for dim, size in zip(own, shape, strict=True):
+        if is_ordinary(dim) and type(size) is int:
+            sizes.append(size)
+        elif is_ordinary(dim):
+            return Composite(_expanded)
+        elif size == -1 or dim == (size,) or (dim == (BATCH,) and size == call.count):
+            sizes.append(-1)
+        else:
+            return Composite(_expanded)
+    if input.layout.is_stacked:
+        return Composite(_expanded)
+    labelled = [(input, labels_of(input))]
+    return Aligned(
+        labelled, labels_of(len(shape)), call=lambda _, x, *args, **kwargs: x.expand(sizes)
+    )
+
+
+def _expanded(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    shape = kwargs.get("size", unpacked_args(args))
+    own = dims_of(x)
+    own = [(1,)] * (len(shape) - len(own)) + own
+    wanted = dims_for(shape, any(map(has_batch, own)))
+    for d, (dim, size) in enumerate(zip(own, shape, strict=False)):
+        if type(size) is int and size == -1:
+            wanted[d] = dim
+        elif not is_ordinary(dim):
+            if not _has_size(dim, size, x):
+                return without_rule(Tensor.expand, (x, shape), {}, [])
+            wanted[d] = dim
+    if type(x) is not PaddedTensor and all(map(is_ordinary, wanted)):
+        return x.expand([int(n) for n in shape])
+    return _expanded_to(x, wanted, samples_for(x, shape))
+
+
+def _has_size(dim: Dim, size: Any, x: Any) -> bool:
+    if has_batch(dim) and type(size) is int:
+        return not padded_factors([dim]) and size == x._batch.count * constant_of(dim)
+    is_joined = type(size) is Count or (type(size) is Size and size.joined)
+    own, wanted = own_size(dim), without_batch_size(size)
+    if type(own) is not Size and type(wanted) is Size:
+        own = (own,) * len(wanted.each)
+    return is_joined == has_batch(dim) and same_dim((own,), (wanted,))
+
+
+def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
+    own = [(1,)] * (len(dims) - x.dim()) + dims_of(x)
+    narrow = [mine if is_ordinary(dim) else dim for mine, dim in zip(own, dims, strict=False)]
+    rows = like(x, narrow, samples) if len(own) == len(dims) else None
+    if rows is None:
+        shape = [samples.length * own_size(d) if has_batch(d) else own_size(d) for d in dims]
+        d = next((d for d, dim in enumerate(dims) if has_batch(dim)), None)
+        return per_sample(Tensor.expand, (x, shape), {}, d)
+    linked(rows, x, lambda y: like(y, narrow, samples))  # type: ignore[arg-type,return-value]
+    layout, batch = described(dims, samples)
+    result = wrapped(rows._data.expand(layout.shape(batch.total)), layout, batch)
+    result._link = rows._link
+    return result
+
+
+@composite("expand_as")
+def expand_as(function: Function, x: Tensor, other: Tensor) -> Tensor:
+    if type(other) is not PaddedTensor:
+        return x.expand(other.shape)
+    if any(map(has_batch, dims_of(x))) and other._layout.batch_dim is None:
+        return x.expand(other.shape)
+    return _expanded_to(x, dims_of(other), other._batch)
+
+
+@composite("repeat")
+def repeat(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    repeats = kwargs.get("repeats", unpacked_args(args))
+    own = [(1,)] * (len(repeats) - x.dim()) + dims_of(x)
+    if len(own) > len(repeats) or any(_is_sized([n]) and d != (1,) for n, d in zip(repeats, own)):  # noqa: B905
+        plain = [int(n) if type(n) is Count else n for n in repeats]
+        if type(x) is not PaddedTensor and not _is_sized(plain):
+            return function(x, plain)
+        return without_rule(function, (x, plain), {}, [])
+    counts = [1 if _is_sized([n]) else n for n in repeats]
+    shape = [
+        n if _is_sized([n]) else 1 if d == (1,) else -1 for n, d in zip(repeats, own, strict=True)
+    ]
+    y: Any = _expanded(function, x, shape)
+    if type(y) is not PaddedTensor:
+        return function(y, counts)
+    dims = [coalesced((n, *dim)) for n, dim in zip(counts, y._layout.dims, strict=True)]
+    data = y._data.repeat([1] * y._layout.is_stacked + counts)
+    return wrapped(data, layout_of(tuple(dims)), y._batch)
+
+
+def stacked(function: Function, tensors: Any, dim: Any = 0, **kwargs: Any) -> Tensor:
+    """A loop over the batch gets its samples without padding, and may stack its results."""
+    is_stack, first = function is torch.stack, tensors[0] if tensors else None
+    if first is None or dim != 0 or kwargs or any(x.dim() != first.dim() for x in tensors):
+        return function(tensors, dim, **kwargs)
+    parts = [x.unsqueeze(0) for x in tensors] if is_stack else tensors
+    if len({x.shape for x in parts}) == 1 or any(x.shape[:1] != (1,) for x in parts):
+        return function(tensors, dim)
+    return joined(parts, 0, (), batch_of(len(parts)))
+
+
+# What makes a batch of plain tensors, if one of its sizes is the batch size.
+MAKERS: dict[Function, Function] = {
+    **dict.fromkeys(named(_FACTORIES), factory),
+    **dict.fromkeys(named("expand broadcast_to"), _expanded),
+    **dict.fromkeys(named("repeat"), repeat),
+}

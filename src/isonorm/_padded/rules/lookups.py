@@ -1,0 +1,165 @@
+"""Indexing with tensors of integers and with masks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch
+from ..executors.lining_up import like
+from ..executors.loop import per_sample
+from ..executors.moves import chosen
+from ..executors.probe import without_rule
+from ..executors.stock import as_stock, as_stock_or_refused, is_stock
+from ..layout import BATCH, has_batch, is_ordinary, padded_factors
+from ..plans import Aligned, Call, Description, Operand
+from ..registry import rule
+from ..tensor import PaddedTensor, batch_in, dims_of
+from ..views import stored
+from .common import labels_of
+from .slicing import is_tracked
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+
+
+def by_tensors(x: Any, items: list[Any]) -> Tensor:
+    """`x` with an index of tensors and full slices."""
+    places = [d for d, item in enumerate(items) if isinstance(item, Tensor)]
+    indices, index = [items[d] for d in places], (x, tuple(items))
+    if not is_tracked([x, *indices]):
+        return x[tuple(items)]
+    if any(map(is_mask, indices)):
+        return _by_mask(x, items, indices)
+    dims, samples = dims_of(x), batch_in([x, *indices])
+    if type(x) is not PaddedTensor:
+        return _look_up(x, [_as_batch(item, samples) for item in items])
+    if not is_tracked(indices) and all(is_ordinary(dims[d]) for d in places):
+        return _look_up(x, items)
+
+    at = x._layout.batch_dim
+    numbers = _as_batch(items[at or 0], samples)
+    if at is None and dims[0] == (samples.count,) and numbers is not items[0] and places[1:]:
+        return by_tensors(like(x, [(BATCH,), *dims[1:]], samples), items)  # as `zeros(len(x), T)`
+    if at is None or (at in places and dims[at] != (BATCH,)):
+        return without_rule(Tensor.__getitem__, index, {}, [])
+    if at not in places:
+        if not any(has_batch(dim) for item in indices for dim in dims_of(item)):
+            return without_rule(Tensor.__getitem__, index, {}, [])
+    elif type(numbers) is PaddedTensor and (numbers is not items[at] or _numbers_samples(numbers)):
+        return _of_own_sample(x, [*items[:at], numbers, *items[at + 1 :]], at, places)
+    elif places == [at] and indices[0].dim() == 1 and x._layout.axes and is_stock(indices):
+        return chosen(x, [range(samples.count)[n] for n in indices[0].tolist()])
+    return as_stock_or_refused(Tensor.__getitem__, index, {}, "it pairs samples")
+
+
+def _as_batch(index: Any, samples: Batch) -> Any:
+    """`arange(N)`, along any dimension, as a batch. Anything else stays as it is."""
+    count = samples.whole().samples
+    is_plain = isinstance(index, Tensor) and type(index) is not PaddedTensor
+    if not is_plain or index.numel() != count or count not in index.shape:
+        return index
+    if not samples.is_traced and index.flatten().tolist() != list(range(count)):
+        return index
+    d = list(index.shape).index(count)
+    return like(index, [(BATCH,) if i == d else (1,) for i in range(index.dim())], samples)
+
+
+def _numbers_samples(index: PaddedTensor) -> bool:
+    if index._layout.batch_dim is None:
+        return False
+    numbers = torch.arange(index._batch.count, device=index.device)
+    shape = [-1 if d == index._layout.batch_dim else 1 for d in range(index.dim())]
+    return bool(stored(index == numbers.view(shape)).all())
+
+
+def _of_own_sample(x: PaddedTensor, items: list[Any], at: int, places: list[int]) -> Tensor:
+    """`x[arange(N), positions]`, where each sample looks up its own."""
+    layout, batch, numbers = x._layout, x._batch, items[at]
+    padded = [d for d, dim in enumerate(layout.dims) if padded_factors([dim])]
+    if not padded:
+        return _look_up(x._data, items)
+    if layout.axes == 1 and padded[0] in places and not layout.is_merged:
+        (d,) = padded
+        lengths, starts = (
+            _look_up(table.to(x.device), [numbers]) for table in (x.lengths, batch.starts())
+        )
+        position = items[d] + lengths * (items[d] < 0)
+        if batch.is_traced or bool(stored((position >= 0) & (position < lengths)).all()):
+            items[d], items[at] = position + starts, numbers * 0
+            return _look_up(x._data, items)
+    indices = torch.broadcast_tensors(*[items[d] for d in places])
+    for d, index in zip(places, indices, strict=True):
+        items[d] = index * 0 if d == at else index
+    batch_dim = _first_place(places) + indices[0]._layout.batch_dim
+    return per_sample(Tensor.__getitem__, (x, tuple(items)), {}, batch_dim)
+
+
+def _first_place(places: list[int]) -> int:
+    """Where torch puts the dimensions of the indices."""
+    return places[0] if places[-1] - places[0] == len(places) - 1 else 0
+
+
+def _look_up(x: Tensor, items: Sequence[Any]) -> Tensor:
+    """An index of integer tensors, along dimensions that hold no padding."""
+    if not is_tracked([x, *items]):
+        return x[tuple(items)]
+    return PaddedTensor.__torch_function__(_look_up_data, (), (x, tuple(items)))
+
+
+def _look_up_data(x: Tensor, items: tuple[Any, ...]) -> Tensor:
+    return x[items]
+
+
+@rule(_look_up_data)
+def look_up(call: Call, /, x: Operand, items: tuple[Any, ...]) -> Description:
+    places = [d for d, item in enumerate(items) if isinstance(item, Operand)]
+    frame = [("index", d) for d in labels_of(max(items[d].rank for d in places))]
+    labels = [None if d in places else d for d in range(x.rank)]
+    result: list[Any] = [d for d in labels if d is not None]
+    at = _first_place(places)
+    result[at:at] = frame
+    if x.layout is not None:
+        return Aligned([(x, labels)], result)
+    indices = [(items[d], frame[len(frame) - items[d].rank :]) for d in places]
+    # Indices without rows would get a leading dimension for the samples, in the wrong place.
+    has_rows = any(index.layout and not index.layout.is_stacked for index, _ in indices)
+    return Aligned(indices, result, leading=frame if at == 0 or has_rows else None)
+
+
+def _by_mask(x: Any, items: list[Any], indices: list[Any]) -> Tensor:
+    """The selected positions of a batch are joined, and keep track of their samples."""
+    mask, d = indices[0], next(d for d, item in enumerate(items) if isinstance(item, Tensor))
+    own, covered = dims_of(x), dims_of(mask)
+    if len(indices) > 1 or len(own) < d + mask.dim():
+        return without_rule(Tensor.__getitem__, (x, tuple(items)), {}, [])
+    if type(mask) is not PaddedTensor and all(map(is_ordinary, own[d : d + mask.dim()])):
+        return _look_up(x, (*items[:d], *mask.nonzero().unbind(1), *items[d + 1 :]))
+    samples = batch_in([x, mask])
+    for i, dim in enumerate(covered):
+        own[d + i] = covered[i] = dim if is_ordinary(own[d + i]) else own[d + i]
+    if not padded_factors(own) and is_stock([x, mask]):
+        return as_stock(Tensor.__getitem__, (x, tuple(items)), {}, keeps_rows=False)
+    if covered == [(BATCH,)]:
+        return chosen(x, stored(mask).nonzero()[:, 0].tolist())
+    cut = [
+        y if type(y) is PaddedTensor and _is_cut(y, dims) else like(y, dims, samples)
+        for y, dims in ((x, own), (mask, covered))
+    ]
+    at = next((i for i, dim in enumerate(own) if has_batch(dim)), None)
+    is_inside = at is not None and d <= at < d + mask.dim()
+    if any(y is None for y in cut) or (is_inside and own[d][0] is not BATCH and samples.count > 1):
+        return as_stock_or_refused(Tensor.__getitem__, (x, tuple(items)), {}, _ORDER)
+    at = d if is_inside else at if at is None or at < d else at - mask.dim() + 1
+    return per_sample(Tensor.__getitem__, (cut[0], (*items[:d], cut[1])), {}, at, is_padded=d)
+
+
+def _is_cut(x: PaddedTensor, dims: list[Any]) -> bool:
+    return list(map(is_ordinary, dims_of(x))) == list(map(is_ordinary, dims)) or (
+        x._batch.is_uniform and x._layout.batch_dim is not None
+    )
+
+
+_ORDER = "its mask must have the shape of the batch, with the batch dimension first"

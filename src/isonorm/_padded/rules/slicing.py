@@ -1,0 +1,145 @@
+"""A number or a slice along one dimension, which may be padded or be given in sizes."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import refuse
+from ..executors.loop import per_sample
+from ..executors.moves import taken
+from ..executors.stock import as_stock, as_stock_or_refused, is_stock
+from ..layout import BATCH, has_batch, is_ordinary
+from ..plans import Composite
+from ..size import Size, computed, least, most
+from ..tensor import PaddedTensor, dims_of
+from ..views import linked
+from .common import PICKS_SAMPLES
+
+ALL = slice(None)
+_MERGED = "it picks positions from a dimension in which the samples are merged"
+
+
+def parts_of(items: Sequence[Any]) -> list[Any]:
+    return [n for x in items for n in ((x.start, x.stop, x.step) if type(x) is slice else (x,))]
+
+
+def is_tracked(values: Sequence[Any]) -> bool:
+    return any(type(x) is PaddedTensor or type(x) is Size for x in values)
+
+
+def _bound(n: Any, length: Any) -> Any:
+    """Where a slice's bound lies in a dimension of this length."""
+    if type(n) is int and n >= 0:
+        return least(n, length)
+    return least(most(from_the_start(n, length), 0), length)
+
+
+def from_the_start(n: Any, length: Any) -> Any:
+    if isinstance(n, Tensor):
+        return n + length * (n < 0)
+    return n + length if n < 0 else n
+
+
+def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
+    """`x` with a number or a slice along dimension `d`."""
+    dim, index = dims_of(x)[d], (*[ALL] * d, item)
+    if not is_tracked(parts_of([item])):
+        if is_ordinary(dim):
+            return x[index]
+        if has_batch(dim):
+            return _some_samples(x, d, item)
+    is_slice = type(item) is slice
+    step = item.step if is_slice and item.step is not None else 1
+    at = x._layout.batch_dim if type(x) is PaddedTensor else None
+    if has_batch(dim):
+        if dim == (BATCH,) and samples.count > 1:
+            refuse("it indexes the batch dimension with a size of each sample's")
+        return per_sample(Tensor.__getitem__, (x, index), {}, at if is_slice else None)
+    at = at if at is None or is_slice or at < d else at - 1
+    if len(dim) > 1 or type(step) is not int or step < 1 or float in map(_kind, parts_of([item])):
+        return per_sample(Tensor.__getitem__, (x, index), {}, at)
+    (length,) = dim
+    if (
+        is_slice
+        and samples.is_traced
+        and type(length) is int
+        and step == 1
+        and _is_inside(item, length)
+    ):
+        start, size = 0 if item.start is None else item.start, item.stop
+        size = size if type(start) is int and start == 0 else size - start
+    elif is_slice:
+        start = 0 if item.start is None else computed(_bound, item.start, length)
+        stop = length if item.stop is None else computed(_bound, item.stop, length)
+        size = computed(lambda a, b: (most(b - a, 0) + step - 1) // step, start, stop)
+        size = _simplest(size, length, item.stop)
+    else:
+        start, size = computed(from_the_start, item, length), 1
+        fits = computed(lambda n, length: (n >= 0) & (n < length), start, length)
+        if not (bool(fits) if samples.is_traced else all(fits.each)):
+            return per_sample(Tensor.__getitem__, (x, index), {}, at)  # for torch's own error
+
+    is_simple = type(x) is PaddedTensor and x._layout.axes == 1 and not x._layout.is_merged
+    gap = _has_gap(size, length, step) if is_simple else None
+
+    has_gap = is_simple and gap is not False and not samples.is_traced
+
+    def source(at: Tensor, own: Callable[[Any], Any]) -> Tensor:
+        return own(start) + at * step
+
+    def view(y: Tensor) -> PaddedTensor:
+        return taken(y, d, size, source, [start, step], samples, has_gap=has_gap)
+
+    result = view(x)
+    # A sample that keeps one position has no gap to close, so `reshape` would not copy it.
+    has_strides = 1 not in size.each if type(size) is Size else result._data.is_contiguous()
+    has_strides &= gap is not None
+    linked(result, x, view, has_strides)
+    return result if is_slice else result.squeeze(d)
+
+
+def _has_gap(size: Any, length: Any, step: int) -> bool | None:
+    """Whether a slice leaves out some positions. None if its strides depend on the sample."""
+    if type(length) is not Size or length.traced is not None or step > 1:
+        return None
+    sizes = size.each if type(size) is Size else (size,) * len(length.each)
+    gaps = set(map(operator.lt, sizes, length.each))
+    return gaps.pop() if len(gaps) == 1 else None
+
+
+def _is_inside(item: slice, length: int) -> bool:
+    """A graph asserts what holds for the example, and `table[:T]` then has just the size T."""
+    return (
+        item.stop is not None
+        and 0 <= (0 if item.start is None else item.start) <= item.stop <= length
+    )
+
+
+def _kind(n: Any) -> type:
+    return type(n.each[0] if type(n) is Size else n)
+
+
+def _simplest(size: Size, *others: Any) -> Any:
+    """A size that is known already, or 1 if the slice is one position of every sample."""
+    if type(size) is not Size:
+        return size
+    if (
+        size.each.count(1) == len(size.each)
+        and size.padded == 1
+        and not any(getattr(x, "each", None) == size.each for x in others)
+    ):
+        return 1
+    return next(
+        (x for x in others if type(x) is Size and x.each == size.each and x.traced is None), size
+    )
+
+
+def _some_samples(x: PaddedTensor, d: int, item: Any) -> Tensor:
+    if not x._layout.axes or x._layout.dims[d] != (BATCH,):
+        if is_stock([x]):
+            return as_stock(Tensor.__getitem__, (x, (*[ALL] * d, item)), {}, keeps_rows=False)
+        return as_stock_or_refused(Tensor.__getitem__, (x, (*[ALL] * d, item)), {}, _MERGED)
+    assert isinstance(PICKS_SAMPLES, Composite)
+    return PICKS_SAMPLES.call(Tensor.__getitem__, x, (*[ALL] * d, item))

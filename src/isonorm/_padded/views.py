@@ -1,0 +1,138 @@
+"""Views that packed data can only copy, such as `x[:, 1:]`, and writes in place.
+
+Such a copy keeps a link to its source. A write to the copy is made in the source too, and a write
+to the source reaches the copy before that is next read. True views of the copy share its link.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core import torch_internals
+from isonorm._core.torch_internals import is_alias
+
+from .context import current
+from .errors import refuse
+from .tensor import PaddedTensor, data_of, wrapped
+
+View = Callable[[Any], PaddedTensor]  # takes the view again, of a tensor like the source
+_CLONE = "Write to a .clone() of it, or compute the result out of place."
+
+
+def stored(x: Tensor) -> Tensor:
+    """The plain tensor that holds the values."""
+    return data_of(x) if type(x) is PaddedTensor else x
+
+
+def version_of(data: Tensor) -> int:
+    if data.is_inference():  # for which torch counts no writes
+        return getattr(data.untyped_storage(), "isonorm_version", 0)
+    return torch_internals.version(data)
+
+
+class _Link:
+    def __init__(self, source: Tensor, copy: Tensor, view: View | None, has_strides: bool) -> None:
+        self.source, self.has_strides, self.is_writable = source, has_strides, view is not None
+        self._copy, self._view = copy, view
+        self._version, self._has_grad = version_of(stored(source)), torch.is_grad_enabled()
+
+    def refresh(self) -> None:
+        version = version_of(stored(self.source))
+        if version != self._version:
+            if self._view is None:
+                refuse(
+                    "a tensor is read that may or may not share memory with one that was written",
+                    _CLONE,
+                )
+            with torch.set_grad_enabled(self._has_grad):
+                self._copy.copy_(self._view(self.source)._data)
+            self._version = version
+            _count_write(self._copy)
+
+    def accept(self, written: Tensor) -> None:
+        """The copy already holds what has just been written to this tensor."""
+        if written is self.source:
+            self._version = version_of(stored(written))
+
+    def write_back(self) -> None:
+        assert self._view is not None
+        places = self._view(numbered_like(self.source))
+        if places._layout.batch_dim is None and type(self.source) is not PaddedTensor:
+            refuse("each sample writes to its own part of a plain tensor that all share", _CLONE)
+        put(self.source, places._data, self._copy)
+        self._version = version_of(stored(self.source))
+
+
+def linked(
+    result: PaddedTensor, source: Tensor, view: View, has_strides: bool = False
+) -> PaddedTensor:
+    """Make `result` behave as a view of `source`.
+
+    `has_strides` says that its data is contiguous just where each sample's own view would be.
+    """
+    if is_alias(result._data, stored(source)):
+        result._link = source._link if type(source) is PaddedTensor else None
+    else:
+        result._link = _Link(source, result._data, view, has_strides and has_true_strides(source))
+    return result
+
+
+def undecided(result: PaddedTensor, source: Tensor) -> PaddedTensor:
+    """`result` may or may not be a view of `source`. It is right until either is written."""
+    result = wrapped(result._data, result._layout, result._batch)
+    result._link = _Link(source, result._data, None, False)
+    return result
+
+
+def has_true_strides(x: Tensor) -> bool:
+    """Whether `contiguous` and `reshape` copy its data just if they would copy a sample alone."""
+    return type(x) is not PaddedTensor or x._link is None or x._link.has_strides
+
+
+def numbered_like(x: Tensor) -> Any:
+    """A tensor like `x` that holds the flat index of each of its stored values."""
+    data = stored(x)
+    numbers = torch.arange(data.numel(), device=data.device).view(data.shape)
+    return wrapped(numbers, x._layout, x._batch) if type(x) is PaddedTensor else numbers
+
+
+def put(x: Tensor, places: Tensor, values: Tensor, may_repeat: bool = False) -> None:
+    """Write `values` to those `places` of `numbered_like(x)`."""
+    data = stored(x)
+    is_expanded = any(
+        step == 0 and size > 1 for size, step in zip(data.shape, data.stride(), strict=True)
+    )
+    is_checked = not may_repeat and current.assumptions is None
+    if is_expanded or (is_checked and len(places.unique()) < places.numel()):
+        refuse("several positions or samples write to the same element of a tensor", _CLONE)
+    before_write(x)
+    data.index_put_(torch.unravel_index(places, data.shape), values.to(data.dtype, copy=True))
+    after_write(x)
+
+
+def before_write(x: Tensor) -> None:
+    """Let every saved state copy what it may have to restore."""
+    link = x._link if type(x) is PaddedTensor else None
+    while link is not None:
+        if not link.is_writable:
+            refuse("a tensor is written that may or may not share memory with another", _CLONE)
+        link = getattr(link.source, "_link", None)
+    if current.run is not None:
+        for save in current.run.before_write:
+            save(stored(x), type(x) is not PaddedTensor)
+
+
+def after_write(x: Tensor) -> None:
+    if type(x) is not PaddedTensor:
+        _count_write(x)
+        return
+    _count_write(x._data)
+    if x._link is not None:
+        x._link.write_back()
+
+
+def _count_write(data: Tensor) -> None:
+    if data.is_inference() and data.layout is torch.strided and type(data) is Tensor:
+        data.untyped_storage().isonorm_version = version_of(data) + 1  # type: ignore[attr-defined]

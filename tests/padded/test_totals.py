@@ -1,0 +1,121 @@
+"""Where a sample's own value and the batch's could be taken for each other."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import isonorm
+
+from .models import Call
+from .oracle import assert_matches_unpadded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs sample by sample")
+
+
+def draw(lengths=(5, 3, 2)):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(n, 4, generator=generator, dtype=torch.float64) for n in lengths]
+
+
+def written_by_sample(x):
+    x, z = x.clone(), torch.zeros_like(x)
+    for i in range(len(x)):
+        z[i, -1] = 7 * x[i, 0]
+        x[i, 1:].mul_(2)
+        x[i] -= x[i].mean(0)
+    return x + z
+
+
+def forces(x):
+    x = x if x.requires_grad else x.requires_grad_()
+    return torch.autograd.grad(x.square().mean(), x, create_graph=True)[0]
+
+
+OWN = {
+    "numel and epsilon": lambda x: x - x.sum() / (x.numel() + 1e-6),
+    "numel less one": lambda x: x / (x.square().sum() / (x.numel() - 1)),
+    "root of numel": lambda x: x * math.sqrt(x.numel()) / x.norm(),
+    "flat mean and gain": lambda x: x - x.flatten().mean() * torch.arange(4),
+    "len for the batch size": lambda x: x / torch.ones(len(x), x.shape[1]).sum(),
+    "len in the result": lambda x: torch.ones(len(x), x.shape[1], dtype=x.dtype).sum(1),
+    "loop and size": lambda x: torch.stack([x[i].sum(0) / x.shape[1] for i in range(len(x))]),
+    "writes by sample": written_by_sample,
+    "gradient by the input": forces,
+}
+
+
+@pytest.mark.parametrize("lengths", [(5, 3, 2), (3, 3, 3), (4,)])
+@pytest.mark.parametrize("name", OWN)
+def test_each_sample_gets_its_own(name, lengths):
+    samples = draw(lengths)
+    output = isonorm.exact(Call(OWN[name]))(isonorm.pad(samples, 0))
+    parts = output.unpad() if isinstance(output, isonorm.PaddedTensor) else output
+    for part, x in zip(parts, samples, strict=True):
+        torch.testing.assert_close(part, OWN[name](x[None].clone())[0])
+
+
+def test_writes_by_sample_have_gradients():
+    model = isonorm.exact(Call(written_by_sample), strict=True)
+    assert_matches_unpadded(model, draw(), [0], [], rtol=1e-9)
+
+
+def test_a_position_must_fit_only_the_sample_that_is_picked():
+    samples = draw()
+    x = isonorm.pad(samples, 0)
+    for i, sample in enumerate(samples):
+        assert torch.equal(x[i, len(sample) - 1], sample[-1])
+
+
+def test_a_write_to_a_sample_of_a_view_reaches_its_source():
+    x = isonorm.pad(draw(), 0)
+    x[:, 1:][1] = 7
+    assert (x.unpad()[1][1:] == 7).all()
+
+
+def test_a_mask_from_the_longest_length():
+    class Masked(nn.Module):
+        def forward(self, x, lengths):
+            return (x * (torch.arange(lengths.max())[None] < lengths[:, None])[..., None]).sum(1)
+
+    samples = draw()
+    x = isonorm.pad(samples, 0)
+    expected = torch.stack([sample.sum(0) for sample in samples])
+    torch.testing.assert_close(isonorm.exact(Masked(), strict=True)(x, x.lengths), expected)
+
+
+def test_a_masked_loss_after_the_model():
+    samples = draw()
+    x, rows = isonorm.pad(samples, 0), torch.cat(samples)
+    mask = torch.arange(x.shape[1])[None] < x.lengths[:, None]
+    assert ((x[..., 0] * mask).sum() / mask.sum()).item() == pytest.approx(rows[:, 0].mean())
+    assert (x.sum() / (x.numel() + 1)).item() == pytest.approx(rows.sum() / 41)
+    assert x[x >= rows.max()].max().item() == rows.max()
+    with pytest.raises(isonorm.PaddingError, match="one number for all samples"):
+        x - x.sum() / (x.numel() + 1)
+
+
+def test_a_loss_that_an_exact_model_returns():
+    samples, weight = draw(), torch.ones((), dtype=torch.float64, requires_grad=True)
+    loss = isonorm.exact(Call(lambda x: (x * weight).square().mean()))(isonorm.pad(samples, 0))
+    expected = torch.cat(samples).square().mean()
+    for kept in loss, loss.mean(), copy.deepcopy(loss), pickle.loads(pickle.dumps(loss.detach())):
+        assert kept.item() == pytest.approx(expected)
+    loss.backward()
+    torch.testing.assert_close(weight.grad, 2 * expected)
+
+
+@pytest.mark.parametrize("start", [int, lambda: torch.zeros(())])
+def test_a_split_method_cannot_count_its_samples(start):
+    class Counting(nn.Module):
+        def forward(self, x):
+            self.seen += x.shape[0]
+            return sum(x[:, t] for t in range(x.shape[1]))
+
+    model = Counting()
+    model.seen = start()
+    with pytest.raises(isonorm.PaddingError, match="counts the samples"):
+        isonorm.exact(model)(isonorm.pad(draw(), 0))
