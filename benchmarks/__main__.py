@@ -21,6 +21,7 @@ SUITES = (
     "backend",
     "startup",
     "padded",
+    "host",
     "ranks",
     "heads",
     "fallback",
