@@ -96,6 +96,7 @@ class PaddedTensor(Tensor):
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
 
     @property
+    @torch_internals.never_compiled
     def shape(self) -> torch.Size:  # type: ignore[override]
         layout, batch = self._layout, self._batch
         shape = batch.shapes.get(layout)
@@ -103,6 +104,7 @@ class PaddedTensor(Tensor):
             shape = batch.shapes[layout] = shape_of([_size_of(dim, batch) for dim in layout.dims])
         return shape
 
+    @torch_internals.never_compiled
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -113,6 +115,7 @@ class PaddedTensor(Tensor):
     dtype, device = _of_the_alias("dtype"), _of_the_alias("device")
 
     @property
+    @torch_internals.never_compiled
     def lengths(self) -> Tensor:
         """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
         sizes = [own_size(dim) for dim in dims_of(self) if padded_factors([dim])]
@@ -121,6 +124,7 @@ class PaddedTensor(Tensor):
         return torch.stack([size.tensor() for size in sizes], 1).squeeze(1)
 
     @property
+    @torch_internals.never_compiled
     def mask(self) -> Tensor:
         """True at valid positions. It has the rank of `filled()`, and broadcasts against it."""
         x = with_batch_dim(self)
@@ -142,6 +146,7 @@ class PaddedTensor(Tensor):
             return samples_of(self)
         return [sample.squeeze(d) for sample in samples_of(self)]
 
+    @torch_internals.never_compiled
     def packed(self) -> tuple[Tensor, Tensor]:
         """`(values, offsets)`: the valid positions of all samples, and where each sample starts.
 
