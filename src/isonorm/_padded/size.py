@@ -316,16 +316,16 @@ def _total_method(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: total_of(method(*operands))
 
 
+_TOTAL_FORMS = ["__neg__", "__abs__"]
 for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
     _operation = getattr(operator, f"__{_name}__")
     for _form, _reflected in (f"__{_name}__", False), (f"__r{_name}__", True):
         setattr(Size, _form, _method(_operation, _reflected))
-        for _total, _base in (FloatTotal, float), (IntTotal, int):
-            if hasattr(_base, _form):
-                setattr(_total, _form, _total_method(getattr(_base, _form)))
+        _TOTAL_FORMS.append(_form)
 for _total, _base in (FloatTotal, float), (IntTotal, int):
-    for _form in "__neg__", "__abs__":
-        setattr(_total, _form, _total_method(getattr(_base, _form)))
+    for _form in _TOTAL_FORMS:
+        if hasattr(_base, _form):
+            setattr(_total, _form, _total_method(getattr(_base, _form)))
 for _operation in (
     *(*_ORDERINGS, operator.eq, operator.ne, operator.neg, operator.pos),
     *(abs, math.ceil, math.floor, math.trunc),

@@ -52,6 +52,12 @@ def _windows(k: int, *settings: Any) -> list[Any]:
     return [None if window[:3] == (1, 1, 0) else window.count for window in windows]
 
 
+def _is_convolvable(x: Operand, weight: Operand, k: int) -> bool:
+    """Whether the ranks fit, all samples share the weight, and the channels are not padded."""
+    has_ranks = weight.rank == k + 2 and x.rank - k in (1, 2)
+    return has_ranks and weight.layout is None and bool(x.size(-k - 1))
+
+
 def _costs(x: Operand, weight: Operand, k: int, strides: Any) -> dict[str, Any]:
     fixed = math.prod([x.size(d) or 1 for d in labels_of(k)])
     work = weight.width * fixed // math.prod(repeated(strides, k))
@@ -71,12 +77,7 @@ def convolution(
     groups: int = 1,
 ) -> Description:
     k = _spatial_rank(call)
-    if (
-        weight.rank != k + 2
-        or input.rank - k not in (1, 2)
-        or weight.layout
-        or not input.size(-k - 1)
-    ):
+    if not _is_convolvable(input, weight, k):
         return None
     sizes = [weight.size(d) for d in labels_of(k)]
     if padding == "same":
@@ -103,12 +104,7 @@ def transposed_convolution(
     dilation: Any = 1,
 ) -> Description:
     k = _spatial_rank(call)
-    if (
-        weight.rank != k + 2
-        or input.rank - k not in (1, 2)
-        or weight.layout
-        or not input.size(-k - 1)
-    ):
+    if not _is_convolvable(input, weight, k):
         return None
     sizes = [weight.size(d) for d in labels_of(k)]
     settings = zip(
