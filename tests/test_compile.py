@@ -46,10 +46,13 @@ def batch(samples, frames, dtype=torch.long):
     return torch.randn(samples, 4, frames).masked_fill(~mask[:, None], torch.nan), mask.to(dtype)
 
 
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_inductor_runs_the_kernels_and_never_recompiles(training, kernels):
+def test_a_compiled_model_runs_the_kernels_and_never_recompiles(training, compiler, kernels):
     eager, model = Everything().train(training), Everything().train(training)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
     for index, shape in enumerate([(3, 9), (3, 9), (5, 33), (6, 18)]):
         x, mask = batch(*shape)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):

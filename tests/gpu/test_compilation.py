@@ -13,13 +13,17 @@ import torch
 import isonorm
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif("config.getoption('--cuda')", reason="the GPU compiles for itself")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("config.getoption('--cuda')", reason="the GPU compiles for itself"),
+]
 
 
 @functools.cache
-def compiled_for(target, thorough):
+def compiled_for(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", target] + ["--thorough"] * thorough
+    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", target]
+    command += ["--thorough"] * (target == "90")
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -27,10 +31,7 @@ def compiled_for(target, thorough):
 
 @pytest.fixture(params=["80", "90", "100", "gfx942"])
 def variants(request):
-    thorough, is_usual = request.config.getoption("--thorough"), request.param == "90"
-    if not (thorough or is_usual):
-        pytest.skip("runs only with --thorough")
-    return compiled_for(request.param, thorough and is_usual)
+    return compiled_for(request.param)
 
 
 def test_no_kernel_is_left_out(variants):
@@ -63,8 +64,8 @@ def test_no_atomics_and_no_float64_near_the_data(variants):
 
 
 @pytest.mark.parametrize("width", [768, 4096])
-def test_layer_norm_takes_few_instructions_per_element(width, request):
-    variants = compiled_for("90", request.config.getoption("--thorough"))
+def test_layer_norm_takes_few_instructions_per_element(width):
+    variants = compiled_for("90")
     forward, backward = (
         variant["per element"]
         for variant in variants
