@@ -1,7 +1,7 @@
 # Most targets build .venv first. PYTHON must be 3.11 or later.
 PYTHON ?= python3
-# TORCH=2.11 or NUMBA=0.62 selects another version, in an environment of its own.
-VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))$(if $(NUMBA),-numba-$(NUMBA))
+# TORCH=2.11, NUMBA=0.62 or TRANSFORMERS=4.57 selects another version, in an environment of its own.
+VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))$(if $(NUMBA),-numba-$(NUMBA))$(if $(TRANSFORMERS),-hf-$(TRANSFORMERS))
 BIN := $(VENV)/bin
 # Inductor compiles few graphs here, so a precompiled header costs more than it saves.
 PYTEST := OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
@@ -63,10 +63,11 @@ $(VENV)/demo $(VENV)/dev: $(VENV)/%: pyproject.toml $(VENV)/constraints.txt
 		--constraint $(VENV)/constraints.txt --editable ".[$*]"
 	touch $@
 
-# A selected version brings its own Triton, or its own llvmlite and NumPy.
+# A selected version brings its own Triton, llvmlite and NumPy, or sentence-transformers.
 $(VENV)/constraints.txt: constraints.txt | $(BIN)/python
 	sed -E -e '/^#/d' \
 		$(if $(TORCH),-e '/^triton==/d; s/^torch==.*/torch==$(TORCH).*/') \
+		$(if $(TRANSFORMERS),-e '/^sentence-/d; s/^transformers==.*/transformers==$(TRANSFORMERS).*/') \
 		$(if $(NUMBA),-e '/^(llvmlite|numpy)==/d; s/^numba==.*/numba==$(NUMBA).*/') $< > $@
 
 $(BIN)/python:

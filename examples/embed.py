@@ -45,20 +45,13 @@ def tokenized(tokenizer, lines):
     ]
 
 
-def exact_means(model, inputs):
-    """The mean over each line's tokens needs no mask: the lengths travel with the batch."""
-    mask = inputs["attention_mask"]
-    batch = {name: isonorm.as_padded(x, mask=mask, dim=1) for name, x in inputs.items()}
-    return model(**batch).last_hidden_state.mean(1)
-
-
-def stock_means(model, inputs):
+def means(model, inputs):
     mask = inputs["attention_mask"].unsqueeze(-1)
     return (model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)
 
 
 @torch.no_grad()
-def embedded(means, model, batches):
+def embedded(model, batches):
     """A unit vector for each line, and the seconds that it took."""
     start = time.perf_counter()
     vectors = F.normalize(torch.cat([means(model, inputs) for inputs in batches]))
@@ -81,14 +74,14 @@ def main():
     masks = torch.cat([inputs["attention_mask"].flatten() for inputs in batches])
     print(f"{len(lines)} lines, whose batches are {1 - masks.float().mean():.0%} padding")
 
-    embedded(exact_means, model, batches[:1])  # the first call loads isonorm's kernels
-    vectors, seconds = embedded(exact_means, model, batches)
+    embedded(model, batches[:1])  # the first call reads the weights from disk
+    vectors, seconds = embedded(model, batches)
     print(f"isonorm {seconds:7.2f} s")
     if options.compare:
-        stock, seconds = embedded(stock_means, model, batches)
+        stock, seconds = embedded(isonorm.revert(model), batches)
         print(f"stock   {seconds:7.2f} s, largest difference {(vectors - stock).abs().max():.1e}")
     if options.query:
-        (query,), _ = embedded(exact_means, model, tokenized(tokenizer, [options.query]))
+        (query,), _ = embedded(model, tokenized(tokenizer, [options.query]))
         for score, n in zip(*(vectors @ query).topk(min(5, len(lines))), strict=True):
             print(f"{score:.3f}  {lines[n]}")
     if options.output:

@@ -1,4 +1,4 @@
-"""Install the last commit as a stranger would, and run the README's first snippet on the kernels.
+"""Install the last commit as a stranger would, and run the README's last snippet on the kernels.
 
 Each new environment takes a minute, so only `make test-install` runs this file.
 """
@@ -21,7 +21,7 @@ PROGRAM = f"""
 import sys, isonorm
 assert isonorm.__file__.startswith(sys.prefix), isonorm.__file__
 with isonorm.use_backend("cpu"):
-    exec({blocks(ROOT / "README.md", "python")[0]!r})
+    exec({blocks(ROOT / "README.md", "python")[-1]!r})
 """
 
 

@@ -46,7 +46,7 @@ def run(page):
 
 @each_page(lambda page: blocks(page, "python") and page != TUTORIAL)
 def test_snippets_run(page, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(ROOT if page.name == "README.md" else tmp_path)
     run(page)
 
 

@@ -72,7 +72,7 @@ API = {
         "use_backend": "(name)",
         "pad": "(samples, dim=0)",
         "as_padded": "(tensor, lengths=None, *, dim, batch_dim=0, mask=None)",
-        "exact": "(model, *, strict=False)",
+        "exact": "(model, *, mask=None, lengths=None, dim=None, strict=False)",
         "exportable": "(model, *, dim)",
         "PaddedTensor": (
             torch.Tensor,

@@ -194,6 +194,7 @@ _SERIES = SEQ2SEQ | {
 }
 _PATCHES = {"context_length": 16, "patch_length": 4, "patch_stride": 4, "d_model": 8}
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "out_features": ["stage2"]} | _STAGES
+_OWN_BACKBONE = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
 VIT = _TEXT | {"patch_size": 8, "image_size": 32}
 _RESIZED = {"interpolate_pos_encoding": True}
 
@@ -232,7 +233,7 @@ OTHERS = {
     "T5": (
         "T5ForConditionalGeneration",
         TOKENS,
-        WORDS | {"d_kv": 8, "d_ff": 24},
+        WORDS | {"d_kv": 8, "d_ff": 24, "num_decoder_layers": 2, "decoder_start_token_id": 0},
         "decoder_input_ids",
     ),
     "BART": ("BartForConditionalGeneration", TOKENS, SEQ2SEQ | {"vocab_size": 30}),
@@ -275,7 +276,7 @@ OTHERS = {
     "DETR": (
         "DetrForObjectDetection",
         IMAGES,
-        SEQ2SEQ | {"backbone_config": _RESNET, "num_queries": 4},
+        SEQ2SEQ | {"backbone_config": _RESNET, "num_queries": 4} | _OWN_BACKBONE,
     ),
     "Swin v2": (
         "Swinv2Model",
@@ -333,6 +334,12 @@ def build(name):
     if inputs is TOKENS:
         return model, [torch.randint(3, 30, shape) for shape in shapes], dims
     return model, [torch.randn(shape, dtype=torch.float64) for shape in shapes], dims
+
+
+def small(kind, **options):
+    torch.manual_seed(0)
+    kind = getattr(transformers, kind)
+    return kind(kind.config_class(**copy.deepcopy(options))).double().eval()
 
 
 def main_output(output):

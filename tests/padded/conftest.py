@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from isonorm._padded import tensor
 from isonorm._padded.executors import costs
 
 # Costs under which even the tiny batches of the tests take each of the executors.
@@ -15,4 +16,5 @@ WAYS = {
 @pytest.fixture(params=WAYS)
 def way(request, monkeypatch):
     monkeypatch.setattr(costs, "CPU", WAYS[request.param])
+    monkeypatch.setattr(tensor, "_DEFERRED", 0)
     return request.param

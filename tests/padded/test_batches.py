@@ -336,7 +336,7 @@ def test_packed(arrange):
             TypeError,
             "mask must be a tensor",
         ),
-        (lambda x: isonorm.as_padded(x[..., None], mask=x, dim=(1, 2)), ValueError, "one padded"),
+        (lambda x: isonorm.as_padded(x[..., None], mask=x, dim=(1, 2)), ValueError, r"\*sizes"),
         (
             lambda x: isonorm.pad([{"a": x}, {"b": x}]),
             ValueError,

@@ -31,7 +31,7 @@ REFUSED = [
     (lambda x: x.cumsum(0), "cumsum: it combines samples"),
     (lambda x: nn.BatchNorm1d(8)(x.mT), "batch_norm: it combines samples"),
     (lambda x: nn.LSTM(4, 2)(x.mT), "lstm: it combines samples"),
-    (lambda x: nn.utils.rnn.pack_padded_sequence(x.mT, [8, 4, 4], True), "_pack_padded_sequence"),
+    (lambda x: nn.utils.rnn.pack_padded_sequence(x.mT, [8, 8, 4], True), "lengths that include"),
     (lambda x: nn.MultiheadAttention(4, 2)(*[x.mT] * 3), "lines up the batch with another"),
     (lambda x: x[:, None] - x[None], "sub: it lines up the batch with another"),
     (lambda x: x + x[:1], "batches of different sizes"),

@@ -25,6 +25,7 @@ def test_every_executor_of_a_rule_equals_the_loop(name, way):
         assert_matches_unpadded(model, samples, range(1, k + 1), p.all(), rtol=1e-9)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_nothing_depends_on_the_grad_mode_or_on_spare_padding(name):
     k, case = CASES[name]
@@ -39,6 +40,33 @@ def test_nothing_depends_on_the_grad_mode_or_on_spare_padding(name):
         for i, output in enumerate(as_tuple(outputs)):
             for part, alone in zip(rows(output, count), expected, strict=True):
                 assert_close(part, alone[i], 1e-9)
+
+
+class WithLengths(Call):
+    def forward(self, x, lengths):
+        return super().forward(x)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CASES)
+def test_plain_tensors_get_the_stock_shapes_also_if_the_samples_are_equally_long(name):
+    k, case = CASES[name]
+    p, samples = Parameters(), draw(k, 2, len(name))
+    for own in samples, [samples[0], -samples[0]], samples[1:]:
+        batch = isonorm.pad(own, range(1, k + 1))
+        x = torch.nn.functional.pad(batch.filled(), (0, 4) * k)
+        try:
+            stock = as_tuple(case(x.clone(), p))
+        except (RuntimeError, IndexError):  # the case needs a sample's own size
+            continue
+        options = dict(lengths="lengths", dim=range(2, k + 2), strict=True)
+        model = isonorm.exact(WithLengths(lambda x: case(x, p)), **options)
+        outputs = as_tuple(model(x.clone(), batch.lengths))
+        assert [y.shape for y in outputs] == [y.shape for y in stock]
+        expected = as_tuple(isonorm.exact(Call(lambda x: case(x, p)))(batch))
+        for y, wanted in zip(outputs, expected, strict=True):
+            values = wanted.unpad() if isinstance(wanted, isonorm.PaddedTensor) else [wanted]
+            assert_close((y * 1.0).abs().sum(), sum((z * 1.0).abs().sum() for z in values), 1e-9)
 
 
 RANDOM = "dropout", "rrelu", "normal", "uniform", "exponential", "bernoulli"

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import importlib
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +21,7 @@ from .architectures import (
     WORDS,
     build,
     call,
+    small,
 )
 from .oracle import assert_close, assert_gradients_close, assert_matches_unpadded, poisoned
 
@@ -85,15 +84,6 @@ def test_a_decoding_loop_with_a_cache():
     expected = torch.cat([decoded(prompt[None]) for prompt in prompts])
     isonorm.exact(model)
     assert_close(decoded(isonorm.pad(prompts)).filled(), expected, 1e-6)
-
-
-def small(kind, **options):
-    torch.manual_seed(0)
-    return (
-        getattr(transformers, kind)(getattr(transformers, kind).config_class(**options))
-        .double()
-        .eval()
-    )
 
 
 def test_clip_trains_on_the_embeddings_that_the_samples_get_alone():
@@ -271,23 +261,3 @@ def test_fine_tuning_with_ctc(reentrant, is_exact, monkeypatch):
     loss.backward()
     assert_close(loss, expected, 1e-9)
     assert_gradients_close([parameter.grad for parameter in parameters], grads, 1e-9)
-
-
-@pytest.mark.slow
-def test_pretrained_wav2vec2_on_a_clip_padded_to_15_seconds(monkeypatch):
-    examples = Path(__file__).parents[2] / "examples"
-    monkeypatch.syspath_prepend(examples)
-    transcribe = importlib.import_module("transcribe")
-    processor = transformers.AutoProcessor.from_pretrained(transcribe.MODEL)
-    model = transformers.AutoModelForCTC.from_pretrained(transcribe.MODEL).eval()
-    wave = transcribe.load(examples / "speech" / "0880.flac")
-    batch = transcribe.padded([transcribe.standardized(wave, processor)], 15)
-    by_method, _ = transcribe.logits_by_method(model, batch)
-    results = {method: logits for method, (logits,) in by_method.items()}
-    with torch.no_grad():
-        (masked,) = model(batch, attention_mask=batch.mask.long()).logits.unpad()
-    for ours in results["isonorm"], masked:
-        assert_close(ours, results["alone"], 1e-4)
-        assert processor.decode(ours.argmax(-1)).startswith("HE WAS NOT AN ILL DISPOSED")
-    assert (results["stock"] - results["alone"]).abs().max() > 10
-    assert processor.decode(results["stock, masked"].argmax(-1)) == ""

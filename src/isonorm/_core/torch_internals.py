@@ -284,6 +284,8 @@ TENSOR_QUESTIONS = _hooks(
     "_is_functional_tensor",
 )
 IS_LEFT_ALIGNED = _hooks("_nested_tensor_from_mask_left_aligned")
+PACK_PADDED, PAD_PACKED = _hooks("_pack_padded_sequence"), _hooks("_pad_packed_sequence")
+PAD_SEQUENCE = _hook("_C._nn.pad_sequence")
 ALL_TRUE = _hooks("_is_all_true", "Tensor._is_all_true")  # how torch asserts about a tensor
 is_alias: Callable[[Tensor, Tensor], bool] = _hook("_C._is_alias_of")
 is_tracing: Callable[[], bool] = _C._is_tracing  # for torch.jit.trace

@@ -10,7 +10,7 @@ from torch import nn
 
 from isonorm._core.collectives import Group, world_size
 from isonorm._core.errors import ArgumentError
-from isonorm._padded import undo_exact, without_exact
+from isonorm._padded import is_pipeline, undo_exact, without_exact
 
 from . import replacements
 from .decisions import BATCH_NORMS, OURS, THEIRS, Decision, Survey, decisions
@@ -95,6 +95,10 @@ def revert(module: _Module) -> _Module:
     >>> type(revert(isonorm.LayerNorm(4))) is nn.LayerNorm
     True
     """
+    if is_pipeline(module):
+        undo_exact(module)
+        revert(module.model)  # type: ignore[type-var]
+        return module
     _check_module(module)
     replacements.put_back(module)
     undo_exact(module)

@@ -5,7 +5,7 @@ from .audit import check
 from .batching import as_padded, pad
 from .errors import PaddingError
 from .export import exportable
-from .model import exact, undo_exact, without_exact
+from .model import exact, is_pipeline, undo_exact, without_exact
 from .registry import register_rule
 from .tensor import PaddedTensor
 
@@ -17,6 +17,7 @@ __all__ = [
     "dispatch",
     "exact",
     "exportable",
+    "is_pipeline",
     "pad",
     "register_rule",
     "undo_exact",

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .context import current
+from .places import columns_of
 from .size import Size, count_of
 
 _Table = TypeVar("_Table")
@@ -31,6 +32,7 @@ class Block(NamedTuple):
     extents: tuple[int, ...]
     rows: int
     is_padded: bool
+    is_given: bool = False  # whether its positions lie where the caller had them
 
 
 class Batch:
@@ -150,6 +152,39 @@ class Batch:
         """All samples, as `filled` has them."""
         return self.block((0, self.count), self.padded)
 
+    def as_given(self) -> Block:
+        """All samples, in the caller's layout."""
+        whole, rows = self.whole(), self._given_rows()
+        if all(size.places is None for size in self.sizes):
+            return whole
+        samples = self.count if rows is None else int(rows.max()) + 1
+        is_padded = self.total != samples * math.prod(self.padded)
+        return Block(whole.span, samples, self.padded, self.total, is_padded, True)
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether it was made from plain tensors, whose caller knows no layout but their own."""
+        return any(size.places is not None and size.places.is_plain for size in self.sizes)
+
+    def as_plain(self) -> Block:
+        """All samples, as a plain tensor that lines up with them has them."""
+        return self.as_given() if self.is_plain else self.whole()
+
+    def _given_rows(self) -> np.ndarray | None:
+        return next((size.places.rows for size in self.sizes if size.places is not None), None)
+
+    def given_positions(self, k: int) -> Tensor:
+        """As `positions()[k]`, in the caller's layout."""
+        *along, sample = self.positions()
+        if k < 0:
+            rows = self._given_rows()
+            return sample if rows is None else torch.from_numpy(rows)[sample]
+        size = self.sizes[k]
+        columns, lengths = torch.from_numpy(columns_of(size)), size.tensor()
+        if len(self.sizes) == 1:
+            return columns
+        return columns[(lengths.cumsum(0) - lengths)[sample] + along[k]]
+
     def each_sample(self) -> list[Block]:
         return self.blocks(self.table("spans", lambda: _singles(self.count)))
 
@@ -169,11 +204,18 @@ class Batch:
         """A bool tensor of shape (samples, *extents), true where the block is not padding."""
         return self.index(("valid", block), device, lambda: torch.from_numpy(self._valid(block)))
 
-    def places(self, block: Block, device: torch.device) -> Tensor:
+    def indices(self, block: Block, device: torch.device) -> Tensor:
         """For each of a block's rows, its index among the padded positions."""
-        return self.index(
-            block, device, lambda: torch.from_numpy(np.flatnonzero(self._valid(block)))
-        )
+
+        def build() -> Tensor:
+            if not block.is_given:
+                return torch.from_numpy(np.flatnonzero(self._valid(block)))
+            index = self.given_positions(-1)
+            for k, extent in enumerate(block.extents):
+                index = index * extent + self.given_positions(k)
+            return index
+
+        return self.index(block, device, build)
 
     def _nearest(self, block: Block) -> Tensor:
         """For each padded position, the nearest of its sample's rows."""
@@ -192,15 +234,15 @@ class Batch:
         shape[at] = block.samples * math.prod(block.extents)
         padded = rows.new_full(shape, _within(fill, rows.dtype))
         if not rows.requires_grad:
-            return padded.index_copy_(at, self.places(block, rows.device), rows)
+            return padded.index_copy_(at, self.indices(block, rows.device), rows)
         # `index_copy_` would save the rows for backward, and a later write to them would raise.
-        places: Any = (*[slice(None)] * at, self.places(block, rows.device))
-        padded[places] = rows
+        valid: Any = (*[slice(None)] * at, self.indices(block, rows.device))
+        padded[valid] = rows
         return padded
 
     def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
         """The inverse of `padded_rows`."""
-        return padded.index_select(at, self.places(block, padded.device))
+        return padded.index_select(at, self.indices(block, padded.device))
 
 
 def _within(fill: Any, dtype: torch.dtype) -> Any:
@@ -287,7 +329,7 @@ _BATCHES: weakref.WeakValueDictionary[Hashable, Batch] = weakref.WeakValueDictio
 
 
 def batch_of(count: int, sizes: Sequence[Size] = (), alone: bool = False) -> Batch:
-    key = count, alone, *[(size.each, size.padded, id(size.moved)) for size in sizes]
+    key = count, alone, *[(size.each, size.padded, id(size.places)) for size in sizes]
     batch = _BATCHES.get(key)
     if batch is None:
         batch = _BATCHES[key] = Batch(count, tuple(sizes), alone)

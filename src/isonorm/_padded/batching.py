@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from .batch import batch_of
 from .collating import collated
 from .layout import BATCH, Dim
 from .packing import packed
+from .places import places_in
 from .size import Size
 from .tensor import PaddedTensor, described, from_padded, wrapped
 from .views import linked
@@ -33,7 +35,8 @@ def pad(samples: Iterable[Any], dim: Any = 0) -> Any:
     Args:
         samples: Tensors of one dtype and device, whose shapes differ only along `dim`. Or dicts or
             tuples, which are batched field by field: tensors, arrays and lists of numbers are
-            padded, scalars are stacked into a plain tensor, and strings stay a list.
+            padded, scalars are stacked into a plain tensor, and strings stay a list. Beside
+            a transformers input, such as `input_ids`, a field `label` is named `labels`.
         dim: The variable dimension of a sample, or a tuple of them. For dicts it may be a dict, in
             which a missing key means 0, and for tuples a list with an entry per field.
 
@@ -56,7 +59,7 @@ def pad(samples: Iterable[Any], dim: Any = 0) -> Any:
 def _padded(samples: list[Tensor], dim: int | Sequence[int]) -> PaddedTensor:
     _check_samples(samples)
     first = samples[0]
-    dims = _checked_dims(dim, first.dim(), "dim")
+    dims = checked_dims(dim, first.dim(), "dim")
     for n, sample in enumerate(samples):
         if sample.dim() != first.dim() or any(
             sample.shape[d] != first.shape[d] for d in range(first.dim()) if d not in dims
@@ -92,8 +95,8 @@ def as_padded(
         dim: The padded dimension of `tensor`, or a tuple of k of them.
         batch_dim: The dimension of size N.
         mask: Instead of `lengths`: (N, T), true or 1 at valid positions, as a tokenizer's
-            `attention_mask`. If padding lies on the left or in holes, the valid positions move
-            to the front, and the result is no view.
+            `attention_mask`, or (N, H, W) for two padded dimensions. If padding lies on the left
+            or in holes, the valid positions move to the front, and the result is no view.
 
     >>> time_first = torch.tensor([[1.0, 5.0], [3.0, torch.nan]])
     >>> as_padded(time_first, [2, 1], dim=0, batch_dim=1).mean(0).tolist()
@@ -106,28 +109,30 @@ def as_padded(
         got = "neither" if mask is None else "both"
         raise ArgumentError(f"give one of lengths and mask: got {got}.")
     _check_dense(tensor, "the batch")
-    dims = _checked_dims(dim, tensor.dim(), "dim")
-    (batch,) = _checked_dims([batch_dim], tensor.dim(), "batch_dim")
+    dims = checked_dims(dim, tensor.dim(), "dim")
+    (batch,) = checked_dims([batch_dim], tensor.dim(), "batch_dim")
     if batch in dims:
         raise ArgumentError(
             f"the batch dimension cannot be padded: got dim={dim} and batch_dim={batch_dim}. "
             "Here dim counts on the batched tensor, so (N, T) data has dim=1."
         )
-    moved = None
-    if mask is not None:
-        tensor, lengths, moved = _valid_first(tensor, mask, dims, batch)
-    assert lengths is not None
-    lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
-    lengths = checked_lengths(lengths, [tensor.shape[d] for d in dims], "cpu")
-    if lengths.shape[0] != tensor.shape[batch]:
-        raise ArgumentError(
-            f"lengths must have an entry per sample: got {lengths.shape[0]} for batch_dim="
-            f"{batch_dim} of shape {tuple(tensor.shape)}."
-        )
-    own: list[Dim] = [(BATCH if d == batch else size,) for d, size in enumerate(tensor.shape)]
-    for d, column in zip(dims, lengths.T.tolist(), strict=True):
-        own[d] = (Size(tuple(column), tensor.shape[d], moved=moved),)
-    samples = batch_of(tensor.shape[batch])
+    if mask is None:
+        assert lengths is not None
+        sizes = sizes_from_lengths(lengths, tensor, dims, batch)
+    else:
+        _check_dense(mask, "mask")
+        shape, mask = tuple([tensor.shape[d] for d in (batch, *dims)]), mask.cpu()
+        if mask.shape != shape:
+            raise ArgumentError(
+                f"mask must have shape (N, {'*sizes' if dims[1:] else 'T'}) = {shape}: got "
+                f"{tuple(mask.shape)}. It has the batch first, whatever batch_dim is. Pass lengths "
+                "as lengths=."
+            )
+        sizes = sizes_from_mask(checked_mask(mask, mask).numpy(), is_plain=False)
+    own, samples = dims_with(tensor, batch, dims, sizes), batch_of(tensor.shape[batch])
+    if any(size.places is not None for size in sizes):
+        layout, moved = described(own, samples)
+        return wrapped(packed([tensor], layout, moved, [moved.as_given()]), layout, moved)
 
     def view(padded: Tensor) -> PaddedTensor:
         if not padded.requires_grad:
@@ -143,32 +148,36 @@ def as_padded(
     return linked(view(tensor), tensor, view, has_strides=True)
 
 
-def _valid_first(
-    tensor: Tensor, mask: Tensor, dims: list[int], batch: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The batch with its padding on the right, its lengths, and the mask if that is another."""
-    _check_dense(mask, "mask")
-    if len(dims) != 1:
+def dims_with(x: Tensor, batch_dim: int, dims: Sequence[int], sizes: Sequence[Size]) -> list[Dim]:
+    own: dict[int, Any] = {batch_dim: BATCH, **dict(zip(dims, sizes, strict=False))}
+    return [(own.get(d, size),) for d, size in enumerate(x.shape)]
+
+
+def sizes_from_lengths(
+    lengths: Lengths, x: Tensor, dims: Sequence[int], batch_dim: int
+) -> list[Size]:
+    lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
+    lengths = checked_lengths(lengths, [x.shape[d] for d in dims], "cpu")
+    if lengths.shape[0] != x.shape[batch_dim]:
         raise ArgumentError(
-            f"a mask is for one padded dimension: got {len(dims)}. Give lengths of shape (N, k)."
+            f"lengths must have an entry per sample: got {lengths.shape[0]} for batch_dim="
+            f"{batch_dim} of shape {tuple(x.shape)}."
         )
-    (d,) = dims
-    shape = tensor.shape[batch], tensor.shape[d]
-    if mask.shape != shape:
+    return [Size(tuple(own), x.shape[d]) for d, own in zip(dims, lengths.T.tolist(), strict=True)]
+
+
+def sizes_from_mask(valid: np.ndarray, is_plain: bool) -> list[Size]:
+    axes = range(1, valid.ndim)
+    found = [places_in(np.asarray(valid.any(tuple({*axes} - {d}))), is_plain) for d in axes]
+    if np.prod([places.lengths for places in found], 0).sum() != valid.sum():
         raise ArgumentError(
-            f"mask must have shape (N, T) = {shape}: got {tuple(mask.shape)}. It has the batch "
-            "first, whatever batch_dim is. Pass lengths as lengths=."
+            "a mask for several dimensions must mark whole rows and columns as padding: got one "
+            "with another shape. Give such a mask to isonorm's layers."
         )
-    mask = mask.to("cpu", copy=True)
-    valid = checked_mask(mask, mask)
-    lengths = valid.sum(1)
-    if torch.equal(valid, torch.arange(shape[1], device="cpu") < lengths.unsqueeze(1)):
-        return tensor, lengths, None
-    # A permutation, so that each position's gradient goes back to where it came from.
-    order = valid.byte().argsort(dim=1, descending=True, stable=True)
-    along = [size if i in (batch, d) else 1 for i, size in enumerate(tensor.shape)]
-    index = (order if batch < d else order.T).to(tensor.device).reshape(along)
-    return tensor.gather(d, index.expand(tensor.shape)), lengths, valid
+    return [
+        Size(own.lengths, own.width, places=own if is_plain or not own.is_front else None)
+        for own in found
+    ]
 
 
 def _check_samples(samples: list[Tensor]) -> None:
@@ -196,7 +205,7 @@ def _check_dense(tensor: Tensor, name: str) -> None:
         raise ArgumentError(f"{name} must be a dense tensor: got a sparse or nested one.")
 
 
-def _checked_dims(dim: int | Sequence[int], rank: int, name: str) -> list[int]:
+def checked_dims(dim: int | Sequence[int], rank: int, name: str) -> list[int]:
     given = list(dim) if isinstance(dim, Sequence) else [dim]
     if not all(hasattr(d, "__index__") for d in given):
         raise TypeError(f"{name} must name dimensions by integers: got {dim!r}.")

@@ -10,6 +10,23 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 
 _NUMBERS = (Tensor, np.ndarray, np.number, np.bool_, int, float, complex)
+_HUB_INPUTS = frozenset({"input_ids", "input_values", "input_features", "pixel_values"})
+
+
+class Labelled(dict[str, Any]):
+    """transformers' models and `Trainer` know a `label` column as `labels`. Both names find it."""
+
+    def __missing__(self, key: str) -> Any:
+        if key != "label":
+            raise KeyError(key)
+        return self["labels"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles name this class, so it must stay here."""
+        return Labelled, (dict(self),)
+
+
+torch.serialization.add_safe_globals([Labelled])
 
 
 def collated(samples: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Tensor]) -> Any:
@@ -29,6 +46,8 @@ def collated(samples: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Te
             fields[key] = collated([sample[key] for sample in samples], own, pad)
         except (TypeError, ArgumentError) as error:
             raise type(error)(f"in field {key!r}, {error}") from None
+    if "label" in fields and "labels" not in fields and not _HUB_INPUTS.isdisjoint(fields):
+        return Labelled({"labels" if key == "label" else key: x for key, x in fields.items()})
     if isinstance(first, Mapping):
         return fields
     return getattr(type(first), "_make", tuple)(fields.values())

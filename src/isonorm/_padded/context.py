@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ def has_mode() -> bool:
 class Refusal(NamedTuple):
     reason: str
     fix: str
+    is_condition: bool = False  # whether it depends on the lengths, so that another batch may pass
+    had_padding: bool = False  # whether the refused method was given a padded dimension
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Run:
     """One call of an exact model, from its outermost method on."""
 
     strict: bool = False
+    count: int = 0  # of samples
     may_split: bool = True
     # How often each method saves its state on entry: never, the first time, or (2) always.
     saves: int = 0
@@ -51,14 +54,31 @@ class Run:
     before_write: list[Callable[[Tensor, bool], None]] = field(default_factory=list)
     # For each saved state, what to call before an attribute of a module is set.
     before_setattr: list[Callable[[nn.Module], None]] = field(default_factory=list)
+    # The caller's other tensors, if the batch was made from plain ones.
+    plain_arguments: Sequence[Tensor] = ()
     # A layer's temporaries die with it. This keeps their index tables for the next layer.
     batches: deque[object] = field(default_factory=lambda: deque(maxlen=32))
 
 
+@dataclass
+class PlainCall:
+    """The outermost call of an exact model, while none of its modules has been given a batch."""
+
+    arguments: Sequence[object]
+    is_generating: bool = False
+    # While `generate` runs, the encoder. Its results stay batches, for the decoder's calls.
+    encoder: nn.Module | None = None
+    # Whether an argument has said where the padding is, or that there is none.
+    is_told: bool = False
+    # Whether the inner modules that make batches return them, so that the code around is exact too.
+    keeps_batches: bool = False
+
+
 class _Current(threading.local):
     run: Run | None = None
-    # Whether a method of an exact model is running that was given no batch.
-    is_plain = False
+    plain: PlainCall | None = None
+    # Whether a call is running that has been found to need nothing of ours.
+    is_stock = False
     # While `check` runs: (module, reason, whether all of it) for what ran sample by sample.
     notes: list[tuple[nn.Module, str, bool]] | None = None
     # While a graph is exported: the conditions on the lengths under which it is right.

@@ -24,10 +24,12 @@ from .calls import Arguments, Function, Keywords, effects_of, name_of, values_in
 from .context import Mode, current
 from .errors import COUNTS, NO_EXAMPLE, PaddingError, refuse
 from .executors import aligned, probe, regrouped
+from .indices import MayBeIndex, with_indices
 from .layout import BATCH, Dim
 from .plans import Aligned, Call, Composite, Operand, Regrouped, Step, Var
 from .registry import PLANS, RULES, USER_RULES
 from .rules.factories import MAKERS, stacked
+from .rules.packed_sequences import padded_again
 from .size import Count, Size
 from .tensor import PaddedTensor, batch_in, wrapped
 from .views import after_write, before_write
@@ -153,6 +155,8 @@ def _on_plain_tensors(function: Function, args: Arguments, kwargs: Keywords, cou
         return MAKERS[function](function, *args, **kwargs)
     if function in (torch.stack, torch.cat) and args and not run.alone and "axis" not in kwargs:
         return stacked(function, *args, **kwargs)
+    if function is torch_internals.PAD_SEQUENCE and not run.alone:
+        return padded_again(function, run.count, *args, **kwargs)
     if not effects.has_any and "out" not in kwargs:
         return function(*args, **kwargs)
     step = _with_effects(lambda *_: function(*args, **kwargs), function, args, kwargs)
@@ -208,6 +212,8 @@ def _stand_ins(values: list[Any], sized: list[Batch | Size]) -> list[Operand | V
 
 def _planned(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Step:
     sized = [x if type(x) is Size else x._batch for x in values if type(x) in (Size, PaddedTensor)]
+    if MayBeIndex in map(type, values):
+        return with_indices
     if function in USER_RULES and PaddedTensor in map(type, values):
         own = USER_RULES[function]
         return lambda function, args, kwargs, values: own(function, *args, **kwargs)
@@ -278,7 +284,9 @@ def _torch_function(
 def _torch_dispatch(_: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """An operator has reached the alias itself. See Note [A batch and autograd]."""
     tensors = [x for x in values_in(args, [*(kwargs or {}).values()]) if type(x) is PaddedTensor]
-    data: dict[int, Any] = {id(x): vars(x).get("_detached", vars(x).get("_data")) for x in tensors}
+    data: dict[int, Any] = {
+        id(x): x._detached if "_detached" in vars(x) else x._data for x in tensors
+    }
     if operator is torch.ops.aten.detach.default:  # as autograd saves and restores a tensor
         (x,) = tensors
         return wrapped(data[id(x)].detach(), x._layout, x._batch, has_own_history=True)

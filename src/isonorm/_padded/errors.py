@@ -1,5 +1,7 @@
 """The error for code that cannot be given each sample's own result."""
 
+import inspect
+import warnings
 from typing import NoReturn
 
 from .context import Refusal, current
@@ -33,10 +35,18 @@ class Split(BaseException):
     """Leaves the innermost method of an exact model. The model's `except Exception` misses it."""
 
 
-def refuse(reason: str, fix: str = UNPAD) -> NoReturn:
+def warn(message: str) -> None:
+    """At the line that has called the model."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("isonorm.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def refuse(reason: str, fix: str = UNPAD, is_condition: bool = False) -> NoReturn:
     """Raise `PaddingError`, or under `exact` have the innermost method run once per sample."""
     run = current.run
     if run is None:
         raise PaddingError(f"{reason}. {fix}")
-    run.refusal = Refusal(reason, fix)
+    run.refusal = Refusal(reason, fix, is_condition)
     raise Split

@@ -120,6 +120,7 @@ class Aligned:
         joins: Whether it is right on packed data if it works along the batch and all padded axes.
         picks: Whether, along the batch, it only hands out the samples.
         may_copy: Whether the strides decide if it returns a view or a copy.
+        is_activation: Whether it makes a new value from each value of its one operand.
         once: Whether it must be one call, as a collective must.
         call: The call on plain tensors, if that is not the function itself.
         shortcut: Is asked first, with the call's arguments, and may return the result.
@@ -139,6 +140,7 @@ class Aligned:
     joins: bool = False
     picks: bool = False
     may_copy: bool = False
+    is_activation: bool = False
     once: bool = False
     call: Function | None = None
     shortcut: Function | None = None

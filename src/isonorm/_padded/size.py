@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .context import current, has_mode
 from .errors import USE_EXACT, PaddingError, refuse
+from .places import Places
 
 Formula = Callable[..., Any]  # of ints, and while a graph is exported of SymInts or tensors
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -42,6 +43,10 @@ class Count(int):
         return int, (int(self),)
 
 
+class Longest(int):
+    """The steps of a packed sequence. torch checks that `total_length=T` is no less."""
+
+
 def count_of(samples: int, factor: int = 1) -> int:
     if factor <= 0:
         return samples * factor
@@ -65,12 +70,12 @@ class Size:
         each: The samples' values. While a graph is exported, those of a few made-up samples.
         padded: The value for the batch as `filled` gives it.
         joined: Whether the batch size is a factor, as in N·T. As one number it is then their sum.
-        moved: For a length whose padding was not on the right, the caller's (N, T) mask.
+        places: Where the caller had the positions of the input that it is computed from.
         traced: While a graph is exported, the values as an (N,) tensor.
         is_dim: Whether it is the size of a tensor's dimension.
     """
 
-    __slots__ = ("each", "is_dim", "joined", "moved", "padded", "traced")
+    __slots__ = ("each", "is_dim", "joined", "padded", "places", "traced")
     dispatch: ClassVar[Callable[..., Any]]
 
     def __init__(
@@ -78,11 +83,11 @@ class Size:
         each: tuple[Any, ...],
         padded: Any = None,
         joined: bool = False,
-        moved: Tensor | None = None,
+        places: Places | None = None,
         traced: Tensor | None = None,
     ) -> None:
         self.each, self.padded = each, max(each) if padded is None else padded
-        self.joined, self.moved, self.traced, self.is_dim = joined, moved, traced, False
+        self.joined, self.places, self.traced, self.is_dim = joined, places, traced, False
 
     # Note [How torch sees a size]
     # Under the mode, torch's argument parser must accept a size wherever it accepts an int, which
@@ -107,11 +112,20 @@ class Size:
 
     @property
     def is_uniform(self) -> bool:
-        return self.traced is None and self.each.count(self.each[0]) == len(self.each)
+        """Whether it can be used as a plain number, which would forget a plain call's padding."""
+        is_equal = self.traced is None and self.each.count(self.each[0]) == len(self.each)
+        return is_equal and not self.has_spare
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether the caller's plain tensors have it larger than any sample does."""
+        return self.places is not None and self.places.is_plain and self.padded not in self.each
 
     def own(self) -> "Size":
         """Without the batch size as a factor."""
-        return Size(self.each, self.padded, False, self.moved, self.traced) if self.joined else self
+        if not self.joined:
+            return self
+        return Size(self.each, self.padded, False, self.places, self.traced)
 
     def tensor(self) -> Tensor:
         if self.traced is not None:
@@ -141,7 +155,7 @@ class Size:
     def __format__(self, spec: str) -> str:
         if self.joined and self.traced is None:
             return format(self.value(), spec)
-        values = self.each[:1] if self.is_uniform else self.each
+        values = self.each[:1] if len({*self.each}) == 1 else self.each
         return "|".join([format(value, spec) for value in values])
 
     def __repr__(self) -> str:
@@ -173,7 +187,9 @@ class Size:
     def __bool__(self) -> bool:
         truths = set(map(bool, self.each))
         if len(truths) > 1 and not self.joined:
-            refuse("the samples disagree about a condition on their sizes or values", USE_EXACT)
+            refuse(
+                "the samples disagree about a condition on their sizes or values", USE_EXACT, True
+            )
         return _assumed(self, True in truths)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
@@ -206,8 +222,8 @@ def computed(formula: Formula, *operands: Any) -> Any:
         traced = on_tensors(*[x.traced if type(x) is Size else x for x in operands])
         if not isinstance(traced, Tensor):  # the formula has ignored every size
             return traced
-    moved = next((size.moved for size in sizes if size.moved is not None), None)
-    return Size(each, padded, False, moved, traced)
+    places = next((size.places for size in sizes if size.places is not None), None)
+    return Size(each, padded, False, places, traced)
 
 
 def least(a: Any, b: Any) -> Any:
@@ -237,6 +253,8 @@ def _arithmetic(operation: Formula, *operands: Any) -> Any:
     if not all(isinstance(x, _NUMBERS) for x in operands):
         return NotImplemented
     operands = tuple([x.item() if isinstance(x, np.generic) else x for x in operands])
+    if operation is operator.lt and type(operands[1]) is Longest:
+        return operands[0].padded < operands[1]
     if any(map(_has_batch_size, operands)):
         return _with_batch_size(operation, operands)
     result = computed(operation, *operands)

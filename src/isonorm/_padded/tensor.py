@@ -9,6 +9,12 @@ rule, and ends in `__torch_dispatch__`.
 autograd gives a history to the outputs of a `Function` after its forward has returned, and to a
 leaf when it is asked to. Such a tensor has `_detached` in place of `_data`, and finds its data by
 asking autograd.
+
+Note [Deferred packing]
+Large samples go through a convolution one by one, and most often through an activation and the
+next convolution after it. Packing them in between would copy them twice, which takes a third as
+long as the convolutions. So a result that needs no gradient keeps its `_parts` until something
+reads `_data`.
 """
 
 import copy
@@ -24,13 +30,14 @@ from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 from isonorm._core.torch_internals import forward_ad_enabled, overrides_ignored
 
-from .batch import Batch, batch_for, batch_of
+from .batch import Batch, Block, batch_for, batch_of
 from .context import current
 from .layout import BATCH, Dim, Layout, has_batch, layout_of, numbered, padded_factors
-from .packing import mask_of, packed, unpacked
+from .packing import factored, mask_of, packed, unpacked
 from .size import Size, computed, shape_of
 
 _alias = Tensor.as_subclass
+_DEFERRED = 2**16  # values in a part, from which a copy costs more than a call
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -91,6 +98,7 @@ class PaddedTensor(Tensor):
     _batch: Batch
     _link: Link | None = None
     _total: Total | None = None
+    _parts: tuple[Sequence[Tensor], Sequence[Block]] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
@@ -194,7 +202,11 @@ class PaddedTensor(Tensor):
     def __getattr__(self, name: str) -> Any:
         if name != "_data":
             raise AttributeError(f"'PaddedTensor' object has no attribute {name!r}")
-        return _data_from_autograd(self)
+        if self._parts is None:
+            return _data_from_autograd(self)
+        parts, blocks = self._parts
+        self._data, self._parts = packed(parts, self._layout, self._batch, blocks), None
+        return self._data
 
 
 def wrapped(
@@ -213,6 +225,32 @@ def wrapped(
     else:
         x._data = data
     return x
+
+
+def from_parts(
+    parts: Sequence[Tensor], layout: Layout, batch: Batch, blocks: Sequence[Block]
+) -> PaddedTensor:
+    """From a tensor for each block. See Note [Deferred packing]."""
+    is_large = len(parts) > 1 and batch.total * layout.width >= _DEFERRED * len(parts)
+    if (
+        not is_large
+        or parts[0].requires_grad
+        or any(block.is_padded for block in blocks)
+        or torch_internals.inside_function_forward()
+        or torch_internals.is_watched()
+    ):
+        return wrapped(packed(parts, layout, batch, blocks), layout, batch)
+    like = parts[0].new_empty(()).expand(layout.shape(batch.total))
+    x = torch_internals.without_storage(PaddedTensor, like)
+    x._layout, x._batch, x._parts = layout, batch, (parts, blocks)
+    return x
+
+
+def parts_of(x: PaddedTensor, blocks: Sequence[Block], fill: Any) -> Sequence[Tensor]:
+    """The inverse of `from_parts`. Never write to them."""
+    if x._parts is not None and x._parts[1] == blocks:
+        return x._parts[0]
+    return unpacked(x._data, x._layout, x._batch, blocks, fill)
 
 
 class _Unwrap(torch.autograd.Function):
@@ -323,6 +361,21 @@ def samples_of(x: PaddedTensor, only: int | None = None) -> list[Tensor]:
     return unpacked(data_of(x), x._layout, x._batch, x._batch.each_sample(), only=only)
 
 
+def padded_sample(x: PaddedTensor, n: int) -> Tensor:
+    """Sample `n`, with as much padding as it has in the stock batch."""
+    layout, batch = x._layout, x._batch
+    one = batch_of(1, [Size(size.each[n : n + 1], size.padded) for size in batch.sizes])
+    rows = factored(data_of(x).detach(), layout, batch.total)
+    rows = rows.narrow(layout.lead, batch.offsets[n], one.total).reshape(layout.shape(one.total))
+    return unpacked(rows, layout, one, [one.whole()])[0].clone()
+
+
+def has_spare(values: Sequence[Any]) -> bool:
+    """Whether no sample is as large as the stock batch, and so none shows its results' shapes."""
+    sizes = [x._batch.sizes if type(x) is PaddedTensor else [x] for x in values]
+    return any(type(size) is Size and size.has_spare for own in sizes for size in own)
+
+
 def with_batch_dim(x: PaddedTensor) -> PaddedTensor:
     """`x`, with a leading batch dimension if it has none."""
     data, layout = data_of(x), x._layout
@@ -335,7 +388,7 @@ def with_batch_dim(x: PaddedTensor) -> PaddedTensor:
 def from_padded(padded: Tensor, dims: Sequence[Dim], samples: Batch) -> PaddedTensor:
     """The valid positions of a plain tensor that has the padded sizes of `dims`."""
     layout, batch = described(dims, samples)
-    return wrapped(packed([padded], layout, batch, [batch.whole()]), layout, batch)
+    return wrapped(packed([padded], layout, batch, [batch.as_plain()]), layout, batch)
 
 
 def unpickled(padded: Tensor, stored: Sequence[Sequence[Sequence[Any]]]) -> Tensor:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from isonorm._core.torch_internals import is_alias
+
 from ..batch import Batch, Block, Span
 from ..calls import Arguments, Function, Keywords, with_values
 from ..layout import Layout, layout_of, padded_factors
-from ..packing import packed, unpacked
+from ..packing import packed
 from ..plans import Aligned, Group, Step
 from ..size import Formula, computed
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_parts, parts_of, wrapped
 from . import costs
 from .costs import Costs, spans_of
 from .planner import Converter, Form, Planner, as_loop
@@ -80,13 +82,13 @@ class _Blocks:
         operands: list[Any] = [convert(values) for convert in self.converters]
         if not all([x is not None for x in operands]):  # noqa: C419
             return self.loop(function, args, kwargs, values)
-        prices = costs.CPU if operands[0]._data.is_cpu else costs.ACCELERATOR
+        prices = costs.CPU if operands[0].device.type == "cpu" else costs.ACCELERATOR
         key = self, prices, *[x._batch.token for x in operands]
         cut = operands[0]._batch.table(key, lambda: self._cut(operands, values, prices))
         if cut is None:
             return self.loop(function, args, kwargs, values)
         parts = [
-            unpacked(x._data, x._layout, x._batch, own, fill)
+            parts_of(x, own, fill)
             for x, own, fill in zip(operands, cut.inputs, self.fills, strict=True)
         ]
         results = []
@@ -100,6 +102,8 @@ class _Blocks:
             else:
                 results.append(function(*own_args, **own_kwargs))
         if isinstance(results[0], Tensor):
+            if len(results) > 1 and is_alias(results[0], parts[0][cut.running[0]]):
+                results = [x.clone() for x in results]  # which a write to the operand would reach
             return self._joined(results, 0, cut, operands[0]._batch)
         columns = enumerate(zip(*results, strict=True))
         return type(results[0])(
@@ -125,10 +129,11 @@ class _Blocks:
         if k not in self.layouts:
             self.layouts[k] = self.forms[which].layout(each[0].shape)
         (batch, own), layout = cut.outputs[which], self.layouts[k]
+        if not self.is_revealed:
+            return from_parts(each, layout, batch or first, own)
         rows = packed(each, layout, batch or first, own)
-        if self.is_revealed:
-            rows, layout = rows.squeeze(0) if layout.axes else rows, layout_of(layout.dims[1:])
-        return wrapped(rows, layout, batch or first)
+        rows = rows.squeeze(0) if layout.axes else rows
+        return wrapped(rows, layout_of(layout.dims[1:]), batch or first)
 
     def _cut(self, operands: list[PaddedTensor], values: list[Any], prices: Costs) -> _Cut | None:
         """None if a sample is too short, for which the loop raises torch's own error."""

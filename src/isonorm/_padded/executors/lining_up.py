@@ -19,7 +19,7 @@ def _extents(size: int, dim: Dim, layout: Layout, batch: Batch) -> list[int] | N
 
     That has the padded size. Or it has no padding, as the samples are equally long or joined.
     """
-    samples = batch.whole().samples
+    samples = batch.as_plain().samples
     readings = [(*batch.padded, samples)]
     if batch.is_uniform:
         readings.append((*[size.each[0] for size in batch.sizes], samples))
@@ -71,7 +71,7 @@ def lined_up(
             .expand(layout.factor_shape(batch.total))
             .reshape(layout.shape(batch.total))
         )
-    indices = {d: _positions(batch, k, device) for d, k in cut.items()}
+    indices = {d: _positions(batch, k, shape[d], device) for d, k in cut.items()}
     if source is None:
         data = data.reshape(shape)
     else:
@@ -94,7 +94,9 @@ def lined_up(
     return data.expand(layout.factor_shape(batch.total)).reshape(layout.shape(batch.total))
 
 
-def _positions(batch: Batch, k: int, device: torch.device) -> Tensor:
+def _positions(batch: Batch, k: int, extent: int, device: torch.device) -> Tensor:
+    if batch.is_plain and (k < 0 or extent == batch.padded[k]):
+        return batch.index(("given", k), device, lambda: batch.given_positions(k))
     return batch.index(k, device, lambda: batch.positions()[k])
 
 
@@ -118,14 +120,14 @@ def _after_moves(
     Then it lines up only if the order makes no difference, or if it is the mask in either order.
     """
     for d, k in cut.items():
-        mask = batch.sizes[k].moved if k >= 0 else None
-        if mask is None or x.stride(d) == 0 or bool((x == x.narrow(d, 0, 1)).all()):
+        places = batch.sizes[k].places if k >= 0 else None
+        if places is None or places.is_plain or x.stride(d) == 0:
+            continue
+        if bool((x == x.narrow(d, 0, 1)).all()):
             continue
         readings = [rows]
-        if x.shape[d] == mask.shape[1] and tuple(mask.sum(1).tolist()) == batch.sizes[k].each:
-            positions = batch.positions()
-            places = mask.byte().argsort(dim=1, descending=True, stable=True)
-            old = places[positions[-1], positions[k]].to(x.device)
+        if x.shape[d] == places.width and places.lengths == batch.sizes[k].each:
+            old = batch.given_positions(k).to(x.device)
             readings.append(gathered(x, indices | {d: old}, lead))
         if len(readings) == 2 and torch.equal(*readings):
             continue

@@ -1,5 +1,6 @@
 """The loop over the samples, which is what every operation means, and the ways in and out of it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,17 @@ from ..errors import UNPAD, refuse
 from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
 from ..packing import packed
 from ..size import Count, Size, without_batch_size
-from ..tensor import PaddedTensor, batch_in, described, dims_of, own_size, samples_of, wrapped
+from ..tensor import (
+    PaddedTensor,
+    batch_in,
+    described,
+    dims_of,
+    has_spare,
+    own_size,
+    padded_sample,
+    samples_of,
+    wrapped,
+)
 from ..views import has_true_strides, linked, undecided
 from .stock import as_stock, is_stock
 
@@ -35,10 +46,12 @@ def joined(
     samples: Batch,
     may_be_padded: Callable[[Size, int], bool] = lambda size, extent: size.is_uniform,
     is_padded: int | None = None,
+    stock: Any = None,
 ) -> PaddedTensor:
     """The samples' own results as a batch. It takes its `Size`s from `sources` where they fit.
 
-    A dimension on which all samples agree is padded if a source's is, and `may_be_padded`.
+    `stock` is the result for a `padded_sample`, which shows the dimensions that are padded. Without
+    it, one on which all samples agree is padded if a source's is, and `may_be_padded`.
     """
     first, count = parts[0], len(parts)
     if first.layout is not torch.strided:
@@ -48,31 +61,48 @@ def joined(
     tensors = [dims_of(x) for x in sources if type(x) is PaddedTensor]
     alike = [dims for dims in tensors if len(dims) == first.dim()]
     sizes = [(x.own(),) for x in sources if type(x) is Size and type(x.each[0]) is int]
+    has_stock = isinstance(stock, Tensor) and stock.dim() == first.dim()
     dims: list[Dim] = []
     for d, extents in enumerate(zip(*[x.shape for x in parts], strict=True)):
         is_batch, is_even = d == batch_dim, extents.count(extents[0]) == count
         here = [dims[d] for dims in alike if has_batch(dims[d]) == is_batch]
         anywhere = [dim for dims in tensors for dim in dims if has_batch(dim) == is_batch]
         known = here + ([] if is_even and extents[0] == 1 else anywhere + sizes * (not is_batch))
-        dim = next((x for x in known if not is_ordinary(x) and _extents(x, count) == extents), None)
+        padded = max(int(stock.shape[d]), *extents) if has_stock else None
+        known = [x for x in known if not is_ordinary(x) and padded in (None, _padded_size(x))]
+        dim = next((x for x in known if _extents(x, count) == extents), None)
         if d == is_padded:
             dim = (BATCH, Size(extents)) if is_batch else (Size(extents),)
         elif dim is None:
-            old = next((own_size(x) for x in here if padded_factors([x])), None)
-            size: Any = Size(extents)
-            if old is not None:
-                spare = old.padded - max(old.each) if _is_shifted(old, extents) else 0
-                size = Size(extents, max(extents) + spare, moved=old.moved)
-            if is_even and (old is None or extents[0] == 1 or not may_be_padded(old, extents[0])):
+            old: Any = next((own_size(x) for x in here if padded_factors([x])), None)
+            if padded is not None:
+                old = old if old is not None else next(iter(padded_factors(anywhere + sizes)), None)
+                size = with_padding(extents, padded, old)
+            elif is_even and (old is None or extents[0] == 1 or not may_be_padded(old, extents[0])):
                 size = extents[0]
+            else:
+                spare = old.padded - max(old.each) if _is_shifted(old, extents) else 0
+                size = Size(extents, max(extents) + spare, places=getattr(old, "places", None))
             dim = (BATCH, size) if is_batch else (size,)
         dims.append(dim)
     layout, batch = described(dims, samples)
     return wrapped(packed(parts, layout, batch, batch.each_sample()), layout, batch)
 
 
-def _is_shifted(size: Size, extents: tuple[int, ...]) -> bool:
-    return len({a - b for a, b in zip(size.each, extents, strict=True)}) == 1
+def _padded_size(dim: Dim) -> int:
+    size = own_size(dim)
+    return size.padded if type(size) is Size else size
+
+
+def _is_shifted(size: Size | None, extents: tuple[int, ...]) -> bool:
+    return size is not None and len({a - b for a, b in zip(size.each, extents, strict=True)}) == 1
+
+
+def with_padding(each: Sequence[int], padded: int, source: Size | None) -> Any:
+    """A number for each sample, which is `padded` in the stock batch."""
+    if {*each} == {padded}:
+        return padded
+    return Size(tuple(each), padded, places=None if source is None else source.places)
 
 
 def joined_numbers(each: Sequence[Any]) -> Any:
@@ -89,6 +119,12 @@ def note(reason: str) -> None:
     """Tell `check` that an operation runs sample by sample."""
     if current.notes is not None and current.run is not None and current.run.modules:
         current.notes.append((current.run.modules[-1], reason, False))
+
+
+def note_error(function: Function, samples: Batch, n: int) -> None:
+    """Have the method split. The model may catch the error, or not get to this call alone."""
+    if current.run is not None and samples.count > 1:
+        current.run.refusal = Refusal(f"{name_of(function)} raises for sample {n}", UNPAD)
 
 
 def of_sample(
@@ -149,12 +185,14 @@ def per_sample(
             results.append(function(*own_args, **own_kwargs))
         except (RuntimeError, IndexError, ValueError) as error:
             error.add_note(f"Sample {n} of the batch raises this alone too.")
-            if current.run is not None and samples.count > 1:  # in case the model catches it
-                current.run.refusal = Refusal(f"{name_of(function)} raises for sample {n}", UNPAD)
+            note_error(function, samples, n)
             raise
     for x in written:
         x._data.copy_(packed(parts[id(x)], x._layout, x._batch, x._batch.each_sample()))
 
+    stock = None
+    if not written and has_spare(values):
+        stock = _on_padded_sample(function, args, kwargs, samples, has_batch_dim)
     may_copy = name_of(function) in _MAY_COPY and not is_view
 
     def join(each: Sequence[Any], i: int | None) -> Any:
@@ -166,7 +204,8 @@ def per_sample(
             if not may_copy and all(a is b for a, b in zip(each, parts[id(x)], strict=True)):
                 return x
         d = batch_dims[i or 0] if isinstance(batch_dims, Sequence) else batch_dims
-        result = joined(each, d, values, samples, is_padded=is_padded)
+        like = stock if i is None or stock is None or len(stock) <= i else stock[i]
+        result = joined(each, d, values, samples, is_padded=is_padded, stock=like)
         for y in [y for y in values if isinstance(y, Tensor)]:
             shared = set(map(is_alias, each, parts.get(id(y), [y] * samples.count)))
             if len(shared) > 1 or (may_copy and not has_true_strides(y)):
@@ -180,6 +219,24 @@ def per_sample(
     if len({*map(len, results)}) > 1:
         refuse(f"{name_of(function)} gives the samples different numbers of results")
     return type(results[0])([join(each, i) for i, each in enumerate(zip(*results, strict=True))])
+
+
+def _on_padded_sample(
+    function: Function, args: Arguments, kwargs: Keywords, samples: Batch, has_batch_dim: bool
+) -> Any:
+    n = max(range(samples.count), key=samples.rows.__getitem__)
+
+    def own(x: Any) -> Any:
+        if type(x) is Size and (has_batch_dim or not x.joined):
+            return x.padded
+        return (
+            padded_sample(x, n) if type(x) is PaddedTensor else of_sample({}, n, has_batch_dim)(x)
+        )
+
+    own_args, own_kwargs = replaced(own, args, kwargs)
+    # It may fail where the model has made a size from each sample's values.
+    with torch.no_grad(), contextlib.suppress(RuntimeError, IndexError, ValueError):
+        return function(*own_args, **own_kwargs)
 
 
 _OWN = "Start from a tensor of the batch's own shape, as torch.zeros_like(x) makes one."

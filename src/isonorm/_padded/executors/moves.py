@@ -12,6 +12,7 @@ from torch import Tensor
 from ..batch import Batch, batch_of
 from ..layout import BATCH, Dim, axis, coalesced, constant_of, layout_of
 from ..packing import factored, gathered
+from ..places import appended_places
 from ..size import Size, computed
 from ..tensor import PaddedTensor, data_of, described, dims_of, wrapped
 from .lining_up import like
@@ -101,7 +102,7 @@ def taken(
 def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Batch) -> Any:
     """`torch.cat` along a padded axis, or None if the other dimensions do not fit `dims`."""
     lengths = [dims_of(x)[d][0] for x in tensors]
-    parts = []
+    parts: list[Any] = []
     for x, length in zip(tensors, lengths, strict=True):
         if type(length) is not Size:
             traced = torch.full_like(samples.length.traced, length) if samples.is_traced else None
@@ -116,16 +117,17 @@ def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Ba
         parts.append(x if is_ready else like(x, wanted, samples))
     if any(part is None for part in parts):
         return None
-    pieces: list[Any] = parts
-    sizes = [dims_of(part)[d][0] for part in pieces]
+    sizes = [dims_of(part)[d][0] for part in parts]
     starts = list(itertools.accumulate(sizes, functools.partial(computed, operator.add)))
     layout, batch = described([*dims[:d], (starts[-1],), *dims[d + 1 :]], samples)
     k = layout.dims[d][0].index
+    if starts[-1].places is not None:
+        starts[-1].places.record_cat(starts[-1], sizes)
 
     def order() -> Tensor:
         positions, index, before = batch.positions(), None, 0
         sample = positions[-1]
-        for part, start in zip(pieces, [0, *starts], strict=False):
+        for part, start in zip(parts, [0, *starts], strict=False):
             along = positions[k] - (start.tensor()[sample] if type(start) is Size else 0)
             row = before + part._batch.row_at([*positions[:k], along, *positions[k + 1 :]])
             index = row if index is None else torch.where(along >= 0, row, index)
@@ -133,7 +135,7 @@ def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Ba
         assert index is not None
         return index
 
-    rows = [factored(part._data, part._layout, part._batch.total) for part in pieces]
+    rows = [factored(part._data, part._layout, part._batch.total) for part in parts]
     data = torch.cat(rows, layout.lead)
     index = batch.index(("cat", k, _numbers(*sizes)), data.device, order)
     data = data.index_select(layout.lead, index)
@@ -142,9 +144,31 @@ def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Ba
     )
 
 
+def extended(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
+    """`concatenated`, as a cache needs it in every layer of every step.
+
+    Both have the batch first, and differ only in that `x` is padded along `d`.
+    """
+
+    def build() -> tuple[Any, Tensor]:
+        numbers = torch.arange(x._batch.total + x._batch.count * steps, device=x.device)
+        old, added = numbers.split([x._batch.total, x._batch.count * steps])
+        own = wrapped(old[None], layout_of(((BATCH,), (axis(0),))), x._batch)
+        parts = [own, added.view(x._batch.count, steps)]
+        order = concatenated(parts, 1, dims_of(own), x._batch)
+        # A strong reference would keep the tables of every step since the oldest cache alive.
+        return order._batch.sizes, order._data[0]
+
+    steps = new._data.shape[d]
+    sizes, order = x._batch.table(("extended", steps, x._data.device), build)
+    added = new._data.movedim(0, d - 1).flatten(d - 1, d).unsqueeze(0)
+    data = torch.cat([x._data, added], d).index_select(d, order)
+    return wrapped(data, x._layout, x._batch.resized(sizes))
+
+
 def _chosen(size: Size, order: Sequence[int]) -> Size:
-    moved = None if size.moved is None else size.moved[list(order)]
-    return Size(tuple([size.each[n] for n in order]), size.padded, moved=moved)
+    places = None if size.places is None else size.places.chosen(size, order)
+    return Size(tuple([size.each[n] for n in order]), size.padded, places=places)
 
 
 def chosen(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
@@ -162,7 +186,11 @@ def appended(batches: Sequence[PaddedTensor]) -> PaddedTensor:
     """The samples of several batches that have one layout."""
     layout = batches[0]._layout
     sizes = [
-        Size(sum([size.each for size in each], ()), max(size.padded for size in each))
+        Size(
+            sum([size.each for size in each], ()),
+            max(size.padded for size in each),
+            places=appended_places(each),
+        )
         for each in zip(*[x._batch.sizes for x in batches], strict=True)
     ]
     batch = batch_of(sum(x._batch.count for x in batches), sizes)

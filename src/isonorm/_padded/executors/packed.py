@@ -10,7 +10,7 @@ from isonorm._core.torch_internals import is_alias
 from ..calls import Arguments, Function, Keywords, with_values
 from ..layout import Layout, is_ordinary
 from ..plans import Operand, Step
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_parts, wrapped
 from ..views import has_true_strides, undecided
 from .planner import Form, Planner, as_loop
 
@@ -61,7 +61,8 @@ def on_packed_data(
     first = planner.operands[0][0].slot if planner.operands[0][0].layout is not None else -1
 
     if not converters and places is not None:
-        return _direct([(places[slot], slot) for slot in ready], call, finish, first)
+        direct = _direct([(places[slot], slot) for slot in ready], call, finish, first)
+        return _on_parts(direct) if description.is_activation and places == {0: 0} else direct
 
     def step(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
         data, inner = list(values), None
@@ -106,6 +107,20 @@ def _direct(
     return step
 
 
+def _on_parts(step: Step) -> Step:
+    """See Note [Deferred packing]."""
+
+    def run(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
+        x = args[0]
+        if x._parts is None:
+            return step(function, args, kwargs, values)
+        parts, blocks = x._parts
+        results = [function(part, *args[1:], **kwargs) for part in parts]
+        return from_parts(results, x._layout, x._batch, blocks)
+
+    return run
+
+
 class _Finisher:
     """Wraps the results of a call on packed data. It learns their layouts from the first."""
 
@@ -128,7 +143,10 @@ class _Finisher:
             return result
         layout = self.layouts.get(i)
         if layout is None:
-            layout = self.layouts[i] = form.layout(result.shape[self.is_stacked :])
+            layout, batch = form.layout(result.shape[self.is_stacked :]), form.batch(values)
+            if not batch.is_traced and list(result.shape) != layout.shape(batch.total):
+                return result  # a batch of one has been broadcast to another size
+            self.layouts[i] = layout
         if first < 0 or type(values[first]) is not PaddedTensor:
             return wrapped(result, layout, form.batch(values))
         source = values[first]

@@ -14,7 +14,7 @@ from ..errors import refuse
 from ..layout import padded_factors
 from ..size import Size
 from ..tensor import PaddedTensor, batch_in, samples_of
-from .loop import note, of_sample, per_sample
+from .loop import note, note_error, of_sample, per_sample
 from .stock import as_stock, as_stock_or_refused, is_stock
 
 
@@ -89,6 +89,7 @@ def _batch_dims(
         ]
         if alone or (any(may_have_rows) and samples.count > 1):
             return None
+        note_error(function, samples, n)
         raise  # what the sample raises alone
     if any(len(each) != len(together) for each in alone):
         return None

@@ -7,12 +7,10 @@ searched: a fingerprint shows afterwards whether the try has changed anything un
 """
 
 import contextlib
-import warnings
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from isonorm._core import torch_internals
 from isonorm._core.torch_internals import function_mode_active
@@ -20,40 +18,21 @@ from isonorm._core.torch_internals import function_mode_active
 from ..calls import Function
 from ..containers import context_values, fingerprint
 from ..context import Mode, Refusal, Run, current
-from ..errors import UNPAD, USE_EXACT, PaddingError, Split
-from .boundary import admitted, require_clear_batch, returned, settle
+from ..errors import UNPAD, USE_EXACT, PaddingError, Split, warn
+from ..tensor import PaddedTensor
+from .boundary import require_clear_batch, settle
 from .call import Call
+from .settings import History, Settings, settings_of
 from .snapshot import Snapshot
 from .split import sample_by_sample
 
-_Method = tuple[str, bool]  # its name, and whether the module is training
 _MOVE_OUT = "Move what needs one sample's size into a submodule of its own, or use .unpad()."
-
-# What is known about each module, from earlier calls.
-_SPLIT: dict[int, dict[_Method, Refusal]] = {}  # by id, since every method call asks
-_CALLED: weakref.WeakKeyDictionary[nn.Module, dict[_Method, "_History"]] = (
-    weakref.WeakKeyDictionary()
-)
-
 
 _STEADY_CALLS = 32  # after which a steady model is searched again, in case its owner has changed it
 
 
-class _History:
-    """What the outermost calls of one method have done to the model."""
-
-    def __init__(self, root: nn.Module, before: "_History | None") -> None:
-        self.fingerprint, self.calls = fingerprint(root), 1
-        self.is_steady: bool = before is not None and before.fingerprint == self.fingerprint
-
-
 class _Restart(BaseException):
     """The try of the method that must be split cannot be undone by itself."""
-
-
-def forget(module: nn.Module) -> None:
-    _SPLIT.pop(id(module), None)
-    _CALLED.pop(module, None)
 
 
 @contextlib.contextmanager
@@ -67,28 +46,34 @@ def running(run: Run) -> Iterator[None]:
         current.run = previous
 
 
-def run_outermost(call: Call, strict: bool, is_root: bool) -> Any:
-    root, method = call.module, (call.name, call.module.training)
-    known = _CALLED.get(root, {}).get(method)
-    run = Run(strict, saves=0 if known else 1)
+def run_outermost(call: Call, settings: Settings, plain_arguments: Sequence[Tensor] = ()) -> Any:
+    root = call.module
+    method = call.name, root.training, *[name for name, x in call.kwargs.items() if x is True]
+    known = settings.histories.get(method)
+    run = Run(settings.options.strict, saves=0 if known else 1, plain_arguments=plain_arguments)
+    run.count = next((x._batch.count for x in _given(call) if type(x) is PaddedTensor), 0)
     if known is not None and known.is_steady and known.calls % _STEADY_CALLS:
         state = Snapshot([*call.arguments(), *context_values()], run, steady=root)
     else:
         state = Snapshot([*call.values(), *context_values()], run)
     try:
-        output = _until_it_runs(run, admitted(call), state, known)
+        output = _until_it_runs(run, call, state, known)
     finally:
         state.close()
     if state.is_partial and known is not None and not state.modules:
         known.calls += 1
     else:
-        _CALLED.setdefault(root, {})[method] = _History(root, known)
+        settings.histories[method] = History(root, known)
     _remember(run, root)
-    # A checkpoint computes a part of the model again, which must see what it saw the first time.
-    return returned(output) if is_root or not torch_internals.in_backward() else output
+    return output
 
 
-def _until_it_runs(run: Run, call: Call, state: Snapshot, known: _History | None) -> Any:
+def _given(call: Call) -> Iterator[Any]:
+    for x in call.arguments():
+        yield from x.values() if isinstance(x, Mapping) else [x]
+
+
+def _until_it_runs(run: Run, call: Call, state: Snapshot, known: History | None) -> Any:
     while True:
         try:
             with running(run):
@@ -117,14 +102,19 @@ def run_inner(
     if not function_mode_active():  # as when a backward inside the model runs a checkpoint again
         with Mode():
             return run_inner(run, module, name, function, args, kwargs)
-    key, state = (module, name), None
-    reason = run.splits.get(key)
-    if reason is None and id(module) in _SPLIT and not run.strict:
-        reason = _SPLIT[id(module)].get((name, module.training))
+    key, state, is_doubtful = (module, name), None, False
+    reason, settings = run.splits.get(key), settings_of(module)
+    if reason is None and settings is not None and settings.splits and not run.strict:
+        reason = settings.splits.get((name, module.training))
+        if reason is not None and reason.had_padding and not _has_padding(args, kwargs):
+            reason = None  # as in a step of decoding, after the prompt
+        if reason is not None and reason.is_condition:
+            settings.splits.pop((name, module.training), None)
+            reason, is_doubtful = None, True
     run.modules.append(module)
     try:
         if reason is None:
-            if run.saves > 1 or (run.saves and key not in run.tried):
+            if is_doubtful or run.saves > 1 or (run.saves and key not in run.tried):
                 run.tried.add(key)
                 state = Snapshot([module, *args, *kwargs.values(), *context_values()], run)
             try:
@@ -135,21 +125,26 @@ def run_inner(
                     return output
             except Split as error:
                 torch_internals.close_checkpoints(error)
-            except TypeError:  # what C code makes of a refusal
+            except (TypeError, RuntimeError):  # what C code and vmap make of a refusal
                 if run.refusal is None:
                     raise
             finally:
                 if state is not None:
                     state.close()
+            assert run.refusal is not None
+            run.splits[key] = run.refusal._replace(had_padding=_has_padding(args, kwargs))
             reason = _undone(run, key, state)
         return _split(run, Call(module, name, function, args, kwargs), reason)
     finally:
         run.modules.pop()
 
 
+def _has_padding(args: Any, kwargs: Any) -> bool:
+    return any(type(x) is PaddedTensor and x._layout.axes for x in (*args, *kwargs.values()))
+
+
 def _undone(run: Run, key: tuple[nn.Module, str], state: Snapshot | None) -> Refusal:
-    assert run.refusal is not None
-    run.splits[key], run.refusal = run.refusal, None
+    run.refusal = None
     if run.strict or state is None or state.obstacle():
         raise _Restart
     state.restore()
@@ -191,6 +186,7 @@ def _explained(run: Run, root: nn.Module, obstacle: str | None) -> PaddingError:
     needs = f"{_where(root, *key)} must run sample by sample, because {reason.reason}."
     if obstacle is None:
         return PaddingError(f"{needs} Rewrite that code with tensors, or leave out strict=True.")
+    run.splits[key] = reason._replace(is_condition=False)
     _remember(run, root)
     return PaddingError(
         f"{needs} But its first try cannot be undone, since {obstacle}. What that try has changed "
@@ -202,14 +198,15 @@ def _remember(run: Run, root: nn.Module) -> None:
     """Keep the call's new splits, and warn once for each kind of module."""
     kinds: dict[tuple[type, str], list[tuple[nn.Module, str]]] = {}
     for (module, name), reason in run.splits.items():
-        if id(module) not in _SPLIT:
-            weakref.finalize(module, _SPLIT.pop, id(module), None)
-        _SPLIT.setdefault(id(module), {})[name, module.training] = reason
+        if (settings := settings_of(module)) is not None:
+            settings.splits[name, module.training] = reason
+            if name in settings.warned:
+                continue
+            settings.warned.add(name)
         kinds.setdefault((type(module), name), []).append((module, name))
     for first, *others in kinds.values():
         more = f", as do {len(others)} more of its kind" if others else ""
-        warnings.warn(
+        warn(
             f"{_where(root, *first)} runs sample by sample{more}, because "
-            f"{run.splits[first].reason}. That is exact, but slower.",
-            stacklevel=4,
+            f"{run.splits[first].reason}. That is exact, but slower."
         )

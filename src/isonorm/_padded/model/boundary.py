@@ -1,18 +1,18 @@
-"""What enters an exact model, what it returns, and what stays behind in it."""
+"""What enters an exact model, and what stays behind in it."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..batch import Batch
 from ..calls import values_in
-from ..containers import contents, put, reachable
+from ..containers import reachable
 from ..errors import PaddingError, refuse
 from ..executors.lining_up import like
 from ..layout import BATCH
-from ..size import Count, Size
-from ..tensor import PaddedTensor, data_of, samples_of
+from ..size import Size
+from ..tensor import PaddedTensor, samples_of
 from .call import Call
 from .snapshot import Snapshot
 
@@ -47,14 +47,20 @@ def admitted(call: Call) -> Call:
                     return like(x, [(BATCH,)], batch)
             elif x.shape == (batch.count, *batch.padded) and not x.is_meta:
                 valid, given = batch.valid(batch.whole(), torch.device("cpu")), x.cpu()
-                masks = [valid] if size.moved is None else [valid, size.moved]
+                masks = [valid] if size.places is None else [valid, _as_given(batch)]
                 if any(torch.equal(given, m.to(x.dtype)) for own in masks for m in (own, ~own)):
                     return like(x, [(BATCH,), (size,)], batch)
-                if size.moved is None and torch.equal(given, valid.flip(1).to(x.dtype)):
+                if size.places is None and torch.equal(given, valid.flip(1).to(x.dtype)):
                     return like(x.flip(1), [(BATCH,), (size,)], batch)  # padded on the left
         return x
 
     return call.with_arguments(list(map(recognized, arguments))) if batches else call
+
+
+def _as_given(batch: Batch) -> Tensor:
+    mask = torch.zeros(batch.count, *batch.padded, dtype=torch.bool, device="cpu")
+    mask.view(-1)[batch.indices(batch.as_given(), mask.device)] = True
+    return mask
 
 
 def require_clear_batch(output: Any) -> None:
@@ -64,32 +70,6 @@ def require_clear_batch(output: Any) -> None:
             count, rows = x._batch.count, x.shape[0] if x.dim() else 0
             if {*getattr(rows, "each", [rows])} == {count} and (count > 1 or x._layout.is_stacked):
                 refuse("it returns a dimension that has the batch size, and may be the batch")
-
-
-def returned(value: Any) -> Any:
-    """An output, in which all that has no padding is plain, with a row for each sample.
-
-    A reduction to a single value stays as it is, since it may be a loss.
-    """
-    kind = type(value)
-    if kind is PaddedTensor:
-        return value if value._layout.axes or value._total else data_of(value)
-    if kind is Size or kind is Count:
-        return int(value) if kind is Count or value.joined else value.tensor()
-    if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
-        return getattr(kind, "_make", tuple)(map(returned, value))
-    if kind.__module__ == "torch.return_types":
-        return kind(list(map(returned, value)))
-    containers: list[Any] = [value] if isinstance(value, dict | list) else []
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        containers.append(getattr(value, "__dict__", value))
-    for container in containers:
-        old = contents(container)
-        if type(old) is dict:
-            put(container, {key: returned(item) for key, item in old.items()})
-        else:
-            put(container, list(map(returned, old)))
-    return value
 
 
 def settle(state: Snapshot) -> None:

@@ -14,6 +14,9 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def run(self) -> Any:
+        return self.function(self.module, *self.args, **self.kwargs)
+
     def arguments(self) -> list[Any]:
         return [*self.args, *self.kwargs.values()]
 

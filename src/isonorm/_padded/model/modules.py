@@ -8,79 +8,130 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from isonorm._core.errors import ArgumentError
+
 from ..calls import Function
 from ..context import current
-from .attempts import forget, run_inner, run_outermost
+from .attempts import run_inner
 from .boundary import batches_in
 from .call import Call
+from .entry import Signature, enter, enter_inner
+from .generation import METHODS as GENERATION
+from .pipelines import give_batches, is_pipeline, take_batches_away
+from .settings import ATTRIBUTE, Options, Settings, settings_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
-_OPTIONS = "_exact_options"
+_Model = TypeVar("_Model")
 
 # Their forward is one call of torch's, and so never has to be split.
 _LAYERS = "activation batchnorm conv dropout instancenorm linear normalization sparse"
 _SIMPLE = ("isonorm.", *[f"torch.nn.modules.{name}" for name in _LAYERS.split()])
 
 
-def exact(model: _Module, *, strict: bool = False) -> _Module:
-    """Make a model give every sample of a `PaddedTensor` what it gives that sample alone.
+def exact(
+    model: _Model,
+    *,
+    mask: str | Literal[False] | None = None,
+    lengths: str | None = None,
+    dim: int | Sequence[int] | None = None,
+    strict: bool = False,
+) -> _Model:
+    """Make a model give every sample of a padded batch what it gives that sample alone.
 
-    A `PaddedTensor` does that by itself until Python needs one number, as in `range(x.shape[1])`
-    or `if x.sum() > 0`. Under `exact`, the innermost method around such code is *split*: it runs
-    once for each sample, and a warning says so. Calls on plain tensors, state dicts and hooks stay
-    as they are, and `revert` undoes it.
+    A call says where its padding is by an `attention_mask`, `pixel_mask`, `padding_mask` or
+    `src_key_padding_mask`, by `position_ids` that restart, or by the argument that `mask` or
+    `lengths` names. It then returns plain tensors of the usual shapes, with 0 in the padding. A
+    call on a `PaddedTensor` returns such batches.
+
+    Where Python needs one number, as in `range(x.shape[1])`, the innermost method around that code
+    is *split*: it runs once for each sample, and a warning says so. State dicts stay as they are,
+    and `revert` undoes it.
 
     Args:
-        model: Any module. It is changed in place, and returned.
+        model: Any module, or a transformers `Pipeline`. It is changed in place, and returned.
+        mask: The name of an argument that is true or 1 at the valid positions of the first tensor
+            argument. With False, no mask is looked for.
+        lengths: The name of an argument that holds the lengths of the first tensor argument.
+        dim: The padded dimension of that tensor, or a tuple of them. The default is 1. The batch is
+            the first of the other dimensions.
         strict: Raise `PaddingError` where a method would be split.
 
-    >>> import isonorm
     >>> class Mean(nn.Module):
-    ...     def forward(self, x):
-    ...         return (x * torch.arange(10.0)[: x.shape[1]]).sum(1) / x.shape[1]
-    >>> batch = isonorm.pad([torch.tensor([1.0, 2.0, 2.0, 2.0]), torch.tensor([5.0, 7.0])])
-    >>> exact(Mean())(batch)
-    tensor([3.0000, 3.5000])
+    ...     def forward(self, x, lengths):
+    ...         return x.sum(1) / x.shape[1]
+    >>> x = torch.tensor([[1.0, 2.0, 2.0, 2.0], [5.0, 7.0, 99.0, 99.0]])
+    >>> exact(Mean(), lengths="lengths")(x, torch.tensor([4, 2]))
+    tensor([1.7500, 6.0000])
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module: got {type(model).__name__}. Wrap it in one.")
-    if isinstance(model, torch.jit.ScriptModule):
+    root: Any = model.model if is_pipeline(model) else model  # type: ignore[attr-defined]
+    if not isinstance(root, nn.Module):
+        raise TypeError(f"model must be an nn.Module: got {type(root).__name__}. Wrap it in one.")
+    if isinstance(root, torch.jit.ScriptModule):
         raise TypeError("exact cannot see inside TorchScript. Wrap the module in an nn.Sequential.")
-    for module in model.modules():
-        if module is model or _may_be_split(module):
-            make_exact(module)
-            vars(module)[_OPTIONS] = {"strict": bool(strict), "is_root": module is model}
+    modules = [module for module in root.modules() if module is root or _may_be_split(module)]
+    options = _checked(modules, mask, lengths, dim, strict)
+    for module in modules:
+        vars(module)[ATTRIBUTE] = Settings(options, module is root)
+        make_exact(module)
+    if root is not model:
+        take_batches_away(model) if mask is False else give_batches(model)
     return model
 
 
-def undo_exact(model: nn.Module) -> None:
-    """Take away all that `exact` has added to the model."""
+def _checked(modules: list[nn.Module], mask: Any, lengths: Any, dim: Any, strict: bool) -> Options:
+    if not (isinstance(mask, str | None) or mask is False) or not isinstance(lengths, str | None):
+        got = mask if isinstance(lengths, str | None) else lengths
+        raise TypeError(
+            f"mask and lengths take the name of one of the model's arguments: got "
+            f"{type(got).__name__}. Pass the values when you call the model."
+        )
+    if mask and lengths:
+        raise ArgumentError(f"give one of mask and lengths: got {mask!r} and {lengths!r}.")
+    dims = None if dim is None else tuple(dim) if isinstance(dim, Sequence) else (dim,)
+    if dims is not None and not (dims and all(type(d) is int for d in dims)):
+        raise TypeError(f"dim must name dimensions by integers: got {dim!r}.")
+    name = lengths if lengths is not None else mask
+    if isinstance(name, str):
+        classes = dict.fromkeys(map(type, modules))
+        signatures = (Signature(cls, method) for cls in classes for method in _methods_of(cls))
+        if not any(x.takes_masks and name in x.declared for x in signatures):
+            raise ArgumentError(
+                f"{'mask' if lengths is None else 'lengths'}={name!r} names no argument of the "
+                f"model, whose forward takes {Signature(type(modules[0]), 'forward').declared}."
+            )
+    return Options(mask, lengths, dims, bool(strict))
+
+
+def undo_exact(model: Any) -> None:
+    """Take away all that `exact` has added to a model or a pipeline."""
+    if is_pipeline(model):
+        take_batches_away(model)
+        model = model.model
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        forget(module)
-        vars(module).pop(_OPTIONS, None)  # which turns off a subclass that another has built on
+        vars(module).pop(ATTRIBUTE, None)  # which turns off a subclass that another has built on
         if Exact in type(module).__bases__:
-            module.__class__ = type(module).__bases__[1]
+            module.__class__ = type(module).__bases__[0]
 
 
 @contextlib.contextmanager
 def without_exact(model: nn.Module) -> Iterator[None]:
     """Show the modules' own classes for a while, to code that goes by them or replaces them."""
-    options = {m: vars(m)[_OPTIONS] for m in model.modules() if _OPTIONS in vars(m)}
+    settings = {module: own for module in model.modules() if (own := settings_of(module))}
     undo_exact(model)
     try:
         yield
     finally:
-        for module, own in options.items():
-            if own["is_root"] or _may_be_split(module):
+        for module, own in settings.items():
+            if own.is_root or _may_be_split(module):
+                vars(module)[ATTRIBUTE] = Settings(own.options, own.is_root)
                 make_exact(module)
-                vars(module)[_OPTIONS] = own
 
 
 def _may_be_split(module: nn.Module) -> bool:
@@ -97,29 +148,39 @@ def _may_be_split(module: nn.Module) -> bool:
 
 
 class Exact:
-    """The first base of such a subclass."""
+    """The second base of such a subclass, which marks it.
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    Python changes an object's class only if the first base stays, so this overrides nothing.
+    """
+
+    __slots__ = ()
+
+
+def _overrides(cls: Any) -> list[Callable[..., Any]]:
+    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
         _before_setattr(self)
-        super().__setattr__(name, value)
+        cls.__setattr__(self, name, value)
 
-    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+    def register_buffer(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         _before_setattr(self)
-        super().register_buffer(name, tensor, persistent)  # type: ignore[misc]
+        cls.register_buffer(self, *args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         """Pickle cannot find the subclass by its name."""
-        recipe: Any = super().__reduce_ex__(protocol)
-        rebuild, args, *state = recipe
-        own = [x.__bases__[1] if isinstance(x, type) and Exact in x.__bases__ else x for x in args]
+        rebuild, args, *state = cls.__reduce_ex__(self, protocol)
+        own = [x.__bases__[0] if isinstance(x, type) and Exact in x.__bases__ else x for x in args]
         return _rebuilt, (rebuild, *own), *state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         for name, method in list(state.items()):
             if hasattr(type(method), "stored_with_format_2"):
-                state[_OPTIONS] = {"strict": False, "is_root": False}
+                state[ATTRIBUTE] = Settings()
                 state.update({name: method.own}) if method.own is not None else state.pop(name)
-        super().__setstate__(state)  # type: ignore[misc]
+        cls.__setstate__(self, state)
+        make_exact(self)
+
+    register_buffer = functools.wraps(cls.register_buffer)(register_buffer)
+    return [__setattr__, register_buffer, __reduce_ex__, __setstate__]
 
 
 def _before_setattr(module: Any) -> None:
@@ -134,50 +195,65 @@ def _rebuilt(rebuild: Function, *args: Any) -> nn.Module:
 
 
 def make_exact(module: _Module) -> _Module:
-    if not isinstance(module, Exact):
-        module.__class__ = _exact_class(type(module))
+    """`__call__` is wrapped only where it must be, since every call pays for that.
+
+    The root's takes in its hooks, and any module's takes in a `forward` on the instance.
+    """
+    cls, settings = type(module), settings_of(module)
+    wraps_call = "forward" in vars(module) or (settings is not None and settings.is_root)
+    if Exact in cls.__bases__ or not isinstance(module, Exact):
+        cls = cls.__bases__[0] if Exact in cls.__bases__ else cls
+        module.__class__ = _exact_class(cls, wraps_call)
     return module
 
 
-def _exact_class(cls: type[nn.Module]) -> Any:
+def _exact_class(cls: type[nn.Module], wraps_call: bool) -> Any:
     """It has the names of `cls`, by which libraries choose what to initialize, record or shard."""
     for subclass in type.__subclasses__(cls):
-        if subclass.__bases__ == (Exact, cls):
+        if subclass.__bases__ == (cls, Exact) and ("__call__" in vars(subclass)) == wraps_call:
             return subclass
     members: dict[str, Any] = {
         name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")
     }
+    members |= {method.__name__: method for method in _overrides(cls)}
+    names = [*_methods_of(cls), *["__call__"] * wraps_call]
+    members |= {name: _splittable(cls, name) for name in names}
+    return types.new_class(cls.__name__, (cls, Exact), {}, lambda body: body.update(members))
+
+
+def _methods_of(cls: type[nn.Module]) -> Iterator[str]:
     for name in dir(cls):
         function = inspect.getattr_static(cls, name, None)
-        is_own = name in ("forward", "__call__") or not (
-            name[:2] == "__" or hasattr(nn.Module, name)
-        )
+        is_own = name == "forward" or not (name[:2] == "__" or hasattr(nn.Module, name))
         if is_own and inspect.isfunction(function) and not inspect.isgeneratorfunction(function):
-            members[name] = _splittable(cls, name)
-    return types.new_class(cls.__name__, (Exact, cls), {}, lambda body: body.update(members))
+            yield name
 
 
 def _splittable(cls: type[nn.Module], name: str) -> Callable[..., Any]:
     is_call = name == "__call__"  # which is split only if `forward` is not the class's
+    signature, special = Signature(cls, name), GENERATION.get(name)
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(cls, name)
-        if is_dynamo_compiling():
-            if not batches_in(args, kwargs, deep=False):
-                return function(self, *args, **kwargs)
-            return torch.compiler.disable(method)(self, *args, **kwargs)
-        run = current.run
-        if run is not None:
-            if run.alone or not run.may_split or (is_call and "forward" not in self.__dict__):
-                return function(self, *args, **kwargs)
-            return run_inner(run, self, name, function, args, kwargs)
-        options, was_plain = vars(self).get(_OPTIONS), current.is_plain
-        if options is not None and batches_in(args, kwargs, deep=not was_plain):
-            return run_outermost(Call(self, name, function, args, kwargs), **options)
-        current.is_plain = True
-        try:
+        is_traced = is_dynamo_compiling()
+        if (not is_traced and current.is_stock) or ATTRIBUTE not in self.__dict__:
             return function(self, *args, **kwargs)
-        finally:
-            current.is_plain = was_plain
+        settings = self.__dict__[ATTRIBUTE]
+        if is_traced:
+            if batches_in(args, kwargs, deep=False) or signature.says(
+                settings.options, args, kwargs
+            ):
+                return torch.compiler.disable(method)(self, *args, **kwargs)
+            return function(self, *args, **kwargs)
+        run = current.run
+        if run is None:
+            return (special or enter)(Call(self, name, function, args, kwargs), signature, settings)
+        if run.alone or not run.may_split or (is_call and "forward" not in self.__dict__):
+            return function(self, *args, **kwargs)
+        if special is not None:
+            return special(Call(self, name, function, args, kwargs), signature, settings)
+        if signature.has_mask(settings.options, args, kwargs):
+            return enter_inner(run, Call(self, name, function, args, kwargs), signature, settings)
+        return run_inner(run, self, name, function, args, kwargs)
 
     return functools.wraps(getattr(cls, name))(method)

@@ -4,6 +4,7 @@ A sample is a batch of one without padding, so its sizes are plain numbers. It s
 `PaddedTensor`, which shows where a result has its batch dimension, and refuses to compare samples.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from ..batch import Batch, batch_of
 from ..containers import contents, context_values, is_record, put, reachable
 from ..context import Run
 from ..errors import COUNTS, Split, refuse
-from ..executors.loop import joined, joined_numbers
+from ..executors.loop import joined, joined_numbers, with_padding
+from ..indices import MayBeIndex
 from ..layout import BATCH, has_batch
 from ..packing import packed
 from ..size import Count, IntTotal, Shape, Size, count_of, shape_of
-from ..tensor import PaddedTensor, batch_in, described, samples_of, wrapped
+from ..tensor import PaddedTensor, batch_in, described, padded_sample, samples_of, wrapped
 from ..views import after_write, before_write, has_true_strides, stored, undecided, version_of
 from .call import Call
 from .snapshot import Snapshot, overwrite
@@ -52,8 +54,8 @@ def _tuple(kind: Any, items: list[Any]) -> Any:
 class _Samples:
     """The batches that a call can reach, cut into their samples, and the way back."""
 
-    def __init__(self, tensors: list[Tensor], samples: Batch) -> None:
-        self.pads_lists = False
+    def __init__(self, tensors: list[Tensor], samples: Batch, spare: Size | None = None) -> None:
+        self.pads_lists, self.spare = False, spare
         self.samples, self.alone = samples, batch_of(1, (), alone=True)
         self.batches = {
             id(x): x for x in tensors if type(x) is PaddedTensor and x._batch.count == samples.count
@@ -92,8 +94,24 @@ class _Samples:
 
         return lambda value: _mapped(replace, value)
 
-    def join(self, each: Sequence[Any]) -> Any:
+    def stock(self) -> Callable[[Any], Any]:
+        """As `own`, for the largest sample with its padding."""
+        parts = {
+            key: self._part(x, padded_sample(x, self.largest)) for key, x in self.batches.items()
+        }
+
+        def replace(x: Any) -> Any:
+            if type(x) is Size and not x.joined:
+                return x.padded
+            return parts[id(x)] if id(x) in parts else self.own(self.largest)(x)
+
+        return lambda value: _mapped(replace, value)
+
+    def join(self, each: Sequence[Any], stock: Any = None) -> Any:
+        """`stock` is what the same value is for a sample with its padding, if that is known."""
         first, key = each[0], tuple(map(id, each))
+        if self.spare is not None and {*map(type, (stock, *each))} == {int}:
+            return with_padding(each, stock, self.spare)
         if key in self.known:
             return self.known[key]
         if all(type(x) is Count for x in each):
@@ -101,11 +119,11 @@ class _Samples:
         if all(x is first for x in each) and (len(each) > 1 or not _is_new(first)):
             return first
         if all(isinstance(x, Tensor) for x in each):
-            self.known[key] = self._tensors(each)
+            self.known[key] = self._tensors(each, stock)
         elif any(type(x) is not type(first) for x in each):
             refuse(f"the samples get results of different types, such as {type(first).__name__}")
         elif isinstance(first, tuple):
-            items = self.join_contents(list(map(list, each)))
+            items = self.join_contents(list(map(list, each)), stock)
             self.known[key] = (
                 shape_of(items) if type(first) is torch.Size else _tuple(type(first), items)
             )
@@ -115,25 +133,34 @@ class _Samples:
             put(
                 first,
                 self.join_contents(
-                    _padded(held) if self.pads_lists and type(first) is list else held
+                    _padded(held) if self.pads_lists and type(first) is list else held,
+                    contents(stock) if type(stock) is type(first) else None,
                 ),
             )
             if hasattr(first, "__dict__"):
-                put(vars(first), self.join_contents([vars(x).copy() for x in each]))
+                put(
+                    vars(first),
+                    self.join_contents(
+                        [vars(x).copy() for x in each], getattr(stock, "__dict__", None)
+                    ),
+                )
         else:
             return joined_numbers(each)
         self.known[id(each),] = each  # so that no other object takes one of their ids
         return self.known[key]
 
-    def join_contents(self, each: list[Any]) -> Any:
+    def join_contents(self, each: list[Any], stock: Any = None) -> Any:
         keys = [[*x] if type(x) is dict else len(x) for x in each]
         if keys.count(keys[0]) < len(keys):
             refuse("the samples leave different numbers of values in a list or a dict")
         if type(each[0]) is dict:
-            return {key: self.join([x[key] for x in each]) for key in each[0]}
-        return [self.join(items) for items in zip(*each, strict=True)]
+            own = stock if type(stock) is dict else {}
+            return {key: self.join([x[key] for x in each], own.get(key)) for key in each[0]}
+        has_stock = isinstance(stock, list | tuple) and len(stock) == len(each[0])
+        columns = enumerate(zip(*each, strict=True))
+        return [self.join(items, stock[i] if has_stock else None) for i, items in columns]
 
-    def _tensors(self, each: Sequence[Any]) -> Tensor:
+    def _tensors(self, each: Sequence[Any], stock: Any) -> Tensor:
         parts = [samples_of(x)[0] if type(x) is PaddedTensor else x for x in each]
         sources = list(self.batches.values())
         dims = {x._layout.batch_dim for x in each if type(x) is PaddedTensor}
@@ -152,10 +179,11 @@ class _Samples:
             d is None
             and PaddedTensor not in map(type, each)
             and len(each) > 1
+            and getattr(stock, "shape", parts[0].shape) == parts[0].shape
             and _are_equal(parts)
         ):
             return parts[0]
-        result = joined(parts, d, sources, self.samples, _may_be_padded)
+        result = joined(parts, d, [*sources, self.spare], self.samples, _may_be_padded, stock=stock)
         for key, own in self.parts.items():
             if any(map(is_alias, parts, map(stored, own))):
                 return undecided(result, self.batches[key])
@@ -227,7 +255,7 @@ def _outcome(
         for container, old in holders:
             _replace(container, old, own)
         call, run.alone = call.with_arguments(list(map(own, call.arguments()))), True
-        output = call.function(call.module, *call.args, **call.kwargs)
+        output = call.run()
         if run.refusal is not None:
             raise Split
         changed = state.changed()
@@ -251,13 +279,19 @@ def _each(run: Run, call: Call, state: Snapshot) -> Any:
     if not given.sizes and PaddedTensor not in map(type, given.tensors):
         refuse("none of its arguments is a batch")
     batch = batch_in([*given.tensors, *given.sizes]).resized(())
-    samples = _Samples(state.tensors, batch)
+    sizes = [size for x in given.tensors if type(x) is PaddedTensor for size in x._batch.sizes]
+    spare = next((size for size in (*sizes, *given.sizes) if size.has_spare), None)
+    samples = _Samples(state.tensors, batch, spare)
     _require_no_rows(call, batch.count)
     holders = [
         (c, old) for c, old in state.containers if any(map(_may_hold, {*map(type, _items(old))}))
     ]
     outcomes = [_outcome(run, call, state, holders, samples.own(n)) for n in range(batch.count)]
     outputs, changes, writes = zip(*outcomes, strict=True)
+    stock = _Outcome(None, {}, {})
+    if spare is not None:  # no sample shows the shapes that the stock batch has
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            stock = _outcome(run, call, state, holders, samples.stock())
 
     # The largest sample's writes stay. Another's may differ only if the next call would not notice.
     kept = writes[samples.largest]
@@ -277,10 +311,17 @@ def _each(run: Run, call: Call, state: Snapshot) -> Any:
         if id(container) in is_changed:
             each = [change.get(id(container), old) for change in changes]
             is_given = any(container is own for own in given.containers)
-            ends.append((container, _joined_state(samples, each, None if is_given else old)))
+            ends.append(
+                (
+                    container,
+                    _joined_state(
+                        samples, each, None if is_given else old, stock.changes.get(id(container))
+                    ),
+                )
+            )
     samples.known |= {(id(c),) * len(outputs): c for c, _ in state.containers}
     samples.pads_lists = len(run.modules) == 1
-    output = samples.join(outputs)
+    output = samples.join(outputs, stock.output)
     samples.write_back()
     for container, end in ends:
         put(container, end)
@@ -306,16 +347,16 @@ def _require_no_rows(call: Call, count: int) -> None:
     names = [*[f"{i + 1}" for i in range(len(call.args))], *map(repr, call.kwargs)]
     for name, value in zip(names, call.arguments(), strict=True):
         found = [] if isinstance(value, nn.Module) else reachable([value]).tensors
-        has_rows = any(type(x) is Tensor and x.shape[:1] == (count,) for x in found)
+        has_rows = any(type(x) in (Tensor, MayBeIndex) and x.shape[:1] == (count,) for x in found)
         has_rows |= type(value) is list and len(value) == count and not found
         if has_rows and count > 1:
             refuse(
                 f"its argument {name} is plain, and may have a row for each sample",
-                "If it has, pass it through pad or as_padded too.",
+                "If it has, pass it and the input through pad or as_padded.",
             )
 
 
-def _joined_state(samples: _Samples, each: list[Any], old: Any) -> Any:
+def _joined_state(samples: _Samples, each: list[Any], old: Any, stock: Any) -> Any:
     """A container's contents after the call, from each sample's.
 
     `old` has those before it, if it is the module's own. Plain tensors that the samples leave
@@ -328,4 +369,4 @@ def _joined_state(samples: _Samples, each: list[Any], old: Any) -> Any:
         kinds = set(map(type, reachable(new).tensors))
         if kinds and PaddedTensor not in kinds:
             return each[samples.largest]
-    return samples.join_contents(each)
+    return samples.join_contents(each, stock)

@@ -11,6 +11,7 @@ from . import (  # noqa: F401
     losses,
     metadata,
     norms,
+    packed_sequences,
     products,
     recurrent,
     reductions,

@@ -18,6 +18,7 @@ from .common import body_of, labels_of
 from .products import product
 
 _SOFTMAX = 30  # what the softmax of one score costs, in multiply-adds
+_BLOCK = 5_000_000  # and what cutting three operands for one more block does, beyond the usual one
 
 
 @rule(F.scaled_dot_product_attention)
@@ -72,6 +73,7 @@ def attention(
     description = product(
         operands, [*leading, "q", "d"], leading=leading, joins=False, padded=padded, fill=ANY
     )
+    description.setup = _BLOCK
     description.along = ["q", "k"] if is_causal else ["k"]
     description.work += description.work + description.work * _SOFTMAX // query.dims[-1][0]
     description.fills = {} if attn_mask is None else {attn_mask: 1}  # no row is hidden whole

@@ -37,6 +37,7 @@ _COPIES = """
     clone detach resolve_conj resolve_neg empty_like zeros_like ones_like full_like rand_like
     randn_like randint_like
 """
+_ACTIVATIONS = {"relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"}
 NAMES = f"{_BINARY} {_OTHERS}"
 
 
@@ -50,7 +51,8 @@ def elementwise(call: Call, /, *args: Any, **kwargs: Any) -> Description:
     takes_one_value = call.name in ("masked_fill", "masked_fill_", "fill_")
     if takes_one_value and last.layout is not None and last.rank == 0:
         return None
-    return broadcasting(call.operands)
+    is_activation = call.name in _ACTIVATIONS and not kwargs.get("inplace")
+    return broadcasting(call.operands, is_activation=is_activation)
 
 
 @rule(_BINARY, sizes=True)
@@ -58,6 +60,8 @@ def binary(call: Call, /, *args: Any, **kwargs: Any) -> Description:
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Operand | Var)]
     if any(isinstance(x, Var) and x.joined for x in operands):
         return Composite(_with_batch_totals)
+    if not call.operands:
+        return None
     kinds = [_kind_of(x) for x in args[:2]]
     if not any(map(_kind_of, operands)):
         return broadcasting(operands)

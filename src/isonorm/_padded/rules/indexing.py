@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isonorm._core.torch_internals import func_transform_active
+
 from ..batch import batch_for
 from ..calls import Function, mapped, values_in
 from ..errors import refuse
@@ -96,6 +98,8 @@ def _batch_first(x: Any, items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, 
 
 
 def _indexed(function: Function, x: Any, index: Any) -> Tensor:
+    if func_transform_active() and is_stock(values_in(x, index)):  # as vmap makes masks
+        return as_stock(function, (x, index), {}, keeps_rows=False)
     items = _items(x, index)
     if items is None:
         return without_rule(function, (x, index), {}, [])

@@ -1,5 +1,6 @@
 """`cat`, `stack`, and the ways to cut a tensor into parts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..calls import Function
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
-from ..executors.moves import appended, concatenated
+from ..executors.moves import appended, concatenated, extended
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..layout import BATCH, has_batch, is_ordinary
 from ..plans import Aligned, Call, Composite, Description, Operand
@@ -27,12 +28,29 @@ def cat(call: Call, /, tensors: Sequence[Operand], dim: int = 0) -> Description:
     if all(is_ordinary(x.dims[d]) for x in tensors):
         labels = [None if label == d else label for label in labels_of(tensors[0])]
         return Aligned([(x, labels) for x in tensors], labels)
+    if len(tensors) == len(call.operands) == 2 and _is_extended(tensors[0], tensors[1], d):
+        return Composite(functools.partial(_extended, d + tensors[0].rank))
     joins = _along_the_batch if any(has_batch(x.dims[d]) for x in tensors) else _along_an_axis
 
     def joined(function: Function, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return joins([x for x in tensors if type(x) is PaddedTensor or x.shape != (0,)], d)
 
     return Composite(joined)
+
+
+def _is_extended(x: Operand, new: Operand, d: int) -> bool:
+    if x.layout is None or new.layout is None or (x.layout.axes, new.layout.axes) != (1, 0):
+        return False
+    dims = list(new.dims)
+    dims[d] = x.dims[d]
+    is_alike = tuple(dims) == x.dims and not x.layout.is_merged and new.size(d) is not None
+    return is_alike and x.dims[0] == (BATCH,) and x.size(d) is None
+
+
+def _extended(d: int, function: Function, tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+    x, new = tensors
+    is_usual = x._batch.count == new._batch.count and not x._batch.is_traced
+    return extended(x, new, d) if is_usual else _along_an_axis([x, new], d)
 
 
 def _along_the_batch(tensors: list[Any], d: int) -> Tensor:

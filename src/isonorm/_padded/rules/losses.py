@@ -11,9 +11,10 @@ from isonorm.distributed._heads import base, modules
 from ..calls import Function, effects_of, name_of, replaced, values_in
 from ..errors import refuse
 from ..executors.lining_up import like
+from ..executors.loop import per_sample
 from ..executors.stock import as_stock_or_refused, stock_form
 from ..layout import BATCH, has_batch, is_ordinary
-from ..plans import Aligned, Call, Composite, Description, Operand
+from ..plans import Aligned, Call, Composite, Description, Operand, Var
 from ..registry import composite, rule
 from ..size import Size
 from ..tensor import PaddedTensor, batch_in, dims_of, with_batch_dim, wrapped
@@ -71,19 +72,35 @@ def _batch_mean(function: Function, input: Tensor, *args: Any, **kwargs: Any) ->
     return function(input, *args, **kwargs | {"reduction": "sum"}) / len(input)
 
 
-@rule(F.cross_entropy, F.nll_loss)
+@rule(F.cross_entropy, F.nll_loss, sizes=True)
 def classification(
     call: Call, /, input: Operand, target: Operand, *args: Any, **kwargs: Any
 ) -> Description:
     reduces = _reduces(call, (input, target, *args), kwargs)
     if reduces and _lacks_batch(call):
         return Composite(_with_samples_as_rows)
+    if reduces and input.dims[0] == (BATCH,) and input.rank == 2 and input.size(1) is None:
+        return Composite(_over_positions)
+    if isinstance(kwargs.get("ignore_index"), Var):
+        return Composite(_of_rows) if reduces else None
     rows = labels_of(input.rank - 1)
     logits = [*rows[:1], None, *rows[1:]]
     if input.rank < 2 or input.size(1) is None or target.rank not in (input.rank, len(rows)):
         return Composite(_of_rows) if reduces else None
     operands = [(input, logits), (target, logits if target.rank == input.rank else rows)]
     return Aligned(operands, [] if reduces else rows, joins=True)
+
+
+def _over_positions(function: Function, input: Any, target: Any, **kwargs: Any) -> Tensor:
+    """The classes are each sample's positions, as for the start of an answer."""
+    target = like(target, dims_of(input)[: target.dim()], input._batch)
+    if target is None or kwargs.get("weight") is not None or input._batch.alone:
+        refuse("a loss over padded classes needs the whole batch, its targets, and no weights")
+    total = per_sample(function, (input, target), kwargs | {"reduction": "none"}, 0).sum(0)
+    if kwargs.get("reduction", "mean") == "sum":
+        return total
+    is_index = target.dim() == 1
+    return total / ((target != kwargs["ignore_index"]).sum(0) if is_index else len(target))
 
 
 def _of_rows(function: Function, *args: Any, **kwargs: Any) -> Tensor:

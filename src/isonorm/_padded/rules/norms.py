@@ -131,9 +131,8 @@ def our_group_norm(call: Call, /, *args: Any) -> Description:
 def our_moments(function: Function, x: Any, mask: Any, lengths: Any, *args: Any) -> Any:
     if lengths is not None:
         return _with_mask(function, x, mask, lengths, *args)
-    mask = mask.filled() if type(mask) is PaddedTensor else mask
     if type(x) is not PaddedTensor:
-        return function(x, mask, None, *args)
+        return function(x, mask.filled(), None, *args)
     if (
         x.dim() < 2
         or x._layout.dims[0] != (BATCH,)
@@ -143,7 +142,9 @@ def our_moments(function: Function, x: Any, mask: Any, lengths: Any, *args: Any)
         refuse("moments need the samples on dimension 0, and unpadded channels on dimension 1")
     if mask is not None and mask.dim() < x.dim():
         mask = mask.unsqueeze(1)
-    return function(x.filled(), x.mask if mask is None else x.mask & mask.bool(), None, *args)
+    if mask is not None:
+        mask = (torch.ones_like(x[:, :1], dtype=torch.bool) & mask.bool()).filled()
+    return function(x.filled(), x.mask if mask is None else mask, None, *args)
 
 
 @rule(row.layer_norm, row.rms_norm, synced.row_norm)

@@ -81,7 +81,8 @@ def _new_dims(x: Operand, shape: Sequence[Any], count: int) -> list[Dim] | None:
     factors = deque(f for f in coalesced(f for dim in x.dims for f in dim) if f != 1)
     left = [_take(factors, size, count, is_named) for size in wanted[:free]]
     factors.reverse()
-    right = [_take(factors, size, count, is_named) for size in wanted[free:][::-1]]
+    # In a batch of one, the 1 of `view(-1, 1)` is not the batch.
+    right = [_take(factors, size, count, is_named or count == 1) for size in wanted[free:][::-1]]
     if free == len(shape) and count == 1 and list(factors) == [BATCH] and left and left[-1]:
         left[-1].append(factors.pop())
     if None in left or None in right or (factors and free == len(shape)):
@@ -149,13 +150,15 @@ def _reshaped_plain(function: Function, x: Tensor, shape: list[Any]) -> Tensor:
         layout, batch = described(resolved(free), samples)
         if is_packed:
             return wrapped(y.reshape(layout.shape(batch.total)), layout, batch)
-        return from_padded(y.reshape(padded_shape(layout, batch.whole())), resolved(free), samples)
+        return from_padded(
+            y.reshape(padded_shape(layout, batch.as_plain())), resolved(free), samples
+        )
 
     layout, batch = described(resolved(1), samples)
     has_free = any(type(size) is int and size == -1 for size in shape)
     is_in_order = is_joined(tuple(f for f in layout.factors if f != 1), layout.axes)
     readings = [(batch.total, True)] * is_in_order
-    for rows, is_packed in *readings, (batch.whole().samples * math.prod(batch.padded), False):
+    for rows, is_packed in *readings, (batch.as_plain().samples * math.prod(batch.padded), False):
         free, rest = divmod(x.numel(), max(rows * layout.width, 1))
         if layout.batch_dim is not None and rest == 0 and (has_free or free == 1):
             again = functools.partial(view, free=int(free), is_packed=is_packed)

@@ -6,7 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from isonorm._core.torch_internals import is_alias
+
+from ..batch import Batch
+from ..context import current
 from ..errors import refuse
+from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.moves import taken
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
@@ -45,6 +50,8 @@ def from_the_start(n: Any, length: Any) -> Any:
 def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
     """`x` with a number or a slice along dimension `d`."""
     dim, index = dims_of(x)[d], (*[ALL] * d, item)
+    if type(x) is not PaddedTensor and (own := _as_callers(x, d, item, samples)) is not None:
+        return sliced(own, d, item, samples)
     if not is_tracked(parts_of([item])):
         if is_ordinary(dim):
             return x[index]
@@ -75,6 +82,8 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
         stop = length if item.stop is None else computed(_bound, item.stop, length)
         size = computed(lambda a, b: (most(b - a, 0) + step - 1) // step, start, stop)
         size = _simplest(size, length, item.stop)
+        if type(size) is type(length) is Size and size.places is not None and step == 1:
+            size.places.record_slice(size, length, start)
     else:
         start, size = computed(from_the_start, item, length), 1
         fits = computed(lambda n, length: (n >= 0) & (n < length), start, length)
@@ -98,6 +107,21 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
     has_strides &= gap is not None
     linked(result, x, view, has_strides)
     return result if is_slice else result.squeeze(d)
+
+
+def _as_callers(x: Tensor, d: int, item: Any, samples: Batch) -> PaddedTensor | None:
+    """`labels[:, :T]` starts where the caller's samples do, but `table[:, :T]` starts at 0."""
+    places = next((n.places for n in parts_of([item]) if type(n) is Size and n.places), None)
+    if places is None or not places.is_plain or places.is_front or x.shape[d] != places.width:
+        return None
+    size = Size(places.lengths, places.width, places=places)
+    rows = samples.resized([size]).as_given().samples
+    is_callers = rows > 1 and x.stride(0) > 0
+    if current.run is not None:
+        is_callers |= any(is_alias(x, y) for y in current.run.plain_arguments)
+    if not (d and len(x) == rows and is_callers):
+        return None
+    return like(x, [(BATCH,), *dims_of(x)[1:d], (size,), *dims_of(x)[d + 1 :]], samples)
 
 
 def _has_gap(size: Any, length: Any, step: int) -> bool | None:
@@ -132,8 +156,12 @@ def _simplest(size: Size, *others: Any) -> Any:
     ):
         return 1
     return next(
-        (x for x in others if type(x) is Size and x.each == size.each and x.traced is None), size
+        (x for x in others if type(x) is Size and x.traced is None and _is_same(x, size)), size
     )
+
+
+def _is_same(a: Size, b: Size) -> bool:
+    return a.each == b.each and (a.padded == b.padded or not (a.has_spare or b.has_spare))
 
 
 def _some_samples(x: PaddedTensor, d: int, item: Any) -> Tensor:

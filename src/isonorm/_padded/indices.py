@@ -1,0 +1,59 @@
+"""The caller's integer tensors, in a call whose padding is not on the right.
+
+One may hold positions, such as the start of a span. The caller counts those in the padded row, and
+the model from the sample's start. So they are followed, and may not pick positions of the batch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isonorm._core import torch_internals
+
+from .calls import Arguments, Function, Keywords, name_of, with_values
+from .errors import PaddingError
+from .size import Size
+from .tensor import PaddedTensor
+
+_INTEGERS = (torch.int32, torch.int64)
+_PICKING = {"__getitem__", "__setitem__", "gather", "index_select", "take_along_dim", "narrow"}
+
+
+class MayBeIndex(Tensor):
+    """So are the integer tensors that are computed from it."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        with torch_internals.subclasses_ignored():
+            result = function(*args, **kwargs or {})
+        return tuple(map(followed, result)) if type(result) is tuple else followed(result)
+
+
+def is_integer(x: Any) -> bool:
+    return type(x) is Tensor and x.dtype in _INTEGERS
+
+
+def followed(x: Any) -> Any:
+    return x.as_subclass(MayBeIndex) if is_integer(x) else x
+
+
+def unfollowed(x: Any) -> Any:
+    return x.as_subclass(Tensor) if type(x) is MayBeIndex else x
+
+
+def with_indices(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
+    """The plan of a call that has both a batch and such a tensor."""
+    for x in values:
+        sizes = x._batch.sizes if type(x) is PaddedTensor else ()
+        is_moved = any(size.places is not None and not size.places.is_front for size in sizes)
+        if is_moved and (x.dtype in _INTEGERS or name_of(function) in _PICKING):
+            raise PaddingError(
+                f"{name_of(function)} may use one of the model's integer arguments as positions, "
+                "which differ between the padded row and the sample alone. Pad on the right."
+            )
+    return Size.dispatch(function, (), *with_values(args, kwargs, map(unfollowed, values)))

@@ -1,0 +1,245 @@
+"""transformers' `generate`, whose loop runs as stock. Each of its calls of the model is exact.
+
+The cache holds batches from one call to the next. What is left to do here is what the loop itself
+gets wrong: it needs the padding on one side, and some logits processors read it as tokens.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isonorm._core.torch_internals import (
+    function_mode_active,
+    pop_function_mode,
+    push_function_mode,
+)
+
+from ..batching import as_padded
+from ..containers import reachable
+from ..context import PlainCall, current
+from ..tensor import PaddedTensor
+from .attempts import run_inner
+from .call import Call
+from .conventions import PER_TOKEN, is_fixed_window, names_in, says_padding
+from .entry import Signature, as_stock, enter, plain_call, warn_if_batch
+from .masks import valid_in
+from .outputs import as_plain
+from .settings import Settings
+
+_MASK = "attention_mask"
+_INPUTS = ("inputs", "input_values", "input_features", *PER_TOKEN)
+_KIND, _CHUNKS = "cache_implementation", "prefill_chunk_size"
+_CACHES = ("cache", "past_key_values")
+# They read the prompt's tokens, or count them. The others see only the scores or the new tokens.
+_READ_THE_PROMPT = """
+    RepetitionPenalty NoRepeatNGram SequenceBias NoBadWords MinLength Watermark ForcedBOSToken
+    EncoderRepetitionPenalty EncoderNoRepeatNGram
+""".split()  # noqa: SIM905
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+
+def generate(call: Call, signature: Signature, settings: Settings) -> Any:
+    model, named = call.module, signature.named(call.args, call.kwargs)
+    is_theirs = hasattr(model, "generation_config") or "transformers." in type(model).__module__
+    # One that takes the prompts by name, as BLIP's does, works on them before it calls the loop.
+    if not is_theirs or {"input_ids", _MASK} <= {*signature.declared}:
+        return _as_any_method(call, signature, settings)
+    inputs = {name: named[name] for name in _INPUTS if isinstance(named.get(name), Tensor)}
+    if not inputs and call.args and isinstance(call.args[0], Tensor):
+        inputs = {next(iter(named)): call.args[0]}
+    batches = [x for x in inputs.values() if type(x) is PaddedTensor]
+    if not all(map(_is_sequence, batches)):
+        return _as_any_method(call, signature, settings)
+    is_outermost = current.run is None
+    with _outside_the_run():
+        if batches:
+            return _on_batches(call, signature, settings, named, inputs, is_outermost)
+        return _on_plain_tensors(call, signature, settings, named, inputs)
+
+
+def _as_any_method(call: Call, signature: Signature, settings: Settings) -> Any:
+    run = current.run
+    return enter(call, signature, settings) if run is None else run_inner(run, *call)
+
+
+def _is_sequence(x: PaddedTensor) -> bool:
+    is_padded = x.dim() > 1 and type(x.shape[1]) is not int
+    return x._layout.batch_dim == 0 and x.dim() > 1 and x._layout.axes == is_padded
+
+
+@contextlib.contextmanager
+def _outside_the_run() -> Iterator[None]:
+    """For a model of the user's that calls `generate` on its batch."""
+    run, modes = current.run, []
+    while run is not None and function_mode_active():
+        modes.append(pop_function_mode())
+    current.run = None
+    try:
+        yield
+    finally:
+        current.run = run
+        for mode in reversed(modes):
+            push_function_mode(mode)
+
+
+def _on_plain_tensors(
+    call: Call, signature: Signature, settings: Settings, named: Any, inputs: dict[Any, Tensor]
+) -> Any:
+    model, mask, outer = call.module, named.get(_MASK), current.plain
+    has_mask = _MASK in names_in(settings.options) and says_padding(_MASK, mask, settings.options)
+    own, moved = PlainCall((), is_generating=True), {}
+    if getattr(model.config, "is_encoder_decoder", False):
+        own.encoder = model.get_encoder()  # type: ignore[operator]
+    if has_mask:
+        if outer is not None:
+            outer.is_told = True
+        if any(is_fixed_window(model, name, x, mask) for name, x in inputs.items()):
+            return as_stock(call)
+        if len(mask) == 1 and bool(mask.all()):
+            return as_stock(call)
+        own.is_told = bool(mask.all())
+        if not own.is_told:
+            moved = _to_one_side(model, named, inputs, is_left=own.encoder is None)
+            call = _without_fixed_sizes(call, named)
+    with plain_call(own):
+        output = as_plain(signature.replaced(call, moved).run())
+    prompt = next(iter(inputs), None)
+    if prompt in moved and own.encoder is None and inputs[prompt].dim() == 2:
+        tokens, prompts = getattr(output, "sequences", output), inputs[prompt]
+        starts = tokens[:, : prompts.shape[1]].unflatten(0, (len(mask), -1))
+        if torch.equal(starts[:, 0], moved[prompt].to(tokens)):
+            with torch.inference_mode(tokens.is_inference()):
+                starts.copy_(prompts[:, None])
+    if outer is None and not own.is_told:
+        warn_if_batch(call, [*named.values()], settings)
+    return output
+
+
+def _without_fixed_sizes(call: Call, named: Any) -> Call:
+    """A static cache has room for the padding, and a chunk of the prompt may hold nothing else."""
+    config = named.get("generation_config") or getattr(call.module, "generation_config", None)
+    options: dict[str, Any] = {}
+    if "static" in str(named.get(_KIND, getattr(config, _KIND, None))):
+        options[_KIND] = "dynamic"
+    if named.get(_CHUNKS, getattr(config, _CHUNKS, None)) is not None:
+        options[_CHUNKS] = None
+    return call._replace(kwargs=call.kwargs | options)
+
+
+def _to_one_side(
+    model: nn.Module, named: Any, inputs: dict[Any, Tensor], is_left: bool
+) -> dict[Any, Any]:
+    """The arguments to replace. The loop goes on from each row's last column."""
+    mask = named[_MASK]
+    valid, replaced = valid_in(model, _MASK, mask), {}
+    inputs = {name: x for name, x in inputs.items() if x.shape[:2] == mask.shape}
+    if inputs and not valid[:, -1 if is_left else 0].all():
+        order = torch.from_numpy((valid == is_left).argsort(1, kind="stable"))
+        rows = torch.arange(len(mask), device="cpu")[:, None]
+        replaced = {name: x[rows, order] for name, x in (inputs | {_MASK: mask}).items()}
+    for name in _CACHES if inputs else ():
+        # The loop reads a cache's length as one number. Without it, the prompt is computed again.
+        held = reachable([named.get(name)]).tensors
+        is_static = "Static" in type(named.get(name)).__name__
+        if (
+            is_static
+            or PaddedTensor in map(type, held)
+            or (replaced and any(map(Tensor.numel, held)))
+        ):
+            replaced[name] = None
+    return replaced
+
+
+def _on_batches(
+    call: Call,
+    signature: Signature,
+    settings: Settings,
+    named: Any,
+    inputs: dict[Any, Tensor],
+    is_outermost: bool,
+) -> Any:
+    """Each sample of the result has its prompt and its new tokens, for the user up to its end."""
+    model: Any = call.module
+    first = next(x for x in inputs.values() if type(x) is PaddedTensor)
+    mask = first.mask.flatten(1).expand(-1, first.filled().shape[1]).long()
+    plain = {
+        name: x.filled()
+        for name, x in named.items()
+        if type(x) is PaddedTensor and (name in inputs or not x._layout.axes)
+    } | {_MASK: mask}
+    call = signature.replaced(call, plain)
+    call = call if _MASK in named else call._replace(kwargs=call.kwargs | {_MASK: mask})
+    inputs = {name: plain.get(name, x) for name, x in inputs.items()}
+    output = _on_plain_tensors(call, signature, settings, named | plain, inputs)
+    tokens = getattr(output, "sequences", output)
+    has_prompt = first.dim() == 2 and not model.config.is_encoder_decoder
+    new = tokens[:, mask.shape[1] * has_prompt :]
+    config = named.get("generation_config") or model.generation_config
+    ends = named.get("eos_token_id", config.eos_token_id) if is_outermost else None
+    is_end = torch.isin(new, new.new_tensor([] if ends is None else ends))
+    is_end[:, 0] &= not model.config.is_encoder_decoder
+    tokens = as_padded(new, mask=is_end.cumsum(1) <= is_end, dim=1)
+    if has_prompt:
+        owners = torch.arange(len(new), device="cpu") // (len(new) // len(mask))
+        tokens = torch.cat([first[owners], tokens], 1)
+    if isinstance(output, Tensor):
+        return tokens
+    output.sequences = tokens
+    return output
+
+
+def logits_processors(call: Call, signature: Signature, settings: Settings) -> Any:
+    """Those that read the prompt get each sample's, without its padding."""
+    processors, named = call.run(), signature.named(call.args, call.kwargs)
+    mask: Any = (named.get("model_kwargs") or {}).get(_MASK)
+    prompts = named.get("encoder_input_ids")
+    if not says_padding(_MASK, mask, settings.options) or _MASK not in names_in(settings.options):
+        return processors
+    if type(prompts) is not Tensor or prompts.shape != (len(prompts), mask.shape[1]):
+        return processors
+    valid = valid_in(call.module, _MASK, mask)[:: len(mask) // len(prompts)]
+    has_prompt = not call.module.config.is_encoder_decoder  # type: ignore[union-attr]
+    alone: list[Any] = []
+    for i, processor in enumerate(processors if not valid.all() else ()):
+        kind = type(processor).__name__.removesuffix("LogitsProcessor")
+        if kind not in _READ_THE_PROMPT or not (has_prompt or kind.startswith("Encoder")):
+            continue
+        # These two already count from the end of the padding, or of the prompt.
+        if getattr(processor, "prompt_ignore_length", None) is not None or (
+            kind == "MinLength" and named["generation_config"].min_new_tokens is not None
+        ):
+            continue
+        alone = alone or [
+            signature.replaced(call, {"encoder_input_ids": x[None, own], "model_kwargs": {}}).run()
+            for x, own in zip(prompts, valid, strict=True)
+        ]
+        if not (
+            kind.startswith("Encoder") and alone[0][i] is processor
+        ):  # the caller's own prompts
+            processors[i] = _PerSample([own[i] for own in alone], valid if has_prompt else None)
+    return processors
+
+
+class _PerSample:
+    def __init__(self, processors: Sequence[Processor], valid: np.ndarray | None) -> None:
+        self.processors, self.valid = processors, valid
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        count, results = len(self.processors), []
+        for n, (ids, own) in enumerate(
+            zip(input_ids.chunk(count), scores.chunk(count), strict=True)
+        ):
+            if self.valid is not None:
+                width = self.valid.shape[1]
+                ids = torch.cat([ids[:, :width][:, self.valid[n]], ids[:, width:]], 1)
+            results.append(self.processors[n](ids, own))
+        return torch.cat(results)
+
+
+# The methods of transformers' models that get more than the others.
+METHODS = {"generate": generate, "_get_logits_processor": logits_processors}

@@ -1,0 +1,111 @@
+"""What an exact model returns: batches to a caller who has passed one, else plain tensors."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isonorm._core.torch_internals import overrides_ignored
+
+from ..containers import contents, is_record, put, reachable
+from ..errors import PaddingError
+from ..indices import MayBeIndex, unfollowed
+from ..packing import unpacked
+from ..size import Count, Size
+from ..tensor import PaddedTensor, data_of, samples_of
+
+_ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})
+_CACHES = ("cache", "past_key_values")
+
+
+def returned(output: Any) -> Any:
+    """All that has no padding becomes plain, with a row for each sample.
+
+    A reduction to a single value stays as it is, since it may be a loss.
+    """
+
+    def converted(x: Any) -> Any:
+        if type(x) is PaddedTensor:
+            return x if x._layout.axes or x._total else data_of(x)
+        return int(x) if type(x) is Count or x.joined else x.tensor()
+
+    return _mapped(converted, output, {})
+
+
+def as_plain(output: Any) -> Any:
+    """As the stock model has it, with 0 in the padding. Only a cache keeps its batches."""
+
+    def converted(x: Any) -> Any:
+        if type(x) is PaddedTensor:
+            return _as_given(x)
+        return int(x) if type(x) is Count else x.padded * (len(x.each) if x.joined else 1)
+
+    with overrides_ignored():
+        return _mapped(converted, output, {})
+
+
+def _as_given(x: PaddedTensor) -> Tensor:
+    layout, batch = x._layout, x._batch
+    if x._total is not None:
+        return x._total.value
+    if layout.batch_dim is None:
+        return _shared(x)
+    if layout.is_stock and all(size.places is None for size in batch.sizes):
+        return data_of(x)  # it has no padding in the stock model either, as `x[mask]` has none
+    return unpacked(data_of(x), layout, batch, [batch.as_given()])[0]
+
+
+def _shared(x: PaddedTensor) -> Tensor:
+    """Without a batch dimension, it must be one table, of which each sample has the start."""
+    samples = samples_of(x)
+    largest = max(samples, key=Tensor.numel)
+    if not all(torch.equal(y, largest[tuple(map(slice, y.shape))]) for y in samples):
+        raise PaddingError(
+            f"the model returns a tensor of shape {tuple(x.shape)}, which has no batch dimension "
+            "but differs between the samples. Keep the batch dimension, or for a loss reduce over "
+            "it outside any method that runs sample by sample."
+        )
+    ends = [getattr(n, "padded", n) - own for n, own in zip(x.shape, largest.shape, strict=True)]
+    return nn.functional.pad(largest, [n for end in reversed(ends) for n in (0, end)])
+
+
+def _mapped(convert: Callable[[Any], Any], value: Any, done: dict[int, Any]) -> Any:
+    """Tuples are made anew, and other containers are changed in place."""
+    kind = type(value)
+    if kind in _ATOMS or kind is MayBeIndex:
+        return unfollowed(value)
+    if id(value) in done:
+        return done[id(value)][1]
+    done[id(value)] = value, value  # the first keeps its id from being reused
+    if kind in (PaddedTensor, Size, Count):
+        done[id(value)] = value, convert(value)
+    elif issubclass(kind, tuple):
+        items = [_mapped(convert, item, done) for item in value]
+        make = torch.Size if value.__class__ is torch.Size else getattr(kind, "_make", kind)
+        is_same = all(a is b for a, b in zip(items, value, strict=True))
+        is_shape = make is not torch.Size or Tensor not in map(type, items)
+        done[id(value)] = value, value if is_same else (make if is_shape else tuple)(items)
+    else:
+        for container in _containers_of(value):
+            old = contents(container)
+            if type(old) is dict:
+                new = {k: x if k in _CACHES else _mapped(convert, x, done) for k, x in old.items()}
+                put(container, new)
+            else:
+                put(container, [_mapped(convert, item, done) for item in old])
+    return done[id(value)][1]
+
+
+def _containers_of(value: Any) -> list[Any]:
+    kind: Any = type(value)
+    containers = [value] if issubclass(kind, dict | list) else []
+    if dataclasses.is_dataclass(kind):
+        return [*containers, getattr(value, "__dict__", value)]
+    if containers or issubclass(kind, nn.Module | Tensor) or not is_record(kind):
+        return containers
+    is_cache = any("Cache" in base.__name__ for base in kind.__mro__)
+    if is_cache or PaddedTensor not in map(type, reachable([value]).tensors):
+        return []
+    return [getattr(value, "__dict__", value)]
