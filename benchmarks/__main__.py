@@ -20,6 +20,7 @@ SUITES = (
     "converted",
     "backend",
     "startup",
+    "interfaces",
     "padded",
     "host",
     "ranks",

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 OURS = "isonorm"
+Contestants = dict[str, Callable[[], object]]
 
 
 class Case(NamedTuple):
@@ -16,7 +17,8 @@ class Case(NamedTuple):
 
     groups: tuple[str, ...]
     label: str
-    contestants: dict[str, Callable[[], object]]
+    # Or what makes them, if that takes long and the case may be left out.
+    contestants: Contestants | Callable[[], Contestants]
     grad_enabled: bool = True
 
 
@@ -87,15 +89,18 @@ def report(
     rivals: list[str] = []
     for groups, label, contestants, grad_enabled in cases:
         with torch.set_grad_enabled(grad_enabled):
-            times = medians(contestants, seconds, rounds, pause)
+            times = medians(
+                contestants() if callable(contestants) else contestants, seconds, rounds, pause
+            )
         ours = times.pop(OURS)
         if not rivals:
             rivals = list(times)
             yield from header("Case", f"{OURS}, ms", *rivals)
-        for rival in rivals:
+        for rival in times:
             for key in *groups, "all":
                 ratios.setdefault(key, {}).setdefault(rival, []).append(times[rival] / ours)
-        yield row(label, f"{ours * 1e3:.4f}", *(f"{times[r] / ours:.2f}×" for r in rivals))
+        cells = [f"{times[rival] / ours:.2f}×" if rival in times else "" for rival in rivals]
+        yield row(label, f"{ours * 1e3:.4f}", *cells)
     yield ""
     yield from header("Geometric mean (worst case)", *rivals)
     for group in sorted(ratios, key=lambda group: (group == "all", "," not in group, group)):
