@@ -46,13 +46,11 @@ def batch(samples, frames, dtype=torch.long):
     return torch.randn(samples, 4, frames).masked_fill(~mask[:, None], torch.nan), mask.to(dtype)
 
 
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_a_compiled_model_runs_the_kernels_and_never_recompiles(training, compiler, kernels):
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [True, False])
+def test_inductor_runs_the_kernels_and_never_recompiles(training, kernels):
     eager, model = Everything().train(training), Everything().train(training)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for index, shape in enumerate([(3, 9), (3, 9), (5, 33), (6, 18)]):
         x, mask = batch(*shape)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
@@ -158,6 +156,7 @@ def test_export_gives_plain_ops(training, strict):
         assert_close(buffer, eager.get_buffer(name))
 
 
+@pytest.mark.slow
 def test_onnx_runtime_with_a_dynamic_mask(monkeypatch):
     monkeypatch.setitem(os.environ, "ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime

@@ -33,6 +33,7 @@ def test_padding_moves_torch_and_not_isonorm_on_real_speech():
     assert min(errors["0880.flac (3.0 s)"][::2]) > 0.5
 
 
+@pytest.mark.slow
 def test_any_rate_and_stereo(tmp_path):
     wave, _ = soundfile.read(EXAMPLES / "speech" / "0880.flac")
     soundfile.write(

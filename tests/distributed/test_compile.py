@@ -33,12 +33,13 @@ class Everything(nn.Module):
         return torch.cat([result.flatten().to(x.dtype) for result in results])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize(
     ("compiler", "explicit", "dynamic"),
     [
-        pytest.param("inductor", False, False, marks=pytest.mark.slow),
-        pytest.param("aot_eager", True, True, marks=pytest.mark.slow),
+        ("inductor", False, False),
+        ("aot_eager", True, True),
         ("aot_eager", True, False),
     ],
 )

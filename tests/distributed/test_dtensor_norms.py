@@ -44,6 +44,7 @@ def on_mesh(norm, mesh, cuts, plain_mask=False):
     return norm._replace(call=call)
 
 
+@pytest.mark.slow
 @on_ranks(*LINE_AND_SQUARE)
 def test_every_norm_cut_in_every_way_is_as_accurate_as_one_process(rank, size):
     mesh = mesh_of(size)

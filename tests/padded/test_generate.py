@@ -76,6 +76,7 @@ def test_samples_that_end_at_different_steps(name, beams, side):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

@@ -15,6 +15,7 @@ from .models import Call
 from .oracle import as_tuple, assert_close, assert_matches_unpadded, gradients, rows
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_every_executor_of_a_rule_equals_the_loop(name, way):
     k, case = CASES[name]

@@ -85,6 +85,7 @@ def test_classification(collator, smoothing, tmp_path):
     assert actual.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("kind", ["padded", "packed", "pad"])
 def test_lora_on_a_language_model(kind, checkpointing, tmp_path):
