@@ -6,7 +6,6 @@ the model from the sample's start. So they are followed, and may not pick positi
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
@@ -14,9 +13,8 @@ from isonorm._core import torch_internals
 from .calls import Arguments, Function, Keywords, name_of, with_values
 from .errors import PaddingError
 from .size import Size
-from .tensor import PaddedTensor
+from .tensor import INTEGERS, PaddedTensor
 
-_INTEGERS = (torch.int32, torch.int64)
 _PICKING = {"__getitem__", "__setitem__", "gather", "index_select", "take_along_dim", "narrow"}
 
 
@@ -35,7 +33,7 @@ class MayBeIndex(Tensor):
 
 
 def is_integer(x: Any) -> bool:
-    return type(x) is Tensor and x.dtype in _INTEGERS
+    return type(x) is Tensor and x.dtype in INTEGERS
 
 
 def followed(x: Any) -> Any:
@@ -51,7 +49,7 @@ def with_indices(function: Function, args: Arguments, kwargs: Keywords, values: 
     for x in values:
         sizes = x._batch.sizes if type(x) is PaddedTensor else ()
         is_moved = any(size.places is not None and not size.places.is_front for size in sizes)
-        if is_moved and (x.dtype in _INTEGERS or name_of(function) in _PICKING):
+        if is_moved and (x.dtype in INTEGERS or name_of(function) in _PICKING):
             raise PaddingError(
                 f"{name_of(function)} may use one of the model's integer arguments as positions, "
                 "which differ between the padded row and the sample alone. Pad on the right."

@@ -33,12 +33,12 @@ from isonorm._core.torch_internals import forward_ad_enabled, overrides_ignored
 from .batch import Batch, Block, batch_for, batch_of
 from .context import current
 from .layout import BATCH, Dim, Layout, has_batch, layout_of, numbered, padded_factors
-from .packing import factored, mask_of, packed, unpacked
+from .packing import mask_of, packed, unpacked
 from .size import Size, computed, shape_of
 
 _alias = Tensor.as_subclass
 _DEFERRED = 2**16  # values in a part, from which a copy costs more than a call
-_INTEGERS = (torch.int32, torch.int64)
+INTEGERS = (torch.int32, torch.int64)
 
 
 class Link(Protocol):
@@ -215,7 +215,7 @@ def wrapped(
     x: Any
     if type(data) is Tensor:
         # torch's argument parser takes only a 0-d tensor for a number, as in `arange(n.max())`.
-        is_number = not layout.dims and current.run is not None and data.dtype in _INTEGERS
+        is_number = not layout.dims and current.run is not None and data.dtype in INTEGERS
         x = _alias(data[0] if is_number else data, PaddedTensor)
     else:  # a parameter, or a tracer's stand-in
         x = torch_internals.without_storage(PaddedTensor, data)
@@ -246,7 +246,7 @@ def from_parts(
     return x
 
 
-def parts_of(x: PaddedTensor, blocks: Sequence[Block], fill: Any) -> Sequence[Tensor]:
+def as_parts(x: PaddedTensor, blocks: Sequence[Block], fill: Any) -> Sequence[Tensor]:
     """The inverse of `from_parts`. Never write to them."""
     if x._parts is not None and x._parts[1] == blocks:
         return x._parts[0]
@@ -359,21 +359,6 @@ def batch_in(values: Sequence[Any]) -> Batch:
 def samples_of(x: PaddedTensor, only: int | None = None) -> list[Tensor]:
     """Each sample as it would be alone, with a batch dimension of 1."""
     return unpacked(data_of(x), x._layout, x._batch, x._batch.each_sample(), only=only)
-
-
-def padded_sample(x: PaddedTensor, n: int) -> Tensor:
-    """Sample `n`, with as much padding as it has in the stock batch."""
-    layout, batch = x._layout, x._batch
-    one = batch_of(1, [Size(size.each[n : n + 1], size.padded) for size in batch.sizes])
-    rows = factored(data_of(x).detach(), layout, batch.total)
-    rows = rows.narrow(layout.lead, batch.offsets[n], one.total).reshape(layout.shape(one.total))
-    return unpacked(rows, layout, one, [one.whole()])[0].clone()
-
-
-def has_spare(values: Sequence[Any]) -> bool:
-    """Whether no sample is as large as the stock batch, and so none shows its results' shapes."""
-    sizes = [x._batch.sizes if type(x) is PaddedTensor else [x] for x in values]
-    return any(type(size) is Size and size.has_spare for own in sizes for size in own)
 
 
 def with_batch_dim(x: PaddedTensor) -> PaddedTensor:

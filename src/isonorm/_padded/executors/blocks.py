@@ -15,7 +15,7 @@ from ..layout import Layout, layout_of, padded_factors
 from ..packing import packed
 from ..plans import Aligned, Group, Step
 from ..size import Formula, computed
-from ..tensor import PaddedTensor, from_parts, parts_of, wrapped
+from ..tensor import PaddedTensor, as_parts, from_parts, wrapped
 from . import costs
 from .costs import Costs, spans_of
 from .planner import Converter, Form, Planner, as_loop
@@ -88,7 +88,7 @@ class _Blocks:
         if cut is None:
             return self.loop(function, args, kwargs, values)
         parts = [
-            parts_of(x, own, fill)
+            as_parts(x, own, fill)
             for x, own, fill in zip(operands, cut.inputs, self.fills, strict=True)
         ]
         results = []

@@ -9,21 +9,20 @@ from torch import Tensor
 
 from isonorm._core.torch_internals import is_alias
 
-from ..batch import Batch
+from ..batch import Batch, batch_of
 from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
 from ..context import Refusal, current
 from ..errors import UNPAD, refuse
 from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
-from ..packing import packed
+from ..packing import factored, packed, unpacked
 from ..size import Count, Size, without_batch_size
 from ..tensor import (
     PaddedTensor,
     batch_in,
+    data_of,
     described,
     dims_of,
-    has_spare,
     own_size,
-    padded_sample,
     samples_of,
     wrapped,
 )
@@ -219,6 +218,21 @@ def per_sample(
     if len({*map(len, results)}) > 1:
         refuse(f"{name_of(function)} gives the samples different numbers of results")
     return type(results[0])([join(each, i) for i, each in enumerate(zip(*results, strict=True))])
+
+
+def padded_sample(x: PaddedTensor, n: int) -> Tensor:
+    """Sample `n`, with as much padding as it has in the stock batch."""
+    layout, batch = x._layout, x._batch
+    one = batch_of(1, [Size(size.each[n : n + 1], size.padded) for size in batch.sizes])
+    rows = factored(data_of(x).detach(), layout, batch.total)
+    rows = rows.narrow(layout.lead, batch.offsets[n], one.total).reshape(layout.shape(one.total))
+    return unpacked(rows, layout, one, [one.whole()])[0].clone()
+
+
+def has_spare(values: Sequence[Any]) -> bool:
+    """Whether no sample is as large as the stock batch, and so none shows its results' shapes."""
+    sizes = [x._batch.sizes if type(x) is PaddedTensor else [x] for x in values]
+    return any(type(size) is Size and size.has_spare for own in sizes for size in own)
 
 
 def _on_padded_sample(

@@ -20,7 +20,7 @@ from ..containers import context_values, fingerprint
 from ..context import Mode, Refusal, Run, current
 from ..errors import UNPAD, USE_EXACT, PaddingError, Split, warn
 from ..tensor import PaddedTensor
-from .boundary import require_clear_batch, settle
+from .boundary import has_padding, require_clear_batch, settle
 from .call import Call
 from .settings import History, Settings, settings_of
 from .snapshot import Snapshot
@@ -106,7 +106,7 @@ def run_inner(
     reason, settings = run.splits.get(key), settings_of(module)
     if reason is None and settings is not None and settings.splits and not run.strict:
         reason = settings.splits.get((name, module.training))
-        if reason is not None and reason.had_padding and not _has_padding(args, kwargs):
+        if reason is not None and reason.had_padding and not has_padding([*args, *kwargs.values()]):
             reason = None  # as in a step of decoding, after the prompt
         if reason is not None and reason.is_condition:
             settings.splits.pop((name, module.training), None)
@@ -132,15 +132,13 @@ def run_inner(
                 if state is not None:
                     state.close()
             assert run.refusal is not None
-            run.splits[key] = run.refusal._replace(had_padding=_has_padding(args, kwargs))
+            run.splits[key] = run.refusal._replace(
+                had_padding=has_padding([*args, *kwargs.values()])
+            )
             reason = _undone(run, key, state)
         return _split(run, Call(module, name, function, args, kwargs), reason)
     finally:
         run.modules.pop()
-
-
-def _has_padding(args: Any, kwargs: Any) -> bool:
-    return any(type(x) is PaddedTensor and x._layout.axes for x in (*args, *kwargs.values()))
 
 
 def _undone(run: Run, key: tuple[nn.Module, str], state: Snapshot | None) -> Refusal:

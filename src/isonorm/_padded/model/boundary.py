@@ -1,5 +1,6 @@
 """What enters an exact model, and what stays behind in it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from ..errors import PaddingError, refuse
 from ..executors.lining_up import like
 from ..layout import BATCH
 from ..size import Size
-from ..tensor import PaddedTensor, samples_of
+from ..tensor import INTEGERS, PaddedTensor, samples_of
 from .call import Call
 from .snapshot import Snapshot
 
-_ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})
+ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})
 _TRACKED = frozenset({PaddedTensor, Size})
 
 
@@ -29,9 +30,13 @@ def batches_in(args: Any, kwargs: dict[str, Any], deep: bool) -> bool:
         if isinstance(x, tuple | list | dict) and not deep:
             if batches_in(x.values() if isinstance(x, dict) else x, {}, deep):
                 return True
-        elif type(x) not in _ATOMS and not isinstance(x, nn.Module):
+        elif type(x) not in ATOMS and not isinstance(x, nn.Module):
             others.append(x)
     return deep and bool(others) and PaddedTensor in map(type, reachable(others).tensors)
+
+
+def has_padding(arguments: Iterable[Any]) -> bool:
+    return any(type(x) is PaddedTensor and x._layout.axes for x in arguments)
 
 
 def admitted(call: Call) -> Call:
@@ -42,7 +47,7 @@ def admitted(call: Call) -> Call:
     def recognized(x: Any) -> Any:
         for batch in batches if type(x) is Tensor and not x.requires_grad else ():
             (size,) = batch.sizes
-            if x.shape == (batch.count,) and x.dtype in (torch.int32, torch.int64):
+            if x.shape == (batch.count,) and x.dtype in INTEGERS:
                 if tuple(x.tolist()) == size.each:
                     return like(x, [(BATCH,)], batch)
             elif x.shape == (batch.count, *batch.padded) and not x.is_meta:

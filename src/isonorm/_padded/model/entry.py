@@ -16,7 +16,7 @@ from ..errors import PaddingError, warn
 from ..indices import unfollowed
 from ..tensor import PaddedTensor
 from .attempts import run_inner, run_outermost
-from .boundary import admitted, batches_in
+from .boundary import admitted, batches_in, has_padding
 from .call import Call
 from .conventions import batches_for, may_be_indices, names_in, says_padding
 from .outputs import as_plain, returned
@@ -114,7 +114,7 @@ def enter_inner(run: Run, call: Call, signature: Signature, settings: Settings) 
     if type(named.get("input_ids")) is Tensor or PaddedTensor not in map(type, named.values()):
         with overrides_ignored():
             batches = batches_for(call.module, named, settings.options, is_direct=False)
-        if batches and _has_padding(batches):
+        if batches and has_padding(batches.values()):
             call = signature.replaced(call, batches)
     return run_inner(run, *call)
 
@@ -131,7 +131,7 @@ def _with_mask(call: Call, signature: Signature, settings: Settings, features: A
     if any(x.is_meta for x in tensors):
         return as_stock(call)
     batches = batches_for(call.module, named, options, is_direct=outer is None)
-    is_padded = batches is not None and _has_padding(batches)
+    is_padded = batches is not None and has_padding(batches.values())
     if outer is not None and batches is not None and not is_padded:
         # A model may make a mask of ones when it is given none.
         masks = [named.get(name) for name in names_in(options)]
@@ -166,10 +166,6 @@ def _unmasked(arguments: Sequence[Any]) -> dict[int, Tensor]:
     tensors = [x for x in arguments if type(x) is Tensor]
     shapes = [x.shape for x in tensors if x.dim() == 2 and torch.equal(x, x.bool().to(x.dtype))]
     return dict(enumerate(x for x in tensors if x.shape not in shapes))
-
-
-def _has_padding(batches: dict[Any, Any]) -> bool:
-    return any(type(x) is PaddedTensor and x._layout.axes for x in batches.values())
 
 
 @contextlib.contextmanager

@@ -27,13 +27,12 @@ from .call import Call
 from .conventions import PER_TOKEN, is_fixed_window, names_in, says_padding
 from .entry import Signature, as_stock, enter, plain_call, warn_if_batch
 from .masks import valid_in
-from .outputs import as_plain
+from .outputs import CACHES, as_plain
 from .settings import Settings
 
 _MASK = "attention_mask"
 _INPUTS = ("inputs", "input_values", "input_features", *PER_TOKEN)
 _KIND, _CHUNKS = "cache_implementation", "prefill_chunk_size"
-_CACHES = ("cache", "past_key_values")
 # They read the prompt's tokens, or count them. The others see only the scores or the new tokens.
 _READ_THE_PROMPT = """
     RepetitionPenalty NoRepeatNGram SequenceBias NoBadWords MinLength Watermark ForcedBOSToken
@@ -100,9 +99,9 @@ def _on_plain_tensors(
             outer.is_told = True
         if any(is_fixed_window(model, name, x, mask) for name, x in inputs.items()):
             return as_stock(call)
-        if len(mask) == 1 and bool(mask.all()):
-            return as_stock(call)
         own.is_told = bool(mask.all())
+        if own.is_told and len(mask) == 1:
+            return as_stock(call)
         if not own.is_told:
             moved = _to_one_side(model, named, inputs, is_left=own.encoder is None)
             call = _without_fixed_sizes(call, named)
@@ -142,7 +141,7 @@ def _to_one_side(
         order = torch.from_numpy((valid == is_left).argsort(1, kind="stable"))
         rows = torch.arange(len(mask), device="cpu")[:, None]
         replaced = {name: x[rows, order] for name, x in (inputs | {_MASK: mask}).items()}
-    for name in _CACHES if inputs else ():
+    for name in CACHES if inputs else ():
         # The loop reads a cache's length as one number. Without it, the prompt is computed again.
         held = reachable([named.get(name)]).tensors
         is_static = "Static" in type(named.get(name)).__name__
@@ -218,9 +217,8 @@ def logits_processors(call: Call, signature: Signature, settings: Settings) -> A
             signature.replaced(call, {"encoder_input_ids": x[None, own], "model_kwargs": {}}).run()
             for x, own in zip(prompts, valid, strict=True)
         ]
-        if not (
-            kind.startswith("Encoder") and alone[0][i] is processor
-        ):  # the caller's own prompts
+        # One that the caller has built holds prompts of the caller's choice.
+        if not (kind.startswith("Encoder") and alone[0][i] is processor):
             processors[i] = _PerSample([own[i] for own in alone], valid if has_prompt else None)
     return processors
 

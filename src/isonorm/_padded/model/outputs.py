@@ -15,9 +15,9 @@ from ..indices import MayBeIndex, unfollowed
 from ..packing import unpacked
 from ..size import Count, Size
 from ..tensor import PaddedTensor, data_of, samples_of
+from .boundary import ATOMS
 
-_ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})
-_CACHES = ("cache", "past_key_values")
+CACHES = ("cache", "past_key_values")
 
 
 def returned(output: Any) -> Any:
@@ -74,7 +74,7 @@ def _shared(x: PaddedTensor) -> Tensor:
 def _mapped(convert: Callable[[Any], Any], value: Any, done: dict[int, Any]) -> Any:
     """Tuples are made anew, and other containers are changed in place."""
     kind = type(value)
-    if kind in _ATOMS or kind is MayBeIndex:
+    if kind in ATOMS or kind is MayBeIndex:
         return unfollowed(value)
     if id(value) in done:
         return done[id(value)][1]
@@ -91,7 +91,7 @@ def _mapped(convert: Callable[[Any], Any], value: Any, done: dict[int, Any]) -> 
         for container in _containers_of(value):
             old = contents(container)
             if type(old) is dict:
-                new = {k: x if k in _CACHES else _mapped(convert, x, done) for k, x in old.items()}
+                new = {k: x if k in CACHES else _mapped(convert, x, done) for k, x in old.items()}
                 put(container, new)
             else:
                 put(container, [_mapped(convert, item, done) for item in old])

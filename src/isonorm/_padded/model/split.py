@@ -18,12 +18,12 @@ from ..batch import Batch, batch_of
 from ..containers import contents, context_values, is_record, put, reachable
 from ..context import Run
 from ..errors import COUNTS, Split, refuse
-from ..executors.loop import joined, joined_numbers, with_padding
+from ..executors.loop import joined, joined_numbers, padded_sample, with_padding
 from ..indices import MayBeIndex
 from ..layout import BATCH, has_batch
 from ..packing import packed
 from ..size import Count, IntTotal, Shape, Size, count_of, shape_of
-from ..tensor import PaddedTensor, batch_in, described, padded_sample, samples_of, wrapped
+from ..tensor import PaddedTensor, batch_in, described, samples_of, wrapped
 from ..views import after_write, before_write, has_true_strides, stored, undecided, version_of
 from .call import Call
 from .snapshot import Snapshot, overwrite

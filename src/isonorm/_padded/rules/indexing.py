@@ -17,13 +17,11 @@ from ..layout import BATCH, is_joined, is_ordinary, layout_of
 from ..plans import Aligned, Call, Composite, Description, Operand
 from ..registry import composite, rule
 from ..size import Size, computed
-from ..tensor import PaddedTensor, batch_in, wrapped
+from ..tensor import INTEGERS, PaddedTensor, batch_in, wrapped
 from ..views import after_write, before_write, numbered_like, put, stored
 from .common import all_ordinary, as_number, label_at, labels_of
 from .lookups import by_tensors, is_mask
 from .slicing import ALL, from_the_start, is_tracked, parts_of, sliced
-
-_INTEGERS = (torch.int32, torch.int64)
 
 
 def _is_all(item: Any) -> bool:
@@ -71,7 +69,7 @@ def _as_item(item: Any, x: Tensor) -> Any:
         return slice(
             *[n if n is None else _as_item(n, x) for n in (item.start, item.stop, item.step)]
         )
-    is_number = not isinstance(item, Tensor) or (item.dim() == 0 and item.dtype in _INTEGERS)
+    is_number = not isinstance(item, Tensor) or (item.dim() == 0 and item.dtype in INTEGERS)
     return as_number(item) if is_number else item
 
 
