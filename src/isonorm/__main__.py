@@ -60,8 +60,10 @@ def _report() -> int:
             _show(device, f"backend reference: {obstacle}")
             continue
         _show(device, f"backend {backend}: {reason}")
+        dtypes = [torch.float32, *[torch.bfloat16, torch.float16] * (backend == "triton")]
         for family in CHANNEL, ROW, SOFTMAX:
-            fault = difference(family, device, backend)
+            faults = (difference(family, device, dtype, backend) for dtype in dtypes)
+            fault = next(filter(None, faults), None)
             _show("", f"self-test, {family}: {f'FAILED, {fault}' if fault else 'passed'}")
             failed |= fault is not None
     return int(failed)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from isonorm import distributed, functional
 from isonorm._core import collectives
+from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import CHANNEL, Operands, Spec
-from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype, wide_dtype
+from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype
 from isonorm._nn.channel import BatchNorm1d
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, check_operand, checked_eps

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .devices import sent, values_at_hand
 from .errors import ArgumentError
 from .offsets import Packed, within
 from .spec import Operands, Spec, packed_dim
 from .torch_internals import is_plain_type
-from .values import Require, require, values_at_hand
+from .values import Require, require
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
@@ -139,7 +140,7 @@ def checked_padding(
             f"lengths must be on the CPU or with the input on {x.device}: got {lengths.device}."
         )
     # A copy, since the caller may overwrite its own before backward, or before a GPU reads them.
-    return None, lengths.flatten().clone().to(x.device, non_blocking=True)
+    return None, sent(lengths.flatten().clone(), x.device)
 
 
 def _few_good_lengths(x: Tensor, lengths: Lengths) -> Tensor | None:

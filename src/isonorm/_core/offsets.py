@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .devices import sent, values_at_hand
 from .errors import ArgumentError
 from .torch_internals import exporting
-from .values import Require, values_at_hand
+from .values import Require
 
 Offsets: TypeAlias = Tensor | Sequence[int]
 
@@ -55,7 +56,7 @@ def checked_offsets(offsets: Offsets, x: Tensor, dim: int, require: Require) -> 
     require(given <= total, given, f"offsets must not pass the packed size{shown}", fix)
     if not (values_at_hand(given) or exporting()):  # a kernel may run before those checks
         given = torch.cat([given[:1] * 0, given[1:].clamp(0, total)]).cummax(0).values
-    return given.to(x.device, non_blocking=True)
+    return sent(given, x.device)
 
 
 def along(dim: int, rank: int, values: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ import math
 import torch
 from torch import Tensor
 
+from .devices import wide_dtype
+
 COUNT, MEAN, STD, RSTD = range(4)
 REMAINDER, NARROW_STD = STD, 4
 
@@ -39,14 +41,6 @@ def groups_of(table: Tensor) -> int | None:
 def computed_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision that kernels compute a dtype in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-_LACK_FLOAT64 = ("mps",)
-
-
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """Float64, except on a device that lacks it."""
-    return torch.float32 if device.type in _LACK_FLOAT64 else torch.float64
 
 
 def wide(tensor: Tensor) -> Tensor:

@@ -7,20 +7,10 @@ import torch
 from torch import Tensor
 
 from . import torch_internals
+from .devices import has_assertions
 from .errors import ArgumentError
 
 Require: TypeAlias = Callable[[Tensor, Tensor, str, str], None]
-
-
-def values_at_hand(tensor: Tensor) -> bool:
-    """Whether this is an ordinary CPU tensor in eager mode."""
-    return (
-        not torch.compiler.is_compiling()
-        and tensor.is_cpu
-        and torch_internals.is_plain_type(tensor)
-        and not torch_internals.transform_active()
-        and not torch_internals.graph_being_recorded()
-    )
 
 
 def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
@@ -30,7 +20,8 @@ def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
             torch_internals.assert_async(ok.all(), f"{rule}. {fix}")
         return
     flags = torch_internals.unwrapped(ok)
-    if not (flags.is_cpu and torch_internals.is_plain_type(flags)):
+    is_read = flags.is_cpu or not has_assertions(flags.device)
+    if not (is_read and torch_internals.is_plain_type(flags)):
         torch_internals.assert_async(flags.all(), f"{rule}. {fix}")
     elif not flags.all():
         bad = values.detach().masked_fill(ok, 0)  # under vmap this broadcasts as `ok` does

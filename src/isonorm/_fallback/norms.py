@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from isonorm._core import statistics
+from isonorm._core.devices import wide_dtype
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, Spec
-from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS, floor_of, wide_dtype
+from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS, floor_of
 from isonorm._reference import channel as reference
 from isonorm._reference import has_output_steps, steps
 

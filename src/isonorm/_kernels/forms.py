@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import wide_dtype
 from isonorm._core.spec import (
     MERGE,
     OUTPUT_STEPS,
@@ -17,7 +18,7 @@ from isonorm._core.spec import (
     shape_along,
     table_shape,
 )
-from isonorm._core.statistics import computed_dtype, wide_dtype
+from isonorm._core.statistics import computed_dtype
 
 from .geometry import (
     Geometry,

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import wide_dtype
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.masks import channel_mask
 from isonorm._core.spec import (
@@ -23,7 +24,7 @@ from isonorm._core.spec import (
     Results,
     Spec,
 )
-from isonorm._core.statistics import narrowed, wide_dtype, widened
+from isonorm._core.statistics import narrowed, widened
 
 from .backends import KERNELS
 from .broadcast import Broadcast, is_broadcast

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from isonorm import _reference as reference
 from isonorm._core import torch_internals
+from isonorm._core.devices import wide_dtype
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.spec import (
     RECORD,
@@ -20,7 +21,7 @@ from isonorm._core.spec import (
     Spec,
     replaced,
 )
-from isonorm._core.statistics import wide_dtype, widened
+from isonorm._core.statistics import widened
 from isonorm._core.torch_internals import is_watched
 from isonorm._kernels.cache import picker
 from isonorm._kernels.plan import Plan, plan_for

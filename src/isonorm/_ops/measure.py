@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from isonorm import _reference as reference
+from isonorm._core.devices import wide_dtype
 from isonorm._core.spec import APPLY, RECORD, REDUCE, Operands, Spec, parameter_shape, replaced
-from isonorm._core.statistics import wide_dtype
 
 from .backward import backward_route, differentiate, run
 from .routing import Route, route_for

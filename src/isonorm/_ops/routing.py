@@ -104,7 +104,7 @@ def _backend_for(
     backend = name or ("cpu" if device.type == "cpu" else "triton")
     obstacle = obstacle_for(backend, device, dtype)
     if backend == "triton" and obstacle is None:
-        obstacle = fault_of(family, device)
+        obstacle = fault_of(family, device, dtype)
     if name or backend == "cpu" or obstacle is None or obstacle_for("fallback", device, dtype):
         return backend, obstacle
     if device not in _warned:

@@ -1,77 +1,119 @@
-"""Before their first use on a GPU, a family's kernels run a tiny case against the reference."""
+"""Before its first use on a GPU, a kernel runs a tiny case against the reference."""
 
 import concurrent.futures
 import functools
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from isonorm import _reference as reference
+from isonorm._core.devices import is_capturing
 from isonorm._core.spec import CHANNEL, RECORD, ROW, SOFTMAX, Operands, Spec
 from isonorm._kernels.plan import plan_for
 
+_faults: dict[Hashable, str | None] = {}
 
-def fault_of(family: str, device: torch.device) -> str | None:
+
+def fault_in(subject: str, check: Callable[[], None]) -> str | None:
+    """What is wrong with `subject`, if its check raises."""
+
+    def run() -> None:
+        # The caller may be the device's autograd thread, which waits for this one.
+        with torch.autograd.set_multithreading_enabled(False):
+            check()
+
+    # A new thread is free of whatever modes, hooks and transforms the caller is under.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        error = pool.submit(run).exception()
+    if isinstance(error, torch.OutOfMemoryError):  # which says nothing about the next try
+        raise error
+    if isinstance(error, AssertionError):
+        return f"{subject} differed from the reference: {error}"
+    return None if error is None else f"{subject} failed: {error!r}"
+
+
+def passes(subject: str, check: Callable[..., None], device: torch.device, *args: Hashable) -> bool:
+    """Whether a faster way is right on this device. If not, it warns once."""
+    key = check, device, *args
+    if key not in _faults and not is_capturing(device):
+        _faults[key] = fault_in(f"its {subject}", functools.partial(check, device, *args))
+        if _faults[key] is not None:
+            message = f"isonorm takes a slower way on {device}, because {_faults[key]}"
+            warnings.warn(message, stacklevel=2)
+    return _faults.get(key) is None
+
+
+def noise(*shape: int, phase: int = 0) -> Tensor:
+    """Values in [-1, 1], without a draw from the user's random numbers."""
+    steps = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu")
+    return (steps.square() + phase).sin().float().view(shape)
+
+
+def assert_near(found: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """Each within the rounding of `dtype`, relative to its largest value."""
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
+    for x, exact in zip(found, wanted, strict=True):
+        limit = tolerance * exact.abs().max().item()
+        torch.testing.assert_close(x.cpu().double(), exact.double(), rtol=0, atol=limit)
+
+
+def fault_of(family: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a family's Triton kernels cannot be trusted on this device, if they cannot."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return _faults.get((family, device))  # a graph must hold neither the check nor its wait
-    if (family, device) not in _faults:
-        # A new thread is free of whatever modes, hooks and transforms the caller is under.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            _faults[family, device] = pool.submit(difference, family, device, "triton").result()
-    return _faults[family, device]
+    key = family, device, dtype
+    if key not in _faults and not is_capturing(device):  # a graph can hold no check, and no wait
+        _faults[key] = difference(*key, "triton")
+    return _faults.get(key)
 
 
-_faults: dict[tuple[str, torch.device], str | None] = {}
-
-
-def difference(family: str, device: torch.device, backend: str) -> str | None:
+def difference(family: str, device: torch.device, dtype: torch.dtype, backend: str) -> str | None:
     """How a backend departs from the reference, forward or backward, if it does."""
-    try:
-        for spec, operands in _cases(family):
-            found = _on_kernels(spec, operands, device, backend)
-            torch.testing.assert_close(found, _wanted(spec, operands), rtol=1e-4, atol=1e-4)
-    except AssertionError as error:
-        return f"its {family} kernels differ from the reference: {error}"
-    except Exception as error:
-        return f"its {family} kernels failed: {error!r}"
-    return None
+
+    def check() -> None:
+        for spec, operands in _cases(family, dtype):
+            wanted = _wanted(spec, operands)
+            for _ in range(2):  # only a plan's first call goes through Triton's own launcher
+                assert_near(_on_kernels(spec, operands, device, backend), wanted, dtype)
+
+    return fault_in(f"its {family} kernels for {dtype}", check)
 
 
-def _cases(family: str) -> Iterator[tuple[Spec, Operands]]:
-    numbers = functools.partial(torch.arange, dtype=torch.float32)
-    x = (numbers(2 * 4 * 24).view(2, 4, 24) ** 2).sin() + 3
-    mask = numbers(24) < torch.tensor([24, 13]).view(2, 1, 1)
+def _cases(family: str, dtype: torch.dtype) -> Iterator[tuple[Spec, Operands]]:
+    x = (noise(2, 4, 24) + 3).to(dtype)
+    mask = torch.arange(24, device="cpu") < torch.tensor([[[24]], [[13]]], device="cpu")
     if family == SOFTMAX:
         yield Spec(SOFTMAX, (2,)), Operands(x, mask)
     elif family == ROW:
-        yield Spec(ROW, (2,), eps=0.1), Operands(x, None, None, numbers(24).cos(), numbers(24))
+        yield Spec(ROW, (2,), eps=0.1), Operands(x, None, None, *noise(2, 24, phase=1))
     else:
         for groups in None, 2:
-            operands = Operands(x, mask, None, numbers(4).cos(), numbers(4))
-            yield Spec(CHANNEL, groups=groups, eps=0.1), operands
+            yield (
+                Spec(CHANNEL, groups=groups, eps=0.1),
+                Operands(x, mask, None, *noise(2, 4, phase=1)),
+            )
 
 
-def _wanted(spec: Spec, operands: Operands) -> list[Any]:
-    leaves = {name: t.clone().requires_grad_() for name, t in _differentiable(operands).items()}
-    y: Any = reference.compute(spec, operands._replace(**leaves)).out
-    return [y.detach(), *torch.autograd.grad(y, list(leaves.values()), operands.x.cos())]
-
-
-def _differentiable(operands: Operands) -> dict[str, Any]:
+def _wanted(spec: Spec, operands: Operands) -> list[Tensor]:
     names = ("x",) if operands.weight is None else ("x", "weight", "bias")
-    return {name: getattr(operands, name) for name in names}
+    leaves = {name: getattr(operands, name).double().requires_grad_() for name in names}
+    y: Any = reference.compute(spec, operands._replace(**leaves)).out
+    return [y.detach(), *torch.autograd.grad(y, list(leaves.values()), _grad(operands.x).double())]
+
+
+def _grad(x: Tensor) -> Tensor:
+    return noise(*x.shape, phase=2).to(x)
 
 
 def _on_kernels(spec: Spec, operands: Operands, device: torch.device, backend: str) -> list[Tensor]:
     operands = Operands(*(None if t is None else t.to(device) for t in operands))  # type: ignore[arg-type]
-    is_norm, grad = spec.family != SOFTMAX, operands.x.cos()
+    is_norm = spec.family != SOFTMAX
     forward = spec._replace(stages=spec.stages | RECORD * is_norm)
     y, table, *_ = plan_for(forward, operands, backend)(operands)
     spec = spec._replace(backward=True, parameter_grads=torch.float32 if is_norm else None)
     operands = operands._replace(
-        x=operands.x if is_norm else y, bias=None, statistics=table, grad=grad
+        x=operands.x if is_norm else y, bias=None, statistics=table, grad=_grad(y)
     )
-    return [t.cpu() for t in (y, *plan_for(spec, operands, backend)(operands)) if t is not None]
+    return [t for t in (y, *plan_for(spec, operands, backend)(operands)) if t is not None]

@@ -17,7 +17,7 @@ from .compare import Tree, copied, error, leaves, tree_of
 from .context import current
 from .errors import PaddingError
 from .report import Report, Row
-from .state import restored
+from .state import full_precision, restored
 from .tensor import PaddedTensor
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 5e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -40,8 +40,8 @@ def check(
 ) -> Report:
     """Find out whether padding changes a model's answer, and which module lets it in first.
 
-    The model runs in eval mode, without gradients, on the padded batch and then on each sample
-    alone. Its modes, buffers, parameters and attributes, and the random state, are put back.
+    The model runs in eval mode, without gradients, cuDNN or TF32, on the padded batch and then on
+    each sample alone. Its modes, buffers, parameters, attributes and random state are put back.
 
     Args:
         model: Any module. Every output of every submodule is compared, and kept until then.
@@ -174,7 +174,7 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
         key, inputs = stack.pop()
         calls[key] = _Call(type(module).__name__, stack[-1][0], inputs, copies(output))
 
-    with restored(model), torch.no_grad(), contextlib.ExitStack() as hooks:
+    with restored(model), full_precision(), torch.no_grad(), contextlib.ExitStack() as hooks:
         model.eval()
         for module in names:
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks

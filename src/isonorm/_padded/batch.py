@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import sent, stream_of
+
 from .context import current
 from .places import columns_of
 from .size import Size, count_of
@@ -86,8 +88,9 @@ class Batch:
 
     def index(self, key: Hashable, device: torch.device, build: Callable[[], Tensor]) -> Tensor:
         """A table that is built on the host, on `device`."""
-        found = self._tables.get((key, device))
-        return self.table((key, device), lambda: build().to(device)) if found is None else found
+        key = key, stream_of(device)
+        found = self._tables.get(key)
+        return self.table(key, lambda: sent(build(), device)) if found is None else found
 
     @functools.cached_property
     def identity(self) -> Hashable:

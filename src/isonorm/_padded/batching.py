@@ -157,6 +157,7 @@ def sizes_from_lengths(
     lengths: Lengths, x: Tensor, dims: Sequence[int], batch_dim: int
 ) -> list[Size]:
     lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
+    lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
     lengths = checked_lengths(lengths, [x.shape[d] for d in dims], "cpu")
     if lengths.shape[0] != x.shape[batch_dim]:
         raise ArgumentError(

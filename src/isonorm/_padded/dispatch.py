@@ -32,7 +32,7 @@ from .rules.factories import MAKERS, stacked
 from .rules.packed_sequences import padded_again
 from .size import Count, Size
 from .tensor import PaddedTensor, batch_in, wrapped
-from .views import after_write, before_write
+from .views import after_write, before_write, marked_as_arange
 
 _MOST_PLANS = 4096
 _CONSTANTS = frozenset({int, float, str, type(None), type(...), torch.dtype, torch.device})
@@ -158,7 +158,9 @@ def _on_plain_tensors(function: Function, args: Arguments, kwargs: Keywords, cou
     if function is torch_internals.PAD_SEQUENCE and not run.alone:
         return padded_again(function, run.count, *args, **kwargs)
     if not effects.has_any and "out" not in kwargs:
-        return function(*args, **kwargs)
+        is_arange = function is torch.arange and len(args) == 1 and "end" not in kwargs
+        result = function(*args, **kwargs)
+        return marked_as_arange(result) if is_arange else result
     step = _with_effects(lambda *_: function(*args, **kwargs), function, args, kwargs)
     return step(function, args, kwargs, values_in(args, [*kwargs.values()]))
 

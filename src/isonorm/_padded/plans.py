@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import stream_of
+
 from .batch import Block
 from .calls import Arguments, Function, Keywords
 from .layout import Dim, Layout, constant_of, is_ordinary
@@ -97,7 +99,7 @@ class Group(NamedTuple):
         i = self.slots.index(x.slot)
         own = self.operands[i]
         return self.table(
-            x, device, lambda: mask_of(own._layout, own._batch, self.blocks[i], device)
+            x, stream_of(device), lambda: mask_of(own._layout, own._batch, self.blocks[i], device)
         )
 
 

@@ -291,6 +291,9 @@ def _with_batch_size(operation: Formula, operands: tuple[Any, ...]) -> Any:
         result = computed(operation, *own)
         result.joined = True
         return result
+    others = [x for x, joins in zip(operands, has, strict=True) if not joins]
+    if Size in map(type, others) and (Count not in map(type, operands) or is_quotient):
+        return _arithmetic(operation, *own)  # as in `x.sum().item() / x.numel()`
     plain = [
         (x.value() if type(x) is Size else int(x)) if joins else x
         for x, joins in zip(operands, has, strict=True)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,32 @@ def restored(model: nn.Module) -> Iterator[None]:
         with torch_internals.subclasses_ignored():
             for tensor, value in zip(tensors, values, strict=True):
                 _put_back(tensor, value)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Without TF32, whose error would count as a leak. CUDA's convolutions use it by default."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+        # cuDNN's own switch could not be put back to its default, which follows the global one.
+        stack.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
+        backends.cudnn.enabled = False
+        with contextlib.suppress(RuntimeError):  # raised if `fp32_precision` was used to choose
+            if (level := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, level)
+                torch.set_float32_matmul_precision("highest")
+        for kind in backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv:
+            if kind.fp32_precision not in ("none", "ieee"):
+                stack.callback(_set_precision, kind, kind.fp32_precision)
+                kind.fp32_precision = "ieee"
+        yield
+
+
+def _set_precision(kind: Any, precision: str) -> None:
+    """Inherited from the global switch, if that gives the same."""
+    kind.fp32_precision = "none"
+    if kind.fp32_precision != precision:
+        kind.fp32_precision = precision
 
 
 def _put_back(tensor: Tensor, value: Tensor) -> None:

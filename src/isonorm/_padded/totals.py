@@ -23,6 +23,8 @@ _AS_THEY_ARE = {
     *("__int__", "__index__", "__format__", "_is_all_true", "register_hook", "retain_grad"),
     *("requires_grad", "requires_grad_"),
 }
+# These take sizes. To any other function, `x.numel()` is the sample's own, like the value it meets.
+_SHAPING = ("expand", "broadcast", "repeat", "tile", "view", "reshape", "flatten", "new")
 
 
 def _whole(x: Any) -> Any:
@@ -70,11 +72,11 @@ def with_totals(step: Step) -> Step:
             return written[0] if written else shared(found, tensors[0]._batch)
 
         bare = {id(x): wrapped(x._data, x._layout, x._batch) for x in tensors}
-        is_product = any(word in name_of(function) for word in ("mul", "div"))
+        takes_sizes = any(word in name_of(function) for word in _SHAPING)
 
         def own(x: Any) -> Any:
             is_number = type(x) is Count or type(x) is Size
-            return without_batch_size(x) if is_number and is_product else bare.get(id(x), x)
+            return without_batch_size(x) if is_number and not takes_sizes else bare.get(id(x), x)
 
         own_args, own_kwargs = replaced(own, args, kwargs)
         result = Size.dispatch(function, (), own_args, own_kwargs)

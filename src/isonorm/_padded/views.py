@@ -4,6 +4,7 @@ Such a copy keeps a link to its source. A write to the copy is made in the sourc
 to the source reaches the copy before that is next read. True views of the copy share its link.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,10 +33,27 @@ def version_of(data: Tensor) -> int:
     return torch_internals.version(data)
 
 
+def marked_as_arange(x: Tensor) -> Tensor:
+    """For the result of `torch.arange(n)`, so that `is_arange` need not wait for its values."""
+    if type(x) is Tensor and not x.is_cpu and torch_internals.has_own_memory(x):
+        x.untyped_storage().isonorm_arange = version_of(x), x.dtype  # type: ignore[attr-defined]
+    return x
+
+
+def is_arange(x: Tensor) -> bool:
+    """Whether `x` is known to hold 0, 1, 2, and so on."""
+    if type(x) is not Tensor or x.is_cpu or not torch_internals.has_own_memory(x):
+        return False
+    mark = getattr(x.untyped_storage(), "isonorm_arange", None)
+    return mark == (version_of(x), x.dtype) and x.is_contiguous() and not x.storage_offset()
+
+
 class _Link:
-    def __init__(self, source: Tensor, copy: Tensor, view: View | None, has_strides: bool) -> None:
+    def __init__(
+        self, source: Tensor, copy: Tensor, view: View | None, has_strides: bool, overlaps: bool
+    ) -> None:
         self.source, self.has_strides, self.is_writable = source, has_strides, view is not None
-        self._copy, self._view = copy, view
+        self._copy, self._view, self._overlaps = copy, view, overlaps
         self._version, self._has_grad = version_of(stored(source)), torch.is_grad_enabled()
 
     def refresh(self) -> None:
@@ -61,28 +79,35 @@ class _Link:
         places = self._view(numbered_like(self.source))
         if places._layout.batch_dim is None and type(self.source) is not PaddedTensor:
             refuse("each sample writes to its own part of a plain tensor that all share", _CLONE)
-        put(self.source, places._data, self._copy)
+        put(self.source, places._data, self._copy, refuses_repeats=self._overlaps)
         self._version = version_of(stored(self.source))
 
 
 def linked(
-    result: PaddedTensor, source: Tensor, view: View, has_strides: bool = False
+    result: PaddedTensor,
+    source: Tensor,
+    view: View,
+    has_strides: bool = False,
+    overlaps: bool = False,
 ) -> PaddedTensor:
     """Make `result` behave as a view of `source`.
 
     `has_strides` says that its data is contiguous just where each sample's own view would be.
+    `overlaps` says that it may show one element several times. A write must then look for that,
+    which waits for a GPU.
     """
     if is_alias(result._data, stored(source)):
         result._link = source._link if type(source) is PaddedTensor else None
     else:
-        result._link = _Link(source, result._data, view, has_strides and has_true_strides(source))
+        has_strides = has_strides and has_true_strides(source)
+        result._link = _Link(source, result._data, view, has_strides, overlaps)
     return result
 
 
 def undecided(result: PaddedTensor, source: Tensor) -> PaddedTensor:
     """`result` may or may not be a view of `source`. It is right until either is written."""
     result = wrapped(result._data, result._layout, result._batch)
-    result._link = _Link(source, result._data, None, False)
+    result._link = _Link(source, result._data, None, False, False)
     return result
 
 
@@ -98,17 +123,19 @@ def numbered_like(x: Tensor) -> Any:
     return wrapped(numbers, x._layout, x._batch) if type(x) is PaddedTensor else numbers
 
 
-def put(x: Tensor, places: Tensor, values: Tensor, may_repeat: bool = False) -> None:
+def put(x: Tensor, places: Tensor, values: Tensor, refuses_repeats: bool) -> None:
     """Write `values` to those `places` of `numbered_like(x)`."""
     data = stored(x)
     is_expanded = any(
         step == 0 and size > 1 for size, step in zip(data.shape, data.stride(), strict=True)
     )
-    is_checked = not may_repeat and current.assumptions is None
+    is_checked = refuses_repeats and current.assumptions is None
     if is_expanded or (is_checked and len(places.unique()) < places.numel()):
         refuse("several positions or samples write to the same element of a tensor", _CLONE)
     before_write(x)
-    data.index_put_(torch.unravel_index(places, data.shape), values.to(data.dtype, copy=True))
+    # `torch.unravel_index` would copy the sizes to the device, and wait for it.
+    index = [places // math.prod(data.shape[d + 1 :]) % size for d, size in enumerate(data.shape)]
+    data.index_put_(tuple(index), values.to(data.dtype, copy=True))
     after_write(x)
 
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives, torch_internals, values
+from isonorm._core.devices import has_assertions, is_capturing, sent, values_at_hand, wide_dtype
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import wide, wide_dtype
+from isonorm._core.statistics import wide
 from isonorm._ops.checks import check_tensor
 
 # What checking a call's arguments can raise.
@@ -42,7 +43,7 @@ class Exchange:
 
     def require(self, ok: Tensor, culprits: Tensor, rule: str, fix: str) -> None:
         """`values.require`, except that a check which cannot be read now travels as a flag."""
-        if values.values_at_hand(ok):
+        if values_at_hand(ok):
             values.require(ok, culprits, rule, fix)
         else:
             self._ok = ok.all() if self._ok is None else ok.all() & self._ok
@@ -81,7 +82,8 @@ class Exchange:
         return collectives.gather(torch.cat([*start, *tables]), self.group)
 
     def received(self, gathered: Tensor, pieces: list[Tensor], wait: bool = False) -> list[Tensor]:
-        if wait or self.error is not None or values.values_at_hand(gathered):
+        is_read = wait or values_at_hand(gathered) or not has_assertions(gathered.device)
+        if is_read or self.error is not None:
             self._check(gathered)
         else:
             ok = (gathered[:, :FACTS] == pieces[0][:FACTS]).all()
@@ -126,14 +128,14 @@ def _constant(numbers: Sequence[float], device: torch.device) -> Tensor:
     if torch_internals.is_watched() or torch.compiler.is_compiling():
         return _copied(numbers, device)
     tensor = _kept(tuple(numbers), device)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         _captured[id(tensor)] = tensor  # a graph keeps its address, and not the tensor
     return tensor
 
 
 def _copied(numbers: Sequence[float], device: torch.device, waits: bool = False) -> Tensor:
     tensor = torch.tensor(numbers, dtype=wide_dtype(device), device="cpu")
-    return tensor.to(device, non_blocking=not waits)
+    return tensor.to(device) if waits else sent(tensor, device)
 
 
 # A later call may be on another stream, so this copy must be complete.

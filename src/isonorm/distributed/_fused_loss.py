@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives, torch_internals
+from isonorm._core.devices import values_at_hand
 from isonorm._core.spec import APPLY, SOFTMAX, Operands, Spec
-from isonorm._core.values import values_at_hand
-from isonorm._ops import stages
+from isonorm._ops import selfcheck, stages
 from isonorm._ops.backward import backward_route, run
 from isonorm._ops.routing import Route
 
@@ -28,10 +28,26 @@ class Options(NamedTuple):
 
 
 def is_fused(x: Tensor, route: Route | None) -> bool:
+    return _fits(x, route) and selfcheck.passes("fused cross entropy", _compare, x.device, x.dtype)
+
+
+def _fits(x: Tensor, route: Route | None) -> bool:
     """A compiler fuses the torch operations by itself."""
     if route is None or route.as_op or route.backend != "triton":
         return False
     return x.is_contiguous() or x.movedim(shards.class_dim(x), -1).is_contiguous()
+
+
+def _compare(device: torch.device, dtype: torch.dtype) -> None:
+    """On this rank alone, against torch's loss in float64."""
+    logits = (selfcheck.noise(4, 24) * 3).to(dtype)
+    target = torch.tensor([3, 23, -100, 0], device="cpu")
+    wide, x = logits.double().requires_grad_(), logits.to(device).requires_grad_()
+    wanted = torch.nn.functional.cross_entropy(wide, target, label_smoothing=0.1)
+    exchange, options = Exchange(x, collectives.Grid(())), Options(0, -100, 0.1, "mean", dtype)
+    loss = FusedLoss.apply(x, target.to(device)[:, None], None, exchange, options)
+    grads = [torch.autograd.grad(y, leaf)[0] for y, leaf in ((loss, x), (wanted, wide))]
+    selfcheck.assert_near([loss, grads[0]], [wanted, grads[1]], dtype)
 
 
 def _launch(name: str, x: Tensor, options: Options, ranks: int, /, **tensors: Any) -> None:
@@ -80,7 +96,7 @@ class FusedLoss(torch.autograd.Function):
         x, weight, valid, picked, terms, share = ctx.saved_tensors
         (options, group, ranks), dim = ctx.settings, shards.class_dim(x)
         route, smoothed = backward_route(Route("triton", False), grad), options.smoothing > 0
-        if route is None or not is_fused(x, route):
+        if route is None or not _fits(x, route):
             own = shards.pick(x.detach(), dim, picked[0].long(), options.offset, valid)
             rows = grad.unsqueeze(dim) if options.reduction == "none" else grad
             saved = x, weight, valid, own.column, own.owned, terms[5], Terms(*terms[:5])

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Group, Ranks
+from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import wide, wide_dtype
+from isonorm._core.statistics import wide
 from isonorm._core.torch_internals import is_dtensor
 from isonorm._core.values import require
 from isonorm._ops.checks import check_input, checked_dim

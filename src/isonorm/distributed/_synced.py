@@ -11,12 +11,12 @@ from torch import Tensor
 from isonorm import _reference as reference
 from isonorm._core import collectives
 from isonorm._core.collectives import Ranks
+from isonorm._core.devices import values_at_hand, wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import valid_mask
 from isonorm._core.spec import CHANNEL, OUTPUT_STEPS, TRACK, Operands, Spec, replaced
-from isonorm._core.statistics import COUNT, merged_moments, wide_dtype, widened
+from isonorm._core.statistics import COUNT, merged_moments, widened
 from isonorm._core.torch_internals import arrived, function_output
-from isonorm._core.values import values_at_hand
 from isonorm._ops import channel, stages
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.backward import backward_route, differentiate, shaped

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import fetched
 from isonorm._core.torch_internals import is_alias
 
 from ..batch import Batch, batch_of
@@ -17,6 +18,7 @@ from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
 from ..packing import factored, packed, unpacked
 from ..size import Count, Size, without_batch_size
 from ..tensor import (
+    INTEGERS,
     PaddedTensor,
     batch_in,
     data_of,
@@ -30,6 +32,7 @@ from ..views import has_true_strides, linked, undecided
 from .stock import as_stock, is_stock
 
 BatchDims = int | Sequence[int | None] | None  # of every result, or of each
+_PICKING = "getitem", "gather", "scatter", "index", "take"
 _MAY_COPY = ("reshape", "flatten", "ravel", "contiguous")
 
 
@@ -210,7 +213,9 @@ def per_sample(
             if len(shared) > 1 or (may_copy and not has_true_strides(y)):
                 return undecided(result, y)
             if shared == {True} or is_view:
-                return linked(result, y, _view(function, args, kwargs, batch_dims, y, i))
+                return linked(
+                    result, y, _view(function, args, kwargs, batch_dims, y, i), overlaps=True
+                )
         return result
 
     if not isinstance(results[0], tuple | list):
@@ -218,6 +223,26 @@ def per_sample(
     if len({*map(len, results)}) > 1:
         refuse(f"{name_of(function)} gives the samples different numbers of results")
     return type(results[0])([join(each, i) for i, each in enumerate(zip(*results, strict=True))])
+
+
+def check_positions(function: Function, args: Arguments, kwargs: Keywords) -> None:
+    """Before the loop, with a caller's index that may point into the padding.
+
+    The stock batch has those positions, but a sample alone would fail an assertion on the device,
+    which ends the process. So if it is in doubt, the call is tried on the CPU, which raises.
+    """
+    x = args[0] if args else kwargs.get("input")
+    if type(x) is not PaddedTensor or x.device.type in ("cpu", "meta") or not x._layout.axes:
+        return
+    if not any(word in name_of(function) for word in _PICKING) or x._batch.is_traced:
+        return
+    values = values_in(args, [*kwargs.values()])
+    indices = fetched([y for y in values if type(y) is Tensor and y.dtype in INTEGERS])
+    shortest = min(min(size.each, default=0) for size in x._batch.sizes)
+    if any(((y < -shortest) | (y >= shortest)).any() for y in indices):
+        with torch.no_grad():
+            args, kwargs = replaced(lambda y: y.cpu() if torch.is_tensor(y) else y, args, kwargs)
+            Size.dispatch(function, (), args, kwargs)
 
 
 def padded_sample(x: PaddedTensor, n: int) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import sent, stream_of
+
 from ..batch import Batch, batch_of
 from ..layout import BATCH, Dim, axis, coalesced, constant_of, layout_of
 from ..packing import factored, gathered
@@ -160,7 +162,7 @@ def extended(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
         return order._batch.sizes, order._data[0]
 
     steps = new._data.shape[d]
-    sizes, order = x._batch.table(("extended", steps, x._data.device), build)
+    sizes, order = x._batch.table(("extended", steps, stream_of(x._data.device)), build)
     added = new._data.movedim(0, d - 1).flatten(d - 1, d).unsqueeze(0)
     data = torch.cat([x._data, added], d).index_select(d, order)
     return wrapped(data, x._layout, x._batch.resized(sizes))
@@ -178,7 +180,7 @@ def chosen(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
     *along, sample = batch.positions()
     index = old.row_at([*along, torch.tensor(order, dtype=torch.int64, device="cpu")[sample]])
     data = factored(data_of(x), layout, old.total)
-    data = gathered(data, {layout.lead: index.to(data.device)}, layout.lead)
+    data = gathered(data, {layout.lead: sent(index, data.device)}, layout.lead)
     return wrapped(data.reshape(layout.shape(batch.total)), layout, batch)
 
 

@@ -12,7 +12,7 @@ from ..plans import Aligned, Labels, Operand, Step, Var
 from ..size import Size
 from ..tensor import PaddedTensor, batch_in, wrapped
 from .lining_up import lined_up
-from .loop import per_sample
+from .loop import check_positions, per_sample
 
 _Key = tuple[Hashable, int]  # a padded axis of the call: its label, and its place in the dimension
 SAMPLES = "samples"  # the label of a batch dimension that is added for the call
@@ -137,6 +137,7 @@ def as_loop(planner: Planner) -> Step:
     target = planner.target
 
     def step(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
+        check_positions(function, args, kwargs)
         own = list(values)
         for convert in converters:
             x = None if convert.layout is None else convert(values)

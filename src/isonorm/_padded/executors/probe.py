@@ -14,7 +14,7 @@ from ..errors import refuse
 from ..layout import padded_factors
 from ..size import Size
 from ..tensor import PaddedTensor, batch_in, samples_of
-from .loop import note, note_error, of_sample, per_sample
+from .loop import check_positions, note, note_error, of_sample, per_sample
 from .stock import as_stock, as_stock_or_refused, is_stock
 
 
@@ -37,6 +37,7 @@ def without_rule(function: Function, args: Arguments, kwargs: Keywords, found: l
     written = [] if effects_of(function).is_norm else _targets(function, args, kwargs)
     if written and PaddedTensor not in map(type, written) and not is_stock(values):
         return per_sample(function, args, kwargs, None)  # for its error
+    check_positions(function, args, kwargs)
     if not found:
         found.append(_batch_dims(function, args, kwargs, values))
     if found[0] is None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isonorm._core.devices import fetched, sent
 from isonorm._core.errors import ArgumentError
 
 from ..batching import checked_dims, sizes_from_lengths, sizes_from_mask
@@ -58,12 +59,17 @@ def batches_for(
 ) -> dict[Any, Any] | None:
     """The arguments to replace, or None if nothing in the call says where the padding is.
 
-    `is_direct` tells that the user makes this call, and not the model.
+    `is_direct` tells that the user makes this call, and not the model. `host`, here and below, is
+    `named` with the tensors whose values are needed on the host, so that a GPU is waited for once.
     """
     names = [name for name in names_in(options) if says_padding(name, named.get(name), options)]
+    if not names:
+        return None
+    read_names = [name for name in (*names, *_POSITIONS) if type(named.get(name)) is Tensor]
+    host = {**named, **dict(zip(read_names, fetched([named[n] for n in read_names]), strict=True))}
     if "position_ids" in names and options.mask is None:
         names.remove("position_ids")
-        packed = _packed_rows(module, named, is_direct) if options.dim is None else None
+        packed = _packed_rows(module, named, host, is_direct) if options.dim is None else None
         if packed is not None:
             return _with_indices(module, named, packed)
     batches: dict[Any, Any] | None = None
@@ -71,7 +77,7 @@ def batches_for(
         key = _input_of(name, named, options)
         try:
             read = _by_lengths if name == options.lengths else _by_mask
-            batches = (batches or {}) | read(module, named, name, key, options)
+            batches = (batches or {}) | read(module, named, host, name, key, options)
         except ArgumentError as error:
             is_named = name in (options.lengths, options.mask)
             if is_named or is_direct:  # a model's inner modules use these names for other masks too
@@ -118,11 +124,11 @@ def _padded_dims(x: Tensor, dim: tuple[int, ...]) -> tuple[int, list[int]]:
 
 
 def _by_lengths(
-    module: nn.Module, named: Named, name: str, key: Any, options: Options
+    module: nn.Module, named: Named, host: Named, name: str, key: Any, options: Options
 ) -> dict[Any, Any]:
     x, lengths = _tensor_at(named, key), named[name]
     batch_dim, dims = _padded_dims(x, options.dim or (1,))
-    sizes = sizes_from_lengths(lengths, x, dims, batch_dim)
+    sizes = sizes_from_lengths(host[name], x, dims, batch_dim)
     for size in sizes:
         size.places = Places(size.each, size.padded)
     padding = padding_of(batch_dim, dims, sizes)
@@ -133,14 +139,16 @@ def _by_lengths(
 
 
 def _by_mask(
-    module: nn.Module, named: Named, name: str, key: Any, options: Options
+    module: nn.Module, named: Named, host: Named, name: str, key: Any, options: Options
 ) -> dict[Any, Any]:
     mask = named[name]
     if not isinstance(mask, Tensor):
         raise ArgumentError(f"it must be a tensor: got {type(mask).__name__}.")
     count = len(options.dim) if options.dim else 1 + (name == "pixel_mask")
     own = [d for d in range(1, mask.dim()) if mask.shape[d] > 1 or mask.dim() == count + 1]
-    valid = valid_in(module, name, mask).reshape(*mask.shape[:1], *[mask.shape[d] for d in own])
+    valid = valid_in(module, name, host[name]).reshape(
+        *mask.shape[:1], *[mask.shape[d] for d in own]
+    )
     if key == "encoder_outputs":
         return with_encoder_outputs(named, name, valid)
     x = _tensor_at(named, key)
@@ -161,7 +169,7 @@ def _by_mask(
     whole = padding_of(0, own, sizes_from_mask(valid, True) if past else padding.sizes)
     batches = {key: padding.batch(x), name: whole._replace(dims=own).batch(mask)}
     if name == "attention_mask" and key in _TOKENS:
-        batches = _per_token(module, named, padding, shape) | batches
+        batches = _per_token(module, named, host, padding, shape) | batches
         if whole.sizes:
             cache_per_sample(named, shape[0])
     return batches
@@ -191,7 +199,7 @@ def _usual_dims(
 
 
 def _per_token(
-    module: nn.Module, named: Named, padding: Padding, shape: tuple[int, ...]
+    module: nn.Module, named: Named, host: Named, padding: Padding, shape: tuple[int, ...]
 ) -> dict[Any, Any]:
     """transformers' arguments that count in tokens."""
     batches: dict[Any, Any] = {}
@@ -206,7 +214,8 @@ def _per_token(
             batches[name] = padding._replace(batch_dim=0, dims=[1]).batch(x)
     for name in _POSITIONS:
         if type(x := named.get(name)) is Tensor and x.numel() == shape[0] and padding.sizes:
-            batches[name] = Padding(0, [], []).batch(_from_own_start(x, padding.sizes[0]))
+            own = _from_own_start(host[name], padding.sizes[0])
+            batches[name] = Padding(0, [], []).batch(sent(own, x.device))
     if getattr(named.get("cache_position"), "shape", None) == shape[1:]:
         batches["cache_position"] = None  # the model then finds each sample's own from the cache
     return batches
@@ -220,7 +229,9 @@ def _from_own_start(index: Tensor, size: Size) -> Tensor:
     return index.new_tensor(own).view(index.shape)
 
 
-def _packed_rows(module: nn.Module, named: Named, is_direct: bool) -> dict[Any, Any] | None:
+def _packed_rows(
+    module: nn.Module, named: Named, host: Named, is_direct: bool
+) -> dict[Any, Any] | None:
     key, mask = _input_of("position_ids", named, Options()), named.get("attention_mask")
     x, positions = named.get(key), named["position_ids"]
     if type(x) is not Tensor or not (is_direct or key in _TOKENS) or x.dim() < 2:
@@ -231,11 +242,13 @@ def _packed_rows(module: nn.Module, named: Named, is_direct: bool) -> dict[Any, 
     if mask is not None and (type(mask) is not Tensor or mask.shape != shape):
         return None
     # Whether the mask is well-formed is checked by `_by_mask`.
-    valid = np.ones(shape, bool) if mask is None else (mask == 1).cpu().numpy()
-    padding = packed_samples(np.broadcast_to(positions.cpu().numpy(), shape), valid)
+    valid = np.ones(shape, bool) if mask is None else (host["attention_mask"] == 1).cpu().numpy()
+    padding = packed_samples(np.broadcast_to(host["position_ids"].cpu().numpy(), shape), valid)
     if padding is None:
         return None
-    batches = _per_token(module, {**named, "position_ids": positions.expand(shape)}, padding, shape)
+    batches = _per_token(
+        module, {**named, "position_ids": positions.expand(shape)}, host, padding, shape
+    )
     batches[key] = padding.batch(x)
     if mask is not None or (key in _TOKENS and hasattr(module, "config")):
         # Without a mask, transformers would search each sample for packed texts again.

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from isonorm._core.devices import sent
 from isonorm._core.torch_internals import (
     function_mode_active,
     pop_function_mode,
@@ -99,11 +100,12 @@ def _on_plain_tensors(
             outer.is_told = True
         if any(is_fixed_window(model, name, x, mask) for name, x in inputs.items()):
             return as_stock(call)
-        own.is_told = bool(mask.all())
+        valid = valid_in(model, _MASK, mask)
+        own.is_told = bool(valid.all())
         if own.is_told and len(mask) == 1:
             return as_stock(call)
         if not own.is_told:
-            moved = _to_one_side(model, named, inputs, is_left=own.encoder is None)
+            moved = _to_one_side(named, inputs, valid, is_left=own.encoder is None)
             call = _without_fixed_sizes(call, named)
     with plain_call(own):
         output = as_plain(signature.replaced(call, moved).run())
@@ -131,16 +133,16 @@ def _without_fixed_sizes(call: Call, named: Any) -> Call:
 
 
 def _to_one_side(
-    model: nn.Module, named: Any, inputs: dict[Any, Tensor], is_left: bool
+    named: Any, inputs: dict[Any, Tensor], valid: np.ndarray, is_left: bool
 ) -> dict[Any, Any]:
     """The arguments to replace. The loop goes on from each row's last column."""
-    mask = named[_MASK]
-    valid, replaced = valid_in(model, _MASK, mask), {}
+    mask, replaced = named[_MASK], {}
     inputs = {name: x for name, x in inputs.items() if x.shape[:2] == mask.shape}
     if inputs and not valid[:, -1 if is_left else 0].all():
         order = torch.from_numpy((valid == is_left).argsort(1, kind="stable"))
         rows = torch.arange(len(mask), device="cpu")[:, None]
-        replaced = {name: x[rows, order] for name, x in (inputs | {_MASK: mask}).items()}
+        for name, x in (inputs | {_MASK: mask}).items():
+            replaced[name] = x[sent(rows, x.device), sent(order, x.device)]
     for name in CACHES if inputs else ():
         # The loop reads a cache's length as one number. Without it, the prompt is computed again.
         held = reachable([named.get(name)]).tensors
@@ -214,13 +216,19 @@ def logits_processors(call: Call, signature: Signature, settings: Settings) -> A
         ):
             continue
         alone = alone or [
-            signature.replaced(call, {"encoder_input_ids": x[None, own], "model_kwargs": {}}).run()
+            signature.replaced(
+                call, {"encoder_input_ids": _valid_of(x[None], own), "model_kwargs": {}}
+            ).run()
             for x, own in zip(prompts, valid, strict=True)
         ]
         # One that the caller has built holds prompts of the caller's choice.
         if not (kind.startswith("Encoder") and alone[0][i] is processor):
             processors[i] = _PerSample([own[i] for own in alone], valid if has_prompt else None)
     return processors
+
+
+def _valid_of(ids: Tensor, valid: np.ndarray) -> Tensor:
+    return ids[:, sent(torch.from_numpy(np.flatnonzero(valid)), ids.device)]
 
 
 class _PerSample:
@@ -233,8 +241,8 @@ class _PerSample:
             zip(input_ids.chunk(count), scores.chunk(count), strict=True)
         ):
             if self.valid is not None:
-                width = self.valid.shape[1]
-                ids = torch.cat([ids[:, :width][:, self.valid[n]], ids[:, width:]], 1)
+                kept = np.append(self.valid[n], np.ones(ids.shape[1] - self.valid.shape[1], bool))
+                ids = _valid_of(ids, kept)
             results.append(self.processors[n](ids, own))
         return torch.cat(results)
 

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core.devices import stream_of
+
 from ..batch import ANY
 from ..calls import Function
 from ..executors.lining_up import like
-from ..layout import BATCH, axis
 from ..plans import Call, Description, Group, Operand
 from ..registry import composite, rule
-from ..tensor import PaddedTensor, dims_of, wrapped
+from ..tensor import PaddedTensor, dims_of
+from . import varlen
 from .common import body_of, labels_of
 from .products import product
 
@@ -58,7 +60,7 @@ def attention(
             return q.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)
 
         if mask is None and not is_causal:  # torch would turn a bool mask into this in every call
-            mask = group.table(key, (q.dtype, q.device), bias)
+            mask = group.table(key, (q.dtype, stream_of(q.device)), bias)
             return function(q, k, named["value"], mask, dropout_p, **options)
         valid = group.mask(key, k.device).mT
         if is_causal:
@@ -68,7 +70,7 @@ def attention(
         return function(q, k, named["value"], valid, dropout_p, **options)
 
     def shortcut(function: Function, *args: Any, **kwargs: Any) -> Tensor | None:
-        return _varlen(*args[:3], is_causal, options.get("scale"))
+        return varlen.attention(args[:3], is_causal, **options) if args[2:] else None
 
     description = product(
         operands, [*leading, "q", "d"], leading=leading, joins=False, padded=padded, fill=ANY
@@ -80,51 +82,6 @@ def attention(
     if attn_mask is None and not dropout_p and (hides_padding or not is_causal):
         description.shortcut = shortcut if call.operands[:3] == [query, key, value] else None
     return description
-
-
-def varlen_kernel(x: Tensor) -> Function | None:
-    """torch's attention for packed batches, where it has one: FlashAttention on CUDA."""
-    if not (x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)) or torch.version.hip:
-        return None
-    cuda, features = torch.backends.cuda, x.shape[-1]
-    if features % 8 or features > 128 or torch.cuda.get_device_capability(x.device) < (8, 0):
-        return None
-    if not (cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()):
-        return None
-    from torch.nn.attention.varlen import varlen_attn  # slow to import
-
-    return varlen_attn
-
-
-def _varlen(query: Any = None, key: Any = None, value: Any = None, *settings: Any) -> Tensor | None:
-    """For (N, heads, T, D) operands, whose data the kernel takes as it is."""
-    kernel = varlen_kernel(query._data) if type(query) is PaddedTensor and settings[1:] else None
-    if (
-        kernel is None
-        or query._batch.is_traced
-        or any(type(x) is not PaddedTensor for x in (key, value))
-    ):
-        return None
-    if any(
-        x._layout.dims[::2] != ((BATCH,), (axis(0),)) or x._layout.axes > 1 or x.dim() != 4
-        for x in (query, key, value)
-    ):
-        return None
-    q, k, v = (x._data[0].transpose(0, 1).contiguous() for x in (query, key, value))
-    if k.shape != v.shape or q.shape[1] % k.shape[1] or not q.dtype == k.dtype == v.dtype:
-        return None
-    if k.shape[1] != q.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    (is_causal, scale), batches = settings, (query._batch, key._batch)
-    offsets = [
-        batch.index(
-            "offsets", q.device, lambda batch=batch: torch.tensor(batch.offsets, device="cpu").int()
-        )
-        for batch in batches
-    ]
-    longest, window = [max(batch.rows) for batch in batches], (-1, 0 if is_causal else -1)
-    result = kernel(q, k, v, *offsets, *longest, scale=scale, window_size=window)
-    return wrapped(result.transpose(0, 1).unsqueeze(0), query._layout, query._batch)
 
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isonorm._core.torch_internals import is_alias
 
-from ..calls import Function
+from ..calls import Function, values_in
 from ..errors import refuse
 from ..executors.moves import chosen
 from ..executors.stock import as_stock_or_refused
@@ -85,9 +85,11 @@ def _picking(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> 
     d, count = x._layout.batch_dim, x._batch.count
     if x._batch.is_traced:
         return as_stock_or_refused(function, (x, *args), kwargs, "it mixes the samples")
-    numbers = torch.arange(count, device=x.device).view(
-        [-1 if i == d else 1 for i in range(x.dim())]
+    is_on_device = any(
+        isinstance(y, Tensor) and not y.is_cpu for y in values_in(args, [*kwargs.values()])
     )
+    numbers = torch.arange(count, device=x.device if is_on_device else "cpu")
+    numbers = numbers.view([-1 if i == d else 1 for i in range(x.dim())])
     samples: list[Tensor] = []
 
     def picked(result: Tensor) -> Tensor:
@@ -99,7 +101,9 @@ def _picking(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> 
             samples[:] = samples or samples_of(x)
             return samples[order[0]].squeeze(d)
         batch = chosen(x, order)
-        return linked(batch, x, lambda y: chosen(y, order)) if is_alias(result, numbers) else batch
+        if is_alias(result, numbers):
+            linked(batch, x, lambda y: chosen(y, order), overlaps=len({*order}) < len(order))
+        return batch
 
     results = function(numbers, *args, **kwargs)
     return picked(results) if isinstance(results, Tensor) else tuple(map(picked, results))

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core.devices import sent
+
 from ..calls import Function, effects_of, replaced
 from ..plans import Aligned, Call, Composite, Description, Operand, Var
 from ..registry import composite, getters, rule
@@ -76,12 +78,17 @@ def binary(call: Call, /, *args: Any, **kwargs: Any) -> Description:
         ]
         dtype = torch.result_type(*examples)
         wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-        device = (b if kinds[0] is Size else a).device
         is_written = effects_of(function).in_place
         if kinds[0] is not None and a.dtype != dtype and not is_written:
-            a = a.to(device, wide)
+            a = a.to(wide)
         if kinds[1] is not None and (b.dtype != dtype or kinds[1] is Size):
-            b = b.to(device, wide)
+            b = b.to(wide)
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_cpu != b.is_cpu:
+            # Alone, a number or a 0-d tensor on the host meets a tensor on any device.
+            if a.is_cpu and kinds[0] is not None and not is_written:
+                a = sent(a, b.device)
+            elif b.is_cpu and kinds[1] is not None:
+                b = sent(b, a.device)
         result = function(a, b, *args, **kwargs)
         return result.to(dtype) if result.dtype == wide != dtype and not is_written else result
 

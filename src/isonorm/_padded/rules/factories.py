@@ -198,7 +198,7 @@ def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
         shape = [samples.length * own_size(d) if has_batch(d) else own_size(d) for d in dims]
         d = next((d for d, dim in enumerate(dims) if has_batch(dim)), None)
         return per_sample(Tensor.expand, (x, shape), {}, d)
-    linked(rows, x, lambda y: like(y, narrow, samples))  # type: ignore[arg-type,return-value]
+    linked(rows, x, lambda y: like(y, narrow, samples), overlaps=True)  # type: ignore[arg-type,return-value]
     layout, batch = described(dims, samples)
     result = wrapped(rows._data.expand(layout.shape(batch.total)), layout, batch)
     result._link = rows._link

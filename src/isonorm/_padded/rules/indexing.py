@@ -6,18 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import sent
 from isonorm._core.torch_internals import func_transform_active
 
 from ..batch import batch_for
 from ..calls import Function, mapped, values_in
 from ..errors import refuse
+from ..executors.lining_up import same_dim
 from ..executors.probe import without_rule
 from ..executors.stock import as_stock, is_stock
 from ..layout import BATCH, is_joined, is_ordinary, layout_of
 from ..plans import Aligned, Call, Composite, Description, Operand
 from ..registry import composite, rule
 from ..size import Size, computed
-from ..tensor import INTEGERS, PaddedTensor, batch_in, wrapped
+from ..tensor import INTEGERS, PaddedTensor, batch_in, dims_of, wrapped
 from ..views import after_write, before_write, numbered_like, put, stored
 from .common import all_ordinary, as_number, label_at, labels_of
 from .lookups import by_tensors, is_mask
@@ -161,10 +163,13 @@ def setitem(function: Function, x: Any, index: Any, value: Any) -> None:
 
 
 def _assign(x: Any, index: tuple[Any, ...], value: Any) -> None:
+    if type(value) in (bool, int, float) and (mask := _only_mask(x, index)) is not None:
+        x.masked_fill_(mask.to(x.device), value)  # which needs no count of the positions
+        return
     if type(value) is Size:
-        value = wrapped(value.tensor().to(x.device), layout_of(()), batch_for(value))
+        value = wrapped(sent(value.tensor(), x.device), layout_of(()), batch_for(value))
     elif not isinstance(value, Tensor):
-        value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
+        value = sent(torch.as_tensor(value, dtype=x.dtype, device="cpu"), x.device)
     while type(value) is not PaddedTensor and value.shape[:1] == (1,):
         value = value[0]
     is_batch, has_tensors = type(x) is PaddedTensor, any(isinstance(item, Tensor) for item in index)
@@ -174,7 +179,17 @@ def _assign(x: Any, index: tuple[Any, ...], value: Any) -> None:
     places, value = torch.broadcast_tensors(numbered_like(x)[index], value)
     if not is_batch and type(places) is PaddedTensor and places._layout.batch_dim is None:
         refuse(_PLAIN_TARGET, "Start from torch.zeros_like(x).")
-    put(x, stored(places), stored(value), may_repeat=is_batch)
+    put(x, stored(places), stored(value), refuses_repeats=not is_batch)
+
+
+def _only_mask(x: Tensor, index: tuple[Any, ...]) -> Tensor | None:
+    """For `x[mask]`, where the mask is a batch with the first sizes of `x`: at the rank of `x`."""
+    mask, *others = index
+    if {type(x), type(mask)} != {PaddedTensor} or mask.dtype != torch.bool or mask.dim() > x.dim():
+        return None
+    if not all(map(_is_all, others)) or not all(map(same_dim, dims_of(mask), dims_of(x))):
+        return None
+    return mask[(..., *[None] * (x.dim() - mask.dim()))]
 
 
 _PLAIN_TARGET = "it assigns each sample's own values or positions to a plain tensor"

@@ -1,10 +1,13 @@
 """Indexing with tensors of integers and with masks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from isonorm._core.devices import has_assertions, sent
+from isonorm._core.torch_internals import assert_async
 
 from ..batch import Batch
 from ..executors.lining_up import like
@@ -16,7 +19,7 @@ from ..layout import BATCH, has_batch, is_ordinary, padded_factors
 from ..plans import Aligned, Call, Description, Operand
 from ..registry import rule
 from ..tensor import PaddedTensor, batch_in, dims_of
-from ..views import stored
+from ..views import is_arange, stored
 from .common import labels_of
 from .slicing import is_tracked
 
@@ -46,6 +49,10 @@ def by_tensors(x: Any, items: list[Any]) -> Tensor:
     if at is None or (at in places and dims[at] != (BATCH,)):
         return without_rule(Tensor.__getitem__, index, {}, [])
     if at not in places:
+        if all(type(item) is PaddedTensor and item._layout.batch_dim is None for item in indices):
+            kept = [d for d in range(at) if d not in places]
+            rank = max(item.dim() for item in indices) * (_first_place(places) <= len(kept))
+            return per_sample(Tensor.__getitem__, index, {}, len(kept) + rank)
         if not any(has_batch(dim) for item in indices for dim in dims_of(item)):
             return without_rule(Tensor.__getitem__, index, {}, [])
     elif type(numbers) is PaddedTensor and (numbers is not items[at] or _numbers_samples(numbers)):
@@ -61,7 +68,7 @@ def _as_batch(index: Any, samples: Batch) -> Any:
     is_plain = isinstance(index, Tensor) and type(index) is not PaddedTensor
     if not is_plain or index.numel() != count or count not in index.shape:
         return index
-    if not samples.is_traced and index.flatten().tolist() != list(range(count)):
+    if not (samples.is_traced or is_arange(index) or index.flatten().tolist() == [*range(count)]):
         return index
     d = list(index.shape).index(count)
     return like(index, [(BATCH,) if i == d else (1,) for i in range(index.dim())], samples)
@@ -77,24 +84,38 @@ def _numbers_samples(index: PaddedTensor) -> bool:
 
 def _of_own_sample(x: PaddedTensor, items: list[Any], at: int, places: list[int]) -> Tensor:
     """`x[arange(N), positions]`, where each sample looks up its own."""
+    items = [item.to(x.device) if isinstance(item, Tensor) else item for item in items]
     layout, batch, numbers = x._layout, x._batch, items[at]
     padded = [d for d, dim in enumerate(layout.dims) if padded_factors([dim])]
     if not padded:
         return _look_up(x._data, items)
     if layout.axes == 1 and padded[0] in places and not layout.is_merged:
         (d,) = padded
-        lengths, starts = (
-            _look_up(table.to(x.device), [numbers]) for table in (x.lengths, batch.starts())
-        )
+        tables = (sent(table, x.device) for table in (x.lengths, batch.starts()))
+        lengths, starts = (_look_up(table, [numbers]) for table in tables)
         position = items[d] + lengths * (items[d] < 0)
-        if batch.is_traced or bool(stored((position >= 0) & (position < lengths)).all()):
+        if batch.is_traced or _lie_within(position, lengths, type(items[d]) is PaddedTensor):
             items[d], items[at] = position + starts, numbers * 0
             return _look_up(x._data, items)
+        items = [y.cpu() if isinstance(y, Tensor) else y for y in items]  # to raise on the host
+        x = cast(PaddedTensor, x.cpu())
     indices = torch.broadcast_tensors(*[items[d] for d in places])
     for d, index in zip(places, indices, strict=True):
         items[d] = index * 0 if d == at else index
     batch_dim = _first_place(places) + indices[0]._layout.batch_dim
     return per_sample(Tensor.__getitem__, (x, tuple(items)), {}, batch_dim)
+
+
+def _lie_within(position: Tensor, lengths: Tensor, is_own: bool) -> bool:
+    """A position that the model has computed for a sample fails on a GPU, as it does alone.
+
+    Any other may be fine for the stock model, and is worth a wait for an error that can be caught.
+    """
+    inside = stored((position >= 0) & (position < lengths)).all()
+    if not is_own or inside.is_cpu or not has_assertions(inside.device):
+        return bool(inside)
+    assert_async(inside, "an index is out of bounds for its sample.")
+    return True
 
 
 def _first_place(places: list[int]) -> int:

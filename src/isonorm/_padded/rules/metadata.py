@@ -105,6 +105,13 @@ def leaving(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> A
                 "a reduction to a single value has a value for each sample",
                 "Use .item() for that of the whole batch, or .unpad() for each sample's.",
             )
+    if (
+        x._total is not None
+        and x._total.is_shared
+        and current.run is not None
+        and x._batch.count > 1
+    ):
+        refuse(f"{name} reads one number for all samples, from arithmetic on .numel()")
     if is_stock([x]):
         return as_stock(function, (x, *args), kwargs)
     if name == "tolist" and x._layout.dims[:1] == ((BATCH,),) and not x._batch.is_traced:
@@ -115,7 +122,10 @@ def leaving(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> A
         return function(x._data[0], *args, **kwargs)
     if x._batch.is_traced:
         refuse("it reads a tensor's values in Python")
-    number = joined_numbers(x._data.flatten().tolist())
+    each = x._data.flatten().tolist()
+    number = joined_numbers(each)
+    if name == "item" and type(number) in (int, float) and len(each) > 1:
+        number = Size(tuple(each))  # equal by chance, and still each sample's own
     if name == "tolist":
         for _ in range(x.dim()):
             number = [number]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm import functional
+from isonorm._core.devices import sent
 from isonorm._core.masks import lengths_to_mask
 from isonorm._ops import causal, channel, moments, row, softmax
 from isonorm._ops.steps import split
@@ -105,7 +106,7 @@ def _with_mask(function: Function, x: Any, mask: Any, lengths: Any, *args: Any) 
     if is_stock([x, lengths]):
         return as_stock(function, (x, mask, lengths, *args), {})
     lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
-    valid = lengths_to_mask(lengths, x.mask.shape[2:]).unsqueeze(1).to(x.device)
+    valid = sent(lengths_to_mask(lengths, x.mask.shape[2:]).unsqueeze(1), x.device)
     return function(x, valid if mask is None else mask & valid, None, *args)
 
 

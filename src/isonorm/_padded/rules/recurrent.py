@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from isonorm._core.devices import sent
 
 from ..calls import Function, name_of
 from ..context import current
@@ -58,15 +60,19 @@ def _on_packed(
     function: Function, x: Tensor, valid: Tensor, initial: list[Tensor], weights: Any, options: Any
 ) -> tuple[Tensor, list[Tensor]]:
     # torch cannot pack an empty row, so it gets one step of zeros, whose result is dropped.
-    lengths = valid.sum(0).flatten()
-    packed = pack_padded_sequence(x, lengths.clamp(min=1), enforce_sorted=False)
-    ordered = [h.index_select(1, packed.sorted_indices) for h in initial]  # type: ignore[arg-type]
+    lengths, steps = valid.sum(0).flatten(), x.shape[:2]
+    # Only the positions' numbers are packed, on the host: torch's own packing waits for a GPU.
+    numbers = torch.arange(steps.numel(), device=_HOST).view(steps)
+    packed = pack_padded_sequence(numbers, lengths.clamp(min=1), enforce_sorted=False)
+    tables: Any = packed.data, packed.sorted_indices, packed.unsorted_indices, lengths > 0
+    rows, order, inverse, ran = (sent(table, x.device) for table in tables)
+    ordered = [h.index_select(1, order) for h in initial]
     hx = ordered if len(ordered) > 1 else ordered[0]
-    data, *states = function(packed.data, packed.batch_sizes, hx, weights, *options)
-    output, _ = pad_packed_sequence(packed._replace(data=data), total_length=len(x))
-    ran = (lengths > 0).to(x.device).view(1, -1, 1)
-    return output, [
-        torch.where(ran, h.index_select(1, packed.unsorted_indices), h0.to(h.dtype))
+    data = x.flatten(0, 1).index_select(0, rows)
+    data, *states = function(data, packed.batch_sizes, hx, weights, *options)
+    output = data.new_zeros(steps.numel(), data.shape[1]).index_copy(0, rows, data)
+    return output.unflatten(0, steps), [
+        torch.where(ran.view(1, -1, 1), h.index_select(1, inverse), h0.to(h.dtype))
         for h, h0 in zip(states, initial, strict=True)
     ]
 

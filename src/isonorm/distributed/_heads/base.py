@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core import collectives, torch_internals
+from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import wide_dtype
 from isonorm._core.values import Require
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_input, check_operand, check_tensor

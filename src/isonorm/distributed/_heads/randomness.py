@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import sent
+
 _INITIAL_BLOCK, _SAMPLED_BLOCK = 1024, 65_536
 
 
@@ -46,5 +48,4 @@ def sample(classes: range, rate: float, device: torch.device, *key: object) -> T
     for generator, part, start in _blocks(classes, _SAMPLED_BLOCK, *key):
         draws = torch.rand(_SAMPLED_BLOCK, generator=generator, dtype=torch.float32, device="cpu")
         chosen.append((draws[part] < rate).nonzero()[:, 0] + start)
-    drawn = torch.cat(chosen)
-    return (drawn.pin_memory() if device.type == "cuda" else drawn).to(device, non_blocking=True)
+    return sent(torch.cat(chosen), device)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives, torch_internals
 from isonorm._core.collectives import Grid, Group
+from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
-from isonorm._core.statistics import wide_dtype
 from isonorm._core.torch_internals import is_dtensor
 
 from .._dtensor.sharding import Sharding, placed

@@ -1,0 +1,82 @@
+"""What devices can and cannot do, and how values from the host reach them."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from . import torch_internals
+
+_MPS = "mps"
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """Float64, except on a device that lacks it."""
+    return torch.float32 if device.type == _MPS else torch.float64
+
+
+def has_assertions(device: torch.device) -> bool:
+    """Whether a check can fail on the device. MPS has no kernel for that in torch 2.11."""
+    return device.type != _MPS
+
+
+def values_at_hand(tensor: Tensor) -> bool:
+    """Whether this is an ordinary CPU tensor in eager mode."""
+    return (
+        not torch.compiler.is_compiling()
+        and tensor.is_cpu
+        and torch_internals.is_plain_type(tensor)
+        and not torch_internals.transform_active()
+        and not torch_internals.graph_being_recorded()
+    )
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def stream_of(device: torch.device) -> Hashable:
+    """The key for a cached tensor, which only the stream that made it may use without waiting."""
+    if device.type == "cpu" or not _is_accelerator(device):
+        return device
+    _refuse_capture(device)
+    return torch.accelerator.current_stream(device)
+
+
+def sent(values: Tensor, device: torch.device) -> Tensor:
+    """`values`, which nothing may write to later, on `device`, without waiting for it.
+
+    CUDA may wait unless the memory is pinned. MPS reads the memory later, when it may have been
+    freed, unless the copy blocks (pytorch/pytorch#139550).
+    """
+    if not values.is_cpu or device.type in ("cpu", _MPS):
+        return values.to(device)
+    if values_at_hand(values) and _is_accelerator(device):
+        _refuse_capture(device)
+        values = values.contiguous().pin_memory()
+    return values.to(device, non_blocking=True)
+
+
+def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Their values on the host, for one wait."""
+    if len(tensors) < 2 or tensors[0].is_cpu or len({x.device for x in tensors}) > 1:
+        return [x.detach().cpu() for x in tensors]
+    flat = [x.detach().clone(memory_format=torch.contiguous_format).view(-1) for x in tensors]
+    parts = torch.cat([x.view(torch.uint8) for x in flat]).cpu().split([x.nbytes for x in flat])
+    return [
+        part.clone().view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)
+    ]
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and accelerator.type == device.type
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise RuntimeError(
+            "a CUDA graph cannot hold lengths that are on the host, as a list's and a "
+            "PaddedTensor's are. Capture isonorm's layers with lengths or a mask on the GPU, and "
+            "overwrite those before each replay."
+        )
