@@ -13,7 +13,7 @@ KERNEL_TESTS := $(patsubst %,tests/test_%.py,accuracy cpu_paths guarded layouts 
 # Python then compiles only the modules that are imported, which is quicker than pip compiling all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench test-gpu bench-gpu
+.PHONY: demo test test-all lint bench gpu-smoke test-gpu bench-gpu
 .PHONY: test-long test-generic test-install docs
 
 # make demo FILES="a.wav b.flac" runs it on your own recordings.
@@ -27,6 +27,7 @@ test: $(VENV)/dev
 # Adds every combination of settings, Triton on large inputs, the long compilations, and other CPUs.
 test-all: $(VENV)/dev test-generic
 	$(PYTEST) --dist loadfile --no-loadscope-reorder --thorough $(ARGS)
+	$(PYTEST) --stand-in --thorough tests/device
 
 test-long: SEEDS ?= 400
 test-long: $(VENV)/dev
@@ -51,9 +52,12 @@ lint: $(VENV)/dev
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# These two install nothing: they run in the environment of $(PYTHON), which has a CUDA build of torch.
+# These three install nothing: they run in the environment of $(PYTHON), which has a CUDA build of torch.
+gpu-smoke:
+	PYTHONPATH=src $(PYTHON) -m tests.device $(ARGS)
+
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest --cuda $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m pytest --cuda --numprocesses auto --maxprocesses 16 $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import isonorm
 
 pytest.register_assert_rewrite("tests.support")
 
-# Here, `kernels` and `backend` take Triton and the fallback too. `--cuda` runs no other modules.
+# Here, `kernels` and `backend` take Triton and the fallback too. `--cuda` runs them on a GPU.
 SHARED = {
     f"test_{name}.py"
     for name in [
@@ -29,6 +30,7 @@ SHARED = {
         "properties",
     ]
 }
+DEVICE_TESTS = Path(__file__).with_name("device")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if importlib.util.find_spec("hypothesis"):  # `--cuda` runs in whatever environment it finds
@@ -46,7 +48,8 @@ if importlib.util.find_spec("hypothesis"):  # `--cuda` runs in whatever environm
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests past 2**31 elements")
-    parser.addoption("--cuda", action="store_true", help="test only the Triton kernels, on a GPU")
+    parser.addoption("--cuda", action="store_true", help="run the tests for a GPU, on one")
+    parser.addoption("--stand-in", action="store_true", help="run tests/device, without a GPU")
     parser.addoption(
         "--thorough",
         action="store_true",
@@ -63,8 +66,12 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("--cuda") and collection_path.suffix == ".py":
-        return (collection_path.name not in SHARED and collection_path.parent.name != "gpu") or None
+    cuda, stand_in = config.getoption("--cuda"), config.getoption("--stand-in")
+    if collection_path.parent == DEVICE_TESTS:
+        return not (cuda or stand_in) or None
+    if (cuda or stand_in) and collection_path.suffix == ".py":
+        is_for_cuda = collection_path.name in SHARED or collection_path.parent.name == "gpu"
+        return not (cuda and is_for_cuda) or None
     return (collection_path.name in ("gpu", "triton") and not HAS_TRITON) or None
 
 
@@ -92,11 +99,11 @@ def pytest_collection_modifyitems(config, items):
         if name == "cpu" and item.get_closest_marker("compiles"):
             return config.getoption("--thorough")
         is_whole = cuda or config.getoption("--thorough") or name == "cpu"
-        is_drawn = zlib.crc32(item.name.encode()) % 4 == 0
+        is_drawn = zlib.crc32(item.name.encode()) % (8 if name == "triton" else 4) == 0
         if item.get_closest_marker("sampled") and not (is_whole or is_drawn):
             return False
         if name != "triton":
-            return not cuda or item.path.parent.name == "gpu"
+            return not cuda or item.path.parent.name in ("gpu", "device")
         if item.get_closest_marker("huge"):
             return cuda
         return cuda or config.getoption("--thorough") or not item.get_closest_marker("large")
@@ -113,7 +120,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
         pytest.skip("runs only with --huge")
-    if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
+    is_thorough = item.config.getoption("--thorough") or item.config.getoption("--cuda")
+    if item.get_closest_marker("slow") and not is_thorough:
         pytest.skip("runs only with --thorough")
     if item.get_closest_marker("linux") and sys.platform != "linux":
         pytest.skip("needs Linux, for /proc and the GNU C library")

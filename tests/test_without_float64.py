@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import isonorm
 from isonorm import compat
 from isonorm import functional as F
-from isonorm._core import statistics
+from isonorm._core import devices
 from isonorm._kernels.cache import variants_of
 
 LENGTHS = [9, 4]
@@ -66,7 +66,7 @@ def test_a_local_call_is_right_in_float32_alone(call):
     with isonorm.use_backend("reference"):
         wanted = step(call, x)
     with (
-        mock.patch.object(statistics, "_LACK_FLOAT64", ("cpu",)),
+        mock.patch.object(devices, "_MPS", "cpu"),
         mock.patch("isonorm._reference.common.exporting", return_value=True),  # as off CPU and CUDA
         isonorm.use_backend("fallback"),
         profile(record_shapes=True) as profiler,

@@ -11,7 +11,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import isonorm
-from isonorm._core import statistics
+from isonorm._core import devices
 from isonorm._kernels.cache import variants_of
 from isonorm.distributed import _exchange, sharded_cross_entropy, sharded_log_softmax
 from isonorm.distributed._heads import randomness
@@ -30,7 +30,7 @@ def assert_the_same_without_float64(call, x, *parameters, again=None):
     wanted = step(call, x, *parameters)
     _exchange._kept.cache_clear(), variants_of.cache_clear()
     with (
-        mock.patch.object(statistics, "_LACK_FLOAT64", ("cpu",)),
+        mock.patch.object(devices, "_MPS", "cpu"),
         mock.patch("isonorm._reference.common.exporting", return_value=True),  # as off CPU and CUDA
         isonorm.use_backend("fallback"),
         profile(record_shapes=True) as profiler,

@@ -52,7 +52,6 @@ def padded(clips, frames, dtype):
 
 
 @pytest.mark.sampled
-@pytest.mark.sampled
 @on_ranks(1, 2, 3)
 @pytest.mark.parametrize("split", SPLITS)
 @each_layout

@@ -17,8 +17,10 @@ from unittest import mock
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from isonorm._core import torch_internals
 from isonorm._core.spec import (
     ACTIVATIONS,
     APPLY,
@@ -36,10 +38,12 @@ from isonorm._core.spec import (
     table_shape,
 )
 from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS
+from isonorm._kernels import backends
 from isonorm._kernels.triton import tiles
-from isonorm._ops import stages
+from isonorm._ops import routing, selfcheck, stages
 from isonorm._ops.backward import run
 from isonorm._ops.routing import Route
+from isonorm.distributed import _fused_loss
 from isonorm.distributed._exchange import Exchange
 from isonorm.distributed._fused_loss import FusedLoss, Options
 
@@ -47,6 +51,7 @@ TRITON = Route("triton", as_op=False)
 LAYER_NORM = Spec(ROW, (1,), eps=1e-5)
 F64, F32, BF16, F16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
 MASKS = "none", "coarse", "fine"
+SIZES = {"LINES", "BLOCK", "ALIGN", "SIZE", "ENTRIES", "RESULTS", "NEGATIVE_SLOPE"}
 
 
 def empty(*shape, dtype=F32):
@@ -227,6 +232,42 @@ def run_loss():
         FusedLoss.apply(x, target, weight, Exchange(x, None), options).sum().backward()
 
 
+def run_smoke():
+    """The launches of `make gpu-smoke`, on CPU tensors, whose results are then junk."""
+    from benchmarks import gpu, layers
+
+    from ..device import test_models, variants
+    from ..support.layers import KINDS, step, training_step
+
+    cpu = torch.device("cpu")
+    for family, dtype in itertools.product((CHANNEL, ROW, SOFTMAX), (F32, BF16, F16)):
+        with mock.patch.object(selfcheck, "assert_near"):
+            assert selfcheck.difference(family, cpu, dtype, "triton") is None
+    with (
+        mock.patch.object(backends, "triton_obstacle", return_value=None),
+        mock.patch.object(routing, "fault_of", return_value=None),
+        mock.patch.object(selfcheck, "assert_near"),
+        mock.patch.object(_fused_loss, "values_at_hand", return_value=False),
+        mock.patch.object(torch_internals, "assert_async"),
+        routing.use_backend("triton"),
+    ):
+        for variant in variants.VARIANTS.values():
+            variants.step(variant, variant.operands(), cpu)
+        for spec in KINDS:
+            step(spec.build(), *spec.inputs())
+            training_step(spec.build(), spec.inputs()[0].requires_grad_(), torch.tensor([7, 3, 5]))
+        for (make, draw, dims, _), dtype in itertools.product(
+            test_models.MODELS.values(), (F32, BF16)
+        ):
+            model = test_models.made_exact(make().to(dtype), dims)
+            inputs = test_models.left_padded([draw(23), draw(9)], dims)
+            test_models.run(model, *inputs).sum().backward()
+        for problem, masked in gpu.chosen_layers(gpu.parsed(["--few", "--device", "cpu"])):
+            for training in True, False:
+                with torch.set_grad_enabled(training):
+                    layers.build(problem, training, False, masked).contestants[gpu.OURS]()
+
+
 def settings(target, thorough):
     """(dtype, mask, aligned, by how much the tiles are smaller than the largest, affine)."""
     if thorough:
@@ -256,8 +297,20 @@ def data_loads(assembly):
     return sorted(loads)
 
 
+def flags_in(sizes):
+    """The compile-time settings that choose code. The others are the sizes of tiles."""
+    for name, value in sizes._asdict().items():
+        if hasattr(value, "_asdict"):
+            yield from flags_in(value)
+        elif isinstance(value, tl.constexpr) and name not in SIZES:
+            yield f"{name} {value.value}"
+
+
 def describe(compiled, arguments):
     facts = {"kernel": compiled.name, "shared": compiled.metadata.shared}
+    sizes, data = arguments[1:3]
+    facts["flags"] = sorted(flags_in(sizes))
+    facts["pointers"] = [f"{k} {x.dtype}" for k, x in data._asdict().items() if x is not None]
     facts["atomics"] = "tt.atomic" in compiled.asm["ttir"]
     if view := next((a for a in arguments if isinstance(a, tiles.View)), None):
         facts["view"] = {name: str(getattr(view, name)) for name in view._fields if name.isupper()}
@@ -314,8 +367,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", help="80, 90, 100, gfx942, ...")
     parser.add_argument("--thorough", action="store_true")
+    parser.add_argument("--smoke", action="store_true", help="only what make gpu-smoke compiles")
     options, case = parser.parse_args(), {}
     with compiling_for(options.target, lambda facts: print(json.dumps(case | facts), flush=True)):
+        if options.smoke:
+            return run_smoke()
         for width in 768, 4096:
             case.update(case=f"layer norm {width}")
             run_layer_norm(BF16, width)

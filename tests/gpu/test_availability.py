@@ -54,14 +54,6 @@ def test_what_they_cannot_serve_is_refused(options, reason):
         F.softmax(torch.randn(2, 3, **options), 1)
 
 
-@pytest.mark.skipif("config.getoption('--cuda')", reason="`make bench-gpu` is the real thing")
-@pytest.mark.slow
-def test_the_benchmark_runs():
-    options = "--device cpu --match RMS.*.1×1×4096 --steps 1 --seconds 0 --dtypes float32 --quick"
-    table = run("-m", "benchmarks.gpu", *options.split(), TRITON_INTERPRET="1")
-    assert "| RMSNorm 1×1×4096, Llama-7B decode, training" in table
-
-
 @pytest.mark.skipif("config.getoption('--cuda')", reason="it brings a driver of its own")
 def test_direct_launches_hand_the_driver_what_triton_would():
     """Triton's real launcher parses them. Every tensor is kept, so its address is its own."""

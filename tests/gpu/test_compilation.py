@@ -20,10 +20,10 @@ pytestmark = [
 
 
 @functools.cache
-def compiled_for(target):
+def compiled_for(target, *options):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.ahead_of_time", target]
-    command += ["--thorough"] * (target == "90")
+    command += options or ["--thorough"] * (target == "90")
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -73,6 +73,17 @@ def test_layer_norm_takes_few_instructions_per_element(width):
     )
     assert forward <= 22
     assert backward <= 32
+
+
+def test_the_smoke_test_reaches_everything_with_few_variants():
+    """A variant compiles in about half a second of one core."""
+
+    def reached(variants):
+        return {fact for v in variants for fact in (v["kernel"], *v["flags"], *v["pointers"])}
+
+    smoke = compiled_for("90", "--smoke")
+    assert reached(compiled_for("90")) - reached(smoke) == set()
+    assert len(smoke) <= 300
 
 
 def test_sequences_of_any_length_compile_few_variants(variants):

@@ -26,7 +26,8 @@ def as_tuple(output):
 def objective(tensor):
     """A loss that gives each position its own weight, so that a misplaced value shows."""
     values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
-    return (values * torch.arange(1, len(values) + 1, dtype=values.dtype).cos()).sum()
+    weights = torch.arange(1, len(values) + 1, dtype=values.dtype, device=values.device).cos()
+    return (values * weights).sum()
 
 
 def gradients(outputs, inputs):

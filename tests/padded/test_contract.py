@@ -296,3 +296,10 @@ def test_results_without_padding_work_as_plain_tensors_do():
     assert (pooled.argmax(1) == expected.argmax(1)).float().mean().item() == 1
     assert (pooled > 0).sum().item() == (expected > 0).sum()
     torch.testing.assert_close(pickle.loads(pickle.dumps(pooled)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_ on expanded tensors")
+def test_a_write_by_a_mask_to_an_expanded_view():
+    x = isonorm.pad([torch.tensor([1.0, 3.0, 2.0]), torch.tensor([4.0])])
+    x[..., None].expand(-1, -1, 2)[x > 2] = 0
+    assert x.tolist() == [[1, 0, 2], [0]]

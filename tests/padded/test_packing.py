@@ -14,7 +14,6 @@ import isonorm
 from benchmarks.harness import peak_bytes
 from isonorm._padded import registry
 from isonorm._padded.executors import costs
-from isonorm._padded.rules import attention
 
 from . import architectures, models
 from .conftest import WAYS
@@ -174,39 +173,6 @@ def test_multi_head_attention(kind, need_weights, way):
     assert_matches_unpadded(
         isonorm.exact(Call(forward, layer), strict=True), clips(), (1,), layer.parameters()
     )
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_what_the_variable_length_kernel_is_given(is_causal, monkeypatch):
-    """The kernel needs CUDA, so its documented contract stands in for it."""
-    calls = []
-
-    def kernel(q, k, v, q_offsets, k_offsets, longest_q, longest_k, *, scale, window_size):
-        calls.append((q_offsets.dtype, longest_q, longest_k))
-        parts = [
-            x.split(o.diff().tolist())
-            for x, o in zip((q, k, v), (q_offsets, k_offsets, k_offsets), strict=True)
-        ]
-        options = {"scale": scale, "is_causal": window_size == (-1, 0)}
-        return torch.cat(
-            [
-                F.scaled_dot_product_attention(
-                    *[x.transpose(0, 1) for x in own], **options
-                ).transpose(0, 1)
-                for own in zip(*parts, strict=True)
-            ]
-        )
-
-    def forward(x):
-        q = torch.cat([x, x.sin()], 1).mT.unflatten(-1, (4, 2)).transpose(1, 2)
-        k = q[:, :2].cos()
-        return F.scaled_dot_product_attention(
-            q, k, -k, is_causal=is_causal, scale=0.3, enable_gqa=True
-        )
-
-    monkeypatch.setattr(attention, "varlen_kernel", lambda x: kernel)
-    assert_matches_unpadded(forward, clips(), (1,), [], rtol=1e-9)
-    assert calls == [(torch.int32, 9, 9)]
 
 
 def test_a_convolution_with_several_channels_in_each_group(way):

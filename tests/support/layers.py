@@ -75,5 +75,14 @@ def step(layer, *inputs, call=None):
     return y.detach(), torch.autograd.grad(y, leaves, weights), dict(layer.named_buffers())
 
 
+def training_step(layer, x, lengths):
+    """With lengths where the layer takes them, and their mask elsewhere. Nothing leaves a GPU."""
+    if isinstance(layer, (isonorm.BatchNorm1d, isonorm.InstanceNorm1d, isonorm.GroupNorm)):
+        y = layer(x, lengths=lengths)
+    else:
+        y = layer(x, isonorm.lengths_to_mask(lengths, x.shape[-1])[:, None])
+    return y.detach(), torch.autograd.grad(y, [x, *layer.parameters()], x.detach().cos())
+
+
 def has_counterpart(spec):
     return hasattr(nn, spec.name)
