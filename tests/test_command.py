@@ -47,15 +47,17 @@ def test_wrong_kernels_fail_the_self_test(monkeypatch, capsys):
     monkeypatch.setattr(selfcheck, "_on_kernels", lambda *call: [t + 0.01 for t in right(*call)])
     status, report = run(monkeypatch, capsys)
     assert status == 1
-    assert "FAILED, its row kernels differ from the reference" in report
+    assert "FAILED, its row kernels for torch.float32 differed from the reference" in report
 
 
 def test_a_device_without_kernels_is_tested_on_the_fallback(monkeypatch, capsys):
     monkeypatch.setattr(command, "_devices", lambda: [(torch.device("mps", 0), "mps")])
-    on_cpu = mock.Mock(side_effect=lambda f, _, b: selfcheck.difference(f, torch.device("cpu"), b))
+    on_cpu = mock.Mock(
+        side_effect=lambda f, _, *rest: selfcheck.difference(f, torch.device("cpu"), *rest)
+    )
     monkeypatch.setattr(command, "difference", on_cpu)
     status, report = run(monkeypatch, capsys)
-    assert (status, on_cpu.call_args.args[2]) == (0, "fallback")
+    assert (status, on_cpu.call_args.args[3]) == (0, "fallback")
     assert "backend fallback: plain torch serves mps, because the input is on mps:0" in report
 
 

@@ -1,6 +1,7 @@
 """How many kernels and other operations a step queues on a GPU, and that it waits for none."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -12,8 +13,10 @@ from triton.runtime.interpreter import InterpretedFunction
 import isonorm
 from isonorm._core import torch_internals
 from isonorm._core.spec import CHANNEL, ROW, SOFTMAX
+from isonorm._ops.routing import Route
 from isonorm._ops.selfcheck import fault_of
 from isonorm.distributed import sharded_cross_entropy
+from isonorm.distributed._fused_loss import is_fused
 
 from ..support.inputs import each_layout, laid_out
 from ..support.ranks import on_ranks
@@ -30,8 +33,11 @@ select slice split split_with_sizes squeeze to transpose unbind unflatten unsque
 def queued():
     """The names of the kernels, which do not run, and of torch's operations, collectives aside."""
     kernels, others, free = [], [], {f"aten::{name}" for name in FREE.split()}
-    for family in CHANNEL, ROW, SOFTMAX:
-        assert fault_of(family, torch.device("cpu")) is None
+    for family, dtype in itertools.product(
+        (CHANNEL, ROW, SOFTMAX), (torch.float32, torch.bfloat16)
+    ):
+        assert fault_of(family, torch.device("cpu"), dtype) is None
+    assert is_fused(torch.ones(1, 1), Route("triton", False))  # the self-checks need real launches
 
     def launcher(function, grid):
         return lambda *arguments, **options: kernels.append(function.fn.__name__)

@@ -174,7 +174,8 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
         key, inputs = stack.pop()
         calls[key] = _Call(type(module).__name__, stack[-1][0], inputs, copies(output))
 
-    with restored(model), full_precision(), torch.no_grad(), contextlib.ExitStack() as hooks:
+    device = next(model.parameters(), batch).device
+    with restored(model), full_precision(device), torch.no_grad(), contextlib.ExitStack() as hooks:
         model.eval()
         for module in names:
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks

@@ -44,13 +44,13 @@ def restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def full_precision() -> Iterator[None]:
+def full_precision(device: torch.device) -> Iterator[None]:
     """Without TF32, whose error would count as a leak. CUDA's convolutions use it by default."""
     backends: Any = torch.backends
     with contextlib.ExitStack() as stack:
-        # cuDNN's own switch could not be put back to its default, which follows the global one.
-        stack.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
-        backends.cudnn.enabled = False
+        if device.type != "cpu":  # cuDNN's TF32 switch could not be put back to its default
+            stack.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
+            backends.cudnn.enabled = False
         with contextlib.suppress(RuntimeError):  # raised if `fp32_precision` was used to choose
             if (level := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, level)
