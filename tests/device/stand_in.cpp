@@ -186,9 +186,15 @@ void run_on_host(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   for (const char* reader : {"nonzero", "unique", "masked_select", "equal", "repeat_interleave"}) {
     if (has(op, reader)) wait_for(op);
   }
+  const c10::IValue& first = torch::jit::peek(*stack, 0, parameters.size());
+  const bool starts_with_number = first.isTensor() && first.toTensor().is_cpu();
   const InKernel running;
   try {
     at::native::cpu_fallback(handle, stack);
+    // It puts the result on the device of the first argument, which in `7 // x` is the CPU.
+    if (starts_with_number && stack->back().isTensor()) {
+      stack->back() = stack->back().toTensor().to(DEVICE);
+    }
   } catch (const std::exception& error) {
     const bool is_outside = has(error.what(), "out of bounds") || has(error.what(), "index out of");
     failed_assertions += asserts || is_outside;
