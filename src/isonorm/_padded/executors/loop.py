@@ -14,11 +14,11 @@ from ..batch import Batch, batch_of
 from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
 from ..context import Refusal, current
 from ..errors import UNPAD, refuse
+from ..indices import is_integer
 from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
 from ..packing import factored, packed, unpacked
 from ..size import Count, Size, without_batch_size
 from ..tensor import (
-    INTEGERS,
     PaddedTensor,
     batch_in,
     data_of,
@@ -237,7 +237,7 @@ def check_positions(function: Function, args: Arguments, kwargs: Keywords) -> No
     if not any(word in name_of(function) for word in _PICKING) or x._batch.is_traced:
         return
     values = values_in(args, [*kwargs.values()])
-    indices = fetched([y for y in values if type(y) is Tensor and y.dtype in INTEGERS])
+    indices = fetched([y for y in values if is_integer(y)])
     shortest = min(min(size.each, default=0) for size in x._batch.sizes)
     if any(((y < -shortest) | (y >= shortest)).any() for y in indices):
         with torch.no_grad():
