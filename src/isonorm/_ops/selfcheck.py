@@ -54,11 +54,12 @@ def noise(*shape: int, phase: int = 0) -> Tensor:
 
 
 def assert_near(found: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """Each within the rounding of `dtype`, relative to its largest value."""
+    """Each within the rounding of `dtype`, of its largest value and element by element."""
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
     for x, exact in zip(found, wanted, strict=True):
-        limit = tolerance * exact.abs().max().item()
-        torch.testing.assert_close(x.cpu().double(), exact.double(), rtol=0, atol=limit)
+        x, exact = x.cpu().double(), exact.double()
+        torch.testing.assert_close(x, exact, rtol=0, atol=tolerance * exact.abs().max().item())
+        torch.testing.assert_close(x, exact, rtol=tolerance, atol=tolerance)
 
 
 def fault_of(family: str, device: torch.device, dtype: torch.dtype) -> str | None:
