@@ -1,9 +1,10 @@
 """Check the masks and lengths that users give, and bring each to one form."""
 
-from array import array
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -11,12 +12,11 @@ from .devices import sent, values_at_hand
 from .errors import ArgumentError
 from .offsets import Packed, within
 from .spec import Operands, Spec, packed_dim
-from .torch_internals import is_plain_type
 from .values import Require, require
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
-_FEW_SAMPLES = 128  # up to here, a Python loop over the batch beats a few torch calls
+_FEW_SAMPLES = 4096  # the lengths of a larger batch are not cached
 
 
 def lengths_to_mask(lengths: Lengths, max_length: int | Sequence[int]) -> Tensor:
@@ -127,7 +127,7 @@ def checked_padding(
             f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
             "To leave out whole samples, give a mask of shape (N,)."
         )
-    if (quick := _few_good_lengths(x, lengths)) is not None:
+    if values_at_hand(x) and (quick := good_lengths(lengths, x.shape)) is not None:
         return None, quick
     lengths = checked_lengths(lengths, x.shape[2:], "cpu", require)
     if lengths.shape[0] != x.shape[0]:
@@ -143,27 +143,30 @@ def checked_padding(
     return None, sent(lengths.flatten().clone(), x.device)
 
 
-def _few_good_lengths(x: Tensor, lengths: Lengths) -> Tensor | None:
-    """A flat copy of a few valid lengths on the CPU, or None to check them with torch."""
-    if not values_at_hand(x):
+def good_lengths(lengths: Lengths, shape: torch.Size) -> Tensor | None:
+    """A flat copy of valid lengths that are on the host, or None to check them with torch."""
+    if shape[0] > _FEW_SAMPLES or (isinstance(lengths, Tensor) and not lengths.is_cpu):
         return None
-    samples, _, *sizes = x.shape
-    rows: Any = lengths if 0 < samples <= _FEW_SAMPLES else None
-    if isinstance(rows, Tensor):
-        rows = rows.tolist() if rows.is_cpu and is_plain_type(rows) else None
-    if type(rows) is not list or len(rows) != samples:
+    try:
+        values = lengths.numpy() if isinstance(lengths, Tensor) else numpy.array(lengths)
+    except (TypeError, ValueError, RuntimeError):
         return None
-    values = rows
-    if len(sizes) > 1 or type(rows[0]) is not int:
-        if not all(type(row) in (list, tuple) and len(row) == len(sizes) for row in rows):
-            return None
-        values = [length for row in rows for length in row]
-    if set(map(type, values)) != {int} or min(values) < 0:
+    return _flat_lengths(values.tobytes(), values.dtype, values.shape, shape)
+
+
+@functools.lru_cache(maxsize=64)  # a model gives the same lengths to layer after layer
+def _flat_lengths(
+    data: bytes, dtype: numpy.dtype, given: tuple[int, ...], shape: torch.Size
+) -> Tensor | None:
+    samples, _, *sizes = shape
+    fits = given == (samples, len(sizes)) or (given == (samples,) and len(sizes) == 1)
+    if dtype.kind != "i" or not fits:
         return None
-    for d, size in enumerate(sizes):
-        if max(values[d :: len(sizes)]) > size:
-            return None
-    return torch.frombuffer(array("q", values), dtype=torch.int64)
+    values = numpy.frombuffer(data, dtype).reshape(samples, len(sizes))
+    if (values < 0).any() or (values > sizes).any():
+        return None
+    with torch.inference_mode(False):  # a later call may save it for backward
+        return torch.from_numpy(values.astype(numpy.int64).ravel())
 
 
 def checked_mask(
@@ -198,6 +201,10 @@ def checked_mask(
             f"mask must be a dense bool, integer or float tensor on the input's device {x.device}: "
             f"got a {mask.layout} {mask.dtype} tensor on {mask.device}."
         )
+    return as_bool(mask, require)
+
+
+def as_bool(mask: Tensor, require: Require = require) -> Tensor:
     if mask.dtype == torch.bool:
         return mask
     valid = mask.bool()

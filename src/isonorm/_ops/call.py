@@ -11,14 +11,15 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.overrides import handle_torch_function, has_torch_function
 
 from isonorm import _reference as reference
-from isonorm._core.masks import checked_mask, checked_padding
+from isonorm._core.devices import sent
+from isonorm._core.masks import as_bool, checked_padding, good_lengths
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.torch_internals import arrived, is_dtensor, is_jagged, is_pending, is_watched
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 
 from .autograd import Step, as_op, returned, step_for
-from .extents import checked_extent, implied_dims
+from .extents import checked_extent
 from .routing import DTensors, chosen, renamed, route_for
 from .steps import Steps, around_torch, finish, mixes_dtypes, needs_finishing, split, with_steps
 
@@ -95,7 +96,7 @@ def _entry_point(
         if _holds_tensor(own[count:]) or not all(map(is_, given, as_operands((*own, None)))):
             return execute(spec, operands)
         is_checked = given.lengths is None and operands.mask is given.mask
-        checking = None if is_checked else _padding_check(spec, args, count)
+        checking = None if is_checked else _padding_check(operands, args, count)
         return execute(spec, operands, lambda step: remember(variants, args, (step, checking)))
 
     return renamed(call)
@@ -130,20 +131,25 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _padding_check(
-    spec: Spec, example: tuple[Any, ...], count: int
-) -> Callable[[Any], tuple[Any, ...]]:
+    operands: Operands, example: tuple[Any, ...], count: int
+) -> Callable[[tuple[Any, ...]], tuple[Tensor, ...]]:
     """From such arguments to their tensors. The padding's values are checked in every call.
 
     Lengths may be a list, so among the first `count` arguments all that are given count.
     """
     is_given = [v is not None if i < count else torch.is_tensor(v) for i, v in enumerate(example)]
     present = picker([place for place, given in enumerate(is_given) if given])
-    has_mask, implied = example[1] is not None, implied_dims(spec)
+    shape = operands.x.shape if operands.mask is None else operands.mask.shape
+    device = None if operands.x.is_cpu else operands.x.device
 
-    def check(args: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, padding, *others = present(args)
-        if has_mask:
-            return x, checked_mask(x, padding, implied), *others
-        return x, checked_padding(x, None, padding)[1], *others
+    def with_mask(args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        x, mask, *others = present(args)
+        return x, as_bool(mask.view(shape)), *others
 
-    return check
+    def with_lengths(args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        x, given, *others = present(args)
+        if (lengths := good_lengths(given, shape)) is None:
+            return x, checked_padding(x, None, given)[1], *others
+        return x, lengths if device is None else sent(lengths, device), *others
+
+    return with_lengths if operands.mask is None else with_mask
