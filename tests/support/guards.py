@@ -60,7 +60,8 @@ def guarded(sides=SIDES):
         launch = launcher([*names, *scratch], {}, aliases, rounds)
 
         def guarded_launch(tensors):
-            tensors = *tensors, *(torch.zeros(size, dtype=torch.uint8) for size in scratch.values())
+            nans = (torch.full([size], 255, dtype=torch.uint8) for size in scratch.values())
+            tensors = *tensors, *nans
             for side in sides:
                 copies = {}
                 launch(tuple(_moved(tensor, side, copies) for tensor in tensors))

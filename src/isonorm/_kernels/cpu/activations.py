@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from .arguments import Arguments
 from .compiler import inline
 from .simd.functions import at_least, at_most, choose, exp, expm1, magnitude, normal_tail
 
@@ -23,35 +24,35 @@ def _sigmoid(z: Any) -> tuple[Any, Any]:
 
 
 @inline
-def activated(a: Any, z: Any, g: Any) -> tuple[Any, Any]:
+def activated(a: Arguments, z: Any, g: Any) -> tuple[Any, Any]:
     """f(z), and g times its derivative. Whichever the caller ignores is not computed."""
-    if a.relu:
+    if a.activation == "relu":
         return at_least(z, 0.0), choose(z <= 0.0, 0.0, g)
-    if a.relu6:
+    if a.activation == "relu6":
         return at_most(at_least(z, 0.0), 6.0), choose((z <= 0.0) | (z >= 6.0), 0.0, g)
-    if a.leaky_relu:
+    if a.activation == "leaky_relu":
         return choose(z > 0.0, z, z * a.negative_slope), choose(z > 0.0, g, g * a.negative_slope)
-    if a.hardswish:
+    if a.activation == "hardswish":
         inside = g * (z * (1 / 3) + 0.5)
         share = at_most(at_least(z + 3.0, 0.0), 6.0) * (1 / 6)
         return z * share, choose(z <= -3.0, 0.0, choose(z >= 3.0, g, inside))
-    if a.sigmoid:
+    if a.activation == "sigmoid":
         share, slope = _sigmoid(z)
         return share, g * slope
-    if a.silu:
+    if a.activation == "silu":
         share, slope = _sigmoid(z)
         return z * share, g * (z * slope + share)
-    if a.gelu_tanh:
+    if a.activation == "gelu_tanh":
         near = at_most(at_least(z, -30.0), 30.0)  # beyond it the sigmoid is 0 or 1
         square = near * near
         share, slope = _sigmoid(near * (square * _CUBIC + _LINEAR))
         return z * share, g * (near * slope * (square * (3 * _CUBIC) + _LINEAR) + share)
-    if a.gelu:
+    if a.activation == "gelu":
         bell = exp(z * z * -0.5)
         tail = bell * normal_tail(magnitude(z))
         share = choose(z < 0.0, tail, 1.0 - tail)
         return z * share, g * (z * bell * _DENSITY + share)
-    if a.tanh:
+    if a.activation == "tanh":
         less = expm1(magnitude(z) * -2.0)
         negative = less / (less + 2.0)
         return choose(z < 0.0, negative, 0.0 - negative), g * (_sigmoid(z * 2.0)[1] * 4.0)

@@ -1,48 +1,71 @@
 """What every CPU kernel is told. It reads these as the attributes of its argument `a`."""
 
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Annotated, NamedTuple
 
-from isonorm._core.spec import ACTIVATIONS
+from .simd.pointers import Pointer
 
-# Each pointer, and what it points to. It is null if the call has no such tensor.
-POINTERS = {
+
+class Pointers:
+    """Each with the dtype that it points to. It is null if the call has no such tensor."""
+
     # The operands and results. Words such as "data" and "output" name a dtype of the `Variant`.
-    "x": "data",  # with a residual, the stream: see `pointwise`
-    "addend": "output",
-    "residual": "data",
-    "scale": "scale",
-    "shift": "shift",
-    "gate": "gate",
-    "mask": "bool",
-    "lengths": "int64",  # see `padding`
-    "offsets": "int64",
-    "boxes": "int64",
-    "weight": "parameter",
-    "bias": "parameter",
-    "running_mean": "running",
-    "running_var": "running",
-    "batches": "int64",
-    "stream_grad": "data",
-    "grad": "output",
-    "statistics": "float64",
-    "projections": "float64",
-    "out": "output",
-    "stream": "data",
-    "scale_grad": "scale",
-    "shift_grad": "shift",
-    "gate_grad": "gate",
-    "stash": "real",  # an alias of a result, which holds a gradient between backward's passes
-    "table": "float64",
-    "weight_grad": "parameter",
-    "bias_grad": "parameter",
-    # Scratch memory, which starts as zeros. "real" is the precision that the data is computed in.
-    "partials": "float64",  # what each part of a task has summed: see `tasks`
-    "line_sums": "float64",  # a strided worker's, where several lines make a statistic
-    "terms": "real",  # a strided worker's coefficients
-    "totals": "float64",  # see `parameter_grads`
-    "recent": "real",
-    "powers": "real",  # where a softmax's exponentials wait for their sum
-}
+    x: Annotated[Pointer, "data"]  # with a residual, the stream: see `pointwise`
+    addend: Annotated[Pointer, "output"]
+    residual: Annotated[Pointer, "data"]
+    scale: Annotated[Pointer, "scale"]
+    shift: Annotated[Pointer, "shift"]
+    gate: Annotated[Pointer, "gate"]
+    mask: Annotated[Pointer, "bool"]
+    lengths: Annotated[Pointer, "int64"]  # see `padding`
+    offsets: Annotated[Pointer, "int64"]
+    boxes: Annotated[Pointer, "int64"]
+    weight: Annotated[Pointer, "parameter"]
+    bias: Annotated[Pointer, "parameter"]
+    running_mean: Annotated[Pointer, "running"]
+    running_var: Annotated[Pointer, "running"]
+    batches: Annotated[Pointer, "int64"]
+    stream_grad: Annotated[Pointer, "data"]
+    grad: Annotated[Pointer, "output"]
+    statistics: Annotated[Pointer, "float64"]
+    projections: Annotated[Pointer, "float64"]
+    out: Annotated[Pointer, "output"]
+    stream: Annotated[Pointer, "data"]
+    scale_grad: Annotated[Pointer, "scale"]
+    shift_grad: Annotated[Pointer, "shift"]
+    gate_grad: Annotated[Pointer, "gate"]
+    stash: Annotated[Pointer, "real"]  # a result, which holds a gradient between backward's passes
+    table: Annotated[Pointer, "float64"]
+    weight_grad: Annotated[Pointer, "parameter"]
+    bias_grad: Annotated[Pointer, "parameter"]
+    # Scratch memory, not initialized. "real" is the precision that the data is computed in.
+    partials: Annotated[Pointer, "float64"]  # what each part of a task has summed: see `tasks`
+    line_sums: Annotated[Pointer, "float64"]  # a strided worker's sums of each lane
+    terms: Annotated[Pointer, "real"]  # a strided worker's coefficients
+    totals: Annotated[Pointer, "float64"]  # see `parameter_grads`
+    recent: Annotated[Pointer, "real"]
+    powers: Annotated[Pointer, "real"]  # where a softmax's exponentials wait for their sum
+
+
+POINTERS = {name: kind.__metadata__[0] for name, kind in Pointers.__annotations__.items()}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What a kernel can ask of its `Variant`, as in `if a.gated`. The answer is compiled in."""
+
+    per_channel: bool
+    padded: bool
+    packed: bool
+    adds: bool
+    stashes: bool
+    activation: str
+    scaled: bool
+    shifted: bool
+    gated: bool
+    stepped: bool  # there is any fused step after the norm
+    float64: bool
+    narrow: bool  # the data has 16 bits
 
 
 class Variant(NamedTuple):
@@ -63,13 +86,11 @@ class Variant(NamedTuple):
     adds: bool = False  # there is a residual
     stashes: bool = False
 
-    def flags(self) -> dict[str, bool]:
-        """What a kernel can ask, as in `if a.gated`."""
-        flags = {name: value for name, value in self._asdict().items() if type(value) is bool}
-        steps = {"scaled": bool(self.scale), "shifted": bool(self.shift), "gated": bool(self.gate)}
-        flags |= steps | {"stepped": any(steps.values()) or bool(self.activation)}
-        flags |= {name: name == self.activation for name in ACTIVATIONS}
-        return flags | {"float64": self.data == "float64", "narrow": self.data.endswith("16")}
+    def flags(self) -> dict[str, bool | str]:
+        own = self.per_channel, self.padded, self.packed, self.adds, self.stashes, self.activation
+        steps = bool(self.scale), bool(self.shift), bool(self.gate)
+        stepped = any(steps) or bool(self.activation)
+        return asdict(Flags(*own, *steps, stepped, self.data == "float64", "16" in self.data))
 
 
 class Numbers(NamedTuple):
@@ -113,6 +134,7 @@ class Numbers(NamedTuple):
     pieces: int = 1  # the parts along one line
     split: bool = False
     joined: bool = False  # the lines of a statistic are neighbours, and are padded alike
+    prefetches: bool = False  # the tensors are too large for the cache
     ahead: int = 0  # how far the data is that a task had best fetch while it writes
     fold: int = 1  # see `norm_strided`
     powers_size: int = 0  # a worker's share of `powers`
@@ -121,3 +143,7 @@ class Numbers(NamedTuple):
     workers: int = 1
     stages: int = 0
     resumes: bool = False  # an earlier round has summed
+
+
+class Arguments(Numbers, Pointers, Flags):
+    """The type of `a`. It is never instantiated: `launch` packs its fields into bytes."""

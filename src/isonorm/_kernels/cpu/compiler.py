@@ -96,7 +96,7 @@ def _machine_code(kernel: Callable[..., None], variant: Variant) -> bytes:
             value.name = "kernel"
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = "internal"
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)  # it moves tests out of loops
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 import warnings
-from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -18,7 +19,10 @@ from .arguments import POINTERS, Numbers, Variant
 from .compiler import address_of
 from .simd.pointers import CACHE_LINE
 
-_BLANK = array("d", [0.0])
+# Scratch memory that no call is using, with its address. New memory would be zeroed by one thread,
+# and then fetched from that thread's cache by the others.
+_SPARE: list[tuple[numpy.ndarray, int]] = []
+_SPARE_BYTES = 1 << 20  # of each. There are as many as calls have run at once
 _LOW = 1 << 40  # a view of freed storage points just past null
 _NUMBERS = struct.Struct("".join("qd"[kind is float] for kind in Numbers.__annotations__.values()))
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once, and not in every call
@@ -35,7 +39,7 @@ class Round(NamedTuple):
 def launcher(
     tensors: list[str], scratch: dict[str, int], aliases: dict[str, str], rounds: list[Round]
 ) -> Launch:
-    """For the pointers of these names: given tensors, and zeroed memory of so many bytes.
+    """For the pointers of these names: given tensors, and scratch memory of so many bytes.
 
     An alias points where another name does. The caller vouches for each size and dtype.
     """
@@ -43,26 +47,41 @@ def launcher(
     places |= {alias: places[name] for alias, name in aliases.items()}
     in_order = picker([places[name] for name in POINTERS if name in places])
     pack = _layout("".join("q" if name in places else "8x" for name in POINTERS)).pack
-    sizes = [(size + CACHE_LINE + 7) // 8 for size in scratch.values()]
+    sizes = (size + CACHE_LINE - 1 & -CACHE_LINE for size in scratch.values())
+    *starts, needed = itertools.accumulate(sizes, initial=0)
+    is_spared = 0 < needed <= _SPARE_BYTES
     runs = [(_runner(*one[:2], one.numbers.workers), _NUMBERS.pack(*one.numbers)) for one in rounds]
 
     def launch(tensors: tuple[Tensor, ...]) -> None:
         addresses = [*map(_data_ptr, tensors)]
         if min(addresses) < _LOW:
             _refuse_freed(tensors)
-        kept = []
-        for size in sizes:  # a tensor would take ten times as long to make
-            kept.append(memory := _BLANK * size)
-            addresses.append(memory.buffer_info()[0] + CACHE_LINE - 1 & -CACHE_LINE)
+        if needed:
+            memory = _spare() if is_spared else _allocated(needed)
+            addresses += map(memory[1].__add__, starts)
         pointers = pack(*in_order(addresses))
         for run, numbers in runs:
             run(pointers + numbers)
+        if is_spared:
+            _SPARE.append(memory)
 
     return launch
 
 
 _data_ptr = Tensor.data_ptr
 _layout = functools.cache(struct.Struct)
+
+
+def _spare() -> tuple[numpy.ndarray, int]:
+    try:
+        return _SPARE.pop()
+    except IndexError:
+        return _allocated(_SPARE_BYTES)
+
+
+def _allocated(size: int) -> tuple[numpy.ndarray, int]:
+    memory = numpy.empty(size + CACHE_LINE, numpy.uint8)
+    return memory, memory.ctypes.data + CACHE_LINE - 1 & -CACHE_LINE
 
 
 def _refuse_freed(tensors: tuple[Tensor, ...]) -> None:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from isonorm._core.statistics import CENTRED, L2_ADD, RMS
 
+from .arguments import Arguments
 from .compiler import inline
 from .simd.functions import at_least, at_most, choose, every, inverse_power, magnitude, sqrt
-from .simd.lanes import whole_spans
+from .simd.lanes import Span, whole_spans
 from .simd.pointers import Pointer, filled
 from .simd.vectors import wide
 from .tasks import PARTIAL_ROWS, in_vectors
@@ -25,9 +26,9 @@ ATTEMPTS = 5
 class Moments(NamedTuple):
     """An array of each, with room for whole vectors. Or a vector of each."""
 
-    size: Any
     rescale: Any  # a power of two
     shift: Any
+    size: Any
     sum1: Any  # Σd
     sum2: Any  # Σd²
 
@@ -46,7 +47,7 @@ def reset(moments: Moments, size: int) -> None:
 
 
 @inline
-def recalibrate(a: Any, moments: Moments, size: int) -> bool:
+def recalibrate(a: Arguments, moments: Moments, size: int) -> bool:
     """Whether some sums are too inexact to use. Those get a better rescale or shift."""
     floor = a.eps if a.rule <= RMS else a.eps * a.eps
     least, most, step = (
@@ -71,7 +72,7 @@ def recalibrate(a: Any, moments: Moments, size: int) -> bool:
 
 
 @inline
-def merged(partials: Pointer, parts: int, pitch: int, at: Any) -> Moments:
+def merged(partials: Pointer, parts: int, pitch: int, at: Span) -> Moments:
     """Bring the parts' sums to the least of their rescales, and to one shift near their mean."""
     part = moments_in(partials, 0, pitch)
     count, rescale, shift = part.size[at], part.rescale[at], part.shift[at]
@@ -91,17 +92,17 @@ def merged(partials: Pointer, parts: int, pitch: int, at: Any) -> Moments:
             step, own = shift - part.shift[at] * ratio, part.sum1[at] * ratio
             moved = own - part.size[at] * step
             sum1, sum2 = sum1 + moved, sum2 + (part.sum2[at] * ratio * ratio - step * (own + moved))
-    return Moments(count, rescale, shift, sum1, sum2)
+    return Moments(rescale, shift, count, sum1, sum2)
 
 
 @inline
-def finalized(a: Any, moments: Moments) -> tuple[Any, Any, Any, Any]:
+def finalized(a: Arguments, moments: Moments) -> tuple[Any, Any, Any, Any]:
     """The rows of the table of statistics. Nothing over nothing is 0.
 
     With x̂ = (x − mean) · rstd, every rule has the gradient dx = rstd · (g·w − x̂ · Σg·w·x̂ / count),
     less the mean of g·w if it is centred. The L2 rules choose their count to make it so.
     """
-    count, rescale, shift, sum1, sum2 = moments
+    rescale, shift, count, sum1, sum2 = moments
     share = 1.0 / at_least(count, 1.0)
     mean, squares = (shift + sum1 * share) * inverse_power(rescale), sum2 - sum1 * share * sum1
     squares = at_least(squares, 0.0)

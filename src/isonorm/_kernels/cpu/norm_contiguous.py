@@ -8,15 +8,16 @@ from typing import Any
 
 from isonorm._core.statistics import CENTRED
 
+from .arguments import Arguments
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
-from .padding import pad, valid_columns
+from .padding import pad, padded_alike, valid_columns
 from .pointwise import (
     add_residual,
     fetch_operands,
     output,
 )
-from .simd.lanes import count_valid, fast_spans, where
+from .simd.lanes import Span, count_valid, fast_spans, where
 from .simd.pointers import AHEAD, filled, on_stack, prefetch, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
@@ -39,7 +40,7 @@ TERMS_ROOM = TERM_ROWS * LANES
 
 
 @inline
-def part_of(a: Any, part: int) -> tuple[range, range]:
+def part_of(a: Arguments, part: int) -> tuple[range, range]:
     """Which of a statistic's lines a part has, and which columns of those."""
     if not a.per_channel:
         return range(1), columns_of(a, part)
@@ -48,14 +49,14 @@ def part_of(a: Any, part: int) -> tuple[range, range]:
 
 
 @inline
-def line_of(a: Any, statistic: int, index: int) -> int:
+def line_of(a: Arguments, statistic: int, index: int) -> int:
     if not a.per_channel:
         return statistic
     return index * a.channels + statistic if a.pooled else statistic * a.lines + index
 
 
 @inline
-def add_residuals(a: Any, task: Task, part: int) -> None:
+def add_residuals(a: Arguments, task: Task, part: int) -> None:
     lines, columns = part_of(a, part)
     runs, _, size = runs_of(a, task, lines)
     for run in runs:
@@ -66,7 +67,7 @@ def add_residuals(a: Any, task: Task, part: int) -> None:
 
 
 @inline
-def affine_terms(a: Any, terms: Terms, entry: int, channel: int) -> tuple[Any, Any]:
+def affine_terms(a: Arguments, terms: Terms, entry: int, channel: int) -> tuple[Any, Any]:
     """A line's slope and intercept. A channel's have its weight and bias in them."""
     slope, intercept = terms.slope[entry], terms.intercept[entry]
     if a.per_channel and a.weight:
@@ -77,7 +78,7 @@ def affine_terms(a: Any, terms: Terms, entry: int, channel: int) -> tuple[Any, A
 
 
 @inline
-def by_columns(a: Any, first: int, at: Any, value: Any) -> Any:
+def by_columns(a: Arguments, first: int, at: Span, value: Any) -> Any:
     """Apply a row's weight and bias, which start at `first`."""
     if not a.per_channel and a.weight:
         value *= (a.weight + first)[at]
@@ -88,43 +89,42 @@ def by_columns(a: Any, first: int, at: Any, value: Any) -> Any:
 
 @inline
 def sum_moments(
-    a: Any, task: Task, entry: int, lines: range, columns: range, sums: Moments
+    a: Arguments, task: Task, entry: int, lines: range, columns: range, sums: Moments
 ) -> None:
     """Short lines share a block, whose sums stay in vectors until it is full."""
     rescale, shift = rounded(a.x, sums.rescale[entry]), rounded(a.x, sums.shift[entry])
-    deviations = squares = others = filled(a.x, 0.0)
-    size, sum1, sum2, room, index = 0, 0.0, 0.0, BLOCK, lines.start
+    deviations = squares = others = other_squares = filled(a.x, 0.0)  # two chains overlap
+    size, sum1, sum2, room, index = 0, 0.0, 0.0, 2 * BLOCK, lines.start
     while index < lines.stop:
-        line = line_of(a, task.first + entry, index)
-        x, start, (stop, holes) = (
-            a.x + line * a.width,
-            columns.start,
-            valid_columns(a, line, columns),
-        )
-        if a.per_channel and a.joined and stop == a.width and not holes:
-            stop, index = (lines.stop - index) * a.width, lines.stop
-        index += 1
-        while True:
+        line, count = line_of(a, task.first + entry, index), 1
+        x, (stop, holes) = a.x + line * a.width, valid_columns(a, line, columns)
+        if a.per_channel and a.joined:
+            count = lines.stop - index
+        index += count
+        if a.per_channel and stop == a.width and not holes:
+            stop, count = stop * count, 1
+        start = columns.start
+        while count:
             end = min(start + room, stop)
             for at in fast_spans(start, end, holes):
-                prefetch(x + AHEAD, at)
+                prefetch(a, x + AHEAD, at)
                 deviation = where(at, x[at] * rescale - shift, 0.0)
                 size, room = size + count_valid(at), room - LANES
-                deviations += deviation
-                squares, others = others, squares + deviation * deviation  # two chains overlap
-            if room <= 0 or index >= lines.stop:
-                more1, more2 = both_totals(deviations, squares + others)
-                sum1, sum2, room = sum1 + more1, sum2 + more2, BLOCK
-                deviations = squares = others = filled(a.x, 0.0)
-            if end == stop:
-                break
+                deviations, others = others, deviations + deviation
+                squares, other_squares = other_squares, squares + deviation * deviation
             start = end
+            if end == stop:
+                x, start, count = x + a.width, columns.start, count - 1
+            if room <= 0 or (index >= lines.stop and not count):
+                more1, more2 = both_totals(deviations + others, squares + other_squares)
+                sum1, sum2, room = sum1 + more1, sum2 + more2, 2 * BLOCK
+                deviations = squares = others = other_squares = filled(a.x, 0.0)
     sums.size[entry], sums.sum2[entry] = size, sum2
     sums.sum1[entry] = sum1 if a.rule == CENTRED else 0.0
 
 
 @inline
-def runs_of(a: Any, task: Task, lines: range) -> tuple[range, int, int]:
+def runs_of(a: Arguments, task: Task, lines: range) -> tuple[range, int, int]:
     """A task's part as runs of neighbouring lines: the runs, their first channel and their size.
 
     They are taken in the order of memory. The statistic changes after every `group_size` lines.
@@ -138,7 +138,7 @@ def runs_of(a: Any, task: Task, lines: range) -> tuple[range, int, int]:
 
 
 @inline
-def next_line(a: Any, entry: int, member: int, channel: int) -> tuple[int, int, int]:
+def next_line(a: Arguments, entry: int, member: int, channel: int) -> tuple[int, int, int]:
     """The next line's statistic in the task, its place in that group, and its channel."""
     if not a.per_channel:
         return entry + 1, 0, 0
@@ -147,32 +147,35 @@ def next_line(a: Any, entry: int, member: int, channel: int) -> tuple[int, int, 
 
 
 @inline
-def write_output(a: Any, task: Task, part: int, terms: Terms) -> None:
+def write_output(a: Arguments, task: Task, part: int, terms: Terms) -> None:
     lines, columns = part_of(a, part)
     runs, first_channel, size = runs_of(a, task, lines)
     for run in runs:
         entry, member, channel, first = 0, 0, first_channel, line_of(a, task.first, run)
-        for line in range(first, first + size):
-            x, y = a.x + line * a.width, a.out + line * a.width
-            stop, holes = valid_columns(a, line, columns)
-            rescale, centre = terms.rescale[entry], terms.centre[entry]
-            slope, intercept = affine_terms(a, terms, entry, channel)
-            parameters = 0 if a.per_channel else first_parameter(a, line)
-            for at in fast_spans(columns.start, stop, holes):
-                prefetch(y + AHEAD, at)
-                prefetch(x + a.ahead, at)
-                value = by_columns(
-                    a, parameters, at, (x[at] * rescale - centre) * slope + intercept
-                )
-                if a.stepped:
-                    fetch_operands(a, line * a.width + AHEAD, at)
-                    value = output(a, line * a.width, at, value)
-                y[at] = where(at, value, 0.0)
-            pad(a, y, stop, columns.stop, 0.0)
-            entry, member, channel = next_line(a, entry, member, channel)
+        last = first + size
+        while first < last:
+            alike, (stop, holes) = padded_alike(a, first, last), valid_columns(a, first, columns)
+            first = alike.stop
+            for line in alike:
+                x, y = a.x + line * a.width, a.out + line * a.width
+                rescale, centre = terms.rescale[entry], terms.centre[entry]
+                slope, intercept = affine_terms(a, terms, entry, channel)
+                parameters = 0 if a.per_channel else first_parameter(a, line)
+                for at in fast_spans(columns.start, stop, holes):
+                    prefetch(a, y + AHEAD, at)
+                    prefetch(a, x + a.ahead, at)
+                    value = by_columns(
+                        a, parameters, at, (x[at] * rescale - centre) * slope + intercept
+                    )
+                    if a.stepped:
+                        fetch_operands(a, line * a.width + AHEAD, at)
+                        value = output(a, line * a.width, at, value)
+                    y[at] = where(at, value, 0.0)
+                pad(a, y, stop, columns.stop, 0.0)
+                entry, member, channel = next_line(a, entry, member, channel)
 
 
-def forward(first_worker: int, last_worker: int, a: Any) -> None:
+def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
     room, terms = on_stack(None, PARTIALS_ROOM), terms_in(on_stack(a.terms, TERMS_ROOM), LANES)
     for worker in range(first_worker, last_worker):
         parts = parts_of(a, worker)

@@ -1,7 +1,6 @@
 """The backward of `norm_contiguous`, on the same lines and parts."""
 
-from typing import Any
-
+from .arguments import Arguments
 from .compiler import inline
 from .moments import moments_in
 from .norm_contiguous import (
@@ -13,8 +12,8 @@ from .norm_contiguous import (
     part_of,
     runs_of,
 )
-from .padding import valid_columns
-from .parameter_grads import carry, is_due, sums_bias, totals_of
+from .padding import padded_alike, valid_columns
+from .parameter_grads import carry, clear_totals, is_due, sums_bias, totals_of
 from .pointwise import (
     first_gradient,
     pad_gradient,
@@ -40,17 +39,21 @@ from .terms import Terms, find_backward_terms, read_terms, terms_in
 
 
 @inline
-def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: Terms) -> None:
+def sum_gradient(
+    a: Arguments, worker: int, task: Task, entry: int, part: int, terms: Terms
+) -> None:
     """Σg·w and Σg·w·d. A channel's sums also go to the gradients of its parameters."""
     rescale, centre, statistic = terms.rescale[entry], terms.centre[entry], task.first + entry
     (lines, columns), (grad_sums, grad_dots) = part_of(a, part), totals_of(a, a.totals, worker)
     first_channel = statistic * a.group_size % a.channels if a.per_channel else 0
-    sums = dots = others = filled(a.x, 0.0)
-    sum1, sum2, room = 0.0, 0.0, BLOCK
+    sums = dots = others = other_dots = filled(a.x, 0.0)  # two chains overlap
+    sum1, sum2, room = 0.0, 0.0, 2 * BLOCK
+    stop, holes = valid_columns(a, line_of(a, statistic, lines.start), columns)
     for index in lines:
         line = line_of(a, statistic, index)
         x, grad, start = a.x + line * a.width, a.grad + line * a.width, columns.start
-        stop, holes = valid_columns(a, line, columns)
+        if a.padded and a.per_channel and not a.joined:
+            stop, holes = valid_columns(a, line, columns)
         channel = first_channel if a.pooled else first_channel + index
         if not a.per_channel:
             channel = first_parameter(a, line)
@@ -60,8 +63,8 @@ def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: 
         while True:
             end = min(start + room, stop)
             for at in fast_spans(start, end, holes):
-                prefetch(x + AHEAD, at)
-                prefetch(grad + AHEAD, at)
+                prefetch(a, x + AHEAD, at)
+                prefetch(a, grad + AHEAD, at)
                 g, deviation, room = grad[at], x[at] * rescale - centre, room - LANES
                 if a.stepped:
                     u = by_columns(a, channel, at, deviation * slope + intercept)
@@ -69,12 +72,12 @@ def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: 
                 if not a.per_channel and a.weight:
                     g *= (a.weight + channel)[at]
                 g = where(at, g, 0.0)
-                sums += g
-                dots, others = others, dots + g * where(at, deviation, 0.0)
+                sums, others = others, sums + g
+                dots, other_dots = other_dots, dots + g * where(at, deviation, 0.0)
             if room <= 0 or not a.pooled or index + 1 == lines.stop:
-                grad_sum, grad_dot = both_totals(sums, dots + others)
-                sums = dots = others = filled(a.x, 0.0)
-                weight, room = 1.0, BLOCK
+                grad_sum, grad_dot = both_totals(sums + others, dots + other_dots)
+                sums = dots = others = other_dots = filled(a.x, 0.0)
+                weight, room = 1.0, 2 * BLOCK
                 if a.per_channel:
                     if a.weight:
                         weight = a.weight[channel]
@@ -93,56 +96,60 @@ def sum_gradient(a: Any, worker: int, task: Task, entry: int, part: int, terms: 
 
 
 @inline
-def write_gradient(a: Any, worker: int, task: Task, part: int, terms: Terms) -> None:
+def write_gradient(a: Arguments, worker: int, task: Task, part: int, terms: Terms) -> None:
     """Write dx, and add a row's g and g·x̂ to its parameters' gradients: each if it is asked for."""
     (lines, columns), recent = part_of(a, part), totals_of(a, a.recent, worker)
     runs, first_channel, size = runs_of(a, task, lines)
     for run in runs:
         entry, member, channel, first = 0, 0, first_channel, line_of(a, task.first, run)
-        for line in range(first, first + size):
-            x, grad, dx = a.x + line * a.width, a.grad + line * a.width, a.out + line * a.width
-            stop, holes = valid_columns(a, line, columns)
-            rescale, centre, rstd = terms.rescale[entry], terms.centre[entry], terms.rstd[entry]
-            grad_slope, grad_intercept = terms.grad_slope[entry], terms.grad_intercept[entry]
-            slope, intercept = affine_terms(a, terms, entry, channel)
-            if a.per_channel:
-                weight = a.weight[channel] if a.weight else rounded(x, 1.0)
-            else:
-                channel = first_parameter(a, line)
-                weights, dots = a.weight + channel, recent[1] + channel
-                sums = only_if(sums_bias(a), recent[0] + channel)
-            for at in fast_spans(columns.start, stop, holes):
-                prefetch(x + a.ahead, at)
-                prefetch(grad + a.ahead, at)
-                prefetch(dx + AHEAD, at)
-                g, deviation = grad[at], x[at] * rescale - centre
-                if a.stepped:
-                    u = by_columns(a, channel, at, deviation * slope + intercept)
-                    g = second_gradient(a, line * a.width, at, u, AHEAD)
+        last = first + size
+        while first < last:
+            alike, (stop, holes) = padded_alike(a, first, last), valid_columns(a, first, columns)
+            first = alike.stop
+            for line in alike:
+                x, grad, dx = a.x + line * a.width, a.grad + line * a.width, a.out + line * a.width
+                rescale, centre, rstd = terms.rescale[entry], terms.centre[entry], terms.rstd[entry]
+                grad_slope, grad_intercept = terms.grad_slope[entry], terms.grad_intercept[entry]
+                slope, intercept = affine_terms(a, terms, entry, channel)
                 if a.per_channel:
-                    g *= weight
+                    weight = a.weight[channel] if a.weight else rounded(x, 1.0)
                 else:
-                    if a.recent:
-                        dots[at] += where(at, g * (deviation * slope + intercept), 0.0)
-                        if sums:
-                            sums[at] += where(at, g, 0.0)
-                    if a.weight:
-                        g *= weights[at]
-                if not (a.per_channel and a.frozen):
-                    g -= deviation * grad_slope + grad_intercept
-                if a.per_channel or a.out:
-                    store_gradient(a, line * a.width, at, g * rstd)
-            pad_gradient(a, line * a.width + stop, line * a.width + columns.stop)
-            if not a.per_channel and a.recent and is_due(a, line):
-                carry(a, worker, range(channel + columns.start, channel + columns.stop))
-            entry, member, channel = next_line(a, entry, member, channel)
+                    channel = first_parameter(a, line)
+                    weights, dots = a.weight + channel, recent[1] + channel
+                    sums = only_if(sums_bias(a), recent[0] + channel)
+                for at in fast_spans(columns.start, stop, holes):
+                    prefetch(a, x + a.ahead, at)
+                    prefetch(a, grad + a.ahead, at)
+                    prefetch(a, dx + AHEAD, at)
+                    g, deviation = grad[at], x[at] * rescale - centre
+                    if a.stepped:
+                        u = by_columns(a, channel, at, deviation * slope + intercept)
+                        g = second_gradient(a, line * a.width, at, u, AHEAD)
+                    if a.per_channel:
+                        g *= weight
+                    else:
+                        if a.recent:
+                            dots[at] += where(at, g * (deviation * slope + intercept), 0.0)
+                            if sums:
+                                sums[at] += where(at, g, 0.0)
+                        if a.weight:
+                            g *= weights[at]
+                    if not (a.per_channel and a.frozen):
+                        g -= deviation * grad_slope + grad_intercept
+                    if a.per_channel or a.out:
+                        store_gradient(a, line * a.width, at, g * rstd)
+                pad_gradient(a, line * a.width + stop, line * a.width + columns.stop)
+                if not a.per_channel and a.recent and is_due(a, line):
+                    carry(a, worker, range(channel + columns.start, channel + columns.stop))
+                entry, member, channel = next_line(a, entry, member, channel)
 
 
-def backward(first_worker: int, last_worker: int, a: Any) -> None:
+def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
     room, terms = on_stack(None, PARTIALS_ROOM), terms_in(on_stack(a.terms, TERMS_ROOM), LANES)
     clear(room, 0, PARTIALS_ROOM)
     for worker in range(first_worker, last_worker):
         parts = parts_of(a, worker)
+        clear_totals(a, worker)
         for number in tasks_of(a, worker):
             task = contiguous_task(a, worker, number, room)
             read_terms(a, task, terms)

@@ -7,16 +7,15 @@ come as the user gave them, and those of a mask are found by `scan`.
 Strided lines read the mask. `fill` makes one from lengths, which it takes as `boxes`.
 """
 
-from typing import Any
-
+from .arguments import Arguments
 from .compiler import inline
-from .simd.lanes import count_valid, fast_spans, spans, valid_stop
-from .simd.pointers import AHEAD, Pointer, only_if, prefetch, set_flags
+from .simd.lanes import count_valid, fast_spans, valid_stop
+from .simd.pointers import AHEAD, Pointer, clear, only_if, prefetch, set_flags
 from .tasks import in_vectors, share
 
 
 @inline
-def mask_row(a: Any, outer: int) -> int:
+def mask_row(a: Arguments, outer: int) -> int:
     row = outer // a.mask_period
     if row >= a.mask_heads:
         row = row % a.mask_heads
@@ -24,7 +23,7 @@ def mask_row(a: Any, outer: int) -> int:
 
 
 @inline
-def valid_columns(a: Any, line: int, columns: range) -> tuple[int, Pointer]:
+def valid_columns(a: Arguments, line: int, columns: range) -> tuple[int, Pointer]:
     """In some columns of a contiguous line: where only padding is left, and any mask before it."""
     if not a.padded:
         return columns.stop, only_if(False, a.mask)
@@ -35,7 +34,16 @@ def valid_columns(a: Any, line: int, columns: range) -> tuple[int, Pointer]:
 
 
 @inline
-def strided_mask(a: Any, outer: int, first_line: int) -> tuple[Pointer, int]:
+def padded_alike(a: Arguments, line: int, stop: int) -> range:
+    """The neighbours from `line` on that have its padding, as a sample's channels do."""
+    if not a.padded:
+        return range(line, stop)
+    period = 1 if a.mask_tail > 1 else a.mask_period
+    return range(line, min(line + 1 if period == 1 else (line // period + 1) * period, stop))
+
+
+@inline
+def strided_mask(a: Arguments, outer: int, first_line: int) -> tuple[Pointer, int]:
     """The flags of a strip's first row, and the step to the next row's."""
     if not a.padded:
         return only_if(False, a.mask), 0
@@ -45,24 +53,24 @@ def strided_mask(a: Any, outer: int, first_line: int) -> tuple[Pointer, int]:
 
 
 @inline
-def pad(a: Any, out: Pointer, start: int, stop: int, value: float) -> None:
+def pad(a: Arguments, out: Pointer, start: int, stop: int, value: float) -> None:
     """`out[start:stop] = value`."""
     if (a.padded or a.packed) and start < stop:
         for at in fast_spans(start, stop, None):
-            prefetch(out + AHEAD, at)
+            prefetch(a, out + AHEAD, at)
             out[at] = value
 
 
-def scan(first_worker: int, last_worker: int, a: Any) -> None:
+def scan(first_worker: int, last_worker: int, a: Arguments) -> None:
     for worker in range(first_worker, last_worker):
         for row in share(a, worker, a.mask_heads * a.mask_tail):
             count = stop = 0
-            for at in spans(0, a.width, a.mask + row * a.width):
+            for at in fast_spans(0, a.width, a.mask + row * a.width):
                 count, stop = count + count_valid(at), max(stop, valid_stop(at))
             a.lengths[row] = stop if count == stop else -in_vectors(stop)
 
 
-def fill(first_worker: int, last_worker: int, a: Any) -> None:
+def fill(first_worker: int, last_worker: int, a: Arguments) -> None:
     size = a.box_depth * a.box_height * a.box_width
     samples = a.mask_heads * a.mask_tail * a.mask_width // size
     for worker in range(first_worker, last_worker):
@@ -70,6 +78,7 @@ def fill(first_worker: int, last_worker: int, a: Any) -> None:
             end = a.boxes + (sample + 1) * a.box_rank
             depth = min(end[-3], a.box_depth) if a.box_rank > 2 else 1
             height = min(end[-2], a.box_height) if a.box_rank > 1 else 1
+            clear(a.mask, sample * size, (sample + 1) * size)
             for z in range(depth):
                 for y in range(height):
                     start = sample * size + (z * a.box_height + y) * a.box_width

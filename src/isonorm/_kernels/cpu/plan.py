@@ -25,6 +25,7 @@ from . import (
 )
 from .activations import COSTLY
 from .arguments import Numbers, Variant
+from .lane_tables import LINE_ROWS, SUM_ROWS
 from .launch import Round, launcher
 from .schedule import count_workers
 from .tasks import ADD, MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
@@ -32,6 +33,8 @@ from .terms import TERM_ROWS
 
 # The most exponentials that a worker keeps outside the output. More would leave the cache.
 MOST_POWERS = 1 << 17
+# Bytes. Hints to prefetch save up to a quarter of the time on more, and cost up to a fifth on less.
+_CACHE = 16 << 20
 _NORMS = (
     (norm_contiguous.forward, norm_contiguous_backward.backward),
     (norm_strided.forward, norm_strided_backward.backward),
@@ -127,10 +130,10 @@ class _Program:
         self.numbers = n = n._replace(total_slots=1 if n.split and column_totals else n.workers)
 
         if self.is_strided:
-            terms = TERM_ROWS * n.pitch + norm_strided.LINE_ROWS * n.line_pitch
+            terms = TERM_ROWS * n.pitch + LINE_ROWS * n.line_pitch
             self.scratch["terms"] = n.workers * terms * self.real.itemsize
             if sums and n.lines > 1:
-                self.scratch["line_sums"] = n.workers * PARTIAL_ROWS * n.line_pitch * 8
+                self.scratch["line_sums"] = n.workers * SUM_ROWS * n.line_pitch * 8
         if spec.stages & TRACK and "table" not in self.tensors:
             self.scratch["table"] = 4 * n.all_statistics * 8
         writes = bool(spec.stages & APPLY) or column_totals
@@ -170,8 +173,7 @@ class _Program:
         if self.variant.packed:
             slots, has_rounds = n.workers + n.width // n.part_width, n.width >= 2 * n.part_width
         if sums and (n.parts > 1 or self.is_strided):
-            partials = n.parts * (n.lines if self.is_strided else 1) * PARTIAL_ROWS * n.pitch
-            self.scratch["partials"] = slots * partials * 8
+            self.scratch["partials"] = slots * n.parts * PARTIAL_ROWS * n.pitch * 8
         first, second = ADD * ("addend" in self.tensors) | SUM * sums, MERGE * sums | WRITE * writes
         if not (has_rounds and sums):
             self.add(kernel, self.variant, stages=first | second)
@@ -220,4 +222,5 @@ def _numbers_of(problem: Problem) -> Numbers:
     workers = count_workers(elements)
     if geometry.sets > 1 and spec.parameter_grads is not None:  # each has totals for all the sets
         workers = min(workers, max(elements // geometry.parameters // 4, 2))
-    return Numbers(*numbers)._replace(workers=workers)
+    prefetches = sum(form.nbytes for form in forms.values()) > _CACHE
+    return Numbers(*numbers)._replace(workers=workers, prefetches=prefetches)

@@ -7,36 +7,37 @@ variant lacks is not compiled.
 from typing import Any
 
 from .activations import activated
+from .arguments import Arguments
 from .compiler import inline
 from .padding import pad
-from .simd.lanes import fast_spans, where
+from .simd.lanes import Span, fast_spans, where
 from .simd.pointers import AHEAD, Pointer, prefetch
 
 
 @inline
-def add_residual(a: Any, start: int, columns: range, stop: int, mask: Pointer) -> None:
+def add_residual(a: Arguments, start: int, columns: range, stop: int, mask: Pointer) -> None:
     """Write the stream, which is then read from the cache as `x`. Past `stop` is padding."""
     addend, residual, stream = a.addend + start, a.residual + start, a.x + start
     for at in fast_spans(columns.start, stop, mask):
-        prefetch(addend + AHEAD, at)
-        prefetch(residual + AHEAD, at)
-        prefetch(stream + AHEAD, at)
+        prefetch(a, addend + AHEAD, at)
+        prefetch(a, residual + AHEAD, at)
+        prefetch(a, stream + AHEAD, at)
         stream[at] = where(at, addend[at] + residual[at], 0.0)
     pad(a, stream, stop, columns.stop, 0.0)
 
 
 @inline
-def fetch_operands(a: Any, start: int, at: Any) -> None:
+def fetch_operands(a: Arguments, start: int, at: Span) -> None:
     if a.scaled:
-        prefetch(a.scale + start, at)
+        prefetch(a, a.scale + start, at)
     if a.shifted:
-        prefetch(a.shift + start, at)
+        prefetch(a, a.shift + start, at)
     if a.gated:
-        prefetch(a.gate + start, at)
+        prefetch(a, a.gate + start, at)
 
 
 @inline
-def _modulated(a: Any, start: int, at: Any, u: Any) -> Any:
+def _modulated(a: Arguments, start: int, at: Span, u: Any) -> Any:
     if a.scaled:
         u *= (a.scale + start)[at]
     if a.shifted:
@@ -45,13 +46,13 @@ def _modulated(a: Any, start: int, at: Any, u: Any) -> Any:
 
 
 @inline
-def output(a: Any, start: int, at: Any, u: Any) -> Any:
+def output(a: Arguments, start: int, at: Span, u: Any) -> Any:
     z = _modulated(a, start, at, u)
     return z * activated(a, (a.gate + start)[at], z)[0] if a.gated else activated(a, z, z)[0]
 
 
 @inline
-def _gradients(a: Any, start: int, at: Any, u: Any) -> tuple[Any, Any, Any]:
+def _gradients(a: Arguments, start: int, at: Span, u: Any) -> tuple[Any, Any, Any]:
     """The gradients of u, of z and of the gate."""
     g, z = (a.grad + start)[at], _modulated(a, start, at, u)
     if a.gated:
@@ -63,29 +64,29 @@ def _gradients(a: Any, start: int, at: Any, u: Any) -> tuple[Any, Any, Any]:
 
 
 @inline
-def first_gradient(a: Any, start: int, at: Any, u: Any, ahead: int) -> Any:
+def first_gradient(a: Arguments, start: int, at: Span, u: Any, ahead: int) -> Any:
     """The gradient of u, for the sums. Those of the operands are written on the way."""
     of_u, of_z, of_gate = _gradients(a, start, at, u)
     fetch_operands(a, start + ahead, at)
     if a.scaled and a.scale_grad:
-        _store(a.scale_grad + start, at, of_z * u, ahead)
+        _store(a, a.scale_grad + start, at, of_z * u, ahead)
     if a.shifted and a.shift_grad:
-        _store(a.shift_grad + start, at, of_z, ahead)
+        _store(a, a.shift_grad + start, at, of_z, ahead)
     if a.gated and a.gate_grad:
-        _store(a.gate_grad + start, at, of_gate, ahead)
+        _store(a, a.gate_grad + start, at, of_gate, ahead)
     if a.stashes:
-        _store(a.stash + start, at, of_u, ahead)
+        _store(a, a.stash + start, at, of_u, ahead)
     return of_u
 
 
 @inline
-def _store(pointer: Pointer, at: Any, value: Any, ahead: int) -> None:
-    prefetch(pointer + ahead, at)
+def _store(a: Arguments, pointer: Pointer, at: Span, value: Any, ahead: int) -> None:
+    prefetch(a, pointer + ahead, at)
     pointer[at] = where(at, value, 0.0)
 
 
 @inline
-def pad_operand_grads(a: Any, start: int, stop: int) -> None:
+def pad_operand_grads(a: Arguments, start: int, stop: int) -> None:
     if a.scaled and a.scale_grad:
         pad(a, a.scale_grad, start, stop, 0.0)
     if a.shifted and a.shift_grad:
@@ -95,20 +96,20 @@ def pad_operand_grads(a: Any, start: int, stop: int) -> None:
 
 
 @inline
-def second_gradient(a: Any, start: int, at: Any, u: Any, ahead: int) -> Any:
+def second_gradient(a: Arguments, start: int, at: Span, u: Any, ahead: int) -> Any:
     """The gradient of u again, for dx."""
     if a.stashes:
-        prefetch(a.stash + (start + ahead), at)
+        prefetch(a, a.stash + (start + ahead), at)
         return (a.stash + start)[at]
     fetch_operands(a, start + ahead, at)
     return _gradients(a, start, at, u)[0]
 
 
 @inline
-def store_gradient(a: Any, start: int, at: Any, dx: Any) -> None:
+def store_gradient(a: Arguments, start: int, at: Span, dx: Any) -> None:
     """The stream's own gradient joins it, and it may be wanted in the stream's dtype too."""
     if a.adds and a.stream_grad:
-        prefetch(a.stream_grad + (start + AHEAD), at)
+        prefetch(a, a.stream_grad + (start + AHEAD), at)
         dx += (a.stream_grad + start)[at]
     (a.out + start)[at] = where(at, dx, 0.0)
     if a.adds and a.stream:
@@ -116,7 +117,7 @@ def store_gradient(a: Any, start: int, at: Any, dx: Any) -> None:
 
 
 @inline
-def pad_gradient(a: Any, start: int, stop: int) -> None:
+def pad_gradient(a: Arguments, start: int, stop: int) -> None:
     if a.out:
         pad(a, a.out, start, stop, 0.0)
     if a.adds and a.stream:

@@ -5,6 +5,7 @@ from typing import Any
 
 from isonorm._core.statistics import COUNT, MEAN, STD
 
+from .arguments import Arguments
 from .compiler import inline
 from .simd.functions import choose, every, magnitude
 from .simd.lanes import spans
@@ -18,7 +19,7 @@ def moved_toward(old: Any, sums: Any, samples: Any, momentum: float) -> Any:
     return choose(samples > 0.0, new, old)
 
 
-def track(first_worker: int, last_worker: int, a: Any) -> None:
+def track(first_worker: int, last_worker: int, a: Arguments) -> None:
     """Move the buffers toward the average of the samples with two or more values, if finite."""
     momentum = 1.0 / (a.batches[0] + 1) if a.cumulative else a.momentum
     rows, moved = a.all_statistics, False

@@ -118,6 +118,7 @@ def _in_strips(n: Numbers, parts: int, batch: int) -> Numbers:
     tasks, part_width = n.outer * _ceil(n.inner // n.lines, batch), _ceil(n.width, parts)
     parts = _ceil(n.width, part_width)
     # A pitch is no power of two, or a table's rows would evict each other.
-    n = n._replace(pitch=in_vectors(batch) | LANES, line_pitch=in_vectors(batch * n.lines) | LANES)
+    pitch, line_pitch = (in_vectors(size) + LANES | LANES for size in (batch, batch * n.lines))
+    n = n._replace(pitch=pitch, line_pitch=line_pitch)
     workers = min(n.workers, parts if n.split else tasks)
     return n._replace(tasks=tasks, batch=batch, parts=parts, part_width=part_width, workers=workers)

@@ -5,8 +5,9 @@ are summed in a first round, and merged and written in a second, which `resumes`
 part needs only the first.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .arguments import Arguments
 from .compiler import inline
 from .tasks import ADD, PARTIAL_ROWS, SUM, Task, columns_of, parts_of, share, strided_task, tasks_of
 
@@ -21,12 +22,12 @@ class Share(NamedTuple):
 
 
 @inline
-def _cost_before(a: Any, sample: int) -> int:
+def _cost_before(a: Arguments, sample: int) -> int:
     return a.offsets[sample] + _OVERHEAD * sample
 
 
 @inline
-def _samples_before(a: Any, cost: int) -> int:
+def _samples_before(a: Arguments, cost: int) -> int:
     """How many start before so much work is done."""
     low, high = 0, a.outer
     while low < high:
@@ -36,7 +37,7 @@ def _samples_before(a: Any, cost: int) -> int:
 
 
 @inline
-def strided_tasks(a: Any, worker: int) -> range:
+def strided_tasks(a: Arguments, worker: int) -> range:
     if not a.packed:
         return tasks_of(a, worker)
     work = share(a, worker, _cost_before(a, a.outer))
@@ -44,7 +45,7 @@ def strided_tasks(a: Any, worker: int) -> range:
 
 
 @inline
-def share_of(a: Any, worker: int, number: int) -> tuple[Task, Share]:
+def share_of(a: Arguments, worker: int, number: int) -> tuple[Task, Share]:
     if not a.packed:
         return strided_task(a, worker, number), Share(
             parts_of(a, worker), a.parts, a.width, a.stages
@@ -58,13 +59,13 @@ def share_of(a: Any, worker: int, number: int) -> tuple[Task, Share]:
     if parts > 1:  # each part has `size` rows or more, so no other sample's can have these slots
         slot = a.workers + a.offsets[number] // size
         stages = a.stages & (ADD | SUM) if a.stages & SUM else a.stages
-    partials = a.partials + slot * a.lines * PARTIAL_ROWS * a.pitch
+    partials = a.partials + slot * PARTIAL_ROWS * a.pitch
     task = Task(number, 0, a.batch, number * a.batch, partials, first == 0)
     return task, Share(range(first, stop), parts, rows, stages if first < stop else 0)
 
 
 @inline
-def rows_of(a: Any, work: Share, part: int) -> range:
+def rows_of(a: Arguments, work: Share, part: int) -> range:
     if not a.packed:
         return columns_of(a, part)
     stop = work.rows if part + 1 == work.parts else (part + 1) * a.part_width
@@ -72,7 +73,7 @@ def rows_of(a: Any, work: Share, part: int) -> range:
 
 
 @inline
-def padding_of(a: Any, worker: int) -> range:
+def padding_of(a: Arguments, worker: int) -> range:
     """A worker's share of the elements past the last offset."""
     start = a.offsets[a.outer] * a.inner
     own = share(a, worker, 0 if a.resumes else a.width * a.inner - start)

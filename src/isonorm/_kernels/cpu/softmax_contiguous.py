@@ -6,10 +6,11 @@ A part measures its exponentials from its own peak, and is scaled to the row's w
 import math
 from typing import Any
 
+from .arguments import Arguments
 from .compiler import inline
 from .padding import pad, valid_columns
 from .simd.functions import at_least, choose, exp, largest, log
-from .simd.lanes import fast_spans, spans, where, whole_spans
+from .simd.lanes import Span, fast_spans, spans, where, whole_spans
 from .simd.pointers import AHEAD, Pointer, clear, filled, on_stack, only_if, prefetch, rounded
 from .simd.vectors import LANES, total, wide
 from .tasks import (
@@ -42,32 +43,38 @@ def peak_of(x: Pointer, start: int, stop: int, mask: Pointer) -> float:
 
 @inline
 def sum_powers(
-    x: Pointer, columns: range, mask: Pointer, peak: float, powers: Pointer, ahead: int
+    a: Arguments,
+    x: Pointer,
+    columns: range,
+    mask: Pointer,
+    peak: float,
+    powers: Pointer,
+    ahead: int,
 ) -> float:
     """Σ exp(x − peak). The terms go to `powers`, unless that is null."""
     block, mass, shift = columns.start, 0.0, rounded(x, 0.0 if peak == -math.inf else peak)
     while block < columns.stop:
         recent = others = filled(x, 0.0)  # in one chain, the peak's 1 would swallow too many terms
         for at in fast_spans(block, min(block + BLOCK, columns.stop), mask):
-            prefetch(x + ahead, at)
+            prefetch(a, x + ahead, at)
             power = exp(where(at, x[at] - shift, -math.inf))
             recent, others = others, recent + power
             if powers:
-                prefetch(powers + AHEAD, at)
+                prefetch(a, powers + AHEAD, at)
                 powers[at] = power
         block, mass = block + BLOCK, mass + total(recent + others)
     return mass
 
 
 @inline
-def term_of(a: Any, mass: Any) -> Any:
+def term_of(a: Arguments, mass: Any) -> Any:
     """What is subtracted for the logarithm, and otherwise what the powers are multiplied by."""
     mass = choose(mass == 0.0, 1.0, mass)
     return log(mass) if a.log else 1.0 / mass
 
 
 @inline
-def powers_of(a: Any, worker: int, task: Task, entry: int) -> Pointer:
+def powers_of(a: Arguments, worker: int, task: Task, entry: int) -> Pointer:
     """Where a row's exponentials are kept. If that is null, they are taken twice."""
     if a.narrow:
         return only_if(bool(a.powers), a.powers + (worker * a.powers_size + entry * a.width))
@@ -75,7 +82,7 @@ def powers_of(a: Any, worker: int, task: Task, entry: int) -> Pointer:
 
 
 @inline
-def merged(a: Any, task: Task, at: Any) -> tuple[Any, Any]:
+def merged(a: Arguments, task: Task, at: Span) -> tuple[Any, Any]:
     """The rows' peaks, which are 0 for rows of nothing, and their masses."""
     peak, mass = wide(-math.inf), partials_of(task, 0)[1][at]
     for part in range(a.parts):
@@ -91,23 +98,23 @@ def merged(a: Any, task: Task, at: Any) -> tuple[Any, Any]:
 
 @inline
 def write_output(
-    a: Any, row: int, columns: range, shift: float, term: float, powers: Pointer
+    a: Arguments, row: int, columns: range, shift: float, term: float, powers: Pointer
 ) -> None:
     stop, mask = valid_columns(a, row, columns)
     x, y, padding = a.x + row * a.width, a.out + row * a.width, -math.inf if a.log else 0.0
     if powers:
         for at in fast_spans(columns.start, stop, mask):
-            prefetch(y + AHEAD, at)
+            prefetch(a, y + AHEAD, at)
             y[at] = where(at, powers[at] * term, 0.0)
     else:
         for at in fast_spans(columns.start, stop, mask):
-            prefetch(y + AHEAD, at)
+            prefetch(a, y + AHEAD, at)
             value = x[at] - shift - term if a.log else exp(x[at] - shift) * term
             y[at] = where(at, value, padding)
     pad(a, y, stop, columns.stop, padding)
 
 
-def forward(first_worker: int, last_worker: int, a: Any) -> None:
+def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
     room = on_stack(None, PARTIALS_ROOM)
     shifts, terms = on_stack(a.terms, LANES), on_stack(a.terms, LANES)
     clear(room, 0, PARTIALS_ROOM)
@@ -130,7 +137,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
                         powers_of(a, worker, task, entry),
                     )
                     masses[entry] = sum_powers(
-                        x, range(columns.start, stop), mask, peaks[entry], powers, ahead
+                        a, x, range(columns.start, stop), mask, peaks[entry], powers, ahead
                     )
             for at in whole_spans(0, LANES if a.stages & WRITE else 0):
                 peak, mass = merged(a, task, at)
@@ -156,7 +163,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
 
 
 @inline
-def sum_gradient(a: Any, row: int, columns: range) -> float:
+def sum_gradient(a: Arguments, row: int, columns: range) -> float:
     """Σg·y, or for the logarithm Σg."""
     stop, mask = valid_columns(a, row, columns)
     y, grad = a.x + row * a.width, a.grad + row * a.width
@@ -164,15 +171,15 @@ def sum_gradient(a: Any, row: int, columns: range) -> float:
     while block < stop:
         recent = filled(y, 0.0)
         for at in fast_spans(block, min(block + BLOCK, stop), mask):
-            prefetch(grad + AHEAD, at)
-            prefetch(y + AHEAD, at)
+            prefetch(a, grad + AHEAD, at)
+            prefetch(a, y + AHEAD, at)
             recent += where(at, grad[at] if a.log else grad[at] * y[at], 0.0)
         block, grad_sum = block + BLOCK, grad_sum + total(recent)
     return grad_sum
 
 
 @inline
-def write_gradient(a: Any, row: int, columns: range, grad_sum: float) -> None:
+def write_gradient(a: Arguments, row: int, columns: range, grad_sum: float) -> None:
     """dx = y · (g − Σg·y), or for the logarithm dx = g − exp(y) · Σg."""
     stop, mask = valid_columns(a, row, columns)
     y, grad, dx = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
@@ -181,7 +188,7 @@ def write_gradient(a: Any, row: int, columns: range, grad_sum: float) -> None:
         first += 1
     stop = columns.start if first == a.width else stop
     for at in fast_spans(columns.start, stop, mask):
-        prefetch(dx + AHEAD, at)
+        prefetch(a, dx + AHEAD, at)
         g, output = grad[at], y[at]
         value = g - exp(output) * grad_sum if a.log else output * (g - grad_sum)
         dx[at] = where(at, value, 0.0)
@@ -189,7 +196,7 @@ def write_gradient(a: Any, row: int, columns: range, grad_sum: float) -> None:
         dx[at] = 0.0
 
 
-def backward(first_worker: int, last_worker: int, a: Any) -> None:
+def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
     room = on_stack(None, PARTIALS_ROOM)
     for worker in range(first_worker, last_worker):
         parts = parts_of(a, worker)

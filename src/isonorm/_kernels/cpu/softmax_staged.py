@@ -6,8 +6,8 @@ for the logarithm x − peak − offset.
 """
 
 import math
-from typing import Any
 
+from .arguments import Arguments
 from .padding import pad, valid_columns
 from .simd.functions import choose, exp
 from .simd.lanes import fast_spans, in_full, masked, spans, where
@@ -19,13 +19,13 @@ from .strips import is_skipped, strip_of
 from .tasks import BLOCK, share, strided_task, tasks_of
 
 
-def reduce_contiguous(first_worker: int, last_worker: int, a: Any) -> None:
+def reduce_contiguous(first_worker: int, last_worker: int, a: Arguments) -> None:
     rows, nowhere = a.all_statistics, only_if(False, a.powers)
     for worker in range(first_worker, last_worker):
         for row in share(a, worker, rows):
             x, (stop, mask) = a.x + row * a.width, valid_columns(a, row, range(a.width))
             peak = peak_of(x, 0, stop, mask)
-            mass, gaps, block = sum_powers(x, range(stop), mask, peak, nowhere, stop), 0.0, 0
+            mass, gaps, block = sum_powers(a, x, range(stop), mask, peak, nowhere, stop), 0.0, 0
             while a.gaps and block < stop:
                 recent = filled(x, 0.0)
                 for at in spans(block, min(block + BLOCK, stop), mask):
@@ -35,7 +35,7 @@ def reduce_contiguous(first_worker: int, last_worker: int, a: Any) -> None:
             a.table[row], a.table[rows + row], a.table[2 * rows + row] = peak, mass, gaps
 
 
-def reduce_strided(first_worker: int, last_worker: int, a: Any) -> None:
+def reduce_strided(first_worker: int, last_worker: int, a: Arguments) -> None:
     rows = a.all_statistics
     for worker in range(first_worker, last_worker):
         peaks = a.terms + 2 * worker * a.pitch
@@ -56,7 +56,7 @@ def reduce_strided(first_worker: int, last_worker: int, a: Any) -> None:
                 table[column], (table + rows)[column], (table + 2 * rows)[column] = peak, mass, gaps
 
 
-def apply_contiguous(first_worker: int, last_worker: int, a: Any) -> None:
+def apply_contiguous(first_worker: int, last_worker: int, a: Arguments) -> None:
     rows, padding = a.all_statistics, -math.inf if a.log else 0.0
     for worker in range(first_worker, last_worker):
         for row in share(a, worker, rows):
@@ -71,7 +71,7 @@ def apply_contiguous(first_worker: int, last_worker: int, a: Any) -> None:
             pad(a, out, stop, a.width, padding)
 
 
-def apply_strided(first_worker: int, last_worker: int, a: Any) -> None:
+def apply_strided(first_worker: int, last_worker: int, a: Arguments) -> None:
     rows, padding = a.all_statistics, -math.inf if a.log else 0.0
     for worker in range(first_worker, last_worker):
         for number in tasks_of(a, worker):
@@ -82,7 +82,7 @@ def apply_strided(first_worker: int, last_worker: int, a: Any) -> None:
                 offset = filled(a.x, (given + 2 * rows)[column])
                 for row in range(a.width):
                     at, start = masked(column, row * strip.mask_step), strip.start + row * a.inner
-                    prefetch(a.x + (start + 2 * LANES), at)
+                    prefetch(a, a.x + (start + 2 * LANES), at)
                     value = (a.x + start)[at] - peak
                     value = value if a.log else exp(value) * scale
                     value -= offset * (a.weight[row] if a.weight else 1.0)

@@ -7,6 +7,7 @@ its `shift`.
 import math
 from typing import Any
 
+from .arguments import Arguments
 from .compiler import inline
 from .moments import moments_in
 from .padding import pad
@@ -20,20 +21,20 @@ from .tasks import SUM, WRITE, in_vectors
 
 
 @inline
-def find_peaks(a: Any, strip: Strip, rows: range, peaks: Pointer) -> None:
+def find_peaks(a: Arguments, strip: Strip, rows: range, peaks: Pointer) -> None:
     for at in whole_spans(0, in_vectors(strip.lanes)):
         peaks[at] = -math.inf
     ahead = rows_ahead(a, strip)
     for row in rows:
         x, stop = a.x + (strip.start + row * a.inner), 0 if is_skipped(strip, row) else strip.lanes
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            prefetch(x + ahead, at)
+            prefetch(a, x + ahead, at)
             peaks[in_full(at)] = at_least(peaks[in_full(at)], where(at, x[at], -math.inf))
 
 
 @inline
 def sum_powers(
-    a: Any, strip: Strip, rows: range, shifts: Pointer, masses: Pointer, powers: Pointer
+    a: Arguments, strip: Strip, rows: range, shifts: Pointer, masses: Pointer, powers: Pointer
 ) -> None:
     clear(masses, 0, in_vectors(strip.lanes))
     block = next_block(a, strip, rows.start, rows.stop)
@@ -42,8 +43,8 @@ def sum_powers(
             shift, recent, others = shifts[in_full(column)], filled(a.x, 0.0), filled(a.x, 0.0)
             for row in block:
                 at, start = masked(column, row * strip.mask_step), strip.start + row * a.inner
-                prefetch(a.out + start, at)
-                prefetch(a.x + (start + strip.lanes), at)  # the next strip
+                prefetch(a, a.out + start, at)
+                prefetch(a, a.x + (start + strip.lanes), at)  # the next strip
                 power = exp(where(at, (a.x + start)[at] - shift, -math.inf))
                 recent, others = others, recent + power
                 if a.powers:
@@ -59,7 +60,7 @@ def _shift_for(peak: Any) -> Any:
 
 @inline
 def merge_masses(
-    a: Any, strip: Strip, partials: Pointer, parts: int, shifts: Pointer, terms: Pointer
+    a: Arguments, strip: Strip, partials: Pointer, parts: int, shifts: Pointer, terms: Pointer
 ) -> None:
     for at in whole_spans(0, in_vectors(strip.lanes)):
         peak, mass = (
@@ -77,7 +78,7 @@ def merge_masses(
 
 @inline
 def write_output(
-    a: Any, strip: Strip, rows: range, shifts: Pointer, terms: Pointer, powers: Pointer
+    a: Arguments, strip: Strip, rows: range, shifts: Pointer, terms: Pointer, powers: Pointer
 ) -> None:
     padding = -math.inf if a.log else 0.0
     for row in rows:
@@ -93,7 +94,7 @@ def write_output(
         pad(a, y, stop, strip.lanes, padding)
 
 
-def forward(first_worker: int, last_worker: int, a: Any) -> None:
+def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
     for worker in range(first_worker, last_worker):
         shifts, powers = a.terms + 2 * worker * a.pitch, a.powers + worker * a.powers_size
         terms = shifts + a.pitch
@@ -116,7 +117,7 @@ def forward(first_worker: int, last_worker: int, a: Any) -> None:
 
 
 @inline
-def sum_gradient(a: Any, strip: Strip, rows: range, sums: Pointer, peaks: Pointer) -> None:
+def sum_gradient(a: Arguments, strip: Strip, rows: range, sums: Pointer, peaks: Pointer) -> None:
     """Σg·y, or for the logarithm Σg. A peak stays −inf only in a row of nothing else."""
     for at in whole_spans(0, in_vectors(strip.lanes)):
         peaks[at], sums[at] = -math.inf, 0.0
@@ -127,8 +128,8 @@ def sum_gradient(a: Any, strip: Strip, rows: range, sums: Pointer, peaks: Pointe
             peak, recent = peaks[in_full(column)], filled(a.x, 0.0)
             for row in block:
                 at, start = masked(column, row * strip.mask_step), strip.start + row * a.inner
-                prefetch(a.x + (start + ahead), at)
-                prefetch(a.grad + (start + ahead), at)
+                prefetch(a, a.x + (start + ahead), at)
+                prefetch(a, a.grad + (start + ahead), at)
                 g, output = (a.grad + start)[at], (a.x + start)[at]
                 peak = choose(output == -math.inf, peak, output)
                 recent += where(at, g if a.log else g * output, 0.0)
@@ -138,12 +139,14 @@ def sum_gradient(a: Any, strip: Strip, rows: range, sums: Pointer, peaks: Pointe
 
 
 @inline
-def write_gradient(a: Any, strip: Strip, rows: range, grad_sums: Pointer, peaks: Pointer) -> None:
+def write_gradient(
+    a: Arguments, strip: Strip, rows: range, grad_sums: Pointer, peaks: Pointer
+) -> None:
     ahead = rows_ahead(a, strip)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            prefetch(a.out + (start + ahead), at)
+            prefetch(a, a.out + (start + ahead), at)
             g, output, grad_sum = (a.grad + start)[at], (a.x + start)[at], grad_sums[in_full(at)]
             if a.log:
                 value = choose(peaks[in_full(at)] == -math.inf, 0.0, g - exp(output) * grad_sum)
@@ -153,7 +156,7 @@ def write_gradient(a: Any, strip: Strip, rows: range, grad_sums: Pointer, peaks:
         pad(a, a.out + start, stop, strip.lanes, 0.0)
 
 
-def backward(first_worker: int, last_worker: int, a: Any) -> None:
+def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
     for worker in range(first_worker, last_worker):
         peaks = a.terms + 2 * worker * a.pitch
         grad_sums = peaks + a.pitch

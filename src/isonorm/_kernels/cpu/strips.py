@@ -5,13 +5,16 @@ sums stay in registers. The hardware cannot predict that order, so the next bloc
 meanwhile.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .arguments import Arguments
 from .compiler import inline
 from .padding import strided_mask
 from .simd.pointers import AHEAD, Pointer, only_if
 from .simd.vectors import LANES
 from .tasks import BLOCK_STEPS, Task, first_parameter
+
+CARRIED_BLOCKS = 8  # a norm adds the sums of so many blocks in float32, and then in float64
 
 
 class Strip(NamedTuple):
@@ -24,7 +27,7 @@ class Strip(NamedTuple):
 
 
 @inline
-def strip_of(a: Any, task: Task) -> Strip:
+def strip_of(a: Arguments, task: Task) -> Strip:
     first = task.first * a.group_size
     mask, step = strided_mask(a, task.outer, first)
     lane_mask, row_mask = only_if(a.mask_inner > 1, mask), only_if(a.mask_inner == 1, mask)
@@ -42,10 +45,10 @@ def is_skipped(strip: Strip, row: int) -> bool:
 
 
 @inline
-def next_block(a: Any, strip: Strip, start: int, end: int) -> range:
+def next_block(a: Arguments, strip: Strip, start: int, end: int) -> range:
     """The next few rows from `start` on that are not all padding. At the end it is empty."""
-    # Many wide rows would evict each other, above all if their width is a power of two.
-    most = BLOCK_STEPS if a.inner <= 8 * LANES else BLOCK_STEPS // 2
+    # Rows that lie a large power of two apart evict each other from the cache.
+    most = BLOCK_STEPS if a.inner & (16 * LANES - 1) else BLOCK_STEPS // 2
     while start < end and is_skipped(strip, start):
         start += 1
     limit = min(start + most, end)
@@ -56,6 +59,6 @@ def next_block(a: Any, strip: Strip, start: int, end: int) -> range:
 
 
 @inline
-def rows_ahead(a: Any, strip: Strip) -> int:
+def rows_ahead(a: Arguments, strip: Strip) -> int:
     """How far ahead to fetch, when the rows are taken one after another."""
     return (AHEAD + strip.lanes - 1) // strip.lanes * a.inner

@@ -8,8 +8,9 @@ sample's own shape, so its bits depend neither on its batch nor on the threads. 
 some of the tasks, or if the plan says `split`, some parts of every task.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .arguments import Arguments
 from .compiler import inline
 from .simd.pointers import Pointer
 from .simd.vectors import LANES
@@ -35,22 +36,22 @@ class Task(NamedTuple):
 
 
 @inline
-def share(a: Any, worker: int, size: int) -> range:
+def share(a: Arguments, worker: int, size: int) -> range:
     return range(worker * size // a.workers, (worker + 1) * size // a.workers)
 
 
 @inline
-def tasks_of(a: Any, worker: int) -> range:
+def tasks_of(a: Arguments, worker: int) -> range:
     return range(a.tasks) if a.split else share(a, worker, a.tasks)
 
 
 @inline
-def parts_of(a: Any, worker: int) -> range:
+def parts_of(a: Arguments, worker: int) -> range:
     return share(a, worker, a.parts) if a.split else range(a.parts)
 
 
 @inline
-def contiguous_task(a: Any, worker: int, number: int, room: Pointer) -> Task:
+def contiguous_task(a: Arguments, worker: int, number: int, room: Pointer) -> Task:
     """Statistics of one part need no scratch memory, but only `room` on the stack."""
     first, slot = number * a.batch, number if a.split else worker
     partials = a.partials + slot * a.parts * PARTIAL_ROWS * LANES if a.partials else room
@@ -59,23 +60,23 @@ def contiguous_task(a: Any, worker: int, number: int, room: Pointer) -> Task:
 
 
 @inline
-def strided_task(a: Any, worker: int, number: int) -> Task:
+def strided_task(a: Arguments, worker: int, number: int) -> Task:
     across = a.inner // a.lines
     strips = (across + a.batch - 1) // a.batch
     outer, first, slot = number // strips, number % strips * a.batch, number if a.split else worker
-    partials = a.partials + slot * a.parts * a.lines * PARTIAL_ROWS * a.pitch
+    partials = a.partials + slot * a.parts * PARTIAL_ROWS * a.pitch
     size = min(a.batch, across - first)
     return Task(outer, first, size, outer * across + first, partials, worker == 0 or not a.split)
 
 
 @inline
-def first_parameter(a: Any, outer: int) -> int:
+def first_parameter(a: Arguments, outer: int) -> int:
     """The index of a row's first parameter. Rows may have sets of parameters, which take turns."""
     return outer // a.period * a.width % a.channels if a.channels > a.width else 0
 
 
 @inline
-def columns_of(a: Any, piece: int) -> range:
+def columns_of(a: Arguments, piece: int) -> range:
     return range(piece * a.part_width, min((piece + 1) * a.part_width, a.width))
 
 

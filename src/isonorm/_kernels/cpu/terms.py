@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from isonorm._core.statistics import CENTRED, COUNT, MEAN, RSTD, STD
 
+from .arguments import Arguments
 from .compiler import helper, inline
 from .moments import finalized, merged, moments_in
 from .simd.functions import (
@@ -52,7 +53,7 @@ def terms_in(row: Pointer, pitch: int) -> Terms:
 
 
 @inline
-def _write_terms(a: Any, terms: Terms, entry: Any, mean: Any, rstd: Any) -> None:
+def _write_terms(a: Arguments, terms: Terms, entry: Any, mean: Any, rstd: Any) -> None:
     rescale, slope = wide(1.0), rstd
     is_moderate = ((rstd > 2.0**-8) & (rstd < 2.0**20)) | (rstd == 0.0)
     if not every(is_moderate):
@@ -68,7 +69,7 @@ def _write_terms(a: Any, terms: Terms, entry: Any, mean: Any, rstd: Any) -> None
 
 
 @helper
-def find_forward_terms(a: Any, task: Task, partials: int, terms: Terms) -> None:
+def find_forward_terms(a: Arguments, task: Task, partials: int, terms: Terms) -> None:
     """From so many `partials`, from running statistics, or from a given table."""
     rows, given, table = a.all_statistics, a.statistics + task.statistic, a.table + task.statistic
     for at in spans(0, task.size, None):
@@ -88,14 +89,14 @@ def find_forward_terms(a: Any, task: Task, partials: int, terms: Terms) -> None:
 
 
 @helper
-def read_terms(a: Any, task: Task, terms: Terms) -> None:
+def read_terms(a: Arguments, task: Task, terms: Terms) -> None:
     rows, given = a.all_statistics, a.statistics + task.statistic
     for at in spans(0, task.size, None):
         _write_terms(a, terms, in_full(at), (given + MEAN * rows)[at], (given + RSTD * rows)[at])
 
 
 @helper
-def find_backward_terms(a: Any, task: Task, partials: int, terms: Terms) -> None:
+def find_backward_terms(a: Arguments, task: Task, partials: int, terms: Terms) -> None:
     """From so many `partials`, which hold Σg·w and Σg·w·d as their sums, or from projections."""
     rows, given, table = a.all_statistics, a.projections + task.statistic, a.table + task.statistic
     for at in spans(0, task.size, None):

@@ -36,7 +36,7 @@ class _Fields(AttributeTemplate):
 
 
 @lower_getattr_generic(ArgumentsType)
-def _load_field(context: Any, builder: Any, arguments: ArgumentsType, base: Any, name: str) -> Any:
+def load_field(context: Any, builder: Any, arguments: ArgumentsType, base: Any, name: str) -> Any:
     slot = builder.gep(base, [I64(list(arguments.fields).index(name))])
     kind = ir.PointerType(context.get_value_type(arguments.fields[name]))
     value = builder.load(builder.bitcast(slot, kind))

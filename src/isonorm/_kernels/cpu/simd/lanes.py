@@ -1,7 +1,7 @@
 """Spans: which elements a vector covers, and which of them are valid.
 
 A loop is written once, as `for at in spans(start, stop, mask)`. Its loads, stores and `where` mind
-the tail and the mask. Over `fast_spans`, they are plain vector moves wherever there is neither.
+the tail and the mask. Over `fast_spans`, all but the tail are plain vector moves.
 """
 
 from typing import Any
@@ -16,13 +16,17 @@ from .moves import valid_lanes
 from .vectors import I64, LANES, as_vector, hidden
 
 _BYTES = types.CPointer(types.uint8)
-ALL, WHOLE, REST = range(3)  # which spans a loop takes
+ALL, WHOLE, TAIL = range(3)  # which spans a loop takes
+
+
+class Span:
+    """What `spans` yields, for annotations."""
 
 
 class SpanType(types.Type):
     """`LANES` elements from `index` if it is `full`, and otherwise `tail`. `mask` may be null.
 
-    A `whole` span is known to be full and without a mask, so no careful code is made for it.
+    A `whole` span is known to be full, so no code for a tail is made for it.
     """
 
     members = (
@@ -73,8 +77,8 @@ def spans(_: Any, start: Any, stop: Any, mask: Any, which: Any) -> Any:
             state.mask = flags
         state.tail = builder.and_(builder.sub(last, first), I64(LANES - 1))
         state.full_stop = builder.sub(last, state.tail)
-        split = builder.select(cgutils.is_null(builder, state.mask), state.full_stop, first)
-        bounds = {ALL: (first, last), WHOLE: (first, split), REST: (split, last)}
+        split = state.full_stop
+        bounds = {ALL: (first, last), WHOLE: (first, split), TAIL: (split, last)}
         begin, state.stop = bounds[which.literal_value]
         state.next = cgutils.alloca_once_value(builder, begin)
         return state._getvalue()
@@ -94,10 +98,11 @@ def _next_span(context: Any, builder: Any, signature: Any, args: Any, result: An
     span = context.make_helper(builder, signature.args[0].yield_type)
     span.index = index = builder.load(state.next)
     span.tail, span.mask = state.tail, state.mask
-    span.full = builder.icmp_signed("<", index, state.full_stop)
-    following = hidden(builder, builder.add(index, I64(LANES)))
-    if signature.args[0].which == REST:  # shows LLVM that without a mask this is no loop
-        following = builder.select(cgutils.is_null(builder, state.mask), state.stop, following)
+    if signature.args[0].which == TAIL:  # shows LLVM that this is no loop
+        span.full, following = cgutils.false_bit, state.stop
+    else:
+        span.full = builder.icmp_signed("<", index, state.full_stop)
+        following = hidden(builder, builder.add(index, I64(LANES)))
     builder.store(following, state.next)
     result.set_valid(builder.icmp_signed("<", index, state.stop))
     result.yield_(span._getvalue())
@@ -127,23 +132,21 @@ def where(_: Any, at: Any, vector: Any, other: Any) -> Any:
     """`vector` in the valid lanes of a span, and `other` in the rest."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if at.whole:
-            return args[1]
-        valid = valid_lanes(builder, unpack(context, builder, args[0]))
+        valid = valid_lanes(builder, unpack(context, builder, args[0]), at.whole)
         return builder.select(valid, args[1], as_vector(context, builder, args[2], other, vector))
 
     return vector(at, vector, other), emit
 
 
-def _valid_bits(context: Any, builder: Any, span: Any) -> Any:
-    valid = valid_lanes(builder, unpack(context, builder, span))
+def _valid_bits(context: Any, builder: Any, span: Any, whole: bool) -> Any:
+    valid = valid_lanes(builder, unpack(context, builder, span), whole)
     return builder.zext(builder.bitcast(valid, ir.IntType(LANES)), I64)
 
 
 @intrinsic
 def count_valid(_: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return I64(LANES) if at.whole else builder.ctpop(_valid_bits(context, builder, args[0]))
+        return builder.ctpop(_valid_bits(context, builder, args[0], at.whole))
 
     return types.int64(at), emit
 
@@ -153,7 +156,7 @@ def valid_stop(_: Any, at: Any) -> Any:
     """The index after a span's last valid element, or 0 if it has none."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = _valid_bits(context, builder, args[0])
+        bits = _valid_bits(context, builder, args[0], at.whole)
         end = builder.add(unpack(context, builder, args[0]).index, I64(64))
         stop = builder.sub(end, builder.ctlz(bits, cgutils.false_bit))
         return builder.select(cgutils.is_null(builder, bits), I64(0), stop)

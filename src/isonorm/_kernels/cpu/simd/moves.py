@@ -116,11 +116,11 @@ def write(builder: Any, base: Any, span: Any, whole: bool, value: Any) -> None:
         branch(builder, span.full, full, tail)
 
 
-def valid_lanes(builder: Any, span: Any) -> Any:
+def valid_lanes(builder: Any, span: Any, whole: bool) -> Any:
     """The lanes that are inside the span and not masked out."""
 
     def flags() -> Any:
-        return read(builder, span.mask, span)
+        return read(builder, span.mask, span, whole)
 
     def nonzero(flags: Any) -> Any:
         return builder.icmp_unsigned("!=", flags, constant(flags.type, 0))
@@ -130,6 +130,10 @@ def valid_lanes(builder: Any, span: Any) -> Any:
         return builder.sext(_first_lanes(builder, count), lanes_of(I8))
 
     has_mask = cgutils.is_not_null(builder, span.mask)
+    if whole:
+        return branch(
+            builder, has_mask, lambda: nonzero(flags()), lambda: constant(lanes_of(I1), 1)
+        )
     if _HAS_LANE_MASKS:
         return branch(builder, has_mask, lambda: nonzero(flags()), lambda: _inside(builder, span))
     return nonzero(branch(builder, has_mask, flags, inside))

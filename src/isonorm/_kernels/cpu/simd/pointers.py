@@ -5,19 +5,25 @@
 """
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 from . import lanes, moves
+from .arguments import load_field
 from .formats import COMPUTED, STORED, decode, encode
 from .vectors import I32, I64, VectorType, as_vector, call_llvm, define, hidden
 
-Pointer: TypeAlias = Any
 CACHE_LINE = 64
 AHEAD = 1024  # how many elements ahead of its use a stream is best fetched
+
+
+class Pointer(Protocol):
+    def __getitem__(self, index: "int | lanes.Span", /) -> Any: ...
+    def __setitem__(self, index: "int | lanes.Span", value: Any, /) -> None: ...
+    def __add__(self, step: int, /) -> "Pointer": ...
 
 
 class PointerType(types.Type):
@@ -131,18 +137,6 @@ def on_stack(_: Any, like: Any, size: Any) -> Any:
     return pointer(like, size), emit
 
 
-@intrinsic
-def move(_: Any, to: Any, to_step: Any, source: Any, source_step: Any, count: Any) -> Any:
-    """`to[i * to_step] = source[i * source_step]` for each i below `count`, bit for bit."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        with cgutils.for_range(builder, args[4]) as loop:
-            element = builder.load(builder.gep(args[2], [builder.mul(loop.index, args[3])]))
-            builder.store(element, builder.gep(args[0], [builder.mul(loop.index, args[1])]))
-
-    return types.none(to, types.int64, to, types.int64, types.int64), emit
-
-
 def _byte_filler(byte: int) -> Any:
     def typer(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -177,16 +171,17 @@ def filled(_: Any, pointer: Any, scalar: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """Hint that `pointer[index]` is needed soon. A hint never faults, wherever it points."""
-    is_span = isinstance(index, lanes.SpanType)
+def prefetch(_: Any, a: Any, pointer: Any, at: Any) -> Any:
+    """If `a.prefetches`, hint that `pointer[at]` is needed soon. A hint never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        first = lanes.unpack(context, builder, args[1]).index if is_span else args[1]
-        address = builder.bitcast(builder.gep(args[0], [first]), cgutils.voidptr_t)
-        read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
-        call_llvm(
-            builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_in_all_caches, data
+        is_wanted = cgutils.is_not_null(
+            builder, load_field(context, builder, a, args[0], "prefetches")
         )
+        address = builder.gep(args[1], [lanes.unpack(context, builder, args[2]).index])
+        read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
+        with builder.if_then(is_wanted):
+            hint = builder.bitcast(address, cgutils.voidptr_t), read, keep_in_all_caches, data
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
 
-    return types.none(pointer, index if is_span else types.int64), emit
+    return types.none(a, pointer, at), emit

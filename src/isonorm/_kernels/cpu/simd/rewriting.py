@@ -1,7 +1,7 @@
 """What is done to a kernel's source before Numba sees it.
 
 - `a.flag` becomes its value, so Python drops the dead branches and Numba never compiles them.
-- A loop over `fast_spans` becomes two: one for the whole spans, and one for the rest. LLVM does not
+- A loop over `fast_spans` becomes two: one for the whole spans, and one for the tail. LLVM does not
   split a loop by itself, and the careful paths would cost the usual one a fifth of its speed.
 - `range`, `//`, `%`, `min` and `max` become those of `integers`.
 """
@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from . import integers
-from .lanes import ALL, REST, WHOLE
+from .lanes import ALL, TAIL, WHOLE
 
 _REPLACED = {
     "range": "between",
@@ -35,6 +35,12 @@ class _Rewriter(ast.NodeTransformer):
                 return ast.copy_location(ast.Constant(self.flags[name]), node)
         return self.generic_visit(node)
 
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        match self.generic_visit(node):
+            case ast.Compare(ast.Constant(left), [ast.Eq()], [ast.Constant(right)]):
+                return ast.copy_location(ast.Constant(left == right), node)
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         self.generic_visit(node)
         return _call(node, type(node.op), [node.left, node.right])
@@ -49,7 +55,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(loop)
         match loop.iter:
             case ast.Call(func=ast.Name(id="fast_spans")):
-                return [_with_arguments(copy.deepcopy(loop), WHOLE), _with_arguments(loop, REST)]
+                return [_with_arguments(copy.deepcopy(loop), WHOLE), _with_arguments(loop, TAIL)]
             case ast.Call(func=ast.Name(id="spans")):
                 return _with_arguments(loop, ALL)
             case ast.Call(func=ast.Name(id="whole_spans")):
