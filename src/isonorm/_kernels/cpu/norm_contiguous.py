@@ -18,7 +18,7 @@ from .pointwise import (
     output,
 )
 from .simd.lanes import Span, count_valid, fast_spans, where
-from .simd.pointers import AHEAD, filled, on_stack, prefetch, rounded
+from .simd.pointers import AHEAD, Pointer, filled, on_stack, only_if, prefetch, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
     ADD,
@@ -78,12 +78,17 @@ def affine_terms(a: Arguments, terms: Terms, entry: int, channel: int) -> tuple[
 
 
 @inline
-def by_columns(a: Arguments, first: int, at: Span, value: Any) -> Any:
-    """Apply a row's weight and bias, which start at `first`."""
-    if not a.per_channel and a.weight:
-        value *= (a.weight + first)[at]
-    if not a.per_channel and a.bias:
-        value += (a.bias + first)[at]
+def parameters_of(a: Arguments, first: int) -> tuple[Pointer, Pointer]:
+    """A row's weight and bias, which start at `first`. A channel's are in its `affine_terms`."""
+    return only_if(bool(a.weight), a.weight + first), only_if(bool(a.bias), a.bias + first)
+
+
+@inline
+def by_columns(a: Arguments, weight: Pointer, bias: Pointer, at: Span, value: Any) -> Any:
+    if not a.per_channel and weight:
+        value *= weight[at]
+    if not a.per_channel and bias:
+        value += bias[at]
     return value
 
 
@@ -93,8 +98,8 @@ def sum_moments(
 ) -> None:
     """Short lines share a block, whose sums stay in vectors until it is full."""
     rescale, shift = rounded(a.x, sums.rescale[entry]), rounded(a.x, sums.shift[entry])
-    deviations = squares = others = other_squares = filled(a.x, 0.0)  # two chains overlap
-    size, sum1, sum2, room, index = 0, 0.0, 0.0, 2 * BLOCK, lines.start
+    deviations = squares = others = filled(a.x, 0.0)
+    size, sum1, sum2, room, index = 0, 0.0, 0.0, BLOCK, lines.start
     while index < lines.stop:
         line, count = line_of(a, task.first + entry, index), 1
         x, (stop, holes) = a.x + line * a.width, valid_columns(a, line, columns)
@@ -110,15 +115,15 @@ def sum_moments(
                 prefetch(a, x + AHEAD, at)
                 deviation = where(at, x[at] * rescale - shift, 0.0)
                 size, room = size + count_valid(at), room - LANES
-                deviations, others = others, deviations + deviation
-                squares, other_squares = other_squares, squares + deviation * deviation
+                deviations += deviation
+                squares, others = others, squares + deviation * deviation  # two chains overlap
             start = end
             if end == stop:
                 x, start, count = x + a.width, columns.start, count - 1
             if room <= 0 or (index >= lines.stop and not count):
-                more1, more2 = both_totals(deviations + others, squares + other_squares)
-                sum1, sum2, room = sum1 + more1, sum2 + more2, 2 * BLOCK
-                deviations = squares = others = other_squares = filled(a.x, 0.0)
+                more1, more2 = both_totals(deviations, squares + others)
+                sum1, sum2, room = sum1 + more1, sum2 + more2, BLOCK
+                deviations = squares = others = filled(a.x, 0.0)
     sums.size[entry], sums.sum2[entry] = size, sum2
     sums.sum1[entry] = sum1 if a.rule == CENTRED else 0.0
 
@@ -160,12 +165,12 @@ def write_output(a: Arguments, task: Task, part: int, terms: Terms) -> None:
                 x, y = a.x + line * a.width, a.out + line * a.width
                 rescale, centre = terms.rescale[entry], terms.centre[entry]
                 slope, intercept = affine_terms(a, terms, entry, channel)
-                parameters = 0 if a.per_channel else first_parameter(a, line)
+                weights, biases = parameters_of(a, 0 if a.per_channel else first_parameter(a, line))
                 for at in fast_spans(columns.start, stop, holes):
                     prefetch(a, y + AHEAD, at)
                     prefetch(a, x + a.ahead, at)
                     value = by_columns(
-                        a, parameters, at, (x[at] * rescale - centre) * slope + intercept
+                        a, weights, biases, at, (x[at] * rescale - centre) * slope + intercept
                     )
                     if a.stepped:
                         fetch_operands(a, line * a.width + AHEAD, at)

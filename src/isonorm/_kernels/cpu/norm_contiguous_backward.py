@@ -9,6 +9,7 @@ from .norm_contiguous import (
     by_columns,
     line_of,
     next_line,
+    parameters_of,
     part_of,
     runs_of,
 )
@@ -46,8 +47,8 @@ def sum_gradient(
     rescale, centre, statistic = terms.rescale[entry], terms.centre[entry], task.first + entry
     (lines, columns), (grad_sums, grad_dots) = part_of(a, part), totals_of(a, a.totals, worker)
     first_channel = statistic * a.group_size % a.channels if a.per_channel else 0
-    sums = dots = others = other_dots = filled(a.x, 0.0)  # two chains overlap
-    sum1, sum2, room = 0.0, 0.0, 2 * BLOCK
+    sums = dots = others = filled(a.x, 0.0)
+    sum1, sum2, room = 0.0, 0.0, BLOCK
     stop, holes = valid_columns(a, line_of(a, statistic, lines.start), columns)
     for index in lines:
         line = line_of(a, statistic, index)
@@ -57,6 +58,7 @@ def sum_gradient(
         channel = first_channel if a.pooled else first_channel + index
         if not a.per_channel:
             channel = first_parameter(a, line)
+        weights, biases = parameters_of(a, channel)
         if a.stepped:
             slope, intercept = affine_terms(a, terms, entry, channel)
             pad_operand_grads(a, line * a.width + stop, line * a.width + columns.stop)
@@ -67,17 +69,17 @@ def sum_gradient(
                 prefetch(a, grad + AHEAD, at)
                 g, deviation, room = grad[at], x[at] * rescale - centre, room - LANES
                 if a.stepped:
-                    u = by_columns(a, channel, at, deviation * slope + intercept)
+                    u = by_columns(a, weights, biases, at, deviation * slope + intercept)
                     g = first_gradient(a, line * a.width, at, u, AHEAD)
-                if not a.per_channel and a.weight:
-                    g *= (a.weight + channel)[at]
+                if not a.per_channel and weights:
+                    g *= weights[at]
                 g = where(at, g, 0.0)
-                sums, others = others, sums + g
-                dots, other_dots = other_dots, dots + g * where(at, deviation, 0.0)
+                sums += g
+                dots, others = others, dots + g * where(at, deviation, 0.0)
             if room <= 0 or not a.pooled or index + 1 == lines.stop:
-                grad_sum, grad_dot = both_totals(sums + others, dots + other_dots)
-                sums = dots = others = other_dots = filled(a.x, 0.0)
-                weight, room = 1.0, 2 * BLOCK
+                grad_sum, grad_dot = both_totals(sums, dots + others)
+                sums = dots = others = filled(a.x, 0.0)
+                weight, room = 1.0, BLOCK
                 if a.per_channel:
                     if a.weight:
                         weight = a.weight[channel]
@@ -115,24 +117,25 @@ def write_gradient(a: Arguments, worker: int, task: Task, part: int, terms: Term
                     weight = a.weight[channel] if a.weight else rounded(x, 1.0)
                 else:
                     channel = first_parameter(a, line)
-                    weights, dots = a.weight + channel, recent[1] + channel
+                    dots = only_if(bool(a.recent), recent[1] + channel)
                     sums = only_if(sums_bias(a), recent[0] + channel)
+                weights, biases = parameters_of(a, channel)
                 for at in fast_spans(columns.start, stop, holes):
                     prefetch(a, x + a.ahead, at)
                     prefetch(a, grad + a.ahead, at)
                     prefetch(a, dx + AHEAD, at)
                     g, deviation = grad[at], x[at] * rescale - centre
                     if a.stepped:
-                        u = by_columns(a, channel, at, deviation * slope + intercept)
+                        u = by_columns(a, weights, biases, at, deviation * slope + intercept)
                         g = second_gradient(a, line * a.width, at, u, AHEAD)
                     if a.per_channel:
                         g *= weight
                     else:
-                        if a.recent:
+                        if dots:
                             dots[at] += where(at, g * (deviation * slope + intercept), 0.0)
                             if sums:
                                 sums[at] += where(at, g, 0.0)
-                        if a.weight:
+                        if weights:
                             g *= weights[at]
                     if not (a.per_channel and a.frozen):
                         g -= deviation * grad_slope + grad_intercept

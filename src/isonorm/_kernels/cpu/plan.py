@@ -109,7 +109,9 @@ class _Program:
             self.rename("x", "addend")
             self.aliases["x"] = "stream" if "stream" in forms else "out"
         is_costly = variant.activation in COSTLY or variant.scale or variant.shift or variant.gate
-        if spec.backward and spec.stages & REDUCE and is_costly:
+        if not spec.backward:  # as backward usually will, so that both can share compiled helpers
+            self.variant = variant._replace(stashes=bool(is_costly) and "16" not in variant.data)
+        elif spec.stages & REDUCE and is_costly:
             names = ["shift_grad"] * (not variant.scale) + ["out", "stream"]
             rooms = [name for name in names if name in forms and forms[name].dtype == self.real]
             if rooms:
