@@ -85,6 +85,40 @@ def test_a_stream_equals_the_offline_run(backend, mean):
     check_causal(streamed, torch.randn(3, 12, 9) + mean, make_mask("holes", (3, 12, 9)))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1), (1, 0, 2)], ids=str)
+@pytest.mark.parametrize("groups", [1, 3, 6])
+@pytest.mark.parametrize("per_sample", [True, False])
+def test_a_constant_past_in_any_layout(order, groups, per_sample):
+    """The CPU kernels merge these frames themselves."""
+    earlier = torch.randn(2 if per_sample else 1, 6, 5) * 3 + 1e3
+    past = ours.moments(earlier, groups, per_sample=per_sample)
+    x = (torch.randn(2, 6, 21) + 1e3).permute(order).contiguous()
+    operands = operands_for("group", x.permute(*map(order.index, range(3))), {})
+    given, wide = leaves(operands, torch.clone), leaves(operands, torch.Tensor.double)
+    y = ours.causal_group_norm(given["x"], groups, given["weight"], given["bias"], past=past)
+    joined = torch.cat([earlier.double().expand(2, -1, -1), wide["x"]], 2)
+    valid = torch.ones_like(joined, dtype=torch.bool)
+    wanted = frame_by_frame(wide | {"x": joined}, valid, groups)[..., 5:]
+    assert_near("the output", y.detach(), wanted.detach())
+    upstream = torch.randn_like(y)
+    grads = torch.autograd.grad(y, list(given.values()), upstream)
+    exact = torch.autograd.grad(wanted, list(wide.values()), upstream.double())
+    for key, grad, exact_grad in zip(given, grads, exact, strict=True):
+        assert_near(f"the gradient of {key}", grad, exact_grad)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_second_derivatives_remember_the_past(groups):
+    past = ours.moments(torch.randn(2, 4, 3).double(), groups)
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in [(2, 4, 3), 4, 4]]
+
+    def norm(x, weight, bias):
+        return ours.causal_group_norm(x, groups, weight, bias, lengths=[3, 2], past=past)
+
+    assert torch.autograd.gradcheck(norm, inputs)
+    assert torch.autograd.gradgradcheck(norm, inputs)
+
+
 def test_a_packed_batch(backend):
     lengths = [0, 5, 1, 19, 0]
     x = torch.randn(5, 12, 19) + torch.tensor([0.0, 1e4, -1e4, 0.0, 0.0]).view(5, 1, 1)

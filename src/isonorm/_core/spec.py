@@ -47,6 +47,7 @@ class Spec(NamedTuple):
     negative_slope: float = 0
     returns_stream: bool = False
     step_grads: str = ""  # those of "scale shift gate" whose gradients backward's REDUCE returns
+    causal: bool = False  # a row's statistics include the earlier rows along `FRAME_DIM`
 
 
 class Operands(NamedTuple):
@@ -64,6 +65,7 @@ class Operands(NamedTuple):
     running_var: Tensor | None = None
     batches: Tensor | None = None
     offsets: Any = None  # int64 (N + 1,), along `packed_dim`
+    past: Tensor | None = None  # a causal norm's earlier count, mean and variance, as a table
     residual: Tensor | None = None
     scale: Tensor | None = None
     shift: Tensor | None = None
@@ -85,6 +87,7 @@ class Results(NamedTuple):
     gate_grad: Tensor | None = None
 
 
+FRAME_DIM = 3  # a causal norm takes (N, G, C / G, T, *S)
 OUTPUT_STEPS = "scale", "shift", "gate"
 _Record = TypeVar("_Record", Spec, Operands)
 

@@ -94,24 +94,21 @@ def form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtype
     x, tensor = operands.x, getattr(operands, name)
     if name == "mask":
         return mask_form(problem, x)
-    if name in (*_LIKE_INPUT, "statistics", "projections"):
-        shape: tuple[int, ...] = x.shape
-        if name in _LIKE_INPUT:
-            dtype = _dtype_of(name, spec, operands)
-            form = Form(shape, dense_strides(shape, geometry.order), dtype, x.device)
-        else:
-            form = _table_form(problem, operands, tables, name == "projections")
-            if name == "statistics" and spec.family != SOFTMAX and tables == torch.float32:
-                rows = 5 if tensor.dtype != tables else max(len(tensor), 4)
-                form = form._replace(shape=(rows, *form.shape[1:]))
-            shape = (
-                form.shape
-                if tensor.dtype == tables
-                else table_shape(spec, batch_shape(operands), torch.float64, name == "projections")
-            )
-        if tensor.shape != shape:
-            raise RuntimeError(f"{name} must have shape {tuple(shape)}: got {tuple(tensor.shape)}.")
-        return form
+    if name in _LIKE_INPUT:
+        strides = dense_strides(x.shape, geometry.order)
+        form = Form(x.shape, strides, _dtype_of(name, spec, operands), x.device)
+        return _checked(name, tensor, x.shape, form)
+    if name == "past":  # laid out like a table of one frame
+        shape = (3, *x.shape[:2], *[1] * (x.dim() - 2))
+        strides = dense_strides(shape, (0, *(d + 1 for d in geometry.order)))
+        return _checked(name, tensor, shape, Form(shape, strides, tables, x.device))
+    if name in ("statistics", "projections"):
+        form = _table_form(problem, operands, tables, name == "projections")
+        if name == "statistics" and spec.family != SOFTMAX and tables == torch.float32:
+            rows = 5 if tensor.dtype != tables else max(len(tensor), 4)
+            form = form._replace(shape=(rows, *form.shape[1:]))
+        wide = table_shape(spec, batch_shape(operands), torch.float64, name == "projections")
+        return _checked(name, tensor, form.shape if tensor.dtype == tables else wide, form)
     size, dtype = geometry.parameters, parameter_dtype(operands)
     if name == "offsets":
         size, dtype = geometry.outer + 1, torch.int64
@@ -125,6 +122,12 @@ def form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtype
     if tensor.numel() != size:
         raise RuntimeError(f"a kernel needs {size} values: got shape {tuple(tensor.shape)}.")
     return Form(tensor.shape, dense_strides(tensor.shape), dtype, x.device)
+
+
+def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], form: Form) -> Form:
+    if tensor.shape != shape:
+        raise RuntimeError(f"{name} must have shape {tuple(shape)}: got {tuple(tensor.shape)}.")
+    return form
 
 
 def mask_form(problem: Problem, x: Tensor) -> Form:

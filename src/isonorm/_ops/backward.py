@@ -35,7 +35,7 @@ from .routing import Route
 
 _DIFFERENTIABLE = "x", "weight", "bias", "residual", *OUTPUT_STEPS, "statistics"
 # What backward may need saved, beside the input and the statistics.
-_SAVED = "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS
+_SAVED = "mask", "lengths", "weight", "bias", "offsets", "past", *OUTPUT_STEPS
 
 
 class Backward(NamedTuple):

@@ -1,7 +1,7 @@
 """Causal group norm: measure each frame, merge the frames so far, and normalize by that.
 
-A frame's group is a row, so the data only meets a row norm's kernels. The merge is plain torch on
-a table with an entry per frame, which is small unless a group has few channels.
+A frame's group is a row, so the data only meets a row norm's kernels. The CPU kernels merge the
+frames themselves. Otherwise the merge is plain torch, on a table with an entry per frame.
 """
 
 from collections.abc import Callable
@@ -13,21 +13,24 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.masks import valid_mask
-from isonorm._core.offsets import Packed, Segments
-from isonorm._core.spec import APPLY, ROW, Operands, Spec, replaced
-from isonorm._core.statistics import computed_dtype, wide
-from isonorm._core.torch_internals import is_dtensor, is_jagged
+from isonorm._core.offsets import Packed
+from isonorm._core.spec import APPLY, FRAME_DIM, ROW, Operands, Spec
+from isonorm._core.statistics import computed_dtype
+from isonorm._core.torch_internals import is_dtensor, is_jagged, is_watched
+from isonorm._reference.causal import so_far
 from isonorm._reference.channel import grouped
 from isonorm._reference.steps import stream_of
 
 from . import channel, jagged
+from .autograd import needs_grad
 from .call import execute
 from .extents import checked_extent
 from .measure import measure
 from .moments import Moments, check_moments, shapes_for, table_of
-from .routing import DTensors, overridable
-from .scan import cumsum_within
+from .routing import DTensors, chosen, overridable
 from .steps import Options, Steps, finish, with_steps
+
+_NO_STEPS = Steps(None, None, None, None, Options())
 
 
 @overridable
@@ -52,35 +55,73 @@ def group_norm(
         raise ArgumentError(
             f"a causal norm takes (N, C, T, *S), or (total, C) with offsets: got {tuple(x.shape)}."
         )
-    steps: Any = Steps(*tail) if tail else Steps(None, None, None, None, Options())
+    steps: Any = Steps(*tail) if tail else _NO_STEPS
     if past is not None:
         check_moments("past", past, x.device, shapes_for(x, mask, groups))
     if is_dtensor(x):
         return DTensors.causal_norm(spec, operands, steps, x, past)
-    operands, steps = checked_extent(spec, operands, steps, x)
-    return normalized(spec, operands, steps, lambda own: so_far(own, past, operands.offsets))
+    operands, checked = checked_extent(spec, operands, steps if tail else None, x)
+    steps = checked or steps
+    if _kernels_merge(spec, operands, past):
+        return normalized(spec, operands, steps, past)
+    return normalized(spec, operands, steps, merge=lambda own: so_far(own, past, operands.offsets))
+
+
+def _kernels_merge(spec: Spec, operands: Operands, past: Moments | None) -> bool:
+    """Their backward divides by rstd, which only an eps of 0 makes 0, and has none for `past`."""
+    return (
+        not is_watched()
+        and operands.x.is_cpu
+        and chosen.backend in (None, "cpu")
+        and operands.offsets is None
+        and spec.eps > 0
+        and (past is None or not needs_grad(*past))
+    )
 
 
 def normalized(
-    spec: Spec, operands: Operands, steps: Steps, merge: Callable[[Moments], tuple[Tensor, Tensor]]
+    spec: Spec,
+    operands: Operands,
+    steps: Steps,
+    past: Moments | None = None,
+    merge: Callable[[Moments], tuple[Tensor, Tensor]] | None = None,
 ) -> Any:
-    """A checked call. `merge` takes each frame's moments to the mean and variance so far."""
+    """A checked call. `merge` takes each frame's moments to the mean and variance so far.
+
+    Without one, the kernels do that, from `past`.
+    """
     x, groups = operands.x, spec.groups
     valid = valid_mask(spec, operands)
-    stream = operands.x if steps.residual is None else stream_of(operands.x, steps.residual, valid)
+    stream = x if steps.residual is None else stream_of(x, steps.residual, valid)
+    frames, mask = _in_rows(grouped(stream, groups)), grouped(valid, groups)
+    dims = (2, *range(FRAME_DIM + 1, x.dim() + 1))
+    weight, bias, scale, shift = operands.weight, operands.bias, steps.scale, steps.shift
+    if groups != 1 or x.dim() != 3 or scale is not None or shift is not None:
+        scale, shift = (grouped(t, groups) for t in _with_parameters(operands, steps, valid))
+        weight = bias = None
 
-    rows = Spec(ROW, (2, *range(4, x.dim() + 1)))
-    frames = Operands(_in_rows(grouped(stream, groups)), grouped(valid, groups))
-    mean, var = merge(Moments(*measure(rows, frames)))
-    scale, shift = _with_parameters(operands, steps, valid)
-    scale, shift, gate = (grouped(t, groups) for t in (scale, shift, steps.gate))
-    rows, frames = with_steps(
-        replaced(rows, stages=APPLY, frozen=True),
-        replaced(frames, statistics=table_of(mean, var, spec.eps)),
-        Steps(None, scale, shift, gate, steps.options),
-    )
-    y = laid_out_like(execute(rows, frames).flatten(1, 2).to(operands.x.dtype), x)
+    if merge is None:
+        rows = Spec(ROW, dims, eps=spec.eps, causal=True)
+        given = Operands(frames, mask, None, weight, bias, past=_table_of_past(past, frames))
+    else:
+        mean, var = merge(Moments(*measure(Spec(ROW, dims), Operands(frames, mask))))
+        rows = Spec(ROW, dims, stages=APPLY, frozen=True)
+        given = Operands(frames, mask, None, weight, bias, statistics=table_of(mean, var, spec.eps))
+    if steps is not _NO_STEPS or scale is not None or shift is not None:
+        own = Steps(None, scale, shift, grouped(steps.gate, groups), steps.options)
+        rows, given = with_steps(rows, given, own)
+    y = laid_out_like(execute(rows, given).flatten(1, 2).to(x.dtype), x)
+    if steps is _NO_STEPS:
+        return y
     return finish((y, None if steps.residual is None else stream), operands, steps)
+
+
+def _table_of_past(past: Moments | None, frames: Tensor) -> Tensor | None:
+    if past is None:
+        return None
+    table = torch.stack([past.count, past.mean, past.var.double()])
+    table = table.view(3, -1, frames.shape[1], *[1] * (frames.dim() - 2))
+    return table if past.count.dim() == 2 else table.expand(3, len(frames), *table.shape[2:])
 
 
 def _in_rows(x: Tensor) -> Tensor:
@@ -105,37 +146,3 @@ def _with_parameters(operands: Operands, steps: Steps, valid: Tensor | None) -> 
             None if bias is None else bias * scale,
         )
     return weight, bias if shift is None else shift if bias is None else bias + shift
-
-
-def so_far(frames: Moments, past: Moments | None, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The mean and variance up to each frame, by Welford's update, in which nothing cancels.
-
-    A frame of n values, after `before` others, adds n · var + step² · n · before / (n + before) to
-    the sum of squares, where `step` is the distance from the mean before it to its own.
-    """
-    counts, means, variances = frames.count, wide(frames.mean), wide(frames.var)
-    if past is None:
-        past = Moments(*(t.new_zeros(t.shape[1]) for t in frames))
-    running: Callable[[Tensor], Tensor]
-    if offsets is None:
-        past = Moments(*(t.view(*t.shape, *[1] * (counts.dim() - 2)) for t in past))
-
-        def running(values: Tensor) -> Tensor:
-            return values.cumsum(3)
-    else:
-        segments = Segments(offsets, counts.shape[0])
-        shape = segments.samples, counts.shape[1]
-        past = Moments(*(segments.spread(t.expand(shape))[..., None] for t in past))
-
-        def running(values: Tensor) -> Tensor:
-            return cumsum_within(values, segments.index)
-
-    seen = running(counts) + past.count
-    before, share = seen - counts, 1 / seen.clamp_min(1).to(means.dtype)
-    # Sums are taken from the first mean that there is, so that a constant stays exact.
-    anchor = running(torch.where(before == 0, means.detach(), 0.0)) + past.mean.detach()
-    distances, start = means - anchor, past.count * (past.mean - anchor)
-    sums = running(counts * distances) + start
-    step = distances - (sums - counts * distances) / before.clamp_min(1)
-    squares = running(counts * variances + counts * share * before * step * step)
-    return anchor + sums * share, (squares + past.count * past.var) * share

@@ -11,6 +11,7 @@ from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import computed_dtype, wide
 from isonorm._core.torch_internals import is_dtensor, is_jagged
+from isonorm._reference.causal import inverse_deviation
 from isonorm._reference.common import nonzero
 
 from . import channel, jagged
@@ -124,8 +125,7 @@ def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: 
 
 def table_of(mean: Tensor, var: Tensor, eps: float) -> Tensor:
     """The statistics to normalize by. With a count of 1, backward's projections are plain sums."""
-    mean, spread = wide(mean), wide(var) + eps
-    rstd = torch.where(spread == 0, 0.0, nonzero(spread).rsqrt())
+    mean, rstd = wide(mean), inverse_deviation(wide(var), eps)
     return torch.stack([torch.ones_like(mean), mean, torch.zeros_like(mean), rstd])
 
 

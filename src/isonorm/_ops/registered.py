@@ -26,7 +26,7 @@ _SPEC = (
     "str family, int[] dims, SymInt? groups, int rule, float eps, int stages, bool frozen, "
     "float? momentum, bool log, bool gaps, bool backward, ScalarType? parameter_grads, "
     "float weight_offset, str? activation, float negative_slope, bool returns_stream, "
-    "str step_grads"
+    "str step_grads, bool causal"
 )
 _SCHEMA = f"({_OPERANDS}, {_SPEC}, str backend) -> ({', '.join(['Tensor'] * len(Results._fields))})"
 

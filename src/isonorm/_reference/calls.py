@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isonorm._core.masks import valid_mask
 from isonorm._core.offsets import Segments
 from isonorm._core.spec import APPLY, REDUCE, ROW, SOFTMAX, TRACK, Operands, Results, Spec
 
-from . import channel, row, softmax, steps
+from . import causal, channel, row, softmax, steps
 from .common import finished, working_dtype
 
 
@@ -20,7 +21,7 @@ def compute(spec: Spec, operands: Operands) -> Results:
     if spec.backward:
         return _backward(spec, operands, mask)
     is_whole_row = spec.family == ROW and spec.stages & REDUCE and spec.stages & APPLY
-    norm = _row_forward if is_whole_row else _forward
+    norm = _causal_forward if spec.causal else _row_forward if is_whole_row else _forward
     return around(lambda x: norm(spec, operands, x, mask), spec, operands, mask)
 
 
@@ -65,6 +66,15 @@ def _row_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tenso
     if weight is not None and spec.weight_offset != 0:
         weight = weight.to(working_dtype(x)) + spec.weight_offset
     return row.normalize(x, mask, weight, operands.bias, spec.dims, spec.rule, spec.eps), None
+
+
+def _causal_forward(spec: Spec, operands: Operands, x: Tensor, mask: Any) -> tuple[Tensor, None]:
+    rows, past = staged(spec, x, mask, None), operands.past
+    own = rows.standardize(0.0)
+    past = None if past is None else past.flatten(2)
+    mean, var = causal.so_far((own.size, own.mean, own.var), past, None)
+    statistics = torch.stack([own.size, mean, var, causal.inverse_deviation(var, spec.eps)])
+    return rows.apply(statistics, operands.weight, operands.bias), None
 
 
 def _forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:

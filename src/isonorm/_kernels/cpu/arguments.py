@@ -25,6 +25,7 @@ class Pointers:
     running_mean: Annotated[Pointer, "running"]
     running_var: Annotated[Pointer, "running"]
     batches: Annotated[Pointer, "int64"]
+    past: Annotated[Pointer, "float64"]
     stream_grad: Annotated[Pointer, "data"]
     grad: Annotated[Pointer, "output"]
     statistics: Annotated[Pointer, "float64"]
@@ -122,6 +123,9 @@ class Numbers(NamedTuple):
     box_depth: int = 1
     box_height: int = 1
     box_width: int = 1
+    # Of a causal norm:
+    frames: int = 0
+    frame_step: int = 1
     # How the work is cut: see `tasks`.
     tasks: int = 1
     batch: int = 1

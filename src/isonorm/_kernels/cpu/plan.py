@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, RUNNING, SOFTMAX, TRACK
+from isonorm._core.spec import APPLY, CHANNEL, FRAME_DIM, REDUCE, ROW, RUNNING, SOFTMAX, TRACK
 from isonorm._core.statistics import computed_dtype
 
+from ..memory import dense_strides
 from ..problem import Launch, Problem
 from . import (
+    causal,
     norm_contiguous,
     norm_contiguous_backward,
     norm_strided,
@@ -136,10 +138,13 @@ class _Program:
             self.scratch["terms"] = n.workers * terms * self.real.itemsize
             if sums and n.lines > 1:
                 self.scratch["line_sums"] = n.workers * SUM_ROWS * n.line_pitch * 8
-        if spec.stages & TRACK and "table" not in self.tensors:
+        if (spec.stages & TRACK or spec.causal) and "table" not in self.tensors:
             self.scratch["table"] = 4 * n.all_statistics * 8
         writes = bool(spec.stages & APPLY) or column_totals
-        self.run(_NORMS[self.is_strided][spec.backward], sums, writes)
+        kernel = _NORMS[self.is_strided][spec.backward]
+        self.run(kernel, sums, writes and not spec.causal)
+        if spec.causal and writes:
+            self.follow_frames(kernel)
         if has_totals:
             size = n.total_slots * 2 * in_vectors(n.channels)
             self.scratch["totals"] = size * 8
@@ -147,6 +152,14 @@ class _Program:
                 self.scratch["recent"] = size * self.real.itemsize
             variant = Variant(_name(self.real), self.variant.parameter)
             self.add(parameter_grads.collect, variant, workers=count_workers(size // 2))
+
+    def follow_frames(self, kernel: Callable[..., None]) -> None:
+        """Merge a causal norm's table along time, and write by that."""
+        n, is_backward = self.numbers, self.spec.backward
+        workers = min(count_workers(16 * n.all_statistics), n.all_statistics // n.frames)
+        self.add(causal.backward if is_backward else causal.forward, Variant(), workers=workers)
+        self.aliases["projections" if is_backward else "statistics"] = "table"
+        self.add(kernel, self.variant, stages=WRITE, resumes=True)
 
     def softmax(self) -> None:
         spec, n, is_staged = self.spec, self.numbers, self.spec.stages != REDUCE | APPLY
@@ -225,4 +238,9 @@ def _numbers_of(problem: Problem) -> Numbers:
     if geometry.sets > 1 and spec.parameter_grads is not None:  # each has totals for all the sets
         workers = min(workers, max(elements // geometry.parameters // 4, 2))
     prefetches = sum(form.nbytes for form in forms.values()) > _CACHE
-    return Numbers(*numbers)._replace(workers=workers, prefetches=prefetches)
+    n = Numbers(*numbers)._replace(workers=workers, prefetches=prefetches)
+    if not spec.causal:
+        return n
+    sizes = [1 if d in spec.dims else size for d, size in enumerate(geometry.shape)]
+    step = dense_strides(sizes, geometry.order)[FRAME_DIM]
+    return n._replace(frames=sizes[FRAME_DIM], frame_step=step)

@@ -82,7 +82,7 @@ def find_forward_terms(a: Arguments, task: Task, partials: int, terms: Terms) ->
             rstd = 1.0 / sqrt(wide((a.running_var + task.statistic)[at]) + a.eps)
         else:
             mean, rstd = (given + MEAN * rows)[at], (given + RSTD * rows)[at]
-        if a.table and task.records:
+        if a.table and task.records and (a.stages & MERGE or not a.frames):
             (table + COUNT * rows)[at], (table + MEAN * rows)[at] = count, mean
             (table + STD * rows)[at], (table + RSTD * rows)[at] = std, rstd
         _write_terms(a, terms, in_full(at), mean, rstd)

@@ -14,6 +14,7 @@ from isonorm._ops.extents import checked_extent
 from isonorm._ops.measure import measure
 from isonorm._ops.moments import Moments, pooled
 from isonorm._ops.steps import Steps
+from isonorm._reference.causal import so_far
 
 from .._moments import merged_over
 from .._synced import Pieces
@@ -79,11 +80,11 @@ def causal_norm(
         along = 0 if is_packed else 3  # in the table, where the groups have a dimension
         room = [0, 0] * (own.count.dim() - along - 1) + [start, given.shape[time] - start - frames]
         own = Moments(*(F.pad(t, room) for t in _by_group(own, pieces, 1)))
-        found = causal.so_far(merged_over(own, grid, shared=True), past, offsets)
+        found = so_far(merged_over(own, grid, shared=True), past, offsets)
         mean, var = (t.narrow(along, start, frames) for t in found)
         return (mean, var) if pieces is None else (pieces.own(mean, 1), pieces.own(var, 1))
 
     spec = replaced(spec, groups=count)
     checked, own_steps = checked_extent(spec, local, own_steps, as_given(local.x, given))
-    result = causal.normalized(spec, checked, own_steps, merge)  # type: ignore[arg-type]
+    result = causal.normalized(spec, checked, own_steps, merge=merge)  # type: ignore[arg-type]
     return wrapped_results(sharding, result, spec, local, steps)
