@@ -31,6 +31,16 @@ def gradient_by_given_statistics(x):
     return x + compat.instance_norm_gradient(images, scale, scale, images.cos(), *given)[0][..., 0]
 
 
+def by_measured_statistics(x):
+    scale, images = torch.ones(4), x.detach()[..., None]
+    y, mean, _ = compat.instance_norm(images, scale, scale)
+    grads = (
+        compat.instance_norm_gradient(images, scale, scale, images.cos(), given)[0]
+        for given in (None, mean + 1)
+    )
+    return x + sum(grads, y)[..., 0]
+
+
 CALLS = {
     "moments": lambda x: torch.stack(F.moments(x, 2, lengths=LENGTHS)[1:]).float(),
     "moments-of-batch": lambda x: torch.stack(F.moments(x, 2, per_sample=False)[1:]).float(),
@@ -42,6 +52,7 @@ CALLS = {
     "batch-frozen": with_running(F.batch_norm),
     "instance-two-dtypes": with_running(F.instance_norm, torch.float16),
     "given-statistics": gradient_by_given_statistics,
+    "measured-statistics": by_measured_statistics,
     "layer": lambda x: F.layer_norm(x, (9,), residual=x.cos(), activation="gelu"),
 }
 

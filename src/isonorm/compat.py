@@ -15,7 +15,7 @@ from isonorm._core import collectives
 from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import CHANNEL, Operands, Spec
-from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype
+from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype, widened
 from isonorm._nn.channel import BatchNorm1d
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, check_operand, checked_eps
@@ -204,7 +204,8 @@ def instance_norm_gradient(
     grad, chosen = output_grad.movedim(order.index("C"), 1), _route(x, scale, output_grad)
 
     if mean is None or inv_stdev is None:
-        statistics = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
+        measured = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
+        statistics = widened(measured, wide_dtype(x.device))
     else:  # only the count is left to fill in
         count = x.shape[2] * x.shape[3]
         statistics = x.new_full((4, *x.shape[:2]), count, dtype=wide_dtype(x.device))
@@ -215,6 +216,7 @@ def instance_norm_gradient(
     if inv_stdev is not None:
         statistics[RSTD] = inv_stdev
 
+    statistics[STD] = 0.0  # in a float32 table, backward would read it as the mean's remainder
     operands = Operands(x, weight=scale, grad=grad, statistics=statistics)
     sums: Any = stages.grad_sums(chosen, operands)
     dx = stages.grad_apply(chosen, operands._replace(projections=sums.table))

@@ -12,7 +12,6 @@ running statistics it adds a fifth row, NARROW_STD. On a device without float64,
 backend is of that kind.
 """
 
-import functools
 import math
 
 import torch
@@ -61,20 +60,28 @@ def widened(statistics: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     return torch.stack([count, mean + remainder, std[0] if std else torch.zeros_like(mean), rstd])
 
 
+def merged(counts: Tensor, means: Tensor, variances: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """Moments along a dimension, as one. Measured from one of them, equal means merge exactly."""
+    count = counts.sum(dim, keepdim=True)
+    shares = counts.to(means.dtype) / count.clamp_min(1)
+    anchor = means.detach().gather(dim, counts.argmax(dim, keepdim=True))
+    offsets = means - anchor
+    shift = (shares * offsets).sum(dim, keepdim=True)
+    distances = offsets - shift
+    var = (shares * variances + shares * distances * distances).sum(dim)
+    return count.squeeze(dim), (anchor + shift).squeeze(dim), var
+
+
 def merged_moments(tables: Tensor, eps: float) -> Tensor:
     """The statistics of several tables' data together. They are stacked on the first dimension."""
     counts, means, deviations, _ = tables.unbind(1)
-    count = counts.sum(0)
-    shares = counts / count.clamp_min(1)
-    # Measured from one of the means, equal means merge exactly. Halves cannot overflow.
-    anchor = means.gather(0, counts.argmax(0, keepdim=True))[0]
-    offsets = means / 2 - anchor / 2
-    shift = (shares * offsets).sum(0)
-    spreads = shares.sqrt() * (deviations / 2).hypot(offsets - shift)
-    std = 2 * functools.reduce(torch.hypot, spreads.unbind())
-    root = std.hypot(torch.ones_like(std) * eps**0.5) if eps >= 0 else (std * std + eps).sqrt()
-    rstd = torch.where(root == 0, 0.0, 1 / root)
-    return torch.stack([count, anchor + shift + shift, std, rstd])
+    # In a power of two near the largest value, nothing overflows, and nothing is rounded.
+    size = torch.maximum(means.abs(), deviations).amax(0).clamp_min(2.0**-1022)
+    unit = (size.view(torch.int64) & 0x7FF << 52).view(torch.float64)
+    count, mean, var = merged(counts, means / unit, (deviations / unit).square(), 0)
+    std = var.sqrt() * unit
+    root = std.hypot(torch.full_like(std, eps**0.5)) if eps >= 0 else (std * std + eps).sqrt()
+    return torch.stack([count, mean * unit, std, torch.where(root == 0, 0.0, 1 / root)])
 
 
 def by_length(statistics: Tensor, rule: int, eps: float) -> Tensor:

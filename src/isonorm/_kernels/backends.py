@@ -15,9 +15,7 @@ _OLDEST_TRITON, _OLDEST_GPU = "3.6", (8, 0)
 
 class _Backends(dict[str, ModuleType]):
     def __missing__(self, name: str) -> ModuleType:
-        self[name] = importlib.import_module(
-            "isonorm._fallback" if name == "fallback" else f"{__package__}.{name}"
-        )
+        self[name] = importlib.import_module(f"{__package__}.{name}")
         return self[name]
 
 

@@ -12,17 +12,20 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from isonorm import _reference as reference
 from isonorm._core.devices import wide_dtype
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.masks import channel_mask
 from isonorm._core.spec import (
     APPLY,
     MERGE,
+    RECORD,
     SOFTMAX,
     TRACK,
     Operands,
     Results,
     Spec,
+    table_shape,
 )
 from isonorm._core.statistics import narrowed, widened
 
@@ -53,7 +56,9 @@ def plan_for(spec: Spec, operands: Operands, backend: str) -> "Plan":
 def table_dtype(spec: Spec, backend: str, device: torch.device) -> torch.dtype:
     """What is saved for backward is the backend's own. A stage's table goes to other ranks."""
     is_own = spec.stages & APPLY or spec.family == MERGE
-    return KERNELS[backend].TABLE_DTYPE if is_own else wide_dtype(device)
+    if not is_own:
+        return wide_dtype(device)
+    return torch.float32 if backend == "fallback" else KERNELS[backend].TABLE_DTYPE
 
 
 class Plan:
@@ -68,6 +73,7 @@ class Plan:
         self.operands = list(given)
         self.copies: dict[str, Form] = {}
         prepare = self._broadcasting if is_broadcast(spec, operands) else self._launching
+        prepare = _in_plain_torch if backend == "fallback" else prepare
         self.run, self.results = prepare(spec, given, backend)
         self._present = picker([Operands._fields.index(name) for name in given])
         self._arranged = arranger(self.results, Results._fields)
@@ -111,6 +117,26 @@ class Plan:
             return (*map(found.__getitem__, names),)
 
         return run, names
+
+
+def _in_plain_torch(spec: Spec, given: dict[str, Any], backend: str) -> tuple[Run, list[str]]:
+    """The fallback takes every operand as it is, and allocates its own results."""
+    operands, present = Operands(**given), list(given)
+    dtype = table_dtype(spec, backend, operands.x.device)
+    rows = table_shape(spec, operands.x.shape, dtype, spec.backward)[0]
+    names = list(output_dtypes(spec, operands)) if spec.stages & APPLY else []
+    names += [f"{name}_grad" for name in spec.step_grads.split()]
+    names += ["table"] * bool(spec.stages & RECORD)
+    names += ["weight_grad", "bias_grad"] * (spec.parameter_grads is not None)
+
+    def run(tensors: Tensors) -> Tensors:
+        with reference.as_fallback():
+            found = reference.compute(spec, Operands(**dict(zip(present, tensors, strict=True))))
+            if spec.stages & RECORD:
+                found = found._replace(table=found.table[:rows].to(dtype))
+        return tuple(getattr(found, name) for name in names)
+
+    return run, names
 
 
 def _allocating(

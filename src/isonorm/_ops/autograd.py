@@ -10,7 +10,6 @@ from torch import Tensor
 
 from isonorm import _reference as reference
 from isonorm._core import torch_internals
-from isonorm._core.devices import wide_dtype
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.spec import (
     RECORD,
@@ -21,7 +20,6 @@ from isonorm._core.spec import (
     Spec,
     replaced,
 )
-from isonorm._core.statistics import widened
 from isonorm._core.torch_internals import is_watched
 from isonorm._kernels.cache import picker
 from isonorm._kernels.plan import Plan, plan_for
@@ -60,7 +58,7 @@ def as_op(spec: Spec, operands: Operands, backend: str) -> Results:
         return registered.call(spec, operands, backend)
     untracked = replaced(operands, running_mean=None, running_var=None, batches=None)
     results = registered.call(spec, untracked, backend)
-    reference.track(spec, operands, widened(results.table, wide_dtype(operands.x.device)))
+    reference.track(spec, operands, results.table)
     return results
 
 

@@ -132,7 +132,7 @@ def _holds_tensor(value: Any) -> bool:
 
 def _padding_check(
     operands: Operands, example: tuple[Any, ...], count: int
-) -> Callable[[tuple[Any, ...]], tuple[Tensor, ...]]:
+) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """From such arguments to their tensors. The padding's values are checked in every call.
 
     Lengths may be a list, so among the first `count` arguments all that are given count.
@@ -146,7 +146,7 @@ def _padding_check(
         x, mask, *others = present(args)
         return x, as_bool(mask.view(shape)), *others
 
-    def with_lengths(args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    def with_lengths(args: tuple[Any, ...]) -> tuple[Any, ...]:
         x, given, *others = present(args)
         if (lengths := good_lengths(given, shape)) is None:
             return x, checked_padding(x, None, given)[1], *others

@@ -9,10 +9,9 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import CHANNEL, Operands, Spec
-from isonorm._core.statistics import computed_dtype, wide
+from isonorm._core.statistics import computed_dtype, merged, wide
 from isonorm._core.torch_internals import is_dtensor, is_jagged
-from isonorm._reference.causal import inverse_deviation
-from isonorm._reference.common import nonzero
+from isonorm._reference.common import inverse_root, nonzero
 
 from . import channel, jagged
 from .checks import checked_eps
@@ -77,15 +76,7 @@ torch.serialization.add_safe_globals([Moments])
 
 
 def pooled(moments: Moments, dim: int) -> Moments:
-    """Merged along a dimension. Measured from one of the means, equal means merge exactly."""
-    counts, means, variances = moments.count, wide(moments.mean), wide(moments.var)
-    count = counts.sum(dim, keepdim=True)
-    shares = counts.to(means.dtype) / count.clamp_min(1)
-    anchor = means.detach().gather(dim, counts.argmax(dim, keepdim=True))
-    shift = (shares * (means - anchor)).sum(dim, keepdim=True)
-    distances = means - anchor - shift
-    var = (shares * variances + shares * distances * distances).sum(dim)
-    return Moments(count.squeeze(dim), (anchor + shift).squeeze(dim), var)
+    return Moments(*merged(moments.count, wide(moments.mean), wide(moments.var), dim))
 
 
 def check_moments(name: str, moments: Any, device: torch.device, shapes: list[Any]) -> None:
@@ -125,7 +116,7 @@ def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: 
 
 def table_of(mean: Tensor, var: Tensor, eps: float) -> Tensor:
     """The statistics to normalize by. With a count of 1, backward's projections are plain sums."""
-    mean, rstd = wide(mean), inverse_deviation(wide(var), eps)
+    mean, rstd = wide(mean), inverse_root(wide(var) + eps)
     return torch.stack([torch.ones_like(mean), mean, torch.zeros_like(mean), rstd])
 
 

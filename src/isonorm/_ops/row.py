@@ -138,7 +138,7 @@ def normalize(
         mask = None if mask is None else mask[None]
         return lambda _: normalize(x[None], mask, p, 0, eps, eps_mode)[0]
     route(ROW, x, obstacle=f"they normalize real input with p=2, not {x.dtype} with p={p}")
-    return lambda _: reference.normalize(x, mask, None, None, dims, rule, eps, p)
+    return lambda _: reference.normalize(x, mask, dims, rule, eps, p)
 
 
 def checked_eps_mode(eps_mode: str) -> int:

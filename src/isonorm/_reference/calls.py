@@ -6,23 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.devices import wide_dtype
 from isonorm._core.masks import valid_mask
 from isonorm._core.offsets import Segments
-from isonorm._core.spec import APPLY, REDUCE, ROW, SOFTMAX, TRACK, Operands, Results, Spec
+from isonorm._core.spec import (
+    APPLY,
+    RECORD,
+    REDUCE,
+    ROW,
+    RUNNING,
+    SOFTMAX,
+    TRACK,
+    Operands,
+    Results,
+    Spec,
+    parameter_shape,
+)
+from isonorm._core.statistics import widened
 
 from . import causal, channel, row, softmax, steps
-from .common import finished, working_dtype
+from .common import finished, inverse_root, working_dtype
 
 
 def compute(spec: Spec, operands: Operands) -> Results:
+    if spec.family == RUNNING:
+        track(spec, operands, operands.x)
+        return Results()
     mask = valid_mask(spec, operands)
     if spec.family == SOFTMAX:
         return _softmax(spec, operands, mask)
     if spec.backward:
         return _backward(spec, operands, mask)
-    is_whole_row = spec.family == ROW and spec.stages & REDUCE and spec.stages & APPLY
-    norm = _causal_forward if spec.causal else _row_forward if is_whole_row else _forward
-    return around(lambda x: norm(spec, operands, x, mask), spec, operands, mask)
+    return around(lambda x: _forward(spec, operands, x, mask), spec, operands, mask)
 
 
 def around(
@@ -45,14 +60,13 @@ def staged(spec: Spec, x: Tensor, mask: Any, offsets: Any) -> channel.Channels:
     return channel.Channels(x, mask, spec.groups, offsets)
 
 
-def measure(spec: Spec, operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
-    """Counts, and differentiable means and variances."""
-    found = staged(spec, operands.x, valid_mask(spec, operands), operands.offsets).standardize(0.0)
-    return found.size, found.mean, found.var
+def measure(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    return staged(spec, operands.x, valid_mask(spec, operands), operands.offsets).measure()
 
 
 def track(spec: Spec, operands: Any, statistics: Any) -> None:
-    is_unpadded = operands.mask is None and operands.lengths is None
+    is_unpadded = operands.mask is None and operands.lengths is None and spec.family != RUNNING
+    statistics = widened(statistics, wide_dtype(statistics.device))
     mean, var, batches = operands[5:8]
     channel.track(statistics, mean, var, batches, spec.momentum, always_count=is_unpadded)
 
@@ -61,48 +75,49 @@ def has_output_steps(spec: Spec, t: Operands) -> bool:
     return not (spec.activation is None and t.scale is None and t.shift is None and t.gate is None)
 
 
-def _row_forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, None]:
-    weight = operands.weight
-    if weight is not None and spec.weight_offset != 0:
-        weight = weight.to(working_dtype(x)) + spec.weight_offset
-    return row.normalize(x, mask, weight, operands.bias, spec.dims, spec.rule, spec.eps), None
-
-
-def _causal_forward(spec: Spec, operands: Operands, x: Tensor, mask: Any) -> tuple[Tensor, None]:
-    rows, past = staged(spec, x, mask, None), operands.past
-    own = rows.standardize(0.0)
-    past = None if past is None else past.flatten(2)
-    mean, var = causal.so_far((own.size, own.mean, own.var), past, None)
-    statistics = torch.stack([own.size, mean, var, causal.inverse_deviation(var, spec.eps)])
-    return rows.apply(statistics, operands.weight, operands.bias), None
-
-
-def _forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-    weight, bias, statistics = operands.weight, operands.bias, operands.statistics
-    channels = staged(spec, x, mask, operands.offsets)
-    if not spec.stages & REDUCE:
-        if statistics is None:
-            statistics = channel.frozen(x, operands.running_mean, operands.running_var, spec.eps)
-        return channels.apply(statistics, weight, bias), statistics
-    y, statistics = channels.normalize(weight, bias, spec.eps)
-    if spec.stages & TRACK:
-        track(spec, operands, statistics)
-    return y, statistics
+def _forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Any, Any]:
+    weight, bias = operands.weight, operands.bias
+    statistics: Any = operands.statistics
+    norm = staged(spec, x, mask, operands.offsets)
+    if spec.causal:
+        past = None if operands.past is None else operands.past.flatten(2)
+        mean, var = causal.so_far(norm.measure(), past, None)
+        blank = torch.zeros_like(mean)
+        statistics = torch.stack([blank, mean, blank, inverse_root(var + spec.eps)])
+    elif spec.stages & REDUCE:
+        found = norm.standardize(spec.eps)
+        statistics = norm.table(found) if spec.stages & (RECORD | TRACK) else None
+        if not spec.stages & APPLY:  # for other ranks, and so in float64 if the device has it
+            return None, widened(statistics) if wide_dtype(
+                x.device
+            ) == torch.float64 else statistics
+        if spec.stages & TRACK and operands.running_mean is not None:
+            track(spec, operands, statistics)
+        return norm.normalize(found, weight, bias), statistics
+    elif statistics is None:
+        statistics = channel.frozen(x, operands.running_mean, operands.running_var, spec.eps)
+    return norm.apply(statistics, weight, bias), statistics
 
 
 def _backward(spec: Spec, operands: Any, mask: Any) -> Results:
-    x, grad, statistics, weight = operands.x, operands.grad, operands.statistics, operands.weight
-    projections, dw, db = operands.projections, None, None
+    x, grad = operands.x.to(working_dtype(operands.x)), operands.grad
+    norm = staged(spec, x, mask, operands.offsets)
     step_grads: dict[str, Tensor] = {}
     if has_output_steps(spec, operands):
-        wide = staged(spec, x.to(working_dtype(x)), mask, operands.offsets)
-        u = wide.apply(statistics, weight, operands.bias)
+        u = norm.apply(operands.statistics, operands.weight, operands.bias)
         grad, step_grads = steps.gradients(spec, operands, u, mask)
-    channels, inputs = staged(spec, x, mask, operands.offsets), (grad, statistics, weight)
-    if projections is None:
-        projections, dw, db = channels.grad_sums(*inputs)
-    dx = channels.grad_apply(*inputs, projections) if spec.stages & APPLY else None
-    return Results(dx, projections, dw, db, **step_grads)
+    dx, table, *sums = norm.backward(spec, operands, grad)[:4]
+    shape, dtype = parameter_shape(spec, x.shape), spec.parameter_grads
+    weight_grad, bias_grad = (
+        None if t is None else t.reshape(shape).to(dtype, copy=True) for t in sums
+    )
+    stream = None
+    if dx is not None:
+        dx = dx if operands.stream_grad is None else dx + operands.stream_grad
+        if operands.grad.dtype != operands.x.dtype:
+            stream = finished(dx, operands.x, mask)
+        dx = finished(dx, operands.x, mask, dtype=operands.grad.dtype)
+    return Results(dx, table, weight_grad, bias_grad, stream, **step_grads)
 
 
 def _softmax(spec: Spec, operands: Any, mask: Any) -> Results:
@@ -114,7 +129,7 @@ def _softmax(spec: Spec, operands: Any, mask: Any) -> Results:
         return Results(None, softmax.reduce(x, mask, dim, weight, spec.gaps))
     if spec.stages & REDUCE:
         return Results(softmax.normalize(x, mask, span, spec.log))
-    peak, scale, offset = operands.statistics
+    peak, scale, offset = operands.statistics.to(working_dtype(x))
     if spec.log:
         return Results(softmax.subtract(x, mask, peak, offset))
     return Results(softmax.distribute(x, mask, dim, peak, scale, offset, weight, operands.grad))

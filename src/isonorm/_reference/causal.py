@@ -9,7 +9,6 @@ from isonorm._core.offsets import Segments
 from isonorm._core.spec import FRAME_DIM
 from isonorm._core.statistics import wide
 
-from .common import nonzero
 from .scan import cumsum_within
 
 
@@ -50,8 +49,3 @@ def so_far(
     step = distances - (sums - counts * distances) / before.clamp_min(1)
     squares = running(counts * variances + counts * share * before * step * step)
     return anchor + sums * share, (squares + past_count * past_var) * share
-
-
-def inverse_deviation(var: Tensor, eps: float) -> Tensor:
-    spread = var + eps
-    return torch.where(spread == 0, 0.0, nonzero(spread).rsqrt())

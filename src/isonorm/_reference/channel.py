@@ -1,27 +1,28 @@
 """Batch, instance and group norm. `groups` is None for statistics over the whole batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from isonorm._core.offsets import Segments
-from isonorm._core.statistics import CENTRED, COUNT, L2_CLAMP, RMS, RSTD, computed_dtype
+from isonorm._core.spec import APPLY, REDUCE, Operands, Results, Spec
+from isonorm._core.statistics import CENTRED, COUNT, L2_CLAMP, RMS, RSTD, narrowed
 
 from .common import (
     Span,
-    Standardized,
-    affine,
     finished,
+    inverse,
     nonzero,
+    select,
+    spare,
     spread,
-    standardize,
-    standardized,
     total,
     widened,
     working_dtype,
 )
+from .standardize import Standardized, centred, halved_difference
 
 
 class Channels:
@@ -31,25 +32,32 @@ class Channels:
 
     def __init__(self, x: Tensor, mask: Tensor | None, groups: int | None, offsets: Any = None):
         self.x, self.mask, self.groups = x, mask, groups
-        self.others: tuple[int, ...] = (0, *range(2, x.dim()))
-        self.span: Span = self.others if groups is None else tuple(range(2, x.dim() + 1))
+        self.valid = grouped(mask, groups)
+        rank = x.dim() + (groups is not None)
+        self.own: tuple[int, ...] = (1,) if groups is None else (1, 2)  # the parameters' dimensions
+        self.span: Span = (0, *range(2, rank)) if groups is None else tuple(range(2, rank))
         self.samples = x.shape[0] if offsets is None else offsets.shape[0] - 1
         if offsets is not None:
             self.span = Segments(offsets, x.shape[0], 0, (2,))
 
     def standardize(self, eps: float) -> Standardized:
-        y, *found = standardize(*self._grouped(), self.span, eps)
-        return Standardized(y, *map(self._row, found))
+        return centred(self._grouped(self.x), self.valid, self.span, eps)
 
-    def normalize(self, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Tensor]:
-        """The output, and the table of statistics."""
-        found = self.standardize(eps)
-        table = torch.stack([found.size, found.mean, found.std, found.rstd]).detach()
-        return self._finish(found.output, weight, bias), table
+    def measure(self) -> tuple[Tensor, ...]:
+        """Counts, and differentiable means and variances."""
+        return tuple(self._rows(t[None])[0] for t in self.standardize(0.0).moments())
+
+    def table(self, found: Standardized) -> Tensor:
+        return self._rows(found.table())
+
+    def normalize(self, found: Standardized, weight: Any, bias: Any) -> Tensor:
+        slope = spread(found.scale, self.span)
+        intercept = None if found.rest is None else spread(-found.rest * found.scale, self.span)
+        return self._finish(self._affine(found.z, slope, intercept, weight, bias))
 
     def apply(self, statistics: Tensor, weight: Any, bias: Any) -> Tensor:
         """Normalize by given statistics."""
-        return self._finish(self._standardized(statistics), weight, bias)
+        return self._finish(self._affine(*self._deviations(self._spread(statistics)), weight, bias))
 
     def refine(
         self,
@@ -64,9 +72,9 @@ class Channels:
         Normalizing again what those have normalized changes no value. But it shows autograd how the
         statistics depend on x, through sums in which nothing cancels.
         """
-        z, (count, _, _, rstd) = self._standardized(statistics), statistics.unbind()
-        sums = torch.stack([self._row(total(values, self.span)) for values in (z, z.square())])
-        sums, squares = sum_over_ranks(sums).unbind()
+        z, (count, _, _, rstd) = self._normalized(self._spread(statistics)), statistics.unbind()
+        sums = self._rows(torch.stack([total(values, self.span) for values in (z, z.square())]))
+        sums, squares = sum_over_ranks(sums.to(statistics.dtype)).unbind()
         mean = sums / nonzero(count) if self.rule == CENTRED else torch.zeros_like(sums)
         if self.rule in (CENTRED, RMS):
             factor = nonzero(squares / nonzero(count) - mean.square() + eps * rstd * rstd).rsqrt()
@@ -74,60 +82,112 @@ class Channels:
             length = torch.where(count == 0, 1.0, nonzero(squares)).sqrt()
             floor = 0.0 if self.rule == L2_CLAMP else torch.where(count == 0, 0.0, eps * rstd)
             factor = 1 / (length + floor)
-        return self._finish((z - self._spread(mean)) * self._spread(factor), weight, bias)
+        slope, intercept = self._spread(torch.stack([factor, -mean * factor]).to(z.dtype))
+        return self._finish(self._affine(z, slope, intercept, weight, bias))
 
-    def grad_sums(self, grad: Tensor, statistics: Tensor, weight: Any) -> tuple[Tensor, ...]:
-        """The means of g·w and g·w·x̂ for each statistic, and the gradients of weight and bias."""
-        g = widened(grad, self.mask)
-        terms = g, g * self._standardized(statistics).reshape(g.shape)
-        sums = [self._row(total(self._weighted(term, weight), self.span)) for term in terms]
-        if self.rule != CENTRED:
-            sums[0] = torch.zeros_like(sums[0])
-        bias_grad, weight_grad = (
-            (t.sum(self.others) if self.others else t).to(computed_dtype(self.x.dtype))
-            for t in terms
-        )
-        count = statistics[COUNT]
-        means = torch.where(count == 0, 0.0, torch.stack(sums) / nonzero(count))
-        return means, weight_grad, bias_grad
+    def backward(self, spec: Spec, operands: Operands, grad: Tensor) -> Results:
+        """dx = rstd · (g·w − mean(g·w) − x̂ · mean(g·w·x̂)), in the working precision.
 
-    def grad_apply(
-        self, grad: Tensor, statistics: Tensor, weight: Any, projections: Tensor
-    ) -> Tensor:
-        """dx = rstd · (g·w − mean(g·w) − x̂ · mean(g·w·x̂))."""
-        along_ones, along_output = map(self._spread, projections.unbind())
-        g = self._weighted(widened(grad, self.mask), weight)
-        dx = g - along_ones - self._standardized(statistics) * along_output
-        return self._finish(dx * self._spread(statistics[RSTD]), None, None)
+        The table has those two means, unless the operands' `projections` gave them.
+        """
+        statistics, g = self._spread(operands.statistics), self._grouped(grad)
+        weight, rstd = self._weight(operands.weight), statistics[RSTD]
+        table: Any = operands.projections
+        weight_grad = bias_grad = None
+        if spec.stages & REDUCE or not spec.frozen:
+            normalized = self._normalized(statistics)
+        if spec.stages & REDUCE:
+            others = [d for d in range(g.dim()) if d not in self.own]
+            shared = [d for d in others if isinstance(self.span, tuple) and d in self.span]
+            sums, dots = (_summed(values, shared) for values in (g, g * normalized))
+            if spec.parameter_grads is not None:
+                weight_grad, bias_grad = _summed(dots, others), _summed(sums, others)
+            if weight is not None:
+                sums, dots = (
+                    sums * weight,
+                    torch.mul(dots, weight, out=spare(dots) if others else None),
+                )
+            table = self._rows(torch.stack([total(t, self.span) for t in (sums, dots)]))
+            table = table * inverse(operands.statistics[COUNT])
+            if self.rule != CENTRED:
+                table = torch.stack([torch.zeros_like(table[1]), table[1]])
+        if not spec.stages & APPLY:
+            return Results(None, table, weight_grad, bias_grad)
+        if spec.frozen:
+            dx = g * (rstd if weight is None else rstd * weight)
+        else:
+            along_ones, along_output = self._spread(-table.to(g.dtype))
+            dx = scaled(normalized, along_output, along_ones if self.rule == CENTRED else None)
+            if weight is None:
+                dx = torch.add(dx, g, out=spare(dx))
+            else:
+                dx = torch.addcmul(dx, g, weight, out=spare(dx))
+            dx = torch.mul(dx, rstd, out=spare(dx))
+        return Results(self._ungrouped(dx), table, weight_grad, bias_grad)
 
-    def _grouped(self) -> tuple[Tensor, Tensor | None]:
-        """The input, widened and with zeros in its padding, and its mask."""
-        return grouped(widened(self.x, self.mask), self.groups), grouped(self.mask, self.groups)
+    def _grouped(self, values: Tensor) -> Tensor:
+        """In the working precision, and with zeros in the padding."""
+        return grouped(widened(values, self.mask), self.groups)
 
-    def _row(self, values: Tensor) -> Tensor:
-        """From the result of a reduction to a row of a table."""
+    def _ungrouped(self, values: Tensor) -> Tensor:
+        return values if self.groups is None else values.flatten(1, 2)
+
+    def _rows(self, stacked: Tensor) -> Tensor:
+        """From the results of reductions to a table."""
         if self.groups is None:
-            return values.reshape(self.x.shape[1])
-        return values.narrow(0, 0, self.samples).reshape(self.samples, self.groups)
+            return stacked.flatten(1)
+        return stacked.narrow(1, 0, self.samples).flatten(2)
 
-    def _spread(self, row: Tensor) -> Tensor:
-        """From a row of a table to values that broadcast against the grouped input."""
+    def _spread(self, table: Tensor) -> Sequence[Tensor]:
+        """From a table to rows that broadcast against the grouped input."""
         ones = [1] * (self.x.dim() - 2 if self.groups is None else self.x.dim() - 1)
-        return spread(row.reshape(*row.shape, *ones), self.span)
+        rows = self._narrowed(table).reshape(-1, *table.shape[1:], *ones).unbind()
+        return [spread(row, self.span) for row in rows]
 
-    def _standardized(self, statistics: Tensor) -> Tensor:
-        _, mean, _, rstd = statistics.unbind()
-        return standardized(*self._grouped(), self._spread(mean), self._spread(rstd))
+    def _narrowed(self, table: Tensor) -> Tensor:
+        is_too_wide = table.dtype == torch.float64 != working_dtype(self.x)
+        return narrowed(table) if is_too_wide else table
 
-    def _affine(self, y: Tensor, weight: Any, bias: Any) -> Tensor:
-        return affine(y, weight, bias, (y.shape[1], *[1] * (y.dim() - 2)))
+    def _deviations(self, statistics: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
+        """d, and the slope and intercept that make x̂ of it."""
+        _, mean, remainder, rstd, *_ = statistics
+        halves = halved_difference(self._grouped(self.x), self.valid, mean)
+        has_remainder = self.rule == CENTRED and mean.dtype == torch.float32
+        return halves, rstd * 2, -remainder * rstd if has_remainder else None
 
-    def _weighted(self, values: Tensor, weight: Any) -> Tensor:
-        return grouped(self._affine(values, weight, None), self.groups)
+    def _normalized(self, statistics: Sequence[Tensor]) -> Tensor:
+        return select(self.valid, scaled(*self._deviations(statistics)))
 
-    def _finish(self, y: Tensor, weight: Any, bias: Any) -> Tensor:
-        y = y if self.groups is None else y.flatten(1, 2)
-        return finished(self._affine(y, weight, bias), self.x, self.mask)
+    def _weight(self, weight: Tensor | None) -> Tensor | None:
+        return self._parameter(weight)
+
+    def _parameter(self, values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        shape = 1, self.x.shape[1], *[1] * (self.x.dim() - 2)
+        return grouped(values.to(working_dtype(self.x)).reshape(shape), self.groups)
+
+    def _affine(self, z: Tensor, slope: Tensor, intercept: Any, weight: Any, bias: Any) -> Tensor:
+        """(z · slope + intercept) · weight + bias, in one pass."""
+        weight, bias = self._weight(weight), self._parameter(bias)
+        if weight is not None:
+            slope, intercept = slope * weight, None if intercept is None else intercept * weight
+        if bias is not None:
+            intercept = bias if intercept is None else intercept + bias
+        return scaled(z, slope, intercept)
+
+    def _finish(self, y: Tensor) -> Tensor:
+        return finished(self._ungrouped(y), self.x, self.mask)
+
+
+def scaled(z: Tensor, slope: Tensor | None, intercept: Tensor | None) -> Tensor:
+    """z · slope + intercept, of a temporary."""
+    z = z if slope is None else torch.mul(z, slope, out=spare(z))
+    return z if intercept is None else torch.add(z, intercept, out=spare(z))
+
+
+def _summed(values: Tensor, dims: list[int]) -> Tensor:
+    return values.sum(dims, keepdim=True) if dims else values
 
 
 def grouped(tensor: Any, groups: int | None) -> Any:

@@ -4,8 +4,11 @@ Padding is selected away with `where`, never multiplied by 0, so NaN in it reach
 gradient. A `mask` is bool and of the input's rank, or None.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,7 +24,14 @@ Span: TypeAlias = tuple[int, ...] | Segments
 
 
 def total(x: Tensor, span: Span) -> Tensor:
-    return span.total(x) if isinstance(span, Segments) else x.sum(span, keepdim=True)
+    return span.total(x) if isinstance(span, Segments) else _reduced(torch.sum, x, span)
+
+
+def _reduced(function: Callable[..., Tensor], x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Over a group in channels-last, one call would be slow, and would add value after value."""
+    if _mode.is_fallback and len(dims) > 1 and not x.is_contiguous():
+        x, dims = function(x, dims[1:], keepdim=True), dims[:1]
+    return function(x, dims, keepdim=True)
 
 
 def spread(values: Tensor, span: Span) -> Tensor:
@@ -29,10 +39,33 @@ def spread(values: Tensor, span: Span) -> Tensor:
     return span.spread(values) if isinstance(span, Segments) else values
 
 
+class _Mode(threading.local):
+    is_fallback = False
+
+
+_mode = _Mode()
+
+
+@contextlib.contextmanager
+def as_fallback() -> Iterator[None]:
+    """Compute in float32, and in place. As for a kernel, autograd sees only the whole call."""
+    previous, _mode.is_fallback = _mode.is_fallback, True
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        _mode.is_fallback = previous
+
+
+def spare(temporary: Tensor) -> Tensor | None:
+    """The `out` of a step that is the last to read this temporary."""
+    return temporary if _mode.is_fallback else None
+
+
 def working_dtype(x: Tensor) -> torch.dtype:
     """Float64, except where the device lacks it, or the runtime of an exported graph might."""
-    portable = exporting() or x.device.type not in ("cpu", "cuda")
-    return computed_dtype(x.dtype) if portable else torch.float64
+    is_narrow = _mode.is_fallback or exporting() or x.device.type not in ("cpu", "cuda")
+    return computed_dtype(x.dtype) if is_narrow else torch.float64
 
 
 def select(mask: Tensor | None, x: Tensor, fill: float = 0.0) -> Tensor:
@@ -41,14 +74,6 @@ def select(mask: Tensor | None, x: Tensor, fill: float = 0.0) -> Tensor:
 
 def widened(x: Tensor, mask: Tensor | None) -> Tensor:
     return select(mask, x.to(torch.promote_types(x.dtype, working_dtype(x))))
-
-
-def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
-    if weight is not None:
-        y = y * weight.to(y.dtype).reshape(shape)
-    if bias is not None:
-        y = y + bias.to(y.dtype).reshape(shape)
-    return y
 
 
 def finished(
@@ -60,6 +85,8 @@ def finished(
 
 def count_valid(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
     """How many values each statistic has. They are counted as integers."""
+    if mask is None and _mode.is_fallback and not isinstance(dims, Segments):
+        return x.new_full((1,) * x.dim(), math.prod(x.shape[d] for d in dims))
     valid = x.new_ones((1,) * x.dim(), dtype=torch.bool) if mask is None else mask
     if isinstance(dims, Segments):
         return dims.total(valid.expand(x.shape).long()).to(x.dtype)
@@ -74,7 +101,13 @@ def largest(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
         return dims.largest(select(mask, x.detach(), -torch.inf)).clamp_min(lowest)
     if any(surely(x.shape[d] == 0) for d in dims):
         return x.detach().sum(dims, keepdim=True) + lowest
-    return select(mask, x.detach(), -torch.inf).amax(dims, keepdim=True).clamp_min(lowest)
+    return _reduced(torch.amax, select(mask, x.detach(), -torch.inf), dims).clamp_min(lowest)
+
+
+def smallest(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
+    if mask is not None or isinstance(dims, Segments) or surely(x.numel() == 0):
+        return -largest(-x.detach(), mask, dims)
+    return _reduced(torch.amin, x.detach(), dims)
 
 
 def nonzero(x: Tensor) -> Tensor:
@@ -82,47 +115,12 @@ def nonzero(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1.0, x)
 
 
-def reciprocal_root(mean_square: Tensor, eps: float, unit: Tensor) -> Tensor:
-    """1 / sqrt(mean_square + eps), all measured in `unit`. It is 0 where the sum is 0."""
-    square = mean_square + torch.ones_like(unit) * eps / unit / unit
-    return torch.where(square == 0, 0.0, nonzero(square).rsqrt())
+def inverse(x: Tensor) -> Tensor:
+    """1 / x, or 0 for 0."""
+    is_zero = x == 0
+    return x.masked_fill(is_zero, 1.0).reciprocal().masked_fill(is_zero, 0.0)
 
 
-def standardized(x: Tensor, mask: Tensor | None, mean: Tensor, rstd: Tensor) -> Tensor:
-    """x̂ by given statistics, and 0 in the padding. No difference of two halves overflows."""
-    return select(mask, select(mask, x / 2 - mean / 2) * rstd * 2)
-
-
-class Standardized(NamedTuple):
-    output: Tensor
-    size: Tensor
-    mean: Tensor
-    std: Tensor
-    rstd: Tensor
-    var: Tensor
-
-
-def standardize(x: Tensor, mask: Tensor | None, dims: Span, eps: float) -> Standardized:
-    """(x − mean) / sqrt(var + eps) over the valid values along `dims`. Padding must be 0.
-
-    The result does not depend on the shift or the unit that x is measured in, so those are chosen
-    as constants: a shift near the mean, which is exact for a constant input, and a unit that keeps
-    every square in range.
-    """
-    count = count_valid(x, mask, dims)
-    divisor = nonzero(count)
-    half = x / 2  # no difference of two halves overflows
-    shift = total(half.detach() / spread(divisor, dims), dims)
-    shift = shift.minimum(largest(half, mask, dims)).maximum(-largest(-half, mask, dims))
-    shift = torch.where(count > 0, shift, 0.0)
-    deviation = select(mask, half - spread(shift, dims))
-
-    unit = nonzero(largest(deviation.abs(), None, dims).clamp_min(abs(eps) ** 0.5 / 2))
-    z = deviation / spread(unit, dims)
-    rest = total(z, dims) / divisor
-    z = select(mask, z - spread(rest, dims))
-    var = total(z.square(), dims) / divisor
-    scale = reciprocal_root(var, eps / 4, unit)
-    mean, std = 2 * (shift + rest * unit), 2 * (var.detach().sqrt() * unit)
-    table = count.expand_as(mean), mean, std, scale / unit / 2
-    return Standardized(z * spread(scale, dims), *table, 4 * var * unit * unit)
+def inverse_root(x: Tensor) -> Tensor:
+    is_zero = x == 0
+    return x.masked_fill(is_zero, 1.0).rsqrt().masked_fill(is_zero, 0.0)

@@ -1,44 +1,17 @@
 """Layer, RMS and L2 norm, and the other p-norms."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from isonorm._core.spec import Spec, shape_along
-from isonorm._core.statistics import CENTRED, L2_CLAMP, RMS
+from isonorm._core.spec import ROW, Spec, shape_along
+from isonorm._core.statistics import CENTRED, L2_CLAMP
 
-from .channel import Channels
-from .common import (
-    Standardized,
-    affine,
-    count_valid,
-    finished,
-    largest,
-    nonzero,
-    reciprocal_root,
-    select,
-    standardize,
-    widened,
-)
-
-
-def normalize(
-    x: Tensor,
-    mask: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    dims: tuple[int, ...],
-    rule: int,
-    eps: float,
-    p: float | str = 2.0,
-) -> Tensor:
-    wide = widened(x, mask)
-    if rule == CENTRED:
-        y = standardize(wide, mask, dims, eps).output
-    elif rule == RMS:
-        y = _by_root_mean_square(wide, mask, dims, eps).output
-    else:
-        y = _by_norm(wide, mask, dims, rule, eps, p)
-    return finished(affine(y, weight, bias, shape_along(dims, x.shape)), x, mask)
+from .channel import Channels, scaled
+from .common import finished, largest, nonzero, select, widened, working_dtype
+from .standardize import Standardized, by_length
 
 
 class Rows(Channels):
@@ -46,51 +19,48 @@ class Rows(Channels):
 
     def __init__(self, x: Tensor, mask: Tensor | None, spec: Spec) -> None:
         super().__init__(x, mask, None)
-        self.span = self.dims = spec.dims
-        self.others = tuple(d for d in range(x.dim()) if d not in spec.dims)
+        self.span = self.own = spec.dims
         self.rule, self.weight_offset = spec.rule, spec.weight_offset
 
     def standardize(self, eps: float) -> Standardized:
-        by_rule = standardize if self.rule == CENTRED else _by_root_mean_square
-        return by_rule(widened(self.x, self.mask), self.mask, self.dims, eps)
+        if self.rule == CENTRED:
+            return super().standardize(eps)
+        return by_length(self._grouped(self.x), self.mask, self.own, self.rule, eps)
 
-    def _row(self, values: Tensor) -> Tensor:
-        return values
+    def _rows(self, stacked: Tensor) -> Tensor:
+        return stacked
 
-    def _spread(self, row: Tensor) -> Tensor:
-        return row
+    def _spread(self, table: Tensor) -> Sequence[Tensor]:
+        return self._narrowed(table).unbind()
 
-    def _affine(self, y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if weight is not None and self.weight_offset != 0:
-            weight = weight.to(y.dtype) + self.weight_offset
-        return affine(y, weight, bias, shape_along(self.dims, self.x.shape))
+    def _weight(self, weight: Tensor | None) -> Tensor | None:
+        weight = self._parameter(weight)
+        return weight if weight is None or self.weight_offset == 0 else weight + self.weight_offset
 
+    def _parameter(self, values: Tensor | None) -> Tensor | None:
+        shape = shape_along(self.own, self.x.shape)
+        return None if values is None else values.to(working_dtype(self.x)).reshape(shape)
 
-def _by_root_mean_square(
-    x: Tensor, mask: Tensor | None, dims: tuple[int, ...], eps: float
-) -> Standardized:
-    unit = nonzero(largest(x.abs(), None, dims).clamp_min(abs(eps) ** 0.5))
-    z, count = x / unit, count_valid(x, mask, dims)
-    mean_square = z.square().sum(dims, keepdim=True) / nonzero(count)
-    scale, root = reciprocal_root(mean_square, eps, unit), mean_square.detach().sqrt() * unit
-    table = count.expand_as(unit), torch.zeros_like(unit), root, scale / unit
-    return Standardized(z * scale, *table, root * root)
+    def _affine(self, z: Tensor, slope: Tensor, intercept: Any, weight: Any, bias: Any) -> Tensor:
+        return scaled(scaled(z, slope, intercept), self._weight(weight), self._parameter(bias))
 
 
-def _by_norm(
-    x: Tensor, mask: Tensor | None, dims: tuple[int, ...], rule: int, eps: float, p: float | str
+def normalize(
+    x: Tensor, mask: Tensor | None, dims: tuple[int, ...], rule: int, eps: float, p: float | str = 2
 ) -> Tensor:
-    peak = largest(x.abs(), None, dims).clamp_min(0.0)
-    # A norm has no derivative at 0, so a zero vector is measured as ones, and then weighted by 0.
-    z = torch.where(peak == 0, 1.0, x / nonzero(peak))
+    """x over its p-norm."""
     if p == 2 and not x.is_complex():
-        relative = z.square().sum(dims, keepdim=True).sqrt()
-    else:
-        neutral = torch.inf if isinstance(p, int | float) and p < 0 else 0.0
-        counted = None if mask is None else mask | (peak == 0)
-        relative = torch.norm(select(counted, z, neutral), p, dims, keepdim=True)
+        rows = Rows(x, mask, Spec(ROW, dims, rule=rule))
+        return rows.normalize(rows.standardize(eps), None, None)
+    wide = widened(x, mask)
+    peak = largest(wide.abs(), None, dims).clamp_min(0.0)
+    # A norm has no derivative at 0, so a zero vector is measured as ones, and then weighted by 0.
+    z = torch.where(peak == 0, 1.0, wide / nonzero(peak))
+    neutral = torch.inf if isinstance(p, int | float) and p < 0 else 0.0
+    counted = None if mask is None else mask | (peak == 0)
+    relative = torch.norm(select(counted, z, neutral), p, dims, keepdim=True)
     unit = nonzero(peak.clamp_min(eps))
     norm = relative * ((peak.sign() if p == 0 else peak) / unit)  # p=0 counts, in any unit
     floor = torch.ones_like(unit) * eps / unit
     denominator = torch.where(norm < floor, floor, norm) if rule == L2_CLAMP else norm + floor
-    return torch.where(denominator == 0, 0.0, x / unit / nonzero(denominator))
+    return finished(torch.where(denominator == 0, 0.0, wide / unit / nonzero(denominator)), x, mask)

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from isonorm._core.offsets import along
+
 from .common import (
     Span,
-    affine,
     finished,
     largest,
     nonzero,
     select,
+    spare,
     spread,
     total,
     widened,
@@ -19,24 +21,28 @@ from .common import (
 
 def normalize(x: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     logits = select(mask, x.to(working_dtype(x)), -torch.inf)
-    shifted = logits - spread(largest(logits, None, span), span)
-    powers = shifted.exp()
+    peak = spread(largest(logits, None, span), span)
+    shifted = logits - peak
+    powers = torch.exp(shifted, out=None if log else spare(shifted))
     mass = spread(total(powers, span), span)
     if log:
         y = torch.where(mass == 0, -torch.inf, shifted - nonzero(mass).log())
         return finished(y, x, mask, -torch.inf)
-    return finished(powers / nonzero(mass), x, mask)
+    return finished(torch.div(powers, nonzero(mass), out=spare(powers)), x, mask)
 
 
 def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     """The input's gradient as a differentiable function of the output, which is what is saved."""
     g, output = widened(grad, mask), y.to(working_dtype(y))
     if log:
-        is_empty = spread(total((output != -torch.inf).long(), span) == 0, span)
-        dx = torch.where(is_empty, 0.0, g - output.exp() * spread(total(g, span), span))
+        is_empty = spread(largest(output, None, span) == torch.finfo(output.dtype).min, span)
+        dx = output.exp()
+        dx = torch.addcmul(g, dx, spread(total(g, span), span), value=-1, out=spare(dx))
+        dx = torch.where(is_empty, 0.0, dx)
     else:
-        dx = output * (g - spread(total(g * output, span), span))
-    return select(mask, dx).to(y.dtype)
+        dx = g * output
+        dx = torch.addcmul(dx, output, spread(total(dx, span), span), value=-1, out=spare(dx))
+    return finished(dx, y, mask)
 
 
 def reduce(
@@ -55,9 +61,7 @@ def reduce(
     shifted = logits - torch.where(peak == -torch.inf, 0.0, peak)
     gaps = torch.zeros_like(peak)
     if with_gaps:
-        gaps = select(mask, affine(-shifted, weight, None, _per_class(x, dim))).sum(
-            dim, keepdim=True
-        )
+        gaps = select(mask, _weighted(-shifted, weight, dim)).sum(dim, keepdim=True)
     return torch.stack([peak, shifted.exp().sum(dim, keepdim=True), gaps])
 
 
@@ -81,9 +85,9 @@ def distribute(
     `peak`, `scale` and `offset` have a value per row, and `weight` has one per class.
     """
     dx = (widened(x, mask) - peak).exp() * scale
-    dx = dx - affine(offset, weight, None, _per_class(x, dim))
+    dx = dx - _weighted(offset, weight, dim)
     return finished(dx if grad is None else dx + grad, x, mask)
 
 
-def _per_class(x: Tensor, dim: int) -> tuple[int, ...]:
-    return (x.shape[dim], *[1] * (x.dim() - dim - 1))
+def _weighted(values: Tensor, weight: Tensor | None, dim: int) -> Tensor:
+    return values if weight is None else values * along(dim, values.dim(), weight.to(values.dtype))

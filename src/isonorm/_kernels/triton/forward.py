@@ -1,4 +1,4 @@
-"""A norm's forward: one kernel if its statistics fit in registers, and otherwise two.
+"""A norm's forward: one kernel if its statistics fit in registers, and otherwise three.
 
 Loops are `while` loops throughout: with NumPy 2.4, Triton 3.6 cannot interpret `range(tensor)`.
 """
@@ -8,7 +8,7 @@ import triton.language as tl
 from .arguments import Data, View
 from .arithmetic import added, program
 from .launch import kernel
-from .moments import SMALL, deviations, estimates, merged_partials, moments_about
+from .moments import SMALL, deviations, estimates, moments_about
 from .pointwise import read_stream, write_outputs
 from .running import count_batch
 from .terms import finalized, frozen, record, recorded, standardized, table_rows, terms_of
@@ -72,17 +72,12 @@ def sum_moments(first: tl.int64, view: View, data: Data) -> None:
 
 @kernel
 def write_output(first: tl.int64, view: View, data: Data) -> None:
-    """By a table of statistics, by running statistics, or by partials that it merges itself."""
+    """By a table of statistics, or by running statistics."""
     block, part = place(first, view)
     lines = lines_at(view, data, block)
     step, stop = steps_of(view, part)
-    if data.partials is not None:
-        found, terms = finalized(view, merged_partials(view, data, lines))
-    else:
-        found = (
-            frozen(view, data, lines) if data.statistics is None else recorded(view, data, lines)
-        )
-        terms = terms_of(found)
+    found = frozen(view, data, lines) if data.statistics is None else recorded(view, data, lines)
+    terms = terms_of(found)
     record(view, data, lines, found, part == 0)
     if data.batches is not None:
         if program(first) == 0:

@@ -6,7 +6,7 @@ its `size` entries of every run. These kernels touch nothing but the tables.
 In a packed batch a run is a slice, and holds only the results of its sample.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ import triton.language as tl
 from .arguments import Data, disguised, size
 from .arithmetic import narrowed, program, ratio
 from .launch import kernel
-from .moments import CENTRED, reciprocal
+from .moments import reciprocal
 from .running import Update, update_running
 from .terms import COUNT
 
@@ -25,14 +25,14 @@ _FEWEST_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 class Merge(NamedTuple):
     """Sizes are `disguised`. A tile is `ENTRIES` entries of each of `RESULTS` results."""
 
-    results: Any
-    entries: Any  # of one result: runs · size
-    size: Any
-    programs: Any
-    groups: Any  # the results of a sample, if `PACKED`
-    PACKED: Any
-    ENTRIES: Any
-    RESULTS: Any
+    results: tl.tensor
+    entries: tl.tensor  # of one result: runs · size
+    size: tl.tensor
+    programs: tl.tensor
+    groups: tl.tensor  # the results of a sample, if `PACKED`
+    PACKED: tl.constexpr
+    ENTRIES: tl.constexpr
+    RESULTS: tl.constexpr
 
 
 def merge_of(results: int, entries: int, size: int = 1, groups: int = 0) -> tuple[Merge, int]:
@@ -115,8 +115,9 @@ def summed_table(
 class MomentsMerge(NamedTuple):
     merge: Merge
     update: Update
-    floor: Any
-    TRACKS: Any
+    floor: tl.tensor
+    TRACKS: tl.constexpr
+    RULE: tl.constexpr
 
 
 @triton.jit
@@ -130,10 +131,10 @@ def write_statistics(
 ) -> None:
     """Into a table of either precision."""
     rows, floor = size(sizes.merge.results).to(tl.int64), tl.full([1], sizes.floor, tl.float32)
-    rstd, _ = reciprocal(count, squares, floor.to(tl.float64), CENTRED)
+    rstd, divisor = reciprocal(count, squares, floor.to(tl.float64), sizes.RULE)
     std, IS_WIDE = tl.sqrt(ratio(squares, count)), data.table.dtype.element_ty == tl.float64
     values = (
-        count,
+        divisor,
         mean,
         tl.where(IS_WIDE, std, mean - mean.to(tl.float32).to(tl.float64)),
         rstd,
@@ -162,7 +163,7 @@ def _read_moments(merge: Merge, data: Data, result: tl.tensor, start: tl.tensor)
 
 @kernel
 def merge_moments(first: tl.int64, sizes: MomentsMerge, data: Data) -> None:
-    """A channel norm's table. Batch norm's running statistics are updated too."""
+    """A norm's table. Batch norm's running statistics are updated too."""
     result, inside = results_of(program(first), sizes.merge)
     mean, stop = (
         tl.zeros([sizes.merge.RESULTS], tl.float64),
@@ -198,8 +199,8 @@ class GradientMerge(NamedTuple):
 
     parameters: Merge
     projections: Merge
-    FIRST_TABLE: Any  # of the projections' two, in `partials`
-    HAS_BIAS: Any
+    FIRST_TABLE: tl.constexpr  # of the projections' two, in `partials`
+    HAS_BIAS: tl.constexpr
 
 
 @kernel

@@ -1,10 +1,9 @@
-"""A norm's statistics in float32: from tiles, and from the partial results of other programs.
+"""A norm's statistics in float32, from the tiles of one program.
 
 Data is scaled by a power of two, so that no square leaves float32's range, and summed about an
 estimate of its mean. The mean is then kept as two floats.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -12,13 +11,12 @@ import triton.language as tl
 
 from isonorm._core import statistics
 
-from .arguments import Data, View, size
-from .arithmetic import inverse_power, ratio, reciprocal_root, rescale_for, summed
-from .tiles import Lines, Tile, by_line, kept, largest, total
+from .arguments import View
+from .arithmetic import reciprocal_root, rescale_for
+from .tiles import Tile, by_line, kept, largest, total
 
 CENTRED, RMS = tl.constexpr(statistics.CENTRED), tl.constexpr(statistics.RMS)
 L2_CLAMP = tl.constexpr(statistics.L2_CLAMP)
-_INFINITY = tl.constexpr(math.inf)
 SMALL = tl.constexpr(2.0**-18)  # times this, a sum of up to 2¹⁸ values cannot overflow
 
 
@@ -80,72 +78,6 @@ def moments_about(
 
 
 @triton.jit
-def _read_partials(
-    view: View, data: Data, lines: Lines, start: tl.tensor, ENTRIES: tl.constexpr
-) -> Moments:
-    """(entries, lines): some of the parts of the lines that share each line's statistic."""
-    entry, row = start + tl.arange(0, ENTRIES)[:, None], size(view.lines).to(tl.int64)
-    first = (
-        data.partials + lines.statistic * view.SIZE + (entry // view.SIZE * row + entry % view.SIZE)
-    )
-    inside, table = (entry < size(view.parts) * view.SIZE) & lines.present, size(view.parts) * row
-    return Moments(
-        tl.load(first, inside, 0.0),
-        tl.load(first + table, inside, 1.0),
-        tl.load(first + 2 * table, inside, 0.0),
-        tl.load(first + 3 * table, inside, 0.0),
-        tl.load(first + 4 * table, inside, 0.0),
-    )
-
-
-@triton.jit
-def merged_partials(view: View, data: Data, lines: Lines) -> Moments:
-    """Three passes, which find the least rescale, then the mean, and then the squares about it."""
-    ENTRIES: tl.constexpr = 512 // view.LINES if view.LINES < 512 else 1
-    zeros, entries = tl.zeros([ENTRIES, view.LINES], tl.float32), size(view.parts) * view.SIZE
-    counts, rescales, start = zeros, zeros + 2.0**126, entries * 0
-    while start < entries:
-        part = _read_partials(view, data, lines, start, ENTRIES)
-        counts += part.size
-        rescales = tl.where(part.size > 0.0, tl.minimum(rescales, part.rescale), rescales)
-        start += ENTRIES
-    count, rescale, shift = (
-        summed(counts, 0),
-        tl.min(rescales, 0),
-        tl.zeros([view.LINES], tl.float32),
-    )
-
-    if view.RULE == CENTRED:
-        sums, lows, highs, start = zeros, zeros + _INFINITY, zeros - _INFINITY, entries * 0
-        while start < entries:
-            part = _read_partials(view, data, lines, start, ENTRIES)
-            centre = part.centre * _factor(part, rescale)
-            sums += part.size * centre
-            lows = tl.where(part.size > 0.0, tl.minimum(lows, centre), lows)
-            highs = tl.where(part.size > 0.0, tl.maximum(highs, centre), highs)
-            start += ENTRIES
-        shift = tl.maximum(
-            tl.minimum(ratio(summed(sums, 0), count), tl.max(highs, 0)), tl.min(lows, 0)
-        )
-        shift = tl.where(count > 0.0, shift, 0.0)  # that of a constant is exact
-
-    sum1, sum2, start = zeros, zeros, entries * 0
-    while start < entries:
-        part = _read_partials(view, data, lines, start, ENTRIES)
-        factor = _factor(part, rescale)
-        step = (part.centre * factor - shift) + part.remainder * factor
-        sum1 += part.size * step
-        sum2 += part.squares * factor * factor + part.size * step * step
-        start += ENTRIES
-    return moments_about(view, count, rescale, shift, summed(sum1, 0), summed(sum2, 0))
-
-
-@triton.jit
-def _factor(part: Moments, rescale: tl.tensor) -> tl.tensor:
-    return tl.where(part.size > 0.0, rescale * inverse_power(part.rescale), 0.0)
-
-
-@triton.jit
 def reciprocal(
     count: tl.tensor, squares: tl.tensor, floor: tl.tensor, RULE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -157,9 +89,10 @@ def reciprocal(
     if RULE == CENTRED or RULE == RMS:
         return reciprocal_root(squares / tl.maximum(count, 1.0) + floor * tl.abs(floor)), count
     else:
-        norm = tl.sqrt_rn(squares)
+        IS_WIDE: tl.constexpr = squares.dtype == tl.float64  # its division and root are exact
+        norm = tl.sqrt(squares) if IS_WIDE else tl.sqrt_rn(squares)
         denominator = tl.where(norm < floor, floor, norm) if RULE == L2_CLAMP else norm + floor
-        inverse = tl.where(
-            denominator == 0.0, 0.0, tl.div_rn(tl.full([1], 1.0, tl.float32), denominator)
-        )
+        one = tl.full([1], 1.0, squares.dtype)
+        inverse = one / denominator if IS_WIDE else tl.div_rn(one, denominator)
+        inverse = tl.where(denominator == 0.0, 0.0, inverse)
         return inverse, tl.where(norm < floor, 0.0, 1.0) if RULE == L2_CLAMP else norm * inverse

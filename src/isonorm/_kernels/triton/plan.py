@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from isonorm._core.spec import APPLY, CHANNEL, MERGE, REDUCE, ROW, RUNNING, SOFTMAX, TRACK
-from isonorm._core.statistics import CENTRED, floor_of
+from isonorm._core.statistics import CENTRED
 
 from ..problem import Launch, Problem
 from . import backward, forward, merging, running, softmax
@@ -55,15 +55,11 @@ class _Program:
         self.update = update_of(self.spec.momentum, "batches" in self.forms)
         self.sums_bias = self.spec.rule == CENTRED or "bias" in self.forms
 
-    def over_tiles(self, kernel: Any, pointers: str, **sizes: int) -> None:
-        """A program for each block and part, unless `steps` or `chunks` say otherwise."""
-        tiling = self.tiling
-        view = tiling.view._replace(**{name: disguised(size) for name, size in sizes.items()})
-        parts = -(-tiling.tiles // sizes["steps"]) if "steps" in sizes else tiling.parts
-        programs, pointers = (
-            sizes.get("chunks", tiling.blocks) * parts,
-            f"x mask lengths slices {pointers}",
-        )
+    def over_tiles(self, kernel: Any, pointers: str, chunks: int | None = None) -> None:
+        """A program for each part of each block, or of each of so many chunks of blocks."""
+        tiling, chunks = self.tiling, chunks or self.tiling.blocks
+        view, programs = tiling.view._replace(chunks=disguised(chunks)), chunks * tiling.parts
+        pointers = f"x mask lengths slices {pointers}"
         self.rounds.append(Round(kernel, programs, tiling.warps, view, pointers, tiling.registers))
 
     def merge(self, kernel: Any, programs: int, sizes: Any, pointers: str) -> None:
@@ -94,28 +90,22 @@ class _Program:
         if not spec.stages & REDUCE:
             self.over_tiles(forward.write_output, f"{_WRITING} {_RUNNING} statistics table")
             return
-        if spec.stages & TRACK or tiling.view.OF_BATCH or self.geometry.packed:
+        if spec.stages & TRACK or not tiling.whole:
             self.need_table(5)
         if tiling.whole:
             self.over_tiles(forward.normalize, f"{_WRITING} table")
         else:
             self.need_partials(5)
             self.over_tiles(forward.sum_moments, "residual partials")
-            if not spec.stages & APPLY:
-                self.merge_moments(tiling.parts, "")
-            elif tiling.view.OF_BATCH or self.geometry.packed:
-                self.merge_moments(tiling.parts, f"{_RUNNING} batches" * (spec.groups is None))
+            self.merge_moments(tiling.parts, f"{_RUNNING} batches" * (spec.groups is None))
+            if spec.stages & APPLY:
                 self.over_tiles(forward.write_output, f"{_WRITING} batches statistics=table")
-            else:  # each program merges for itself, so it takes enough tiles to pay for that
-                entries = tiling.parts * self.geometry.group_size
-                steps = max(tiling.steps, 8 * entries // tiling.view.BLOCK.value)
-                self.over_tiles(forward.write_output, f"{_WRITING} partials table", steps=steps)
         if spec.groups is not None and "running_mean" in self.forms:
             self.track("table")
 
     def merge_moments(self, runs: int, pointers: str) -> None:
-        (merge, programs), floor = self.merge_of_statistics(runs), floor_of(self.spec.eps, CENTRED)
-        sizes = MomentsMerge(merge, self.update, floor, self.tiling.view.TRACKS)
+        (merge, programs), view = self.merge_of_statistics(runs), self.tiling.view
+        sizes = MomentsMerge(merge, self.update, view.floor, view.TRACKS, view.RULE)
         self.merge(merging.merge_moments, programs, sizes, f"table {pointers}")
 
     def track(self, table: str) -> None:

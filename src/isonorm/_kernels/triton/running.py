@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -21,9 +21,9 @@ _REMAINDER, _NARROW_STD = tl.constexpr(statistics.REMAINDER), tl.constexpr(stati
 
 
 class Update(NamedTuple):
-    momentum: Any
-    remainder: Any  # what a float32 argument cannot hold of it
-    CUMULATIVE: Any
+    momentum: tl.tensor
+    remainder: tl.tensor  # what a float32 argument cannot hold of it
+    CUMULATIVE: tl.constexpr
 
 
 def update_of(momentum: float | None, has_batches: bool) -> Update:
@@ -78,8 +78,8 @@ def count_batch(batches: tl.tensor, counts: tl.tensor, rows: tl.tensor) -> None:
 
 
 class Tracking(NamedTuple):
-    samples: Any
-    channels: Any
+    samples: tl.tensor
+    channels: tl.tensor
     update: Update
 
 

@@ -38,8 +38,6 @@ class Tiling(NamedTuple):
     whole: bool  # a program holds whole statistics
     lines: int
     blocks: int
-    tiles: int  # along the width
-    steps: int
     parts: int
     warps: int
     registers: int
@@ -139,7 +137,7 @@ def tiling_of(problem: Problem) -> Tiling:
         floor=floor_of(spec.eps, spec.rule),
         PIECES=(*map(tl.constexpr, range(pieces)),),
     )
-    return Tiling(view, whole, outer * inner, blocks, tiles, steps, parts, warps, registers)
+    return Tiling(view, whole, outer * inner, blocks, parts, warps, registers)
 
 
 def _lines_of(problem: Problem) -> _Lines:

@@ -89,7 +89,7 @@ class Tile(NamedTuple):
 
 def unit_rows(rows: Tensor) -> Tensor:
     """Normalize in a wide dtype, by the reference: not every backend's kernels take float64."""
-    return reference.normalize(wide(rows), None, None, None, (1,), L2_CLAMP, 1e-12)
+    return reference.normalize(wide(rows), None, (1,), L2_CLAMP, 1e-12)
 
 
 def tiles(
