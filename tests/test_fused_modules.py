@@ -186,7 +186,7 @@ def test_a_leaky_relus_slope_may_be_symbolic(reference):
 def second_derivatives(function, operands):
     tensors = [t for t in operands.values() if t is not None]
     y, h = function(operands)
-    first = torch.autograd.grad((y.sin() + h.cos()).sum(), tensors, create_graph=True)
+    first = torch.autograd.grad((y * y + h * y).sum(), tensors, create_graph=True)
     return torch.autograd.grad(sum(grad.square().sum() for grad in first), tensors)
 
 

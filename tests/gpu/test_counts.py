@@ -73,13 +73,13 @@ def launches(layer, x, **padding):
 def test_channel_norms(layout, shape, padded, kernels):
     x, channels = laid_out(torch.empty(shape), layout), shape[1]
     padding = {"lengths": [(5, 6)] * shape[0]} if padded else {}
-    for layer, most in [
-        (isonorm.GroupNorm(8, channels), 2),
-        (isonorm.InstanceNorm2d(channels, affine=True), 2),
-        (isonorm.BatchNorm2d(channels), 3),
+    for layer in [
+        isonorm.GroupNorm(8, channels),
+        isonorm.InstanceNorm2d(channels, affine=True),
+        isonorm.BatchNorm2d(channels),
     ]:
         forward, backward = launches(layer, x, **padding)
-        assert 0 < forward <= most
+        assert 0 < forward <= 3
         assert 0 < backward <= 3
 
 

@@ -132,9 +132,11 @@ def _in_plain_torch(spec: Spec, given: dict[str, Any], backend: str) -> tuple[Ru
     def run(tensors: Tensors) -> Tensors:
         with reference.as_fallback():
             found = reference.compute(spec, Operands(**dict(zip(present, tensors, strict=True))))
-            if spec.stages & RECORD:
-                found = found._replace(table=found.table[:rows].to(dtype))
-        return tuple(getattr(found, name) for name in names)
+        out = None if found.out is None else laid_out_like(found.out, tensors[0])
+        table = found.table[:rows].to(dtype) if spec.stages & RECORD else None
+        found = found._replace(out=out, table=table)
+        # Autograd would refuse a later write to an output that is a view.
+        return tuple(getattr(found, name).detach() for name in names)
 
     return run, names
 

@@ -141,8 +141,8 @@ class Channels:
     def _spread(self, table: Tensor) -> Sequence[Tensor]:
         """From a table to rows that broadcast against the grouped input."""
         ones = [1] * (self.x.dim() - 2 if self.groups is None else self.x.dim() - 1)
-        rows = self._narrowed(table).reshape(-1, *table.shape[1:], *ones).unbind()
-        return [spread(row, self.span) for row in rows]
+        table = self._narrowed(table)
+        return [spread(row, self.span) for row in table.reshape(*table.shape, *ones).unbind()]
 
     def _narrowed(self, table: Tensor) -> Tensor:
         is_too_wide = table.dtype == torch.float64 != working_dtype(self.x)

@@ -42,7 +42,7 @@ def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool
     else:
         dx = g * output
         dx = torch.addcmul(dx, output, spread(total(dx, span), span), value=-1, out=spare(dx))
-    return finished(dx, y, mask)
+    return select(mask, dx).to(y.dtype)
 
 
 def reduce(

@@ -75,7 +75,7 @@ def gradients(
         grads["gate_grad"] = select(mask, _back_through(spec, g * z, gate)).to(t.gate.dtype)
     g = select(mask, _back_through(spec, g, z) if gate is None else g * activated(spec, gate))
     if "shift" in spec.step_grads:
-        grads["shift_grad"] = g.sum_to_size(t.shift.shape).to(t.shift.dtype)
+        grads["shift_grad"] = g.sum_to_size(t.shift.shape).to(t.shift.dtype, copy=True)
     if "scale" in spec.step_grads:
         grads["scale_grad"] = select(mask, g * u).sum_to_size(t.scale.shape).to(t.scale.dtype)
     return g if scale is None else g * scale, grads
