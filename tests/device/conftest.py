@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+# Collecting its doctests would import it, and it would then take CUDA's place as the accelerator.
+collect_ignore = ["stand_in.py"]
+
 
 def stand_in_of(config):
     """The module, if the tests run on its device."""
@@ -21,6 +24,7 @@ def stand_in_of(config):
 def device(request):
     stand_in = stand_in_of(request.config)
     if stand_in is None:
+        assert torch.accelerator.current_accelerator().type == "cuda"
         with warnings.catch_warnings():  # a failed self-check must not pass as a slower way
             warnings.filterwarnings("error", "isonorm (runs|takes)")
             yield torch.device("cuda", torch.cuda.current_device())

@@ -192,24 +192,32 @@ def _weights(q, k, q_offsets, k_offsets, is_causal, scale):
     return scores.masked_fill(seen == 0, -torch.inf).softmax(-1)
 
 
+def _kept(weights, dropout, seed):
+    generator = torch.Generator().manual_seed(int(seed[0]))
+    return (torch.rand(weights.shape, generator=generator) >= dropout) / (1 - dropout)
+
+
 @_kernel("_flash_attention_forward")
 def _(q, k, v, q_offsets, k_offsets, q_most, k_most, dropout, is_causal, debug, scale=None, **_):
     assert (q_most, k_most) == (q_offsets.diff().max(), k_offsets.diff().max())
     weights = _weights(q, k, q_offsets, k_offsets, is_causal, scale or q.shape[-1] ** -0.5)
+    seed = torch.randint(2**31, [2])
+    weights = weights * _kept(weights, dropout, seed)
     out = torch.einsum("hqk,khd->qhd", weights, v.float()).to(q.dtype).contiguous()
-    return out, *[torch.zeros(2) for _ in range(4)]
+    return out, torch.zeros(2), seed, torch.zeros(2), torch.zeros(2)
 
 
 @_kernel("_flash_attention_backward")
 def _(grad, q, k, v, out, lse, q_offsets, k_offsets, *settings, scale=None, **_):
     scale, is_causal = scale or q.shape[-1] ** -0.5, settings[3]
     weights = _weights(q, k, q_offsets, k_offsets, is_causal, scale)
-    dots = torch.einsum("qhd,khd->hqk", grad.float(), v.float())
+    kept = _kept(weights, settings[2], settings[4])
+    dots = torch.einsum("qhd,khd->hqk", grad.float(), v.float()) * kept
     scores = weights * (dots - (weights * dots).sum(-1, keepdim=True)) * scale
     grads = (
         torch.einsum("hqk,khd->qhd", scores, k.float()),
         torch.einsum("hqk,qhd->khd", scores, q.float()),
-        torch.einsum("hqk,qhd->khd", weights, grad.float()),
+        torch.einsum("hqk,qhd->khd", weights * kept, grad.float()),
     )
     return tuple(x.to(q.dtype).contiguous() for x in grads)
 

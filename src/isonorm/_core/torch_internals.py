@@ -241,6 +241,17 @@ def assert_async(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def flash_attention(
+    *packed: Tensor | int, dropout_p: float, is_causal: bool, scale: float | None
+) -> Tensor:
+    """Of a query, key and value, the offsets of queries and keys, and the longest of each.
+
+    torch's public `varlen_attn` has no dropout, and wraps this in an op that is written in Python.
+    """
+    forward = torch.ops.aten._flash_attention_forward.default
+    return forward(*packed, dropout_p, is_causal, False, scale=scale)[0]
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which only prepares for `torch.func`."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

@@ -70,7 +70,7 @@ def attention(
         return function(q, k, named["value"], valid, dropout_p, **options)
 
     def shortcut(function: Function, *args: Any, **kwargs: Any) -> Tensor | None:
-        return varlen.attention(args[:3], is_causal, **options) if args[2:] else None
+        return varlen.attention(args[:3], dropout_p, is_causal, **options) if args[2:] else None
 
     description = product(
         operands, [*leading, "q", "d"], leading=leading, joins=False, padded=padded, fill=ANY
@@ -79,7 +79,7 @@ def attention(
     description.along = ["q", "k"] if is_causal else ["k"]
     description.work += description.work + description.work * _SOFTMAX // query.dims[-1][0]
     description.fills = {} if attn_mask is None else {attn_mask: 1}  # no row is hidden whole
-    if attn_mask is None and not dropout_p and (hides_padding or not is_causal):
+    if attn_mask is None and 0 <= dropout_p < 1 and (hides_padding or not is_causal):
         description.shortcut = shortcut if call.operands[:3] == [query, key, value] else None
     return description
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isonorm._core.torch_internals import flash_attention
 from isonorm._ops import selfcheck
 
 from ..layout import BATCH, axis
@@ -29,6 +30,7 @@ def has_flash_attention(device: torch.device) -> bool:
 
 def attention(
     operands: Sequence[Tensor],
+    dropout_p: float,
     is_causal: bool,
     scale: float | None = None,
     enable_gqa: bool = False,
@@ -60,7 +62,9 @@ def attention(
     if groups > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     longest = [max(x._batch.rows) for x in (query, key)]
-    result = _kernel(q, k, v, *offsets, *longest, is_causal=is_causal, scale=scale)
+    result = flash_attention(
+        q, k, v, *offsets, *longest, dropout_p=dropout_p, is_causal=is_causal, scale=scale
+    )
     return wrapped(result.transpose(0, 1).unsqueeze(0), query._layout, query._batch)
 
 
@@ -72,13 +76,6 @@ def _is_packed(x: PaddedTensor) -> bool:
 
 def _offsets(lengths: Sequence[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")
-
-
-def _kernel(*args: Tensor | int, is_causal: bool, scale: float | None) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn  # slow to import
-
-    window = (-1, 0 if is_causal else -1)
-    return varlen_attn(*args, scale=scale, window_size=window)  # type: ignore[arg-type,return-value]
 
 
 def _compare(device: torch.device, dtype: torch.dtype, features: int) -> None:
@@ -100,6 +97,14 @@ def _compare(device: torch.device, dtype: torch.dtype, features: int) -> None:
 
         leaves = [x.to(device).requires_grad_() for x in inputs]
         offsets = [_offsets(n).to(device) for n in (queries, keys)]
-        found = _kernel(*leaves, *offsets, max(queries), max(keys), is_causal=is_causal, scale=0.2)
+        found = flash_attention(
+            *leaves,
+            *offsets,
+            max(queries),
+            max(keys),
+            dropout_p=0.0,
+            is_causal=is_causal,
+            scale=0.2,
+        )
         grads = torch.autograd.grad(found, leaves, leaves[0].detach())
         selfcheck.assert_near([found, *grads], [wanted, *wanted_grads], dtype)
