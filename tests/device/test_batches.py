@@ -176,3 +176,17 @@ def test_a_rule(name, device):
         case(samples[0][None], p)
         model = isonorm.exact(Call(lambda x: case(x, p)), strict=True)
         assert_matches_unpadded(model, samples, range(1, k + 1), p.all(), rtol=1e-9)
+
+
+def test_the_device_builds_the_tables_of_large_images(device, waits_in):
+    """A border of zeros needs the valid positions, and a window without one the nearest."""
+    sizes, weight = [(190, 170), (150, 201), (0, 0), (181, 160), (7, 3)], torch.randn(2, 2, 3, 3)
+    batch = isonorm.pad([torch.randn(2, *size) for size in sizes], (1, 2))
+
+    def run(x, weight):
+        return F.conv2d(F.conv2d(x, weight, padding=1), weight).filled()
+
+    inputs = batch.to(device), weight.to(device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert waits_in(lambda: run(*inputs)) == []
+        assert_close(run(*inputs).cpu(), run(batch, weight), rtol=0, atol=1e-4)

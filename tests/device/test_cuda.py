@@ -1,5 +1,8 @@
 """What takes a real GPU to see: the kernels' launches, streams and graphs."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.profiler import profile
@@ -93,3 +96,26 @@ def test_inductor_with_cuda_graphs(spec):
     with torch.no_grad():
         for _ in range(3):  # to warm up, to record, and to replay
             assert_close(compiled(x, mask).clone(), spec.build().cuda()(x, mask))
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ("lengths=t([[3, 5], [0, 2]])", "lengths=t([[3, 5], [4, 2]])"),
+        ("lengths=t([[3, 5], [0, 2]]).int()", "lengths=t([[3, -1], [0, 2]]).int()"),
+        ("mask=x[:, 0] * 0 + 1", "mask=x[:, 0] * 0 + 0.5"),
+    ],
+)
+def test_bad_padding_fails_on_the_device_in_a_prepared_call(good, bad):
+    program = f"""
+import functools, torch, isonorm
+t = functools.partial(torch.tensor, device="cuda")
+layer, x = isonorm.GroupNorm(1, 2).cuda(), torch.randn(2, 2, 3, 5, device="cuda")
+first, *later = (layer(x, {good}) for _ in range(3))
+print(all(torch.equal(first, y) for y in later), flush=True)
+layer(x, {bad}).sum().item()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout.startswith("True")
+    assert "must lie between 0 and the padded size" in result.stderr
+    assert result.returncode

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from operator import is_
 from typing import Any, TypeAlias
 
@@ -11,11 +11,12 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.overrides import handle_torch_function, has_torch_function
 
 from isonorm import _reference as reference
-from isonorm._core.devices import sent
+from isonorm._core.devices import sent, stream_of
 from isonorm._core.masks import as_bool, checked_padding, good_lengths
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.torch_internals import arrived, is_dtensor, is_jagged, is_pending, is_watched
+from isonorm._kernels.backends import KERNELS
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 
 from .autograd import Step, as_op, returned, step_for
@@ -96,13 +97,17 @@ def _entry_point(
         if _holds_tensor(own[count:]) or not all(map(is_, given, as_operands((*own, None)))):
             return execute(spec, operands)
         is_checked = given.lengths is None and operands.mask is given.mask
-        checking = None if is_checked else _padding_check(operands, args, count)
-        return execute(spec, operands, lambda step: remember(variants, args, (step, checking)))
+
+        def keep(step: Step, backend: str) -> None:
+            checking = None if is_checked else _padding_check(operands, args, count, backend)
+            remember(variants, args, (step, checking))
+
+        return execute(spec, operands, keep)
 
     return renamed(call)
 
 
-def execute(spec: Spec, operands: Operands, keep: Callable[[Step], None] | None = None) -> Any:
+def execute(spec: Spec, operands: Operands, keep: Callable[[Step, str], None] | None = None) -> Any:
     """Run a checked call. `keep` gets its step, if kernels run it directly."""
     found = route_for(spec, operands)
     if found is None:
@@ -111,7 +116,7 @@ def execute(spec: Spec, operands: Operands, keep: Callable[[Step], None] | None 
         return returned(spec, as_op(spec, operands, found.backend))
     step = step_for(spec, operands, found)
     if keep is not None:
-        keep(step)
+        keep(step, found.backend)
     return step(tuple(t for t in operands if t is not None))[0]
 
 
@@ -131,7 +136,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _padding_check(
-    operands: Operands, example: tuple[Any, ...], count: int
+    operands: Operands, example: tuple[Any, ...], count: int, backend: str
 ) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """From such arguments to their tensors. The padding's values are checked in every call.
 
@@ -139,17 +144,33 @@ def _padding_check(
     """
     is_given = [v is not None if i < count else torch.is_tensor(v) for i, v in enumerate(example)]
     present = picker([place for place, given in enumerate(is_given) if given])
-    shape = operands.x.shape if operands.mask is None else operands.mask.shape
-    device = None if operands.x.is_cpu else operands.x.device
+    (x, given, *_), mask = present(example), operands.mask
+    shape, on_kernel = x.shape if mask is None else mask.shape, None
+    is_usual = isinstance(given, Tensor) and given.is_cuda and given.is_contiguous()
+    if backend == "triton" and is_usual and given.dtype != torch.bool:
+        like, limits = (operands.lengths, shape[2:]) if mask is None else (mask, [1])
+        on_kernel = KERNELS[backend].checked_copy(like, limits)
+    is_mask, device = mask is not None, None if x.is_cpu else x.device
 
-    def with_mask(args: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        x, mask, *others = present(args)
-        return x, as_bool(mask.view(shape)), *others
-
-    def with_lengths(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def check(args: tuple[Any, ...]) -> tuple[Any, ...]:
         x, given, *others = present(args)
+        if on_kernel is not None:
+            return x, on_kernel(given), *others
+        if is_mask:
+            return x, as_bool(given.view(shape)), *others
         if (lengths := good_lengths(given, shape)) is None:
             return x, checked_padding(x, None, given)[1], *others
-        return x, lengths if device is None else sent(lengths, device), *others
+        return (
+            x,
+            lengths if device is None else _sent_once(lengths, device, stream_of(device)),
+            *others,
+        )
 
-    return with_lengths if operands.mask is None else with_mask
+    return check
+
+
+@functools.lru_cache(maxsize=64)
+def _sent_once(lengths: Tensor, device: torch.device, stream: Hashable) -> Tensor:
+    """`good_lengths` gives the same tensor for the same values."""
+    with torch.inference_mode(False):
+        return sent(lengths, device)

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from .size import Size, count_of
 
 _Table = TypeVar("_Table")
 _MOST_TABLES = 256
+_MOST_ON_HOST = 2**16  # positions
+Array: TypeAlias = Any  # NumPy's, or a tensor on a device
 _AS_IT_IS = contextlib.nullcontext()
 # As a fill: the padding may hold any of the sample's own values, which is the quickest to make.
 ANY: Any = object()
@@ -191,47 +194,55 @@ class Batch:
     def each_sample(self) -> list[Block]:
         return self.blocks(self.table("spans", lambda: _singles(self.count)))
 
-    def _steps(self, block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _steps(self, block: Block, device: torch.device) -> list[tuple[Array, Array]]:
         """For each padded axis, its positions and its lengths, to broadcast to a block's shape."""
         rank, steps = len(block.extents), []
         for k, (size, extent) in enumerate(zip(self.sizes, block.extents, strict=True)):
             lengths = np.array(size.each[slice(*block.span)]).reshape(-1, *[1] * rank)
-            steps.append((np.arange(extent).reshape(-1, *[1] * (rank - k - 1)), lengths))
+            positions = np.arange(extent).reshape(-1, *[1] * (rank - k - 1))
+            steps.append((_array(positions, block, device), _array(lengths, block, device)))
         return steps
 
-    def _valid(self, block: Block) -> np.ndarray:
-        masks = [positions < lengths for positions, lengths in self._steps(block)]
-        return functools.reduce(np.logical_and, masks) if masks else np.ones(block.samples, bool)
+    def _valid(self, block: Block, device: torch.device) -> Array:
+        masks = [positions < lengths for positions, lengths in self._steps(block, device)]
+        return functools.reduce(operator.and_, masks) if masks else np.ones(block.samples, bool)
 
     def valid(self, block: Block, device: torch.device) -> Tensor:
         """A bool tensor of shape (samples, *extents), true where the block is not padding."""
-        return self.index(("valid", block), device, lambda: torch.from_numpy(self._valid(block)))
+        return self.index(("valid", block), device, lambda: _tensor(self._valid(block, device)))
 
     def indices(self, block: Block, device: torch.device) -> Tensor:
         """For each of a block's rows, its index among the padded positions."""
 
         def build() -> Tensor:
-            if not block.is_given:
-                return torch.from_numpy(np.flatnonzero(self._valid(block)))
-            index = self.given_positions(-1)
-            for k, extent in enumerate(block.extents):
-                index = index * extent + self.given_positions(k)
-            return index
+            if block.is_given:
+                index = self.given_positions(-1)
+                for k, extent in enumerate(block.extents):
+                    index = index * extent + self.given_positions(k)
+                return index
+            valid = self._valid(block, device).ravel()
+            if not isinstance(valid, Tensor):
+                return torch.from_numpy(np.flatnonzero(valid))
+            rows = torch.arange(block.rows, device=device)  # `nonzero` would wait for the device
+            return torch.searchsorted(valid.cumsum(0), rows, right=True)
 
         return self.index(block, device, build)
 
-    def _nearest(self, block: Block) -> Tensor:
+    def _nearest(self, block: Block, device: torch.device) -> Tensor:
         """For each padded position, the nearest of its sample's rows."""
-        row: Any = 0
-        for positions, lengths in self._steps(block):
-            row = row * lengths + np.minimum(positions, lengths - 1)
+        row: Array = 0
+        for positions, lengths in self._steps(block, device):
+            row = row * lengths + positions.clip(max=lengths - 1)
         starts = np.array(self.offsets[slice(*block.span)]) - self.offsets[block.span[0]]
-        return torch.from_numpy((row.reshape(block.samples, -1) + starts[:, None]).ravel())
+        row = row.reshape(block.samples, -1) + _array(starts[:, None], block, device)
+        return _tensor(row.ravel())
 
     def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
         """A block's rows, which lie along dimension `at`, with `fill` between the samples."""
         if fill is ANY and block.rows:
-            index = self.index(("nearest", block), rows.device, lambda: self._nearest(block))
+            index = self.index(
+                ("nearest", block), rows.device, lambda: self._nearest(block, rows.device)
+            )
             return rows.index_select(at, index)
         shape = list(rows.shape)
         shape[at] = block.samples * math.prod(block.extents)
@@ -246,6 +257,16 @@ class Batch:
     def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
         """The inverse of `padded_rows`."""
         return padded.index_select(at, self.indices(block, padded.device))
+
+
+def _array(values: np.ndarray, block: Block, device: torch.device) -> Array:
+    """A GPU builds the tables of a large block, for which the host would take milliseconds."""
+    is_large = math.prod(block.extents, start=block.samples) > _MOST_ON_HOST
+    return sent(torch.from_numpy(values), device) if is_large and device.type != "cpu" else values
+
+
+def _tensor(values: Array) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(values)
 
 
 def _within(fill: Any, dtype: torch.dtype) -> Any:

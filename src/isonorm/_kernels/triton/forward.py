@@ -55,11 +55,14 @@ def sum_moments(first: tl.int64, view: View, data: Data) -> None:
     lines = lines_at(view, data, block)
     start, stop = steps_of(view, part)
     count, peaks, sums, step = tl.zeros([view.LINES], tl.float32), blank(view), blank(view), start
+    counts = blank(view)  # a sum across warps for each tile would double the time
     while step < stop:
         tile = tile_at(view, data, lines, step)
         values = read_stream(view, data, tile)
         peaks, sums = tl.maximum(peaks, tl.abs(values)), sums + values * SMALL
-        count, step = count + tile.size, step + 1
+        count, counts, step = count + tile.size, counts + tile.valid.to(tl.float32), step + 1
+    if data.mask is not None or data.lengths is not None:
+        count = total(view, counts)
     rescale, shift = estimates(view, count, peaks, sums)
     sum1, sum2, step = blank(view), blank(view), start
     while step < stop:

@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 
 from .arguments import Data, disguised, size
-from .arithmetic import narrowed, program, ratio
+from .arithmetic import inverse_power, narrowed, program, ratio
 from .launch import kernel
 from .moments import reciprocal
 from .running import Update, update_running
 from .terms import COUNT
 
-WARPS, _TILE = 8, 1024
+WARPS, _TILE = 2, 256  # a merge waits mostly for its sums across warps
 _FEWEST_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 
 
@@ -37,7 +37,7 @@ class Merge(NamedTuple):
 
 def merge_of(results: int, entries: int, size: int = 1, groups: int = 0) -> tuple[Merge, int]:
     """A merge's sizes and tiles, and the number of its programs."""
-    across = 1 if results < 4 * _FEWEST_PROGRAMS else 8 if results < 32 * _FEWEST_PROGRAMS else 64
+    across = 1 if results < 4 * _FEWEST_PROGRAMS else 2 if results < 32 * _FEWEST_PROGRAMS else 16
     programs = -(-results // across)
     sizes = [*map(disguised, (results, entries, size, programs, groups))]
     return Merge(*sizes, *map(tl.constexpr, (groups > 0, _TILE // across, across))), programs
@@ -156,7 +156,7 @@ def _read_moments(merge: Merge, data: Data, result: tl.tensor, start: tl.tensor)
         seen, std = read_table(entries, 0), read_table(entries, 2)
         return seen, read_table(entries, 1), seen * std * std
     else:
-        unit = 1.0 / read_table(entries, 1, 1.0)
+        unit = inverse_power(read_table(entries, 1, 1.0).to(tl.float32)).to(tl.float64)
         mean = (read_table(entries, 2) + read_table(entries, 3)) * unit
         return read_table(entries, 0), mean, read_table(entries, 4) * unit * unit
 

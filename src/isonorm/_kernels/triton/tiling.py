@@ -1,4 +1,7 @@
-"""Cut an input into tiles, by its shape and never by timing, so a call keeps its bits."""
+"""Cut an input into tiles, by its shape and never by timing, so a call keeps its bits.
+
+The numbers here were tuned on an H100.
+"""
 
 import math
 from typing import NamedTuple
@@ -17,14 +20,14 @@ from .slices import most_slices
 # The elements that each thread holds in registers: of one tile, or of each of several.
 _ALONE, _AMONG_SEVERAL = 32, 16
 # The threads of a program: as few as hold whole statistics, or else a fixed number for each part.
-_FEWEST_THREADS, _MOST_THREADS, _THREADS_IF_SPLIT = 128, 512, 256
+_FEWEST_THREADS, _MOST_THREADS, _THREADS_IF_SPLIT = 128, 512, 64
 _VECTOR, _SECTOR = 16, 32  # bytes: the widest load, and the least that memory delivers
 _STRIP = 32  # lines side by side in a part, for 64 bytes or more of each row
 _POOLED_LINES = 8  # channels that share the work of finding a column's sample
 # A program sums over at most so many tiles in float32. More would lose accuracy.
 MOST_TILES = 32
-# And it reads at most so many twice, unless that leaves too many partials for the others to merge.
-_CACHED_TILES, _FEW_PARTIALS, _ENOUGH_PROGRAMS = 8, 256, 1024
+# The most tiles that a program reads again from cache, if that leaves enough programs.
+_CACHED_TILES, _ENOUGH_PROGRAMS = 8, 1024
 
 
 def reads_lengths(geometry: Geometry) -> bool:
@@ -83,7 +86,7 @@ def tiling_of(problem: Problem) -> Tiling:
         blocks = geometry.sets * -(-outer // geometry.sets // span)
     steps = pieces
     if not whole and spec.family != SOFTMAX and not (spec.family == ROW and spec.backward):
-        steps = _steps(tiles, size, blocks if walk.of_batch else None)
+        steps = min(max(blocks * tiles // _ENOUGH_PROGRAMS, 1), _CACHED_TILES)
     parts = -(-tiles // steps)
 
     box_height, box_width = (1, 1, *walk.box)[-2:]
@@ -181,7 +184,8 @@ def _tile_for(problem: Problem, walk: _Lines) -> _Tile:
     is_one_pass = spec.stages & REDUCE and spec.stages & APPLY and not spec.frozen
     if is_one_pass and not (walk.of_batch or geometry.packed):
         threads = _MOST_THREADS // (2 if is_wide or is_padded_group else 1)
-        tile = _whole_tile(geometry, walk.vector, each, threads)
+        fewest = _FEWEST_THREADS // (1 if is_norm else 2)  # a norm's rows share its parameters
+        tile = _whole_tile(geometry, walk.vector, each, fewest, threads)
     whole = tile is not None
     if tile is None:
         if is_norm:
@@ -199,11 +203,13 @@ def _tile_for(problem: Problem, walk: _Lines) -> _Tile:
     return _Tile(*tile, pieces, whole, warps, 255 if needs_all else 168 if walk.by_line else 128)
 
 
-def _whole_tile(geometry: Geometry, vector: int, each: int, threads: int) -> tuple[int, int] | None:
+def _whole_tile(
+    geometry: Geometry, vector: int, each: int, fewest_threads: int, threads: int
+) -> tuple[int, int] | None:
     """Lines and columns, if so many threads with so many elements each can hold them."""
     block, most = power_of_two(geometry.width), power_of_two(geometry.inner)
     fewest = min(vector * _SECTOR // _VECTOR, most)
-    lines = max(_FEWEST_THREADS * each // block, fewest)
+    lines = max(fewest_threads * each // block, fewest)
     if geometry.group_size > 1:
         lines = power_of_two(geometry.group_size)
     elif geometry.inner > 1:
@@ -222,7 +228,7 @@ def _in_pieces(width: int, tile: tuple[int, int], each: int) -> tuple[tuple[int,
 def _packed_tile(geometry: Geometry) -> tuple[int, int]:
     """As many rows as a sample has on average, within limits, so that few lanes are idle."""
     lines = min(power_of_two(geometry.inner), 2 * _STRIP)
-    most = _THREADS_IF_SPLIT * _AMONG_SEVERAL // 2 // lines
+    most = 2 * _THREADS_IF_SPLIT * _AMONG_SEVERAL // lines
     return lines, min(max(power_of_two(geometry.width // geometry.outer + 1), most // 8, 32), most)
 
 
@@ -236,11 +242,3 @@ def _part_tile(walk: _Lines, inner: int, each: int) -> tuple[int, int]:
     else:
         lines = max(size // power_of_two(walk.width), 1)
     return lines, max(size // lines, 1)
-
-
-def _steps(tiles: int, group_size: int, blocks: int | None) -> int:
-    """The tiles in a part. Only batch norm's depend on more than a sample's own shape."""
-    if blocks is not None:
-        return min(max(blocks * tiles // _ENOUGH_PROGRAMS, 1), _CACHED_TILES)
-    for_the_merge = min(tiles * group_size // _FEW_PARTIALS, MOST_TILES)
-    return max(min(tiles // _CACHED_TILES, _CACHED_TILES), for_the_merge, 1)

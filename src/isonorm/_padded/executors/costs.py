@@ -19,8 +19,8 @@ class Costs(NamedTuple):
 
 
 CPU = Costs(call=2.5e6, move=60)
-# Estimated, not measured: a launch costs as much as on a CPU, and the arithmetic far less.
-ACCELERATOR = Costs(call=1e9, move=200)
+# On an H100. One more block costs the host about five launches.
+ACCELERATOR = Costs(call=2.5e10, move=1000)
 _MOST_PADDING = 4  # a block holds at most this many times its valid positions,
 _SMALL = 2**16  # unless it has fewer values than this
 
