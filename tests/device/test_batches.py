@@ -153,6 +153,9 @@ QUICK = "Parakeet encoder", "T5", "ResNet"
 def test_an_architecture(name, device, waits_in):
     model, samples, dims = architectures.build(name)
     model, samples = model.to(device), [x.to(device) for x in samples]
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.RNNBase):  # cuDNN has no backward in eval mode
+            layer.train()
     if name == "CvT":  # alone, torch's CPU batch norm has a wrong gradient in this layout
         pytest.skip("the stand-in has no reference for it")
     stock = functools.partial(architectures.call, name, copy.deepcopy(model))

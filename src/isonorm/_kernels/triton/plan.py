@@ -104,10 +104,7 @@ class _Program:
             self.track("table")
 
     def merge_moments(self, runs: int, pointers: str) -> None:
-        (merge, programs), view = (
-            self.merge_of_statistics(runs),
-            self.tiling.view,
-        )
+        (merge, programs), view = self.merge_of_statistics(runs), self.tiling.view
         sizes = MomentsMerge(merge, self.update, view.floor, view.TRACKS, view.RULE)
         self.merge(merging.merge_moments, programs, sizes, f"table {pointers}")
 
