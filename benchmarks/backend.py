@@ -1,4 +1,4 @@
-"""Whole float32 training steps of unmodified models: `backend="isonorm"` against eager torch."""
+"""Whole float32 models, unmodified: `backend="isonorm"` against eager torch."""
 
 import copy
 import sys
@@ -35,7 +35,7 @@ MODELS = {
 }
 
 
-def trainer(model: nn.Module, inputs: list[torch.Tensor]) -> Callable[[], None]:
+def runner(model: nn.Module, inputs: list[torch.Tensor]) -> Callable[[], object]:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 
     def step():
@@ -44,25 +44,26 @@ def trainer(model: nn.Module, inputs: list[torch.Tensor]) -> Callable[[], None]:
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    return step if model.training else torch.no_grad()(lambda: model(*inputs))
 
 
-def measure(name: str) -> str:
+def measure(name: str, training: bool) -> str:
     """All contestants take turns, and each side counts in its better layout."""
     make, draw = MODELS[name]
-    stock, inputs, steps = make().train(), draw(), {}
+    stock, inputs, steps = make().train(training), draw(), {}
     torch.compiler.reset()
     for layout in LAYOUTS if inputs[0].dim() == 4 else ["contiguous"]:
         given = [x.contiguous(memory_format=LAYOUTS[layout]) if x.dim() == 4 else x for x in inputs]
         theirs = copy.deepcopy(stock).to(memory_format=LAYOUTS[layout])
         ours = torch.compile(copy.deepcopy(theirs), backend=OURS, dynamic=False)
-        steps |= {(OURS, layout): trainer(ours, given), ("torch", layout): trainer(theirs, given)}
+        steps |= {(OURS, layout): runner(ours, given), ("torch", layout): runner(theirs, given)}
     times = medians(steps, seconds=1.0, rounds=ROUNDS)
+    mode = "training" if training else "inference"
     best = [
         min((key for key in times if key[0] == side), key=times.get) for side in (OURS, "torch")
     ]
     return row(
-        f"{name} {'×'.join(map(str, inputs[0].shape))}",
+        f"{name} {'×'.join(map(str, inputs[0].shape))}, {mode}",
         *(f"{times[key] * 1e3:.0f} ({key[1]})" for key in best),
         f"{times[best[1]] / times[best[0]]:.2f}×",
         *(f"{peak_bytes(steps[key]) / 1e6:.0f}" for key in best),
@@ -73,7 +74,8 @@ def run(names=MODELS) -> None:
     titles = f"{OURS}, ms", "torch, ms", "Speed", f"{OURS}, peak MB", "torch, peak MB"
     print(*header("Model", *titles), sep="\n")
     for name in names:
-        print(measure(name), flush=True)
+        for training in True, False:
+            print(measure(name, training), flush=True)
 
 
 if __name__ == "__main__":

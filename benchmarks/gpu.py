@@ -147,7 +147,10 @@ def model_cases(workload: padded.Workload, options: argparse.Namespace) -> Itera
 
 
 def measured_costs(options: argparse.Namespace) -> costs.Costs:
-    """What `costs.ACCELERATOR` should be on this device, in multiply-adds of bfloat16."""
+    """What `costs.ACCELERATOR` should be on this device, in multiply-adds of bfloat16.
+
+    One more block takes about five launches: to cut it out, to run it, and to put it back.
+    """
     size = 64 if options.tiny else 8192
     x = torch.randn(size, size, device=options.device).bfloat16()
     rows, few = torch.randperm(size).to(options.device), x[:8, :8].contiguous()
@@ -160,7 +163,7 @@ def measured_costs(options: argparse.Namespace) -> costs.Costs:
         {k: turn(run, options, options.steps) for k, run in runs.items()}, options.seconds
     )
     unit = times["product"] / size**3
-    return costs.Costs(call=times["call"] / unit, move=times["move"] / size**2 / unit)
+    return costs.Costs(call=5 * times["call"] / unit, move=times["move"] / size**2 / unit)
 
 
 def versions(device: str) -> str:

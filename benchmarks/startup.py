@@ -5,6 +5,13 @@ import subprocess
 import sys
 import tempfile
 
+LAYERS = [
+    "BatchNorm1d(32)",
+    "GroupNorm(4, 32)",
+    "GroupNorm(4, 32, activation='silu')",
+    "LayerNorm(50)",
+    "Softmax(-1)",
+]
 PROGRAM = """
 import time, torch, isonorm
 x = torch.randn(4, 32, 50)
@@ -17,7 +24,7 @@ print(time.perf_counter() - start)
 
 def run() -> None:
     print("| Layer | Cold cache, s | Warm cache, s |\n| --- | ---: | ---: |")
-    for layer in "BatchNorm1d(32)", "GroupNorm(4, 32)", "LayerNorm(50)", "Softmax(-1)":
+    for layer in LAYERS:
         for channels_last in False, True:
             program = PROGRAM.format(layer=layer, channels_last=channels_last)
             with tempfile.TemporaryDirectory() as cache:

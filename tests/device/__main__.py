@@ -1,4 +1,4 @@
-"""Test and time isonorm on a GPU in about five minutes, and end with a report in Markdown."""
+"""Test and time isonorm on a GPU in a few minutes, and end with a report in Markdown."""
 
 import argparse
 import collections

@@ -106,9 +106,7 @@ class Plan:
         broadcast, operands = Broadcast(spec, Operands(**given)), self.operands
         with torch.no_grad():
             plan = Plan(broadcast.spec, Operands(**broadcast.operands(given)), backend)
-        names = [name for name in plan.results if not name.endswith("_grad")]
-        names += [f"{name}_grad" for name in spec.step_grads.split()]
-        names += ["weight_grad", "bias_grad"] * (spec.parameter_grads is not None)
+        names = _result_names(spec, Operands(**given))
 
         def run(tensors: Tensors) -> Tensors:
             given = dict(zip(operands, tensors, strict=True))
@@ -119,15 +117,19 @@ class Plan:
         return run, names
 
 
+def _result_names(spec: Spec, operands: Operands) -> list[str]:
+    names = list(output_dtypes(spec, operands)) if spec.stages & APPLY else []
+    names += [f"{name}_grad" for name in spec.step_grads.split()]
+    names += ["table"] * bool(spec.stages & RECORD)
+    return names + ["weight_grad", "bias_grad"] * (spec.parameter_grads is not None)
+
+
 def _in_plain_torch(spec: Spec, given: dict[str, Any], backend: str) -> tuple[Run, list[str]]:
     """The fallback takes every operand as it is, and allocates its own results."""
     operands, present = Operands(**given), list(given)
     dtype = table_dtype(spec, backend, operands.x.device)
     rows = table_shape(spec, operands.x.shape, dtype, spec.backward)[0]
-    names = list(output_dtypes(spec, operands)) if spec.stages & APPLY else []
-    names += [f"{name}_grad" for name in spec.step_grads.split()]
-    names += ["table"] * bool(spec.stages & RECORD)
-    names += ["weight_grad", "bias_grad"] * (spec.parameter_grads is not None)
+    names = _result_names(spec, operands)
 
     def run(tensors: Tensors) -> Tensors:
         with reference.as_fallback():

@@ -11,15 +11,7 @@ from torch import Tensor
 from isonorm import _reference as reference
 from isonorm._core import torch_internals
 from isonorm._core.layouts import laid_out_like
-from isonorm._core.spec import (
-    RECORD,
-    SOFTMAX,
-    TRACK,
-    Operands,
-    Results,
-    Spec,
-    replaced,
-)
+from isonorm._core.spec import RECORD, SOFTMAX, TRACK, Operands, Results, Spec, replaced
 from isonorm._core.torch_internals import is_watched
 from isonorm._kernels.cache import picker
 from isonorm._kernels.plan import Plan, plan_for

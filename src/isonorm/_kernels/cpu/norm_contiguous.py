@@ -12,11 +12,7 @@ from .arguments import Arguments
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
 from .padding import pad, padded_alike, valid_columns
-from .pointwise import (
-    add_residual,
-    fetch_operands,
-    output,
-)
+from .pointwise import add_residual, fetch_operands, output
 from .simd.lanes import Span, count_valid, fast_spans, where
 from .simd.pointers import AHEAD, Pointer, filled, on_stack, only_if, prefetch, rounded
 from .simd.vectors import LANES, both_totals

@@ -27,11 +27,7 @@ from .simd.lanes import fast_spans, in_full, masked, spans, where
 from .simd.pointers import Pointer, filled, prefetch
 from .simd.vectors import both_totals
 from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, strip_of
-from .tasks import (
-    MERGE,
-    SUM,
-    WRITE,
-)
+from .tasks import MERGE, SUM, WRITE
 from .terms import Terms, find_backward_terms, read_terms
 
 

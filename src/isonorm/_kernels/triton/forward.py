@@ -12,16 +12,7 @@ from .moments import SMALL, deviations, estimates, moments_about
 from .pointwise import read_stream, write_outputs
 from .running import count_batch
 from .terms import finalized, frozen, record, recorded, standardized, table_rows, terms_of
-from .tiles import (
-    blank,
-    lines_at,
-    over_group,
-    place,
-    steps_of,
-    tile_at,
-    total,
-    write_partials,
-)
+from .tiles import blank, lines_at, over_group, place, steps_of, tile_at, total, write_partials
 
 
 @kernel
