@@ -154,3 +154,26 @@ def test_a_million_frames_at_a_large_mean(kernels):
     wanted = (centred - mean) / (mean_square - mean**2 + 1e-5).sqrt()
     y = ours.causal_group_norm(x, 1)
     assert_within("the output", y, wanted, wanted.abs().clamp_min(1), BOUNDS[x.dtype][0])
+
+
+def test_an_exported_graph_is_accurate_at_a_large_mean():
+    layer, x = isonorm.CausalGroupNorm(2, 4), torch.randn(3, 4, 9) + 1e4
+    exported = torch.export.export(layer, (x,)).module()
+    assert_near("the output", exported(x).detach(), whole(x.double()))
+
+
+@pytest.mark.parametrize("scale", [1e-140, 1e140])
+@pytest.mark.parametrize("name", ["causal", "moments"])
+def test_float64_gradients_far_from_one(name, scale):
+    x, upstream = torch.randn(2, 2, 4, 9).double()
+
+    def gradient(x):
+        x.requires_grad_()
+        if name == "causal":
+            y = whole(x, eps=0.0)
+        else:
+            y = ours.group_norm(x, 2, eps=0.0, moments=ours.moments(x, 2))
+        return torch.autograd.grad(y, x, upstream)[0]
+
+    with isonorm.use_backend("reference"):
+        assert_near("the gradient", gradient(x * scale) * scale, gradient(x * 1.0))

@@ -145,3 +145,21 @@ def test_an_attribute_of_the_instance_hides_a_parameter_as_in_torch():
     wanted = 2 * layer(x)
     layer.__dict__["weight"] = torch.full((4,), 2.0)
     assert torch.equal(layer(x), wanted)
+
+
+def test_lengths_that_a_fake_mode_has_seen_stay_real():
+    x, lengths = torch.randn(2, 4, 11), [11, 7]
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        F.group_norm(x, 2, lengths=lengths)
+    y = F.group_norm(x, 2, lengths=lengths)
+    assert_close(y[1:, :, :7], nn.functional.group_norm(x[1:, :, :7], 2))
+
+
+def test_lengths_that_change_in_place_are_read_again():
+    lengths = torch.tensor([7, 7, 7])
+    for length in 7, 5, 3:
+        lengths.data[1] = length
+        assert F.group_norm(X, 2, lengths=lengths)[1, 0].count_nonzero() == length
+    lengths.data[1] = 8
+    with pytest.raises(ValueError, match="got 8"):
+        F.group_norm(X, 2, lengths=lengths)

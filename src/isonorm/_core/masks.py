@@ -12,6 +12,7 @@ from .devices import sent, values_at_hand
 from .errors import ArgumentError
 from .offsets import Packed, within
 from .spec import Operands, Spec, packed_dim
+from .torch_internals import dispatch_mode_active
 from .values import Require, require
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
@@ -127,7 +128,8 @@ def checked_padding(
             f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
             "To leave out whole samples, give a mask of shape (N,)."
         )
-    if values_at_hand(x) and (quick := good_lengths(lengths, x.shape)) is not None:
+    is_eager = values_at_hand(x) and not dispatch_mode_active()  # which might make a fake tensor
+    if is_eager and (quick := good_lengths(lengths, x.shape)) is not None:
         return None, quick
     lengths = checked_lengths(lengths, x.shape[2:], "cpu", require)
     if lengths.shape[0] != x.shape[0]:

@@ -122,5 +122,6 @@ def inverse(x: Tensor) -> Tensor:
 
 
 def inverse_root(x: Tensor) -> Tensor:
+    """The derivative of `rsqrt` takes a cube, which leaves the range long before x does."""
     is_zero = x == 0
-    return x.masked_fill(is_zero, 1.0).rsqrt().masked_fill(is_zero, 0.0)
+    return x.masked_fill(is_zero, 1.0).sqrt().reciprocal().masked_fill(is_zero, 0.0)

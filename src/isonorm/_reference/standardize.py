@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isonorm._core.statistics import L2_CLAMP, RMS
+from isonorm._core.statistics import L2_CLAMP, RMS, wide
 
 from .common import (
     Span,
@@ -44,7 +44,8 @@ class Standardized(NamedTuple):
         """Counts, and differentiable means and variances, of a norm that subtracts the mean."""
         assert self.shift is not None
         assert self.rest is not None
-        mean, half_unit = self.shift + self.rest * self.half_unit * 2, self.half_unit
+        half_unit = wide(self.half_unit)
+        mean = self.shift + self.rest * half_unit * 2
         return self.size.expand_as(mean), mean, 4 * self.variance * half_unit * half_unit
 
     def table(self) -> Tensor:
