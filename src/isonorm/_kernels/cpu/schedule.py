@@ -50,11 +50,13 @@ def contiguous(n: Numbers, sums: bool, in_parts: bool = True, by_columns: bool =
     pieces, part_lines = _ceil(n.width, size), min(max(size // n.width, 1), lines)
     batch = 1 << max(min(_BATCH // (lines * n.width), LANES).bit_length() - 1, 0)
     if not sums and (n.pooled or lines == 1):  # the lines can be taken in the order of memory
-        batch = LANES
+        batch, part_lines = LANES, min(part_lines, _ceil(lines, n.workers))
     while batch > 1 and _busy(n, _ceil(statistics, batch)) < 0.9:
         batch //= 2
     tasks, parts = _ceil(statistics, batch), _ceil(lines, part_lines) * pieces
     split = _may_split(n, sums) and _busy(n, parts) > (0.7 if by_columns else 1.2 * _busy(n, tasks))
+    if n.pooled and not sums:  # by samples, as the layers before and after share out their work
+        split = _may_split(n, sums) and _busy(n, parts) >= _busy(n, tasks)
     return n._replace(
         tasks=tasks,
         batch=batch,
