@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from isonorm._kernels.memory import output_like
+from isonorm._core.pages import output_like
 
 from .harness import OURS, Case, compiled, training_step
 from .problems import Problem, of_models

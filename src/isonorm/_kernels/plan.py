@@ -16,6 +16,7 @@ from isonorm import _reference as reference
 from isonorm._core.devices import wide_dtype
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.masks import channel_mask
+from isonorm._core.pages import LARGE, output_like
 from isonorm._core.spec import (
     APPLY,
     MERGE,
@@ -33,7 +34,7 @@ from .backends import KERNELS
 from .broadcast import Broadcast, is_broadcast
 from .cache import arranger, picker, remember, variants_of
 from .forms import BUFFERS, form_of, mask_form, output_dtypes, problem_of, table_forms
-from .memory import LARGE, Form, output_like
+from .memory import Form
 from .problem import Launch
 
 Tensors: TypeAlias = tuple[Tensor, ...]

@@ -13,6 +13,7 @@ from isonorm._core.statistics import CENTRED, COUNT, L2_CLAMP, RMS, RSTD, narrow
 from .common import (
     Span,
     finished,
+    fresh,
     inverse,
     nonzero,
     select,
@@ -99,14 +100,13 @@ class Channels:
         if spec.stages & REDUCE:
             others = [d for d in range(g.dim()) if d not in self.own]
             shared = [d for d in others if isinstance(self.span, tuple) and d in self.span]
-            sums, dots = (_summed(values, shared) for values in (g, g * normalized))
+            products = torch.mul(g, normalized, out=fresh(normalized))
+            sums, dots = _summed(g, shared), _summed(products, shared)
             if spec.parameter_grads is not None:
                 weight_grad, bias_grad = _summed(dots, others), _summed(sums, others)
             if weight is not None:
-                sums, dots = (
-                    sums * weight,
-                    torch.mul(dots, weight, out=spare(dots) if others else None),
-                )
+                sums = torch.mul(sums, weight, out=fresh(sums))
+                dots = torch.mul(dots, weight, out=spare(dots) if others else None)
             table = self._rows(torch.stack([total(t, self.span) for t in (sums, dots)]))
             table = table * inverse(operands.statistics[COUNT])
             if self.rule != CENTRED:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.offsets import Segments
+from isonorm._core.pages import output_like
 from isonorm._core.statistics import computed_dtype
 from isonorm._core.torch_internals import exporting
 from isonorm._core.values import surely
@@ -60,6 +61,11 @@ def as_fallback() -> Iterator[None]:
 def spare(temporary: Tensor) -> Tensor | None:
     """The `out` of a step that is the last to read this temporary."""
     return temporary if _mode.is_fallback else None
+
+
+def fresh(like: Tensor) -> Tensor | None:
+    """The `out` of a step that makes a temporary."""
+    return output_like(like) if _mode.is_fallback else None
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

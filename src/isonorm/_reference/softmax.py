@@ -8,6 +8,7 @@ from isonorm._core.offsets import along
 from .common import (
     Span,
     finished,
+    fresh,
     largest,
     nonzero,
     select,
@@ -22,7 +23,7 @@ from .common import (
 def normalize(x: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     logits = select(mask, x.to(working_dtype(x)), -torch.inf)
     peak = spread(largest(logits, None, span), span)
-    shifted = logits - peak
+    shifted = torch.sub(logits, peak, out=fresh(logits))
     powers = torch.exp(shifted, out=None if log else spare(shifted))
     mass = spread(total(powers, span), span)
     if log:
@@ -40,7 +41,7 @@ def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool
         dx = torch.addcmul(g, dx, spread(total(g, span), span), value=-1, out=spare(dx))
         dx = torch.where(is_empty, 0.0, dx)
     else:
-        dx = g * output
+        dx = torch.mul(g, output, out=fresh(output))
         dx = torch.addcmul(dx, output, spread(total(dx, span), span), value=-1, out=spare(dx))
     return select(mask, dx).to(y.dtype)
 

@@ -15,6 +15,7 @@ from isonorm._core.statistics import L2_CLAMP, RMS, wide
 from .common import (
     Span,
     count_valid,
+    fresh,
     inverse,
     inverse_root,
     largest,
@@ -64,7 +65,7 @@ class Standardized(NamedTuple):
 
 def halved_difference(x: Tensor, mask: Tensor | None, shift: Tensor) -> Tensor:
     """(x − shift) / 2, which cannot overflow, and 0 in the padding."""
-    return select(mask, torch.add(shift * -0.5, x, alpha=0.5))
+    return select(mask, torch.add(shift * -0.5, x, alpha=0.5, out=fresh(x)))
 
 
 def centred(x: Tensor, mask: Tensor | None, span: Span, eps: float) -> Standardized:
@@ -72,7 +73,8 @@ def centred(x: Tensor, mask: Tensor | None, span: Span, eps: float) -> Standardi
     count = count_valid(x, mask, span)
     divisor, high, low = count.clamp_min(1), largest(x, mask, span), smallest(x, mask, span)
     middle = torch.add(high * 0.5, low, alpha=0.5)
-    offsets = select(mask, torch.add(spread(middle * -_SMALL, span), x.detach(), alpha=_SMALL))
+    offsets = torch.add(spread(middle * -_SMALL, span), x.detach(), alpha=_SMALL, out=fresh(x))
+    offsets = select(mask, offsets)
     shift = torch.addcdiv(middle, total(offsets, span), divisor * _SMALL).nan_to_num()
     shift = torch.where(count > 0, shift.minimum(high).maximum(low), 0.0)  # exact for a constant
     half_unit = nonzero((high - middle).clamp_min(abs(eps) ** 0.5 / 2))
@@ -92,8 +94,8 @@ def by_length(
     """RMS and L2 norm. The size of an L2 norm is what its backward divides by."""
     peak = torch.maximum(largest(x, None, dims), -smallest(x, None, dims))
     unit = nonzero(peak.clamp_min(abs(eps) ** 0.5 if rule == RMS else max(eps, 0.0)))
-    z, floor = x / unit, torch.full_like(unit, eps) / unit
-    squares = total(z * z, dims)
+    z, floor = torch.div(x, unit, out=fresh(x)), torch.full_like(unit, eps) / unit
+    squares = total(torch.mul(z, z, out=fresh(z)), dims)
     if rule == RMS:
         size = count_valid(x, mask, dims)
         squares = squares / size.clamp_min(1)

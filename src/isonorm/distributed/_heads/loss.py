@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives, torch_internals
+from isonorm._core.pages import output_like
 from isonorm._core.spec import SOFTMAX
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
-from isonorm._kernels.memory import output_like
 from isonorm._ops import stages
 from isonorm._ops.routing import route
 from isonorm._reference.common import select
