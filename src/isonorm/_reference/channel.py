@@ -118,10 +118,9 @@ class Channels:
         else:
             along_ones, along_output = self._spread(-table.to(g.dtype))
             dx = scaled(normalized, along_output, along_ones if self.rule == CENTRED else None)
-            if weight is None:
-                dx = torch.add(dx, g, out=spare(dx))
-            else:
-                dx = torch.addcmul(dx, g, weight, out=spare(dx))
+            # Rounded as it was for its mean, g·w cancels exactly in a statistic of one value.
+            g = g if weight is None else torch.mul(g, weight, out=fresh(g))
+            dx = torch.add(dx, g, out=spare(dx))
             dx = torch.mul(dx, rstd, out=spare(dx))
         return Results(self._ungrouped(dx), table, weight_grad, bias_grad)
 

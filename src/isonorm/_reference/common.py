@@ -68,6 +68,13 @@ def fresh(like: Tensor) -> Tensor | None:
     return output_like(like) if _mode.is_fallback else None
 
 
+def unit_for(size: Tensor) -> Tensor:
+    """A divisor near this size. In the fallback it is a power of two, so that nothing rounds."""
+    if not _mode.is_fallback:  # an exported graph cannot read a float's bits
+        return nonzero(size)
+    return (nonzero(size).clamp_min(2.0**-126).view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
 def working_dtype(x: Tensor) -> torch.dtype:
     """Float64, except where the device lacks it, or the runtime of an exported graph might."""
     is_narrow = _mode.is_fallback or exporting() or x.device.type not in ("cpu", "cuda")

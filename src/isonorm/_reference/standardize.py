@@ -25,6 +25,7 @@ from .common import (
     spare,
     spread,
     total,
+    unit_for,
 )
 
 _SMALL = 2.0**-26  # times this, a sum of differences does not overflow
@@ -77,7 +78,7 @@ def centred(x: Tensor, mask: Tensor | None, span: Span, eps: float) -> Standardi
     offsets = select(mask, offsets)
     shift = torch.addcdiv(middle, total(offsets, span), divisor * _SMALL).nan_to_num()
     shift = torch.where(count > 0, shift.minimum(high).maximum(low), 0.0)  # exact for a constant
-    half_unit = nonzero((high - middle).clamp_min(abs(eps) ** 0.5 / 2))
+    half_unit = unit_for((high - middle).clamp_min(abs(eps) ** 0.5 / 2))
 
     z = halved_difference(x, mask, spread(shift, span))
     z = torch.div(z, spread(half_unit, span), out=spare(z))
@@ -93,7 +94,7 @@ def by_length(
 ) -> Standardized:
     """RMS and L2 norm. The size of an L2 norm is what its backward divides by."""
     peak = torch.maximum(largest(x, None, dims), -smallest(x, None, dims))
-    unit = nonzero(peak.clamp_min(abs(eps) ** 0.5 if rule == RMS else max(eps, 0.0)))
+    unit = unit_for(peak.clamp_min(abs(eps) ** 0.5 if rule == RMS else max(eps, 0.0)))
     z, floor = torch.div(x, unit, out=fresh(x)), torch.full_like(unit, eps) / unit
     squares = total(torch.mul(z, z, out=fresh(z)), dims)
     if rule == RMS:
