@@ -53,7 +53,8 @@ def step(variant, operands, device, dtype=None):
     results = variant.call(**given)
     results = [results] if torch.is_tensor(results) else list(results)
     outputs = [y for y in results if y.requires_grad]
-    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    # With the input's seed, the gradient would be the input, which a norm's backward cancels.
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(1))
     upstream = [draw(y.shape).to(variant.dtype).to(y) for y in outputs]
     grads = torch.autograd.grad(outputs, [given[name] for name in floating], upstream)
     return [x.detach() for x in (*results, *grads)]
