@@ -10,9 +10,8 @@ class Pointers:
     """Each with the dtype that it points to. It is null if the call has no such tensor."""
 
     # The operands and results. Words such as "data" and "output" name a dtype of the `Variant`.
-    x: Annotated[Pointer, "data"]  # with a residual, the stream: see `pointwise`
+    x: Annotated[Pointer, "data"]  # or the residual, and then the input is the `addend`
     addend: Annotated[Pointer, "output"]
-    residual: Annotated[Pointer, "data"]
     scale: Annotated[Pointer, "scale"]
     shift: Annotated[Pointer, "shift"]
     gate: Annotated[Pointer, "gate"]
@@ -138,7 +137,7 @@ class Numbers(NamedTuple):
     pieces: int = 1  # the parts along one line
     split: bool = False
     joined: bool = False  # the lines of a statistic are neighbours, and are padded alike
-    prefetches: bool = False  # the tensors are too large for the cache
+    exceeds_cache: bool = False  # so the kernels prefetch
     ahead: int = 0  # how far the data is that a task had best fetch while it writes
     fold: int = 1  # see `norm_strided`
     powers_size: int = 0  # a worker's share of `powers`

@@ -11,13 +11,12 @@ from isonorm._core.statistics import CENTRED
 from .arguments import Arguments
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
-from .padding import pad, padded_alike, valid_columns
-from .pointwise import add_residual, fetch_operands, output
+from .padding import padded_alike, valid_columns
+from .pointwise import fetch_operands, load_input, output, pad_output, store_output
 from .simd.lanes import Span, count_valid, fast_spans, where
 from .simd.pointers import AHEAD, Pointer, filled, on_stack, only_if, prefetch, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
-    ADD,
     BLOCK,
     MERGE,
     PARTIALS_ROOM,
@@ -49,17 +48,6 @@ def line_of(a: Arguments, statistic: int, index: int) -> int:
     if not a.per_channel:
         return statistic
     return index * a.channels + statistic if a.pooled else statistic * a.lines + index
-
-
-@inline
-def add_residuals(a: Arguments, task: Task, part: int) -> None:
-    lines, columns = part_of(a, part)
-    runs, _, size = runs_of(a, task, lines)
-    for run in runs:
-        first = line_of(a, task.first, run)
-        for line in range(first, first + size):
-            stop, holes = valid_columns(a, line, columns)
-            add_residual(a, line * a.width, columns, stop, holes)
 
 
 @inline
@@ -98,7 +86,7 @@ def sum_moments(
     size, sum1, sum2, room, index = 0, 0.0, 0.0, BLOCK, lines.start
     while index < lines.stop:
         line, count = line_of(a, task.first + entry, index), 1
-        x, (stop, holes) = a.x + line * a.width, valid_columns(a, line, columns)
+        offset, (stop, holes) = line * a.width, valid_columns(a, line, columns)
         if a.per_channel and a.joined:
             count = lines.stop - index
         index += count
@@ -108,14 +96,13 @@ def sum_moments(
         while count:
             end = min(start + room, stop)
             for at in fast_spans(start, end, holes):
-                prefetch(a, x + AHEAD, at)
-                deviation = where(at, x[at] * rescale - shift, 0.0)
+                deviation = where(at, load_input(a, offset, at, AHEAD) * rescale - shift, 0.0)
                 size, room = size + count_valid(at), room - LANES
                 deviations += deviation
                 squares, others = others, squares + deviation * deviation  # two chains overlap
             start = end
             if end == stop:
-                x, start, count = x + a.width, columns.start, count - 1
+                offset, start, count = offset + a.width, columns.start, count - 1
             if room <= 0 or (index >= lines.stop and not count):
                 more1, more2 = both_totals(deviations, squares + others)
                 sum1, sum2, room = sum1 + more1, sum2 + more2, BLOCK
@@ -158,21 +145,20 @@ def write_output(a: Arguments, task: Task, part: int, terms: Terms) -> None:
             alike, (stop, holes) = padded_alike(a, first, last), valid_columns(a, first, columns)
             first = alike.stop
             for line in alike:
-                x, y = a.x + line * a.width, a.out + line * a.width
-                rescale, centre = terms.rescale[entry], terms.centre[entry]
+                offset, rescale, centre = line * a.width, terms.rescale[entry], terms.centre[entry]
                 slope, intercept = affine_terms(a, terms, entry, channel)
                 weights, biases = parameters_of(a, 0 if a.per_channel else first_parameter(a, line))
                 for at in fast_spans(columns.start, stop, holes):
-                    prefetch(a, y + AHEAD, at)
-                    prefetch(a, x + a.ahead, at)
-                    value = by_columns(
-                        a, weights, biases, at, (x[at] * rescale - centre) * slope + intercept
+                    prefetch(a, a.out + (offset + AHEAD), at)
+                    x = load_input(a, offset, at, a.ahead)
+                    y = by_columns(
+                        a, weights, biases, at, (x * rescale - centre) * slope + intercept
                     )
                     if a.stepped:
-                        fetch_operands(a, line * a.width + AHEAD, at)
-                        value = output(a, line * a.width, at, value)
-                    y[at] = where(at, value, 0.0)
-                pad(a, y, stop, columns.stop, 0.0)
+                        fetch_operands(a, offset + AHEAD, at)
+                        y = output(a, offset, at, y)
+                    store_output(a, offset, at, y, x)
+                pad_output(a, offset + stop, offset + columns.stop)
                 entry, member, channel = next_line(a, entry, member, channel)
 
 
@@ -182,12 +168,7 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
         parts = parts_of(a, worker)
         for number in tasks_of(a, worker):
             task = contiguous_task(a, worker, number, room)
-            if a.adds and not a.stages & SUM:
-                for part in parts if a.stages & ADD else range(0):
-                    add_residuals(a, task, part)
             for part in parts if a.stages & SUM else range(0):
-                if a.adds:
-                    add_residuals(a, task, part)
                 (lines, columns), sums = part_of(a, part), moments_in(task.partials, part, LANES)
                 reset(sums, LANES)
                 for attempt in range(1, ATTEMPTS + 1):

@@ -17,8 +17,8 @@ from .padding import padded_alike, valid_columns
 from .parameter_grads import carry, clear_totals, is_due, sums_bias, totals_of
 from .pointwise import (
     first_gradient,
-    pad_gradient,
     pad_operand_grads,
+    pad_output,
     second_gradient,
     store_gradient,
 )
@@ -141,7 +141,7 @@ def write_gradient(a: Arguments, worker: int, task: Task, part: int, terms: Term
                         g -= deviation * grad_slope + grad_intercept
                     if a.per_channel or a.out:
                         store_gradient(a, line * a.width, at, g * rstd)
-                pad_gradient(a, line * a.width + stop, line * a.width + columns.stop)
+                pad_output(a, line * a.width + stop, line * a.width + columns.stop)
                 if not a.per_channel and a.recent and is_due(a, line):
                     carry(a, worker, range(channel + columns.start, channel + columns.stop))
                 entry, member, channel = next_line(a, entry, member, channel)

@@ -23,14 +23,13 @@ from .lane_tables import (
     tables_of,
 )
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
-from .padding import pad
-from .pointwise import add_residual, fetch_operands, output
+from .pointwise import fetch_operands, load_input, output, pad_output, store_output
 from .shares import padding_of, rows_of, share_of, strided_tasks
 from .simd.functions import at_least, choose, magnitude
 from .simd.lanes import Span, fast_spans, in_full, masked, where, whole_spans
 from .simd.pointers import Pointer, filled, prefetch, rounded
 from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, strip_of
-from .tasks import ADD, MERGE, SUM, WRITE, in_vectors
+from .tasks import MERGE, SUM, WRITE, in_vectors
 from .terms import Terms, find_forward_terms
 
 # Among many channels, some mean is nearly always far from 0. So the first shift is the mean of this
@@ -47,15 +46,15 @@ def sum_lanes(
     block, blocks, seen = next_block(a, strip, rows.start, rows.stop), 0, 0
     while block.start < block.stop:
         size = (block.stop - block.start + step - 1) // step
-        first, ahead = a.x + (strip.start + block.start * a.inner), size * a.inner
+        first, ahead = strip.start + block.start * a.inner, size * a.inner
         for column in fast_spans(0, strip.lanes, strip.lane_mask):
-            entry, none, x = in_full(column), filled(a.x, 0.0), first
+            entry, none, start = in_full(column), filled(a.x, 0.0), first
             rescale, shift = lanes.terms.rescale[entry], lanes.terms.centre[entry]
             count, deviations, squares, others = none + size, none, none, none
             for index in range(size):
                 at = masked(column, (block.start + index * step) * strip.mask_step)
-                prefetch(a, x + ahead, at)
-                deviation, x = where(at, x[at] * rescale - shift, 0.0), x + step * a.inner
+                deviation = where(at, load_input(a, start, at, ahead) * rescale - shift, 0.0)
+                start += step * a.inner
                 if a.padded:
                     count -= where(at, none, 1.0)
                 deviations += deviation
@@ -118,32 +117,21 @@ def affine_of(
 
 
 @inline
-def add_residuals(a: Arguments, strip: Strip, rows: range) -> None:
-    for row in rows:
-        stop, mask = (
-            0 if is_skipped(strip, row) else strip.lanes,
-            strip.lane_mask + row * strip.mask_step,
-        )
-        add_residual(a, strip.start + row * a.inner, range(strip.lanes), stop, mask)
-
-
-@inline
 def write_output(a: Arguments, strip: Strip, rows: range, terms: Terms, affine: Affine) -> None:
     ahead = rows_ahead(a, strip)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
-        x, y, own = a.x + start, a.out + start, row_parameters(a, strip, row)
+        own = row_parameters(a, strip, row)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            entry = in_full(at)
-            prefetch(a, x + ahead, at)
-            prefetch(a, y + ahead, at)
-            deviation = x[at] * terms.rescale[entry] - terms.centre[entry]
-            value = affine_of(a, terms, affine, at, deviation, own)
+            prefetch(a, a.out + (start + ahead), at)
+            entry, x = in_full(at), load_input(a, start, at, ahead)
+            deviation = x * terms.rescale[entry] - terms.centre[entry]
+            y = affine_of(a, terms, affine, at, deviation, own)
             if a.stepped:
                 fetch_operands(a, start + ahead, at)
-                value = output(a, start, at, value)
-            y[at] = where(at, value, 0.0)
-        pad(a, y, stop, strip.lanes, 0.0)
+                y = output(a, start, at, y)
+            store_output(a, start, at, y, x)
+        pad_output(a, start + stop, start + strip.lanes)
 
 
 def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
@@ -154,9 +142,6 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
             if not work.stages:
                 continue
             strip = strip_of(a, task)
-            if a.adds:
-                for part in work.own if work.stages & ADD else range(0):
-                    add_residuals(a, strip, rows_of(a, work, part))
             for part in work.own if work.stages & SUM else range(0):
                 sums = moments_in(task.partials, part, a.pitch)
                 sum_moments(a, strip, rows_of(a, work, part), lanes, sums)
@@ -170,8 +155,6 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
                     apply_parameters(a, strip, lanes.terms, lanes.affine)
                 for part in work.own:
                     write_output(a, strip, rows_of(a, work, part), lanes.terms, lanes.affine)
-        if a.packed and a.out:
+        if a.packed:
             padding = padding_of(a, worker)
-            pad(a, a.out, padding.start, padding.stop, 0.0)
-            if a.adds:
-                pad(a, a.x, padding.start, padding.stop, 0.0)
+            pad_output(a, padding.start, padding.stop)

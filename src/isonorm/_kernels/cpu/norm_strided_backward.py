@@ -17,8 +17,8 @@ from .norm_strided import affine_of, row_parameters
 from .parameter_grads import clear_totals, totals_of
 from .pointwise import (
     first_gradient,
-    pad_gradient,
     pad_operand_grads,
+    pad_output,
     second_gradient,
     store_gradient,
 )
@@ -113,7 +113,7 @@ def write_gradient(
                 g -= deviation * terms.grad_slope[entry] + terms.grad_intercept[entry]
             if a.per_channel or a.out:
                 store_gradient(a, start, at, g * terms.rstd[entry])
-        pad_gradient(a, start + stop, start + strip.lanes)
+        pad_output(a, start + stop, start + strip.lanes)
         if not a.per_channel and a.totals:
             grad_sum, grad_dot = both_totals(sums, dots)
             grad_sums[strip.parameter + row] += grad_sum
@@ -150,5 +150,5 @@ def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
                     write_gradient(a, worker, strip, rows_of(a, work, part), terms, lanes.affine)
         if a.packed:
             padding = padding_of(a, worker)
-            pad_gradient(a, padding.start, padding.stop)
+            pad_output(a, padding.start, padding.stop)
             pad_operand_grads(a, padding.start, padding.stop)

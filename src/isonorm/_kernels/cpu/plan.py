@@ -30,7 +30,7 @@ from .arguments import Numbers, Variant
 from .lane_tables import LINE_ROWS, SUM_ROWS
 from .launch import Round, launcher
 from .schedule import count_workers
-from .tasks import ADD, MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
+from .tasks import MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
 from .terms import TERM_ROWS
 
 # The most exponentials that a worker keeps outside the output. More would leave the cache.
@@ -105,11 +105,11 @@ class _Program:
             self.add(padding.scan, Variant(), workers=workers)
 
     def place_steps(self, problem: Problem) -> None:
-        """Say where the stream is summed, and where a gradient is stashed if that pays."""
+        """Name the terms of a residual sum, and say where a gradient is stashed if that pays."""
         spec, forms, variant = self.spec, problem.forms, self.variant
         if "residual" in forms:
             self.rename("x", "addend")
-            self.aliases["x"] = "stream" if "stream" in forms else "out"
+            self.rename("residual", "x")
         is_costly = variant.activation in COSTLY or variant.scale or variant.shift or variant.gate
         if not spec.backward:  # as backward usually will, so that both can share compiled helpers
             self.variant = variant._replace(stashes=bool(is_costly) and "16" not in variant.data)
@@ -189,7 +189,7 @@ class _Program:
             slots, has_rounds = n.workers + n.width // n.part_width, n.width >= 2 * n.part_width
         if sums and (n.parts > 1 or self.is_strided):
             self.scratch["partials"] = slots * n.parts * PARTIAL_ROWS * n.pitch * 8
-        first, second = ADD * ("addend" in self.tensors) | SUM * sums, MERGE * sums | WRITE * writes
+        first, second = SUM * sums, MERGE * sums | WRITE * writes
         if not (has_rounds and sums):
             self.add(kernel, self.variant, stages=first | second)
             return
@@ -237,8 +237,8 @@ def _numbers_of(problem: Problem) -> Numbers:
     workers = count_workers(elements)
     if geometry.sets > 1 and spec.parameter_grads is not None:  # each has totals for all the sets
         workers = min(workers, max(elements // geometry.parameters // 4, 2))
-    prefetches = sum(form.nbytes for form in forms.values()) > _CACHE
-    n = Numbers(*numbers)._replace(workers=workers, prefetches=prefetches)
+    exceeds_cache = sum(form.nbytes for form in forms.values()) > _CACHE
+    n = Numbers(*numbers)._replace(workers=workers, exceeds_cache=exceeds_cache)
     if not spec.causal:
         return n
     sizes = [1 if d in spec.dims else size for d, size in enumerate(geometry.shape)]

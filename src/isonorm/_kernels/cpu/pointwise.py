@@ -10,20 +10,25 @@ from .activations import activated
 from .arguments import Arguments
 from .compiler import inline
 from .padding import pad
-from .simd.lanes import Span, fast_spans, where
-from .simd.pointers import AHEAD, Pointer, prefetch
+from .simd.lanes import Span, where
+from .simd.pointers import AHEAD, Pointer, as_stored, prefetch, store_for_later
 
 
 @inline
-def add_residual(a: Arguments, start: int, columns: range, stop: int, mask: Pointer) -> None:
-    """Write the stream, which is then read from the cache as `x`. Past `stop` is padding."""
-    addend, residual, stream = a.addend + start, a.residual + start, a.x + start
-    for at in fast_spans(columns.start, stop, mask):
-        prefetch(a, addend + AHEAD, at)
-        prefetch(a, residual + AHEAD, at)
-        prefetch(a, stream + AHEAD, at)
-        stream[at] = where(at, addend[at] + residual[at], 0.0)
-    pad(a, stream, stop, columns.stop, 0.0)
+def load_input(a: Arguments, start: int, at: Span, ahead: int) -> Any:
+    """With a residual, every pass adds it again: that costs less than a pass to store the sum."""
+    prefetch(a, a.x + (start + ahead), at)
+    if not a.adds:
+        return (a.x + start)[at]
+    prefetch(a, a.addend + (start + ahead), at)
+    return as_stored(a.x, (a.addend + start)[at] + (a.x + start)[at])
+
+
+@inline
+def store_output(a: Arguments, start: int, at: Span, y: Any, loaded: Any) -> None:
+    (a.out + start)[at] = where(at, y, 0.0)
+    if a.adds and a.stream:
+        store_for_later(a, a.stream + start, at, where(at, loaded, 0.0))
 
 
 @inline
@@ -117,7 +122,8 @@ def store_gradient(a: Arguments, start: int, at: Span, dx: Any) -> None:
 
 
 @inline
-def pad_gradient(a: Arguments, start: int, stop: int) -> None:
+def pad_output(a: Arguments, start: int, stop: int) -> None:
+    """In backward, the output is the input's gradient."""
     if a.out:
         pad(a, a.out, start, stop, 0.0)
     if a.adds and a.stream:

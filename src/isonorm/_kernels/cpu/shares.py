@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .arguments import Arguments
 from .compiler import inline
-from .tasks import ADD, PARTIAL_ROWS, SUM, Task, columns_of, parts_of, share, strided_task, tasks_of
+from .tasks import PARTIAL_ROWS, SUM, Task, columns_of, parts_of, share, strided_task, tasks_of
 
 _OVERHEAD = 8  # a sample costs about as much as so many more rows
 
@@ -58,7 +58,7 @@ def share_of(a: Arguments, worker: int, number: int) -> tuple[Task, Share]:
     slot, stages = worker, 0 if a.resumes else a.stages
     if parts > 1:  # each part has `size` rows or more, so no other sample's can have these slots
         slot = a.workers + a.offsets[number] // size
-        stages = a.stages & (ADD | SUM) if a.stages & SUM else a.stages
+        stages = SUM if a.stages & SUM else a.stages
     partials = a.partials + slot * PARTIAL_ROWS * a.pitch
     task = Task(number, 0, a.batch, number * a.batch, partials, first == 0)
     return task, Share(range(first, stop), parts, rows, stages if first < stop else 0)

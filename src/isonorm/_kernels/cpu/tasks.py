@@ -16,7 +16,7 @@ from .simd.pointers import Pointer
 from .simd.vectors import LANES
 
 # The stages of a kernel. A split plan has all workers finish SUM before any goes on.
-ADD, SUM, MERGE, WRITE = 1, 2, 4, 8
+SUM, MERGE, WRITE = 1, 2, 4
 
 # Vectors summed in float32 before their sum is added to a float64 one, and the elements in them.
 BLOCK_STEPS = 16

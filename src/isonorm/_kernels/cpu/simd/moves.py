@@ -116,6 +116,24 @@ def write(builder: Any, base: Any, span: Any, whole: bool, value: Any) -> None:
         branch(builder, span.full, full, tail)
 
 
+def write_past_cache(
+    builder: Any, base: Any, span: Any, value: Any, size: int, is_wanted: Any
+) -> None:
+    """Store a whole span of `size` bytes.
+
+    Such stores are weakly ordered on x86, but the locked instruction that ends a launch waits for
+    them.
+    """
+    address = builder.bitcast(builder.gep(base, [span.index]), value.type.as_pointer())
+    offset = builder.and_(builder.ptrtoint(address, I64), I64(size - 1))
+    with builder.if_else(builder.and_(is_wanted, cgutils.is_null(builder, offset))) as branches:
+        with branches[0]:
+            store = builder.store(value, address, align=size)
+            store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+        with branches[1]:
+            builder.store(value, address, align=1)
+
+
 def valid_lanes(builder: Any, span: Any, whole: bool) -> Any:
     """The lanes that are inside the span and not masked out."""
 

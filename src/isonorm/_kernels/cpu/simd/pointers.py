@@ -170,18 +170,48 @@ def filled(_: Any, pointer: Any, scalar: Any) -> Any:
     return VectorType(pointer.element)(pointer, scalar), emit
 
 
+def _is_large(context: Any, builder: Any, kind: Any, a: Any) -> Any:
+    return cgutils.is_not_null(builder, load_field(context, builder, kind, a, "exceeds_cache"))
+
+
 @intrinsic
 def prefetch(_: Any, a: Any, pointer: Any, at: Any) -> Any:
-    """If `a.prefetches`, hint that `pointer[at]` is needed soon. A hint never faults."""
+    """If `a.exceeds_cache`, hint that `pointer[at]` is needed soon. A hint never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        is_wanted = cgutils.is_not_null(
-            builder, load_field(context, builder, a, args[0], "prefetches")
-        )
         address = builder.gep(args[1], [lanes.unpack(context, builder, args[2]).index])
         read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
-        with builder.if_then(is_wanted):
+        with builder.if_then(_is_large(context, builder, a, args[0])):
             hint = builder.bitcast(address, cgutils.voidptr_t), read, keep_in_all_caches, data
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
 
     return types.none(a, pointer, at), emit
+
+
+@intrinsic
+def store_for_later(_: Any, a: Any, pointer: Any, at: Any, vector: Any) -> Any:
+    """`pointer[at] = vector`. If `a.exceeds_cache`, it bypasses the cache, which saves a read."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        span = lanes.unpack(context, builder, args[2])
+        stored = encode(builder, pointer.dtype, args[3])
+        if at.whole:
+            size, is_large = (
+                context.get_abi_sizeof(stored.type),
+                _is_large(context, builder, a, args[0]),
+            )
+            moves.write_past_cache(builder, args[1], span, stored, size, is_large)
+        else:
+            moves.write(builder, args[1], span, False, stored)
+
+    return types.none(a, pointer, at, vector), emit
+
+
+@intrinsic
+def as_stored(_: Any, pointer: Any, vector: Any) -> Any:
+    """What a vector would be if it were stored at `pointer`, and loaded again."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return decode(builder, pointer.dtype, encode(builder, pointer.dtype, args[1]))
+
+    return vector(pointer, vector), emit
