@@ -11,7 +11,7 @@ from isonorm._core.statistics import CENTRED, L2_CLAMP
 
 from .channel import Channels, scaled
 from .common import finished, largest, nonzero, select, widened, working_dtype
-from .standardize import Standardized, by_length
+from .standardize import Standardized, to_unit_length
 
 
 class Rows(Channels):
@@ -25,7 +25,7 @@ class Rows(Channels):
     def standardize(self, eps: float) -> Standardized:
         if self.rule == CENTRED:
             return super().standardize(eps)
-        return by_length(self._grouped(self.x), self.mask, self.own, self.rule, eps)
+        return to_unit_length(self._grouped(self.x), self.mask, self.own, self.rule, eps)
 
     def _rows(self, stacked: Tensor) -> Tensor:
         return stacked

@@ -89,7 +89,7 @@ def centred(x: Tensor, mask: Tensor | None, span: Span, eps: float) -> Standardi
     return Standardized(z, count, half_unit, scale, variance, shift, rest)
 
 
-def by_length(
+def to_unit_length(
     x: Tensor, mask: Tensor | None, dims: tuple[int, ...], rule: int, eps: float
 ) -> Standardized:
     """RMS and L2 norm. The size of an L2 norm is what its backward divides by."""

@@ -149,7 +149,7 @@ def write_output(a: Arguments, task: Task, part: int, terms: Terms) -> None:
                 slope, intercept = affine_terms(a, terms, entry, channel)
                 weights, biases = parameters_of(a, 0 if a.per_channel else first_parameter(a, line))
                 for at in fast_spans(columns.start, stop, holes):
-                    prefetch(a, a.out + (offset + AHEAD), at)
+                    prefetch(a, a.out + offset + AHEAD, at)
                     x = load_input(a, offset, at, a.ahead)
                     y = by_columns(
                         a, weights, biases, at, (x * rescale - centre) * slope + intercept

@@ -123,7 +123,7 @@ def write_output(a: Arguments, strip: Strip, rows: range, terms: Terms, affine: 
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         own = row_parameters(a, strip, row)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            prefetch(a, a.out + (start + ahead), at)
+            prefetch(a, a.out + start + ahead, at)
             entry, x = in_full(at), load_input(a, start, at, ahead)
             deviation = x * terms.rescale[entry] - terms.centre[entry]
             y = affine_of(a, terms, affine, at, deviation, own)

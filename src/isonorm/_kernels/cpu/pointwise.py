@@ -17,10 +17,10 @@ from .simd.pointers import AHEAD, Pointer, as_stored, prefetch, store_for_later
 @inline
 def load_input(a: Arguments, start: int, at: Span, ahead: int) -> Any:
     """With a residual, every pass adds it again: that costs less than a pass to store the sum."""
-    prefetch(a, a.x + (start + ahead), at)
+    prefetch(a, a.x + start + ahead, at)
     if not a.adds:
         return (a.x + start)[at]
-    prefetch(a, a.addend + (start + ahead), at)
+    prefetch(a, a.addend + start + ahead, at)
     return as_stored(a.x, (a.addend + start)[at] + (a.x + start)[at])
 
 

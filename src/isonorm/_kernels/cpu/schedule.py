@@ -50,13 +50,18 @@ def contiguous(n: Numbers, sums: bool, in_parts: bool = True, by_columns: bool =
     pieces, part_lines = _ceil(n.width, size), min(max(size // n.width, 1), lines)
     batch = 1 << max(min(_BATCH // (lines * n.width), LANES).bit_length() - 1, 0)
     if not sums and (n.pooled or lines == 1):  # the lines can be taken in the order of memory
-        batch, part_lines = LANES, min(part_lines, _ceil(lines, n.workers))
-    while batch > 1 and _busy(n, _ceil(statistics, batch)) < 0.9:
+        batch, part_lines = LANES, _ceil(_BATCH // 2, min(statistics, LANES) * n.width)
+        part_lines = min(part_lines, _ceil(lines, n.workers))
+    parts = _ceil(lines, part_lines) * pieces
+    # Without sums, threads take whole samples, as they do in the layers before and after.
+    by_samples = n.pooled and not sums and lines > 1 and _busy(n, parts) > 0.7
+    while batch > 1 and not by_samples and _busy(n, _ceil(statistics, batch)) < 0.9:
         batch //= 2
-    tasks, parts = _ceil(statistics, batch), _ceil(lines, part_lines) * pieces
+    tasks = _ceil(statistics, batch)
     split = _may_split(n, sums) and _busy(n, parts) > (0.7 if by_columns else 1.2 * _busy(n, tasks))
-    if n.pooled and not sums:  # by samples, as the layers before and after share out their work
-        split = _may_split(n, sums) and _busy(n, parts) >= _busy(n, tasks)
+    workers = min(n.workers, parts if split or by_samples else tasks)
+    if by_samples and tasks > 1 and workers == torch.get_num_threads():
+        workers = parts  # a thread runs its workers in turn, and so one sample after another
     return n._replace(
         tasks=tasks,
         batch=batch,
@@ -66,10 +71,10 @@ def contiguous(n: Numbers, sums: bool, in_parts: bool = True, by_columns: bool =
         part_lines=part_lines,
         part_width=min(in_vectors(_ceil(n.width, pieces)), n.width),
         pieces=pieces,
-        split=split,
+        split=split or by_samples,
         ahead=batch * n.group_size * n.width if sums else AHEAD,
         joined=not n.pooled and pieces == 1 and n.mask_period % lines == 0 and n.mask_tail == 1,
-        workers=min(n.workers, parts if split else tasks),
+        workers=workers,
     )
 
 
