@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import isonorm
+from isonorm._kernels.cache import variants_of
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -155,3 +156,12 @@ def kernels(request):
 def backend(request):
     """As `kernels`, and once more on the reference."""
     yield from _on_backend(request)
+
+
+@pytest.fixture
+def tiny_cpu_cache(monkeypatch):
+    """Every call counts as too large for the CPU's cache, and so stores past it."""
+    monkeypatch.setattr("isonorm._kernels.cpu.plan._CACHE", 0)
+    variants_of.cache_clear()
+    yield
+    variants_of.cache_clear()

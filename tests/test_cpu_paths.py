@@ -8,7 +8,7 @@ from isonorm._kernels.cpu.plan import MOST_POWERS
 from isonorm._kernels.cpu.schedule import PART, STRIP
 
 from .support.inputs import each_layout, laid_out, make_mask, threads
-from .support.norms import BY_NAME, CHANNEL_NORMS, ROW_NORMS, SOFTMAXES, each
+from .support.norms import BY_NAME, CHANNEL_NORMS, NORMS, ROW_NORMS, SOFTMAXES, each
 from .support.oracle import check, run
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -146,3 +146,28 @@ def test_padding_at_the_end_of_a_row_is_skipped(norm, dtype):
     mask = torch.arange(300) < torch.tensor([0, 1, 16, 299, 300, 100, 100, 300])[None, :, None]
     mask[0, 5, -1], mask[0, 6, 0], mask[0, 7, 298] = True, False, False  # these have holes
     check(norm, torch.randn(1, 8, 300).to(dtype), mask)
+
+
+@each(NORMS)
+@each_layout
+@each_mask
+def test_outputs_that_bypass_the_cache(norm, layout, kind, tiny_cpu_cache):
+    """Lines of 36 or 68 values start on and off the alignment that such stores need."""
+    x = laid_out(torch.randn(3, 36, 68), layout)
+    check(norm, x, make_mask(kind, x.shape))
+
+
+@pytest.mark.parametrize("kind", ["none", "right", "holes"])
+@pytest.mark.parametrize("shape", [(4096, 8, 3, 3), (67, 70, 7, 7), (5, 33, 40, 40)], ids=str)
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_eval_mode_goes_sample_by_sample(kind, shape, count):
+    x, mask = torch.randn(shape, requires_grad=True), make_mask(kind, shape)
+    mean, var, weight, bias = (torch.rand(shape[1]) + 0.5 for _ in range(4))
+    inputs, grad = (x, weight.requires_grad_(), bias.requires_grad_()), torch.randn(shape)
+    with threads(count):
+        y = F.batch_norm(x, mean, var, weight, bias, mask=mask)
+        got = y, *torch.autograd.grad(y, inputs, grad)
+    y = torch.nn.functional.batch_norm(*(t.double() for t in (x, mean, var, weight, bias))).float()
+    y = y if mask is None else y.where(mask, 0.0)
+    for a, b in zip(got, (y, *torch.autograd.grad(y, inputs, grad)), strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=2e-6 * b.abs().max().item())

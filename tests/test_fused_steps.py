@@ -226,9 +226,8 @@ def test_inputs_that_are_cut_in_parts(kernels, name, shape, layout, steps):
 
 @pytest.mark.parametrize("layout", ["first", "last"])
 @pytest.mark.parametrize("dtype", [torch.float32, compiling(torch.bfloat16)], ids=str)
-def test_a_sum_that_bypasses_the_cpu_cache(layout, dtype):
-    """Rows of 1,028 values start on and off the alignment that such stores need."""
-    shape = 2, 1028, 1028
+def test_a_sum_that_bypasses_the_cpu_cache(layout, dtype, tiny_cpu_cache):
+    shape = 2, 36, 1028
     operands = inputs("group", {"residual": "whole"}, layout, shape, dtype)
     with threads(2), isonorm.use_backend("cpu"):
         check_steps("group", operands, make_mask("holes", shape), return_residual=True)

@@ -43,7 +43,7 @@ def parameter_dtype(operands: Operands) -> torch.dtype:
 
 
 def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
-    """The dtypes of APPLY's results. An unwanted stream is summed in the output, if it fits."""
+    """The dtypes of APPLY's results."""
     x, residual = operands.x, operands.residual
     if spec.backward:
         dtype = _dtype_of("grad", spec, operands)

@@ -160,11 +160,9 @@ def _padding_check(
             return x, as_bool(given.view(shape)), *others
         if (lengths := good_lengths(given, shape)) is None:
             return x, checked_padding(x, None, given)[1], *others
-        return (
-            x,
-            lengths if device is None else _sent_once(lengths, device, stream_of(device)),
-            *others,
-        )
+        if device is not None:
+            lengths = _sent_once(lengths, device, stream_of(device))
+        return x, lengths, *others
 
     return check
 

@@ -88,9 +88,8 @@ def _forward(spec: Spec, operands: Any, x: Tensor, mask: Any) -> tuple[Any, Any]
         found = norm.standardize(spec.eps)
         statistics = norm.table(found) if spec.stages & (RECORD | TRACK) else None
         if not spec.stages & APPLY:  # for other ranks, and so in float64 if the device has it
-            return None, widened(statistics) if wide_dtype(
-                x.device
-            ) == torch.float64 else statistics
+            has_float64 = wide_dtype(x.device) == torch.float64
+            return None, widened(statistics) if has_float64 else statistics
         if spec.stages & TRACK and operands.running_mean is not None:
             track(spec, operands, statistics)
         return norm.normalize(found, weight, bias), statistics

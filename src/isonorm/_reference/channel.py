@@ -167,7 +167,7 @@ class Channels:
         return grouped(values.to(working_dtype(self.x)).reshape(shape), self.groups)
 
     def _affine(self, z: Tensor, slope: Tensor, intercept: Any, weight: Any, bias: Any) -> Tensor:
-        """(z · slope + intercept) · weight + bias, in one pass."""
+        """(z · slope + intercept) · weight + bias, with the small factors combined first."""
         weight, bias = self._weight(weight), self._parameter(bias)
         if weight is not None:
             slope, intercept = slope * weight, None if intercept is None else intercept * weight

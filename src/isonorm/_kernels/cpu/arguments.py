@@ -137,7 +137,7 @@ class Numbers(NamedTuple):
     pieces: int = 1  # the parts along one line
     split: bool = False
     joined: bool = False  # the lines of a statistic are neighbours, and are padded alike
-    exceeds_cache: bool = False  # so the kernels prefetch
+    exceeds_cache: bool = False  # see `prefetch` and `store_for_later`
     ahead: int = 0  # how far the data is that a task had best fetch while it writes
     fold: int = 1  # see `norm_strided`
     powers_size: int = 0  # a worker's share of `powers`

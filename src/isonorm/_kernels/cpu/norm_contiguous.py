@@ -14,7 +14,8 @@ from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
 from .padding import padded_alike, valid_columns
 from .pointwise import fetch_operands, load_input, output, pad_output, store_output
 from .simd.lanes import Span, count_valid, fast_spans, where
-from .simd.pointers import AHEAD, Pointer, filled, on_stack, only_if, prefetch, rounded
+from .simd.moves import AHEAD
+from .simd.pointers import Pointer, filled, on_stack, only_if, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
     BLOCK,
@@ -149,7 +150,6 @@ def write_output(a: Arguments, task: Task, part: int, terms: Terms) -> None:
                 slope, intercept = affine_terms(a, terms, entry, channel)
                 weights, biases = parameters_of(a, 0 if a.per_channel else first_parameter(a, line))
                 for at in fast_spans(columns.start, stop, holes):
-                    prefetch(a, a.out + offset + AHEAD, at)
                     x = load_input(a, offset, at, a.ahead)
                     y = by_columns(
                         a, weights, biases, at, (x * rescale - centre) * slope + intercept

@@ -23,7 +23,8 @@ from .pointwise import (
     store_gradient,
 )
 from .simd.lanes import fast_spans, where
-from .simd.pointers import AHEAD, clear, filled, on_stack, only_if, prefetch, rounded
+from .simd.moves import AHEAD
+from .simd.pointers import clear, filled, on_stack, only_if, prefetch, rounded
 from .simd.vectors import LANES, both_totals
 from .tasks import (
     BLOCK,
@@ -109,7 +110,7 @@ def write_gradient(a: Arguments, worker: int, task: Task, part: int, terms: Term
             alike, (stop, holes) = padded_alike(a, first, last), valid_columns(a, first, columns)
             first = alike.stop
             for line in alike:
-                x, grad, dx = a.x + line * a.width, a.grad + line * a.width, a.out + line * a.width
+                x, grad = a.x + line * a.width, a.grad + line * a.width
                 rescale, centre, rstd = terms.rescale[entry], terms.centre[entry], terms.rstd[entry]
                 grad_slope, grad_intercept = terms.grad_slope[entry], terms.grad_intercept[entry]
                 slope, intercept = affine_terms(a, terms, entry, channel)
@@ -123,7 +124,6 @@ def write_gradient(a: Arguments, worker: int, task: Task, part: int, terms: Term
                 for at in fast_spans(columns.start, stop, holes):
                     prefetch(a, x + a.ahead, at)
                     prefetch(a, grad + a.ahead, at)
-                    prefetch(a, dx + AHEAD, at)
                     g, deviation = grad[at], x[at] * rescale - centre
                     if a.stepped:
                         u = by_columns(a, weights, biases, at, deviation * slope + intercept)

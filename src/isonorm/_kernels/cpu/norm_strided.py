@@ -27,7 +27,7 @@ from .pointwise import fetch_operands, load_input, output, pad_output, store_out
 from .shares import padding_of, rows_of, share_of, strided_tasks
 from .simd.functions import at_least, choose, magnitude
 from .simd.lanes import Span, fast_spans, in_full, masked, where, whole_spans
-from .simd.pointers import Pointer, filled, prefetch, rounded
+from .simd.pointers import Pointer, filled, rounded
 from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, strip_of
 from .tasks import MERGE, SUM, WRITE, in_vectors
 from .terms import Terms, find_forward_terms
@@ -123,7 +123,6 @@ def write_output(a: Arguments, strip: Strip, rows: range, terms: Terms, affine: 
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         own = row_parameters(a, strip, row)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            prefetch(a, a.out + start + ahead, at)
             entry, x = in_full(at), load_input(a, start, at, ahead)
             deviation = x * terms.rescale[entry] - terms.centre[entry]
             y = affine_of(a, terms, affine, at, deviation, own)

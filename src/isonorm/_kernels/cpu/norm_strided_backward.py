@@ -90,7 +90,7 @@ def write_gradient(
     ahead, (grad_sums, grad_dots) = rows_ahead(a, strip), totals_of(a, a.totals, worker)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
-        x, grad, dx = a.x + start, a.grad + start, a.out + start
+        x, grad = a.x + start, a.grad + start
         own = row_parameters(a, strip, row)
         if not a.per_channel:
             sums = dots = filled(a.x, 0.0)
@@ -98,7 +98,6 @@ def write_gradient(
             entry = in_full(at)
             prefetch(a, x + ahead, at)
             prefetch(a, grad + ahead, at)
-            prefetch(a, dx + ahead, at)
             g, deviation = grad[at], x[at] * terms.rescale[entry] - terms.centre[entry]
             if a.stepped:
                 u = affine_of(a, terms, affine, at, deviation, own)

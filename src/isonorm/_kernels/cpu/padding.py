@@ -10,7 +10,7 @@ Strided lines read the mask. `fill` makes one from lengths, which it takes as `b
 from .arguments import Arguments
 from .compiler import inline
 from .simd.lanes import count_valid, fast_spans, valid_stop
-from .simd.pointers import AHEAD, Pointer, clear, only_if, prefetch, set_flags
+from .simd.pointers import Pointer, clear, filled, only_if, set_flags, store_for_later
 from .tasks import in_vectors, share
 
 
@@ -57,8 +57,7 @@ def pad(a: Arguments, out: Pointer, start: int, stop: int, value: float) -> None
     """`out[start:stop] = value`."""
     if (a.padded or a.packed) and start < stop:
         for at in fast_spans(start, stop, None):
-            prefetch(a, out + AHEAD, at)
-            out[at] = value
+            store_for_later(a, out, at, filled(out, value))
 
 
 def scan(first_worker: int, last_worker: int, a: Arguments) -> None:

@@ -35,8 +35,8 @@ from .terms import TERM_ROWS
 
 # The most exponentials that a worker keeps outside the output. More would leave the cache.
 MOST_POWERS = 1 << 17
-# Bytes. Hints to prefetch save up to a quarter of the time on more, and cost up to a fifth on less.
-_CACHE = 16 << 20
+# Bytes. On more, it pays to prefetch the inputs and to let the outputs bypass the cache.
+_CACHE = 32 << 20
 _NORMS = (
     (norm_contiguous.forward, norm_contiguous_backward.backward),
     (norm_strided.forward, norm_strided_backward.backward),

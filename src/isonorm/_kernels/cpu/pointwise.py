@@ -11,7 +11,8 @@ from .arguments import Arguments
 from .compiler import inline
 from .padding import pad
 from .simd.lanes import Span, where
-from .simd.pointers import AHEAD, Pointer, as_stored, prefetch, store_for_later
+from .simd.moves import AHEAD
+from .simd.pointers import Pointer, as_stored, prefetch, store_for_later
 
 
 @inline
@@ -26,7 +27,7 @@ def load_input(a: Arguments, start: int, at: Span, ahead: int) -> Any:
 
 @inline
 def store_output(a: Arguments, start: int, at: Span, y: Any, loaded: Any) -> None:
-    (a.out + start)[at] = where(at, y, 0.0)
+    store_for_later(a, a.out + start, at, where(at, y, 0.0))
     if a.adds and a.stream:
         store_for_later(a, a.stream + start, at, where(at, loaded, 0.0))
 
@@ -116,9 +117,7 @@ def store_gradient(a: Arguments, start: int, at: Span, dx: Any) -> None:
     if a.adds and a.stream_grad:
         prefetch(a, a.stream_grad + (start + AHEAD), at)
         dx += (a.stream_grad + start)[at]
-    (a.out + start)[at] = where(at, dx, 0.0)
-    if a.adds and a.stream:
-        (a.stream + start)[at] = where(at, dx, 0.0)
+    store_output(a, start, at, dx, dx)
 
 
 @inline

@@ -8,7 +8,7 @@ import math
 import torch
 
 from .arguments import Numbers
-from .simd.pointers import AHEAD
+from .simd.moves import AHEAD
 from .simd.vectors import LANES
 from .tasks import in_vectors
 

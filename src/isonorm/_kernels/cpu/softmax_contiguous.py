@@ -11,7 +11,17 @@ from .compiler import inline
 from .padding import pad, valid_columns
 from .simd.functions import at_least, choose, exp, largest, log
 from .simd.lanes import Span, fast_spans, spans, where, whole_spans
-from .simd.pointers import AHEAD, Pointer, clear, filled, on_stack, only_if, prefetch, rounded
+from .simd.moves import AHEAD
+from .simd.pointers import (
+    Pointer,
+    clear,
+    filled,
+    on_stack,
+    only_if,
+    prefetch,
+    rounded,
+    store_for_later,
+)
 from .simd.vectors import LANES, total, wide
 from .tasks import (
     BLOCK,
@@ -108,9 +118,8 @@ def write_output(
             y[at] = where(at, powers[at] * term, 0.0)
     else:
         for at in fast_spans(columns.start, stop, mask):
-            prefetch(a, y + AHEAD, at)
             value = x[at] - shift - term if a.log else exp(x[at] - shift) * term
-            y[at] = where(at, value, padding)
+            store_for_later(a, y, at, where(at, value, padding))
     pad(a, y, stop, columns.stop, padding)
 
 
@@ -188,10 +197,9 @@ def write_gradient(a: Arguments, row: int, columns: range, grad_sum: float) -> N
         first += 1
     stop = columns.start if first == a.width else stop
     for at in fast_spans(columns.start, stop, mask):
-        prefetch(a, dx + AHEAD, at)
         g, output = grad[at], y[at]
         value = g - exp(output) * grad_sum if a.log else output * (g - grad_sum)
-        dx[at] = where(at, value, 0.0)
+        store_for_later(a, dx, at, where(at, value, 0.0))
     for at in spans(stop, columns.stop, None):
         dx[at] = 0.0
 

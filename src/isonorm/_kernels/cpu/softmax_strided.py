@@ -14,7 +14,7 @@ from .padding import pad
 from .shares import padding_of, rows_of, share_of, strided_tasks
 from .simd.functions import at_least, choose, exp
 from .simd.lanes import fast_spans, in_full, masked, where, whole_spans
-from .simd.pointers import Pointer, clear, filled, prefetch
+from .simd.pointers import Pointer, clear, filled, prefetch, store_for_later
 from .softmax_contiguous import term_of
 from .strips import Strip, is_skipped, next_block, rows_ahead, strip_of
 from .tasks import SUM, WRITE, in_vectors
@@ -142,17 +142,15 @@ def sum_gradient(a: Arguments, strip: Strip, rows: range, sums: Pointer, peaks: 
 def write_gradient(
     a: Arguments, strip: Strip, rows: range, grad_sums: Pointer, peaks: Pointer
 ) -> None:
-    ahead = rows_ahead(a, strip)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            prefetch(a, a.out + (start + ahead), at)
             g, output, grad_sum = (a.grad + start)[at], (a.x + start)[at], grad_sums[in_full(at)]
             if a.log:
                 value = choose(peaks[in_full(at)] == -math.inf, 0.0, g - exp(output) * grad_sum)
             else:
                 value = output * (g - grad_sum)
-            (a.out + start)[at] = where(at, value, 0.0)
+            store_for_later(a, a.out + start, at, where(at, value, 0.0))
         pad(a, a.out + start, stop, strip.lanes, 0.0)
 
 

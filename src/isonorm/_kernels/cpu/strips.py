@@ -10,7 +10,8 @@ from typing import NamedTuple
 from .arguments import Arguments
 from .compiler import inline
 from .padding import strided_mask
-from .simd.pointers import AHEAD, Pointer, only_if
+from .simd.moves import AHEAD
+from .simd.pointers import Pointer, only_if
 from .simd.vectors import LANES
 from .tasks import BLOCK_STEPS, Task, first_parameter
 

@@ -23,6 +23,7 @@ from .vectors import (
     suffix,
 )
 
+AHEAD = 1024  # how many elements ahead of its use a stream is best fetched
 # With AVX-512 any move can be masked, at no cost, and a tail needs no branch.
 _HAS_LANE_MASKS = host.has("avx512bw", "avx512vl")
 
@@ -116,21 +117,30 @@ def write(builder: Any, base: Any, span: Any, whole: bool, value: Any) -> None:
         branch(builder, span.full, full, tail)
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
+    hint = builder.bitcast(address, cgutils.voidptr_t), read, keep_in_all_caches, data
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
+
+
 def write_past_cache(
     builder: Any, base: Any, span: Any, value: Any, size: int, is_wanted: Any
 ) -> None:
-    """Store a whole span of `size` bytes.
+    """Store a whole span of `size` bytes. Off their alignment, it can only prefetch instead.
 
     Such stores are weakly ordered on x86, but the locked instruction that ends a launch waits for
     them.
     """
-    address = builder.bitcast(builder.gep(base, [span.index]), value.type.as_pointer())
+    first = builder.gep(base, [span.index])
+    address = builder.bitcast(first, value.type.as_pointer())
     offset = builder.and_(builder.ptrtoint(address, I64), I64(size - 1))
     with builder.if_else(builder.and_(is_wanted, cgutils.is_null(builder, offset))) as branches:
         with branches[0]:
             store = builder.store(value, address, align=size)
             store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
         with branches[1]:
+            with builder.if_then(is_wanted):
+                prefetch(builder, builder.gep(first, [I64(AHEAD)]))
             builder.store(value, address, align=1)
 
 

@@ -14,10 +14,9 @@ from numba.extending import intrinsic, models, register_model
 from . import lanes, moves
 from .arguments import load_field
 from .formats import COMPUTED, STORED, decode, encode
-from .vectors import I32, I64, VectorType, as_vector, call_llvm, define, hidden
+from .vectors import I64, VectorType, as_vector, call_llvm, define, hidden
 
 CACHE_LINE = 64
-AHEAD = 1024  # how many elements ahead of its use a stream is best fetched
 
 
 class Pointer(Protocol):
@@ -180,10 +179,8 @@ def prefetch(_: Any, a: Any, pointer: Any, at: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.gep(args[1], [lanes.unpack(context, builder, args[2]).index])
-        read, keep_in_all_caches, data = I32(0), I32(3), I32(1)
         with builder.if_then(_is_large(context, builder, a, args[0])):
-            hint = builder.bitcast(address, cgutils.voidptr_t), read, keep_in_all_caches, data
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), *hint)
+            moves.prefetch(builder, address)
 
     return types.none(a, pointer, at), emit
 
@@ -196,10 +193,8 @@ def store_for_later(_: Any, a: Any, pointer: Any, at: Any, vector: Any) -> Any:
         span = lanes.unpack(context, builder, args[2])
         stored = encode(builder, pointer.dtype, args[3])
         if at.whole:
-            size, is_large = (
-                context.get_abi_sizeof(stored.type),
-                _is_large(context, builder, a, args[0]),
-            )
+            size = context.get_abi_sizeof(stored.type)
+            is_large = _is_large(context, builder, a, args[0])
             moves.write_past_cache(builder, args[1], span, stored, size, is_large)
         else:
             moves.write(builder, args[1], span, False, stored)
