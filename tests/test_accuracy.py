@@ -159,6 +159,12 @@ def test_layouts_that_torch_gets_wrong(name, make, kernels):
     check(BY_NAME[name], make())
 
 
+@pytest.mark.parametrize("shape", [(20_000, 3, 2), (4096, 16, 2, 2)], ids=str)
+@pytest.mark.large
+def test_many_samples_of_few_positions(shape, backend):
+    check(BY_NAME["batch"], torch.randn(shape).relu())
+
+
 def test_float16_mask_is_counted_exactly(backend):
     layer = isonorm.BatchNorm1d(1, momentum=1.0)
     x = torch.randn(1, 1, 70_011).half()

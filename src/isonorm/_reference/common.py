@@ -29,8 +29,9 @@ def total(x: Tensor, span: Span) -> Tensor:
 
 
 def _reduced(function: Callable[..., Tensor], x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """Over a group in channels-last, one call would be slow, and would add value after value."""
-    if _mode.is_fallback and len(dims) > 1 and not x.is_contiguous():
+    """Over dimensions that lie apart in memory, one call would add value after value."""
+    is_one_run = len(dims) < 2 or (x.is_contiguous() and max(dims) - min(dims) < len(dims))
+    if _mode.is_fallback and not is_one_run:
         x, dims = function(x, dims[1:], keepdim=True), dims[:1]
     return function(x, dims, keepdim=True)
 
