@@ -30,9 +30,10 @@ def total(x: Tensor, span: Span) -> Tensor:
 
 def _reduced(function: Callable[..., Tensor], x: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Over dimensions that lie apart in memory, one call would add value after value."""
-    is_one_run = len(dims) < 2 or (x.is_contiguous() and max(dims) - min(dims) < len(dims))
-    if _mode.is_fallback and not is_one_run:
-        x, dims = function(x, dims[1:], keepdim=True), dims[:1]
+    if _mode.is_fallback and len(dims) > 1:
+        are_neighbours = max(dims) - min(dims) < len(dims)
+        if not (are_neighbours and x.is_contiguous()):
+            x, dims = function(x, dims[1:], keepdim=True), dims[:1]
     return function(x, dims, keepdim=True)
 
 
