@@ -23,6 +23,7 @@ SUITES = (
     "interfaces",
     "padded",
     "host",
+    "compiled",
     "ranks",
     "heads",
     "fallback",

@@ -57,10 +57,10 @@ MODELS = {
 }
 
 
-def contestants(name: str, training: bool) -> dict:
+def contestants(name: str, training: bool, wrap=lambda model: model) -> dict:
     make, draw, dim = MODELS[name]
     stock = make().train(training)
-    ours = isonorm.exact(copy.deepcopy(stock))
+    ours = wrap(isonorm.exact(copy.deepcopy(stock)))
     batches = (isonorm.pad([draw() for _ in range(SAMPLES)], dim) for _ in range(BATCHES))
     inputs = [(batch.filled(), batch.lengths, batch.mask.long()) for batch in batches]
     dims = (2, 3) if name == "ResNet-50" else 1

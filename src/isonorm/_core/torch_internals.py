@@ -18,8 +18,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 _C = torch._C
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch._subclasses.FakeTensor)  # a tensor without a subclass, also in a trace
 
 
 def _hook(path: str, stand_in: Any = None) -> Any:
@@ -457,23 +459,9 @@ def forget_saved(checkpoint: Any, start: int) -> None:
 
 def example_size(size: Any) -> int:
     """What a symbolic size is in the example, without fixing it to that."""
-    return size.node.hint if isinstance(size, torch.SymInt) else int(size)
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
 
 
-@contextlib.contextmanager
-def recurrence_of_any_length() -> Any:
-    """While a graph is exported, torch would unroll an LSTM or a GRU, and so fix its length."""
-
-    def forget_kernels() -> None:
-        for op in torch.ops.aten.lstm.input, torch.ops.aten.gru.input:
-            op._dispatch_cache.clear()
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(forget_kernels)
-        with contextlib.suppress(ImportError):
-            from torch.export import _patches
-
-            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-            stack.enter_context(_patches.register_gru_while_loop_decomposition())
-        forget_kernels()
-        yield
+def is_fixed(size: Any) -> bool:
+    """Whether a size is a plain number, or a symbol that a trace has fixed to one."""
+    return not isinstance(size, torch.SymInt) or size.node.expr.is_number

@@ -77,6 +77,10 @@ class Batch:
         """The same samples with other padded axes."""
         return batch_of(self.count, sizes, self.alone)
 
+    def constant(self, value: int) -> Size:
+        """A size that is the same for all samples."""
+        return Size((value,) * self.count, value)
+
     def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
         """What `build` returns, once for each key. Never write to it."""
         found = self._tables.get(key, self)
@@ -111,16 +115,21 @@ class Batch:
         """The first row of each sample."""
         return self.table("starts", lambda: Size(tuple(self.offsets)).tensor()[:-1])
 
+    def _samples(self) -> tuple[Tensor, Tensor]:
+        """The number of each row, and that of its sample."""
+        rows = torch.arange(self.total, device="cpu")
+        if not self.sizes or not self.count:
+            return rows, rows
+        return rows, torch.repeat_interleave(Size(tuple(self.rows)).tensor())
+
     def positions(self) -> list[Tensor]:
         """For each row, its position along each padded axis, and last its sample."""
 
         def build() -> list[Tensor]:
-            rest = torch.arange(self.total, device="cpu")
+            rest, sample = self._samples()
             if not self.sizes or not self.count:
                 return [rest] * (len(self.sizes) + 1)
-            sample = torch.repeat_interleave(Size(tuple(self.rows)).tensor())
-            rest -= self.starts()[sample]
-            inner = []
+            rest, inner = rest - self.starts()[sample], []
             for size in reversed(self.sizes[1:]):
                 length = size.tensor()[sample]
                 inner.append(rest % length)
@@ -246,7 +255,7 @@ class Batch:
             return rows.index_select(at, index)
         shape = list(rows.shape)
         shape[at] = block.samples * math.prod(block.extents)
-        padded = rows.new_full(shape, _within(fill, rows.dtype))
+        padded = rows.new_full(shape, within(fill, rows.dtype))
         if not rows.requires_grad:
             return padded.index_copy_(at, self.indices(block, rows.device), rows)
         # `index_copy_` would save the rows for backward, and a later write to them would raise.
@@ -269,7 +278,7 @@ def _tensor(values: Array) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(values)
 
 
-def _within(fill: Any, dtype: torch.dtype) -> Any:
+def within(fill: Any, dtype: torch.dtype) -> Any:
     """An infinite value as the nearest that an integer has."""
     if fill is ANY:
         return 0
@@ -284,75 +293,12 @@ def _singles(count: int) -> tuple[Span, ...]:
     return tuple(itertools.pairwise(range(count + 1)))
 
 
-class TracedBatch(Batch):
-    """A batch in a graph that is being exported, whose lengths are a tensor without values.
-
-    The number of valid positions is unknown, so every sample has rows up to the padded size. The
-    spare ones hold anything, which no call on the rows minds.
-    """
-
-    is_traced = True
-
-    def __init__(self, length: Size, count: int, sizes: Sequence[Size]) -> None:
-        super().__init__(count, tuple(sizes), False)
-        assert length.traced is not None
-        self.length, self._device = length, length.traced.device
-        self._samples = length.traced.shape[0]
-        self.total = math.prod(self.padded, start=self._samples)
-
-    def _padded(self, size: Size) -> int:
-        assert current.assumptions is not None
-        current.assumptions.append(size.tensor() <= size.padded)
-        return size.padded
-
-    def resized(self, sizes: Sequence[Size]) -> Batch:
-        return TracedBatch(self.length, self.count, sizes)
-
-    def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
-        return build()
-
-    def starts(self) -> Tensor:
-        return torch.arange(self._samples, device=self._device) * math.prod(self.padded)
-
-    def positions(self) -> list[Tensor]:
-        steps = [torch.arange(n, device=self._device) for n in (self._samples, *self.padded)]
-        grids = torch.meshgrid(*steps, indexing="ij")
-        sample, *along = [grid.contiguous().flatten() for grid in grids]
-        return [*along, sample]
-
-    def row_at(self, positions: Sequence[Tensor]) -> Tensor:
-        *along, row = positions
-        for position, size in zip(along, self.padded, strict=True):
-            row = row * size + position.clamp(0, size - 1)
-        return row
-
-    def blocks(self, spans: tuple[Span, ...], least: int = 0) -> list[Block]:
-        return [self.whole()]
-
-    def whole(self) -> Block:
-        return Block((0, self._samples), self._samples, self.padded, self.total, bool(self.sizes))
-
-    def valid(self, block: Block, device: torch.device) -> Tensor:
-        *along, sample = self.positions()
-        mask = torch.ones_like(sample, dtype=torch.bool)
-        for position, size in zip(along, self.sizes, strict=True):
-            mask = mask & (position < size.tensor()[sample])
-        return mask.view(self._samples, *self.padded).to(device)
-
-    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
-        valid = self.valid(block, rows.device).view(-1, *[1] * (rows.dim() - at - 1))
-        if rows.dtype == torch.bool:  # ONNX Runtime has no `where` for bools
-            return rows | ~valid if _within(fill, rows.dtype) else rows & valid
-        return rows.masked_fill(~valid, _within(fill, rows.dtype))
-
-    def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
-        return padded
-
-
 _BATCHES: weakref.WeakValueDictionary[Hashable, Batch] = weakref.WeakValueDictionary()
 
 
 def batch_of(count: int, sizes: Sequence[Size] = (), alone: bool = False) -> Batch:
+    if current.trace is not None:
+        return current.trace.batch(sizes)
     key = count, alone, *[(size.each, size.padded, id(size.places)) for size in sizes]
     batch = _BATCHES.get(key)
     if batch is None:
@@ -364,7 +310,4 @@ def batch_of(count: int, sizes: Sequence[Size] = (), alone: bool = False) -> Bat
 
 def batch_for(size: Size) -> Batch:
     """The samples that a size belongs to, without a padded axis."""
-    if size.traced is None:
-        return batch_of(len(size.each))
-    ones = Size((1,) * len(size.each), 1, True, traced=torch.ones_like(size.traced).long())
-    return TracedBatch(ones, len(size.each), ())
+    return batch_of(len(size.each))

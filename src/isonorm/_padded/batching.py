@@ -12,8 +12,9 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, checked_lengths, checked_mask
 from isonorm._core.torch_internals import never_compiled
 
-from .batch import batch_of
+from .batch import Array, batch_of
 from .collating import collated
+from .context import current
 from .layout import BATCH, Dim
 from .packing import packed
 from .places import places_in
@@ -135,7 +136,7 @@ def as_padded(
         return wrapped(packed([tensor], layout, moved, [moved.as_given()]), layout, moved)
 
     def view(padded: Tensor) -> PaddedTensor:
-        if not padded.requires_grad:
+        if not padded.requires_grad or samples.is_traced:
             return from_padded(padded, own, samples)
         # Unlike a look-up, these views save nothing, so the batch serves any number of backwards.
         layout, lengths = described(own, samples)
@@ -150,24 +151,29 @@ def as_padded(
 
 def dims_with(x: Tensor, batch_dim: int, dims: Sequence[int], sizes: Sequence[Size]) -> list[Dim]:
     own: dict[int, Any] = {batch_dim: BATCH, **dict(zip(dims, sizes, strict=False))}
-    return [(own.get(d, size),) for d, size in enumerate(x.shape)]
+    return [(own[d] if d in own else int(size),) for d, size in enumerate(x.shape)]
 
 
 def sizes_from_lengths(
     lengths: Lengths, x: Tensor, dims: Sequence[int], batch_dim: int
 ) -> list[Size]:
     lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
-    lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
+    is_read = isinstance(lengths, Tensor) and current.trace is None
+    lengths = lengths.cpu() if is_read else lengths  # type: ignore[union-attr]
     lengths = checked_lengths(lengths, [x.shape[d] for d in dims], "cpu")
     if lengths.shape[0] != x.shape[batch_dim]:
         raise ArgumentError(
             f"lengths must have an entry per sample: got {lengths.shape[0]} for batch_dim="
             f"{batch_dim} of shape {tuple(x.shape)}."
         )
+    if current.trace is not None:
+        return [current.trace.size(lengths[:, k], x.shape[d], x.device) for k, d in enumerate(dims)]
     return [Size(tuple(own), x.shape[d]) for d, own in zip(dims, lengths.T.tolist(), strict=True)]
 
 
-def sizes_from_mask(valid: np.ndarray, is_plain: bool) -> list[Size]:
+def sizes_from_mask(valid: Array, is_plain: bool) -> list[Size]:
+    if current.trace is not None:
+        return current.trace.sizes_from_mask(valid, is_plain)
     axes = range(1, valid.ndim)
     found = [places_in(np.asarray(valid.any(tuple({*axes} - {d}))), is_plain) for d in axes]
     if np.prod([places.lengths for places in found], 0).sum() != valid.sum():

@@ -1,15 +1,24 @@
 """What a thread knows about the call of an exact model that it is in."""
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from isonorm._core.torch_internals import function_mode_active
+from isonorm._core.torch_internals import (
+    function_mode_active,
+    pop_function_mode,
+    push_function_mode,
+)
+
+if TYPE_CHECKING:
+    from .compiled.capture import Compiler
+    from .traced import Trace
 
 _Method = tuple[nn.Module, str]
 
@@ -35,7 +44,6 @@ class Run:
 
     strict: bool = False
     count: int = 0  # of samples
-    may_split: bool = True
     # How often each method saves its state on entry: never, the first time, or (2) always.
     saves: int = 0
     tried: set[_Method] = field(default_factory=set)
@@ -81,8 +89,41 @@ class _Current(threading.local):
     is_stock = False
     # While `check` runs: (module, reason, whether all of it) for what ran sample by sample.
     notes: list[tuple[nn.Module, str, bool]] | None = None
-    # While a graph is exported: the conditions on the lengths under which it is right.
-    assumptions: list[Tensor] | None = None
+    # While a graph is recorded.
+    trace: "Trace | None" = None
+    # Under `torch.compile`, what runs a method in place of Python.
+    compiler: "Compiler | None" = None
 
 
 current = _Current()
+
+
+@contextlib.contextmanager
+def running_in(run: Run) -> Iterator[None]:
+    previous = current.run
+    try:
+        current.run = run
+        with Mode():
+            yield
+    finally:
+        current.run = previous
+
+
+@contextlib.contextmanager
+def without_mode() -> Iterator[None]:
+    """The user's own modes, such as a default device, stay."""
+
+    def replace(modes: list[object]) -> list[object]:
+        old = []
+        while function_mode_active():
+            old.append(pop_function_mode())
+        for mode in modes:
+            push_function_mode(mode)
+        return old[::-1]
+
+    modes = replace([])
+    replace([mode for mode in modes if type(mode) is not Mode])
+    try:
+        yield
+    finally:
+        replace(modes)

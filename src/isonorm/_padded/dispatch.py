@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -30,7 +31,7 @@ from .plans import Aligned, Call, Composite, Operand, Regrouped, Step, Var
 from .registry import PLANS, RULES, USER_RULES
 from .rules.factories import MAKERS, stacked
 from .rules.packed_sequences import padded_again
-from .size import Count, Size
+from .size import Count, Size, computed
 from .tensor import PaddedTensor, batch_in, wrapped
 from .views import after_write, before_write, marked_as_arange
 
@@ -104,14 +105,13 @@ def _factors(size: Size, batch: Any) -> tuple[int, ...] | None:
     def search() -> tuple[int, ...] | None:
         for count in range(len(batch.sizes), -1, -1):
             for axes in itertools.combinations(range(len(batch.sizes)), count):
-                rows = [math.prod([batch.sizes[k].each[n] for k in axes]) for n in samples]
-                factor = max(size.each) // max(*rows, 1)
-                if type(factor) is int and size.each == tuple([factor * n for n in rows]):
+                rows = computed(lambda _, *n: math.prod(n), size, *[batch.sizes[k] for k in axes])
+                factor = max(size.guesses) // max(*rows.guesses, 1)
+                if type(factor) is int and size.each == computed(operator.mul, rows, factor).each:
                     return factor, *axes
         return None
 
-    samples = range(len(size.each))
-    if any(len(own.each) != len(samples) for own in batch.sizes):
+    if any(len(own.each) != len(size.each) for own in batch.sizes):
         return None
     return batch.table(("factors", size.each), search)
 
@@ -124,17 +124,20 @@ def dispatch(function: Function, args: Arguments, kwargs: Keywords) -> Any:
     if kwargs:
         key += kwargs
         _describe(kwargs.values(), key, values, sized)
+    trace = current.trace
+    if trace is not None and trace.defer is not None and torch_internals.inside_function_forward():
+        refuse("it calls an autograd.Function, whose backward the graph would lose")
     if not sized:
         return _on_plain_tensors(function, args, kwargs, Count in key)
     if is_tracing():
         raise PaddingError(NO_EXAMPLE)
+    if trace is not None:  # a graph's shapes are symbols, which make no key
+        return _planned(function, args, kwargs, values)(function, args, kwargs, values)
     first = sized[0]
     if type(first) is Batch and (len(sized) == 1 or sized.count(first) == len(sized)):
         key.append(first.key)
     else:
         key += _numbers(sized)
-        if current.assumptions is not None:  # a graph's shapes are symbols, which make no key
-            return _planned(function, args, kwargs, values)(function, args, kwargs, values)
     hashed: Hashable = tuple(key)
     step = PLANS.get(hashed)
     if step is None:
@@ -256,7 +259,7 @@ def _described(
 
     if isinstance(description, Composite):
         return _Delegating(description.call)
-    if len(counts) > 1 and current.assumptions is None:
+    if len(counts) > 1:
         return aligned.combining("its operands come from batches of different sizes")
     if isinstance(description, Regrouped):
         return regrouped.plan(description)
@@ -283,17 +286,17 @@ def _torch_function(
 
 
 @torch_internals.never_compiled_alone
-def _torch_dispatch(_: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _torch_dispatch(_: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """An operator has reached the alias itself. See Note [A batch and autograd]."""
     tensors = [x for x in values_in(args, [*(kwargs or {}).values()]) if type(x) is PaddedTensor]
     data: dict[int, Any] = {
         id(x): x._detached if "_detached" in vars(x) else x._data for x in tensors
     }
-    if operator is torch.ops.aten.detach.default:  # as autograd saves and restores a tensor
+    if op is torch.ops.aten.detach.default:  # as autograd saves and restores a tensor
         (x,) = tensors
         return wrapped(data[id(x)].detach(), x._layout, x._batch, has_own_history=True)
     is_gradient = torch_internals.in_backward()
-    if is_gradient and operator is torch.ops.aten.sum.dim_IntList:  # which fits it to its input
+    if is_gradient and op is torch.ops.aten.sum.dim_IntList:  # which fits it to its input
         is_gradient = all(x._layout.batch_dim is not None for x in tensors)
     if torch_internals.in_backward() and not is_gradient:
         refuse(
@@ -301,13 +304,13 @@ def _torch_dispatch(_: Any, operator: Any, types: Any, args: Any = (), kwargs: A
             "Divide by a padded size before summing over the batch dimension, and not after.",
         )
     if not is_gradient and not all(x._layout.is_stock or x._batch.alone for x in tensors):
-        refuse(f"a call that torch shows to no tensor subclass ({operator}) would drop the lengths")
+        refuse(f"a call that torch shows to no tensor subclass ({op}) would drop the lengths")
     with torch_internals.overrides_ignored():
         data |= {id(x): data[id(x)][0] for x in tensors if x._layout.is_stacked and not is_gradient}
         values = values_in(args, [*(kwargs or {}).values()])
         own = [data.get(id(x), x) for x in values]
         args, kwargs = with_values(args, kwargs or {}, own)
-        return operator(*args, **kwargs)
+        return op(*args, **kwargs)
 
 
 def _shortcut(function: Function) -> Function:

@@ -13,8 +13,8 @@ USE_EXACT = (
 )
 COUNTS = "it counts the samples, of which it would see one at a time"
 NO_EXAMPLE = (
-    "a graph cannot take a PaddedTensor, and would hold this batch's lengths. Export "
-    "isonorm.exportable(model, dim=...) on the example (batch.filled(), batch.lengths)."
+    "a graph cannot take a PaddedTensor, and would hold this batch's lengths. Export the exact "
+    "model with a mask, or isonorm.exportable(model, dim=...) on (batch.filled(), batch.lengths)."
 )
 
 
@@ -46,6 +46,8 @@ def warn(message: str) -> None:
 def refuse(reason: str, fix: str = UNPAD, is_condition: bool = False) -> NoReturn:
     """Raise `PaddingError`, or under `exact` have the innermost method run once per sample."""
     run = current.run
+    if current.trace is not None:
+        current.trace.refusal = current.trace.refusal or reason
     if run is None:
         raise PaddingError(f"{reason}. {fix}")
     run.refusal = Refusal(reason, fix, is_condition)

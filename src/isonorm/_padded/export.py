@@ -1,14 +1,9 @@
-"""A model as a graph that takes lengths.
-
-The rules and executors are those of eager mode, on a `TracedBatch`. A graph has one path and no
-loop over the samples, so what needs either is refused. A condition on the lengths takes the branch
-of the example, and the graph checks that it holds.
-"""
+"""A model under `torch.export`, whose graph checks the assumptions that it was traced with."""
 
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +11,19 @@ from torch import Tensor, nn
 
 from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
-from isonorm._core.masks import checked_lengths
 
-from .batch import TracedBatch
 from .batching import as_padded
-from .context import Run, current
-from .errors import PaddingError, Split
-from .layout import BATCH, Dim
-from .model.attempts import running
-from .size import Size
-from .tensor import PaddedTensor, from_padded
+from .context import Run, running_in
+from .errors import PaddingError
+from .tensor import PaddedTensor
+from .traced import Trace
 
-_MADE_UP = 10
 _FIX = "Rewrite that code with tensors, or export the model for one sample at a time."
+_OTHER_LENGTHS = (
+    "this graph was not traced for these lengths or this mask. A sample is too short or too long "
+    "for a layer, takes another branch than the example, or must be padded on the right."
+)
+STRICT = "an exact model needs torch.export's default mode: got strict=True."
 
 
 def exportable(model: nn.Module, *, dim: int | Sequence[int]) -> nn.Module:
@@ -65,74 +60,81 @@ class Exportable(nn.Module):
 
     def forward(self, tensor: Tensor, lengths: Tensor) -> Any:
         if torch.compiler.is_dynamo_compiling() and torch_internals.exporting():
-            raise ArgumentError("exportable needs torch.export's default mode: got strict=True.")
+            raise ArgumentError(STRICT)
         if torch.compiler.is_dynamo_compiling() or not torch_internals.graph_being_recorded():
-            return _as_pairs(self.model(as_padded(tensor, lengths, dim=self.dims)))
-        run = Run(may_split=False)
-        assumptions: list[Tensor] = []
-        with _tracing(self.model, run, assumptions), torch_internals.recurrence_of_any_length():
-            batch = _traced(tensor, lengths, self.dims)
-            with running(run):
+            return _mapped(_as_pair, self.model(as_padded(tensor, lengths, dim=self.dims)))
+
+        def call() -> Any:
+            batch = as_padded(tensor, lengths, dim=self.dims)
+            with running_in(Run()):
                 output = self.model(batch)
-            if run.refusal is not None:
-                raise Split
-            # An index out of range is the one assertion that every runtime keeps.
-            fails = ~torch.stack(assumptions).all()
-            zero = torch.zeros(1, dtype=torch.int64, device=fails.device)
-            return _as_pairs(output, zero.index_select(0, fails.long()[None])[0])
+            return _mapped(_as_pair, output)
+
+        return exported(self.model, call)
+
+
+def _as_pair(x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    if type(x) is not PaddedTensor:
+        return x
+    if x._total is not None and x._total.is_shared:
+        return x._total.value
+    return (x.filled(), x.lengths) if x._layout.axes else x.filled()
+
+
+def exported(model: nn.Module, call: Callable[[], Any]) -> Any:
+    """What `call` returns. Each tensor fails for lengths that the graph is not right for."""
+    trace = Trace()
+    with _naming_the_module(model, trace), trace.active():
+        output = call()
+    if not trace.variables:
+        return output
+    is_right = torch.stack([x.all() for x in _conditions(trace)]).all()
+    torch_internals.assert_async(is_right, _OTHER_LENGTHS)
+    # ONNX drops assertions. An index out of range is the one that every runtime keeps.
+    zeros = torch.zeros(1, dtype=torch.int64, device=is_right.device)
+    zero = zeros.index_select(0, (~is_right).long()[None])[0]
+    return _mapped(lambda x: x + zero.to(x), output)
+
+
+def _conditions(trace: Trace) -> Iterator[Tensor]:
+    yield from trace.conditions
+    for each, truth in trace.assumptions.values():
+        yield trace.tensor(each).bool() == truth
+    for size in {size.each: size for size in trace.dims}.values():
+        yield (size.tensor() >= 0) & (size.tensor() <= size.padded)
+    for places in trace.places:
+        if places.assumes_front and places.valid is not None:
+            steps = torch.arange(places.width, device=trace.device)
+            yield places.valid == (steps < trace.tensor(places.lengths)[:, None])
 
 
 @contextlib.contextmanager
-def _tracing(model: nn.Module, run: Run, assumptions: list[Tensor]) -> Iterator[None]:
-    names, stack = {module: name for name, module in model.named_modules()}, [""]
+def _naming_the_module(model: nn.Module, trace: Trace) -> Iterator[None]:
+    stack = [""]
     with contextlib.ExitStack() as hooks:
-        for module, name in names.items():
-            enter = module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
-            hooks.enter_context(enter)
-            hooks.enter_context(module.register_forward_hook(lambda *_: stack.__delitem__(-1)))
+        for name, module in model.named_modules():
+            if module is not model and not isinstance(module, torch.jit.ScriptModule):
+                enter = module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
+                hooks.enter_context(enter)
+                hooks.enter_context(module.register_forward_hook(lambda *_: stack.__delitem__(-1)))
         try:
-            current.assumptions = assumptions
             yield
-        except Split:
-            assert run.refusal is not None
+        except PaddingError:
+            if trace.refusal is None:
+                raise
             where = f"module {stack[-1]!r}" if stack[-1] else "the model itself"
-            raise PaddingError(f"cannot export {where}: {run.refusal.reason}. {_FIX}") from None
-        finally:
-            current.assumptions = None
+            raise PaddingError(f"cannot export {where}: {trace.refusal}. {_FIX}") from None
 
 
-def _traced(tensor: Tensor, lengths: Tensor, padded: Sequence[int]) -> PaddedTensor:
-    """Made-up lengths, of which the first is the example's, tell which sizes are always equal."""
-    is_fixed = [d > 0 and d not in [p % tensor.dim() for p in padded] for d in range(tensor.dim())]
-    dims: list[Dim] = [
-        (int(n) if fixed else n,) for n, fixed in zip(tensor.shape, is_fixed, strict=True)
-    ]
-    columns = checked_lengths(lengths, [tensor.shape[d] for d in padded]).unbind(1)
-    torch._check(lengths.shape[0] == tensor.shape[0])
-    for k, (d, column) in enumerate(zip(padded, columns, strict=True)):
-        n = torch_internals.example_size(tensor.shape[d])
-        each = (n, *[n + (k + 1) * 3**i + 2**i for i in range(_MADE_UP)])
-        dims[d] = (Size(each, tensor.shape[d], traced=column),)
-    dims[0] = (BATCH,)
-    ones = Size((1,) * (_MADE_UP + 1), 1, True, traced=torch.ones_like(columns[0]))
-    samples = TracedBatch(ones, torch_internals.example_size(tensor.shape[0]), ())
-    x = from_padded(tensor, dims, samples)
-    return from_padded(x.filled(), dims, samples)  # the padding may hold anything
-
-
-def _as_pairs(value: Any, zero: Tensor | None = None) -> Any:
-    """Each output depends on `zero`, which fails for lengths that the graph is not right for."""
-    if isinstance(value, PaddedTensor):
-        filled = value.filled()
-        if value._layout.axes:
-            return filled, value.lengths if zero is None else value.lengths + zero
-        return filled if zero is None else filled + zero.to(filled.dtype)
+def _mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
     if isinstance(value, Mapping):
-        items = {key: _as_pairs(item, zero) for key, item in value.items()}
+        items = {key: _mapped(convert, item) for key, item in value.items()}
         return type(value)(**items) if dataclasses.is_dataclass(value) else items
     if isinstance(value, tuple | list):
-        return getattr(type(value), "_make", type(value))([_as_pairs(item, zero) for item in value])
+        return getattr(type(value), "_make", type(value))([_mapped(convert, x) for x in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: _as_pairs(getattr(value, n), zero) for n in names})
+        return dataclasses.replace(value, **{n: _mapped(convert, getattr(value, n)) for n in names})
     return value

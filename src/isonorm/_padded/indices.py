@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from isonorm._core import torch_internals
+from isonorm._core.torch_internals import PLAIN
 
 from .calls import Arguments, Function, Keywords, name_of, with_values
 from .errors import PaddingError
@@ -33,7 +34,7 @@ class MayBeIndex(Tensor):
 
 
 def is_integer(x: Any) -> bool:
-    return type(x) is Tensor and x.dtype in INTEGERS
+    return type(x) in PLAIN and x.dtype in INTEGERS
 
 
 def followed(x: Any) -> Any:

@@ -82,8 +82,13 @@ def padded_shape(layout: Layout, block: Block) -> list[int]:
     return [math.prod([f if type(f) is int else sizes[f.index] for f in d]) for d in layout.dims]
 
 
-def _for_export(x: Tensor, batch: Batch) -> Tensor:
-    """From other strides, the exporter would work out that the batch size cannot be 1."""
+def _rows_first(layout: Layout) -> tuple[int, ...]:
+    """The order of the strides in a graph, where a look-up of whole rows is vectorized."""
+    return layout.lead, *[d for d in range(len(layout.factors)) if d != layout.lead]
+
+
+def _for_graph(x: Tensor, batch: Batch) -> Tensor:
+    """From other strides, a tracer would work out that the batch size cannot be 1."""
     return x.clone(memory_format=torch.contiguous_format) if batch.is_traced else x
 
 
@@ -103,11 +108,9 @@ def unpacked(
     if not blocks:
         return []
     data = factored(data, layout, batch.total)
-    order = _by_stride(data)
-    if batch.is_traced:
-        order = (layout.lead, *[d for d in range(data.dim()) if d != layout.lead])
+    order = _rows_first(layout) if batch.is_traced else _by_stride(data)
     at = order.index(layout.lead) if order else layout.lead
-    recipe, data = _recipe(layout, order, layout.lead), _for_export(_permuted(data, order), batch)
+    recipe, data = _recipe(layout, order, layout.lead), _for_graph(_permuted(data, order), batch)
     if only is not None:
         data = data.narrow(at, sum(b.rows for b in blocks[:only]), blocks[only].rows)
         blocks = [blocks[only]]
@@ -132,11 +135,14 @@ def packed(
         parts = [x.reshape(_factor_sizes(layout, b)) for x, b in zip(parts, blocks, strict=True)]
     largest = max(parts, key=Tensor.numel) if len(parts) > 1 else parts[0]
     innermost = layout.factors.index(axis(layout.axes - 1)) if layout.axes else layout.lead
-    recipe = _recipe(layout, _by_stride(largest), innermost)
+    order = (
+        (_rows_first(layout), layout.lead) if batch.is_traced else (_by_stride(largest), innermost)
+    )
+    recipe = _recipe(layout, *order)
     at, pieces = len(recipe.before), []
     for piece, block in zip(parts, blocks, strict=True):
         rows = math.prod(block.extents, start=block.samples)
-        piece = _for_export(_permuted(piece, recipe.gathered), batch)
+        piece = _for_graph(_permuted(piece, recipe.gathered), batch)
         piece = piece.reshape(*recipe.before, rows, *recipe.after)
         pieces.append(batch.valid_rows(piece, at, block) if block.is_padded else piece)
     data = torch.cat(pieces, at) if len(pieces) > 1 else pieces[0]

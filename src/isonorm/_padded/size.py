@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .context import current, has_mode
 from .errors import USE_EXACT, PaddingError, refuse
+from .expression import BINARY, Formula, least, most
 from .places import Places
 
-Formula = Callable[..., Any]  # of ints, and while a graph is exported of SymInts or tensors
 _NUMBERS = (int, float, np.integer, np.floating)
 _SHOWN = 8
 _ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
@@ -67,27 +67,25 @@ class Size:
     """A number for each sample.
 
     Attributes:
-        each: The samples' values. While a graph is exported, those of a few made-up samples.
+        each: The samples' values. In a graph, an `Expression`: see Note [Right by construction].
         padded: The value for the batch as `filled` gives it.
         joined: Whether the batch size is a factor, as in N·T. As one number it is then their sum.
         places: Where the caller had the positions of the input that it is computed from.
-        traced: While a graph is exported, the values as an (N,) tensor.
         is_dim: Whether it is the size of a tensor's dimension.
     """
 
-    __slots__ = ("each", "is_dim", "joined", "padded", "places", "traced")
+    __slots__ = ("each", "is_dim", "joined", "padded", "places")
     dispatch: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
-        each: tuple[Any, ...],
+        each: Any,
         padded: Any = None,
         joined: bool = False,
         places: Places | None = None,
-        traced: Tensor | None = None,
     ) -> None:
         self.each, self.padded = each, max(each) if padded is None else padded
-        self.joined, self.places, self.traced, self.is_dim = joined, places, traced, False
+        self.joined, self.places, self.is_dim = joined, places, False
 
     # Note [How torch sees a size]
     # Under the mode, torch's argument parser must accept a size wherever it accepts an int, which
@@ -95,7 +93,7 @@ class Size:
     # look for `__torch_function__`. An object with that method cannot begin `zeros(T, C)`.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        if type(self.each[0]) is float:
+        if self.kind is float:
             return _SymbolicFloat if has_mode() else float
         return _SymbolicInt if has_mode() else int
 
@@ -111,49 +109,67 @@ class Size:
         self._refuse()
 
     @property
+    def is_traced(self) -> bool:
+        return type(self.each) is not tuple
+
+    @property
+    def guesses(self) -> tuple[Any, ...]:
+        """Typical values, from which to guess what must then be checked."""
+        return self.each.guesses if self.is_traced else self.each
+
+    @property
+    def kind(self) -> type:
+        return type(self.guesses[0])
+
+    @property
+    def constant(self) -> Any:
+        """The value that all samples have, or None."""
+        if self.is_traced:
+            return self.each.constant()
+        return self.each[0] if self.each.count(self.each[0]) == len(self.each) else None
+
+    @property
     def is_uniform(self) -> bool:
         """Whether it can be used as a plain number, which would forget a plain call's padding."""
-        is_equal = self.traced is None and self.each.count(self.each[0]) == len(self.each)
-        return is_equal and not self.has_spare
+        return self.constant is not None and (self.is_traced or not self.has_spare)
 
     @property
     def has_spare(self) -> bool:
         """Whether the caller's plain tensors have it larger than any sample does."""
-        return self.places is not None and self.places.is_plain and self.padded not in self.each
+        is_plain = self.places is not None and self.places.is_plain
+        return is_plain and (self.is_traced or self.padded not in self.each)
 
     def own(self) -> "Size":
         """Without the batch size as a factor."""
         if not self.joined:
             return self
-        return Size(self.each, self.padded, False, self.places, self.traced)
+        return Size(self.each, self.padded, False, self.places)
 
     def tensor(self) -> Tensor:
-        if self.traced is not None:
-            return self.traced
+        if self.is_traced:
+            return self.each.lengths.tensor(self.each)
         return torch.from_numpy(np.array(self.each, None if self.each else np.int64))
 
     def value(self) -> Any:
         """As one plain number, if there is one."""
-        if self.traced is not None:
-            if not self.joined or len(set(self.each)) > 1:
-                self._refuse()
-            return self.traced.shape[0] * self.each[0]
         if self.joined:
-            return sum(self.each)
+            return self.each.lengths.total(self.each) if self.is_traced else sum(self.each)
         if not self.is_uniform:
             self._refuse()
-        return self.each[0]
+        return self.guesses[0]
 
     def _reason(self) -> str:
-        shown = "|".join(map(str, self.each[:_SHOWN])) + "|..." * (len(self.each) > _SHOWN)
-        shown = "" if self.traced is not None else f" ({shown})"
+        shown = "|".join(map(str, self.guesses[:_SHOWN])) + "|..." * (len(self.each) > _SHOWN)
+        shown = "" if self.is_traced else f" ({shown})"
         return f"a size that differs between the samples{shown} is used as one number"
 
     def _refuse(self) -> NoReturn:
         refuse(self._reason(), USE_EXACT)
 
     def __format__(self, spec: str) -> str:
-        if self.joined and self.traced is None:
+        if self.is_traced:
+            return "?"
+        if self.joined:
             return format(self.value(), spec)
         values = self.each[:1] if len({*self.each}) == 1 else self.each
         return "|".join([format(value, spec) for value in values])
@@ -185,12 +201,12 @@ class Size:
         return np.array(self.value(), dtype)
 
     def __bool__(self) -> bool:
-        truths = set(map(bool, self.each))
+        truths = set(map(bool, self.guesses))
         if len(truths) > 1 and not self.joined:
             refuse(
                 "the samples disagree about a condition on their sizes or values", USE_EXACT, True
             )
-        return _assumed(self, True in truths)
+        return bool(self.each) if self.is_traced else True in truths
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return _arithmetic(operator.floordiv, self, other), _arithmetic(operator.mod, self, other)
@@ -199,53 +215,30 @@ class Size:
         return _arithmetic(lambda value: round(value, digits), self)
 
 
-def _assumed(condition: Size, truth: bool) -> bool:
-    if condition.traced is not None and current.assumptions is not None:
-        holds = condition.traced.bool()
-        current.assumptions.append(holds if truth else ~holds)
-    return truth
-
-
 def computed(formula: Formula, *operands: Any) -> Any:
     """`formula` of each sample's values. It is a `Size` if any operand is."""
     sizes = [x for x in operands if type(x) is Size]
     if not sizes:
         return formula(*operands)
-    count = len(sizes[0].each)
+    first, count = sizes[0].each, len(sizes[0].each)
     if any(len(size.each) != count for size in sizes):
         refuse(f"sizes from batches of different sizes are combined ({sizes})", USE_EXACT)
-    each = tuple(map(formula, *[x.each if type(x) is Size else (x,) * count for x in operands]))
+    if type(first) is tuple:
+        columns = [x.each if type(x) is Size else (x,) * count for x in operands]
+        each = tuple(map(formula, *columns))
+    else:
+        each = first.lengths.computed(formula, *[getattr(x, "each", x) for x in operands])
     padded = formula(*[x.padded if type(x) is Size else x for x in operands])
-    traced = None
-    if sizes[0].traced is not None:
-        on_tensors = _ON_TENSORS.get(formula, formula)
-        traced = on_tensors(*[x.traced if type(x) is Size else x for x in operands])
-        if not isinstance(traced, Tensor):  # the formula has ignored every size
-            return traced
     places = next((size.places for size in sizes if size.places is not None), None)
-    return Size(each, padded, False, places, traced)
+    return Size(each, padded, False, places)
 
 
-def least(a: Any, b: Any) -> Any:
-    """`min`, for use in a formula."""
-    if type(a) is type(b) is int:
-        return min(a, b)
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return a.clamp(max=b) if isinstance(a, Tensor) else b.clamp(max=a)
-    return torch.sym_min(a, b)
-
-
-def most(a: Any, b: Any) -> Any:
-    """`max`, for use in a formula."""
-    return -least(-a, -b)
-
-
-_ON_TENSORS: dict[Formula, Formula] = {
-    math.ceil: lambda x: x.ceil().long(),
-    math.floor: lambda x: x.floor().long(),
-    math.trunc: Tensor.long,
-    float: Tensor.float,
-}
+def holds(formula: Formula, *operands: Any) -> bool:
+    """Whether a condition is true for every sample."""
+    condition = computed(formula, *operands)
+    if type(condition) is not Size:
+        return bool(condition)
+    return bool(condition.each) if condition.is_traced else all(condition.each)
 
 
 def _arithmetic(operation: Formula, *operands: Any) -> Any:
@@ -258,15 +251,13 @@ def _arithmetic(operation: Formula, *operands: Any) -> Any:
     if any(map(_has_batch_size, operands)):
         return _with_batch_size(operation, operands)
     result = computed(operation, *operands)
-    first = result.each[0]
-    if result.traced is not None and operation in _ORDERINGS:
-        return _assumed(result, first)
-    if result.each.count(first) < len(result.each):
-        return result
-    if type(first) is bool:
-        return _assumed(result, first)
+    if result.is_traced and operation in _ORDERINGS:  # a graph takes the example's branch
+        return bool(result.each)
+    value = result.constant
+    if value is None or type(value) is bool:
+        return result if value is None else value
     varied = any(type(x) is Size and not x.is_uniform for x in operands)
-    return first if varied and result.traced is None and first == result.padded else result
+    return value if varied and (result.is_traced or value == result.padded) else result
 
 
 def _has_batch_size(x: object) -> bool:
@@ -286,7 +277,7 @@ def _with_batch_size(operation: Formula, operands: tuple[Any, ...]) -> Any:
         if is_quotient or Count not in map(type, operands):
             return _arithmetic(operation, *own)
     elif (operation is operator.mul and type(own[has.index(False)] + 0) in (int, Size)) or (
-        operation is operator.floordiv and has[0] and not any(computed(operator.mod, *own).each)
+        operation is operator.floordiv and has[0] and holds(lambda a, b: a % b < 1, *own)
     ):
         result = computed(operation, *own)
         result.joined = True
@@ -338,7 +329,7 @@ def _total_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _TOTAL_FORMS = ["__neg__", "__abs__"]
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+for _name in BINARY:
     _operation = getattr(operator, f"__{_name}__")
     for _form, _reflected in (f"__{_name}__", False), (f"__r{_name}__", True):
         setattr(Size, _form, _method(_operation, _reflected))

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from isonorm._core.torch_internals import PLAIN
+
 from .batch import Batch
 from .calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
 from .context import current
@@ -29,7 +31,9 @@ _SHAPING = ("expand", "broadcast", "repeat", "tile", "view", "reshape", "flatten
 
 def _whole(x: Any) -> Any:
     if type(x) is Size:
-        return x.value() if x.joined or x.is_uniform else sum(x.each) / len(x.each)
+        if x.joined or x.is_uniform:
+            return x.value()
+        return x.tensor().double().mean() if x.is_traced else sum(x.each) / len(x.each)
     return x._total.value if type(x) is PaddedTensor and x._total else x
 
 
@@ -40,7 +44,7 @@ def has_number_of_batch(args: Arguments, kwargs: Keywords) -> bool:
 def shared(value: Tensor, samples: Batch) -> PaddedTensor:
     """A total of which the samples have no values of their own."""
     layout, batch = described([(n,) for n in value.shape], samples)
-    result = wrapped(value.expand(batch.count, *value.shape), layout, batch)
+    result = wrapped(value.expand(batch.total, *value.shape), layout, batch)
     result._total = Total(value, False, True)
     return result
 
@@ -60,12 +64,12 @@ def with_totals(step: Step) -> Step:
         if current.run is None and any(type(x) is not PaddedTensor for x in written):
             return function(*whole_args, **whole_kwargs)  # as a loop adds up its losses
         is_flat = all(x.was_flat for x in totals)
-        if is_flat and "div" in name_of(function) and type(args[0]) is Tensor and args[0].dim():
+        if is_flat and "div" in name_of(function) and type(args[0]) in PLAIN and args[0].dim():
             # As a sum over all tokens is divided by their number, `mask.flatten().sum()`.
             return function(*whole_args, **whole_kwargs)
         if any(x.is_shared for x in totals) or has_number_of_batch(args, kwargs):
             found = function(*whole_args, **whole_kwargs)
-            if type(found) is not Tensor:
+            if type(found) not in PLAIN:
                 return found
             for x in written:
                 x._total = Total(found, False, True)

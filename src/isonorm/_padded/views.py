@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
-from isonorm._core.torch_internals import is_alias
+from isonorm._core.torch_internals import PLAIN, is_alias
+from isonorm._core.values import surely
 
 from .context import current
 from .errors import refuse
@@ -33,16 +34,23 @@ def version_of(data: Tensor) -> int:
     return torch_internals.version(data)
 
 
+def _is_out_of_reach(x: Tensor) -> bool:
+    """Whether a plain tensor's values are on a device, or do not exist until a graph runs."""
+    if current.trace is not None:
+        return type(x) in PLAIN
+    return type(x) is Tensor and not x.is_cpu and torch_internals.has_own_memory(x)
+
+
 def marked_as_arange(x: Tensor) -> Tensor:
     """For the result of `torch.arange(n)`, so that `is_arange` need not wait for its values."""
-    if type(x) is Tensor and not x.is_cpu and torch_internals.has_own_memory(x):
+    if _is_out_of_reach(x):
         x.untyped_storage().isonorm_arange = version_of(x), x.dtype  # type: ignore[attr-defined]
     return x
 
 
 def is_arange(x: Tensor) -> bool:
     """Whether `x` is known to hold 0, 1, 2, and so on."""
-    if type(x) is not Tensor or x.is_cpu or not torch_internals.has_own_memory(x):
+    if not _is_out_of_reach(x):
         return False
     mark = getattr(x.untyped_storage(), "isonorm_arange", None)
     return mark == (version_of(x), x.dtype) and x.is_contiguous() and not x.storage_offset()
@@ -127,9 +135,9 @@ def put(x: Tensor, places: Tensor, values: Tensor, refuses_repeats: bool) -> Non
     """Write `values` to those `places` of `numbered_like(x)`."""
     data = stored(x)
     is_expanded = any(
-        step == 0 and size > 1 for size, step in zip(data.shape, data.stride(), strict=True)
+        surely(step == 0) and size > 1 for size, step in zip(data.shape, data.stride(), strict=True)
     )
-    is_checked = refuses_repeats and current.assumptions is None
+    is_checked = refuses_repeats and current.trace is None
     if is_expanded or (is_checked and len(places.unique()) < places.numel()):
         refuse("several positions or samples write to the same element of a tensor", _CLONE)
     before_write(x)

@@ -39,8 +39,7 @@ def combining(why: str) -> Step:
 
 def _on_whole_batch(step: Step) -> Step:
     def checked(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
-        batch = batch_in(values)
-        if batch.alone or (batch.is_traced and batch.sizes):
+        if batch_in(values).alone:
             return as_stock_or_refused(function, args, kwargs, "it mixes the samples")
         return step(function, args, kwargs, values)
 

@@ -2,23 +2,27 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from isonorm._core.torch_internals import is_alias
+from isonorm._core.torch_internals import example_size, is_alias
 
 from ..batch import Batch, Block, Span
 from ..calls import Arguments, Function, Keywords, with_values
+from ..context import current
 from ..layout import Layout, layout_of, padded_factors
 from ..packing import packed
 from ..plans import Aligned, Group, Step
-from ..size import Formula, computed
+from ..size import Formula, Size, computed, holds, least
 from ..tensor import PaddedTensor, as_parts, from_parts, wrapped
 from . import costs
 from .costs import Costs, spans_of
 from .planner import Converter, Form, Planner, as_loop
+
+_WORTH = 30  # eager calls, whose cost a call's work must exceed for its padding to matter
 
 
 def in_blocks(planner: Planner, places: Mapping[int, int | str] | None) -> Step | None:
@@ -101,14 +105,27 @@ class _Blocks:
                 results.append(description.call(function, *own_args, **own_kwargs))
             else:
                 results.append(function(*own_args, **own_kwargs))
+        first = operands[0]._batch
         if isinstance(results[0], Tensor):
             if len(results) > 1 and is_alias(results[0], parts[0][cut.running[0]]):
                 results = [x.clone() for x in results]  # which a write to the operand would reach
-            return self._joined(results, 0, cut, operands[0]._batch)
-        columns = enumerate(zip(*results, strict=True))
-        return type(results[0])(
-            [self._joined(each, k, cut, operands[0]._batch) for k, each in columns]
-        )
+            result = self._joined(results, 0, cut, first)
+        else:
+            columns = enumerate(zip(*results, strict=True))
+            result = type(results[0])([self._joined(each, k, cut, first) for k, each in columns])
+        if first.is_traced and current.trace.defer and self._pays_to_cut(values, prices):
+            return current.trace.defer(
+                function, *self._arguments(args, kwargs, values, operands), result
+            )
+        return result
+
+    def _pays_to_cut(self, values: list[Any], prices: Costs) -> bool:
+        """Whether a compiled graph should leave the call to eager mode, going by its example."""
+        description, volume = self.description, self.volume(values)
+        if self.is_revealed or description.once or Size in map(type, values):
+            return False
+        positions = math.prod(map(example_size, (volume.whole().samples, *volume.padded)))
+        return description.is_sequential or positions * description.work > _WORTH * prices.call
 
     @functools.cached_property
     def slots(self) -> list[int]:
@@ -144,8 +161,8 @@ class _Blocks:
             spans = spans_of(
                 self.volume(values), description.work, description.setup, moved, prices
             )
-        least = int(description.padded is not None and not description.resize)
-        inputs = [x._batch.blocks(spans, least) for x in operands]
+        fewest = int(description.padded is not None and not description.resize)
+        inputs = [x._batch.blocks(spans, fewest) for x in operands]
         running = list(range(len(spans)))
         if description.resize and not first.is_traced:  # an empty sample stays empty
             running = [i for i in running if inputs[0][i].rows] or running[:1]
@@ -154,7 +171,7 @@ class _Blocks:
             batch = _resized(form, form.batch(values), description.resize)
             if batch is None:
                 return None
-            own = batch.blocks(spans, least)
+            own = batch.blocks(spans, fewest)
             outputs.append((None if batch is first else batch, [own[i] for i in running]))
         is_padded = [any(block.is_padded for block in each) for each in zip(*inputs, strict=True)]
         return _Cut(inputs, running, is_padded, outputs)
@@ -165,9 +182,8 @@ def _resized(form: Form, batch: Batch, resize: Mapping[Hashable, Formula]) -> Ba
     for k, (label, _) in enumerate(form.keys):
         if label in resize:
             sizes[k] = size = computed(resize[label], sizes[k])
-            if not batch.is_traced:
-                pairs = list(zip(size.each, batch.rows, strict=True))
-                if any(n <= 0 < rows for n, rows in pairs):
-                    return None
-                size.each = tuple([n if rows else 0 for n, rows in pairs])
+            rows = Size(batch.rows, 1)
+            if not holds(lambda n, rows: (n > 0) | (rows < 1), size, rows):
+                return None
+            size.each = computed(lambda n, rows: n * least(rows, 1), size, rows).each
     return batch.resized(sizes) if resize else batch

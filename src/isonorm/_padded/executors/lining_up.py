@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from isonorm._core.values import surely
+
 from ..batch import Batch
-from ..errors import PaddingError
+from ..errors import PaddingError, refuse
 from ..layout import BATCH, Axis, Dim, Layout, axis, is_joined, is_ordinary
 from ..packing import gathered
 from ..tensor import PaddedTensor, described, dims_of, wrapped
@@ -27,7 +29,7 @@ def _extents(size: int, dim: Dim, layout: Layout, batch: Batch) -> list[int] | N
         readings.append((*[1] * layout.axes, batch.total))
     for sizes in readings:
         extents = [f if type(f) is int else sizes[f.index] for f in dim]
-        if math.prod(extents) == size:
+        if surely(math.prod(extents) == size):
             return extents
     return None
 
@@ -102,9 +104,9 @@ def _positions(batch: Batch, k: int, extent: int, device: torch.device) -> Tenso
 
 def _is_joined_already(shape: list[int], cut: dict[int, int], layout: Layout, batch: Batch) -> bool:
     """Whether `_extents` has found all rows in one dimension."""
-    if not layout.axes or batch.is_traced or len(cut) <= layout.axes:
+    if not layout.axes or len(cut) <= layout.axes:
         return False
-    return all(shape[d] == (batch.total if k == -1 else 1) for d, k in cut.items())
+    return all(surely(shape[d] == (batch.total if k == -1 else 1)) for d, k in cut.items())
 
 
 def _after_moves(
@@ -123,6 +125,8 @@ def _after_moves(
         places = batch.sizes[k].places if k >= 0 else None
         if places is None or places.is_plain or x.stride(d) == 0:
             continue
+        if batch.is_traced:
+            refuse("a plain tensor must line up with positions that as_padded has moved")
         if bool((x == x.narrow(d, 0, 1)).all()):
             continue
         readings = [rows]

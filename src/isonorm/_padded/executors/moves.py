@@ -107,12 +107,7 @@ def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Ba
     parts: list[Any] = []
     for x, length in zip(tensors, lengths, strict=True):
         if type(length) is not Size:
-            traced = torch.full_like(samples.length.traced, length) if samples.is_traced else None
-            length = Size(
-                (length,) * len(samples.length.each if samples.is_traced else samples.rows),
-                length,
-                traced=traced,
-            )
+            length = samples.constant(length)
         wanted = [*dims[:d], (length,), *dims[d + 1 :]]
         is_ready = type(x) is PaddedTensor and x._layout is described(wanted, samples)[0]
         is_ready = is_ready and described(wanted, samples)[1].identity == x._batch.identity  # type: ignore[attr-defined]

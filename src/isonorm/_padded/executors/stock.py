@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from isonorm._core.torch_internals import is_alias
+from isonorm._core.torch_internals import PLAIN, is_alias
 
 from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
 from ..errors import UNPAD, refuse
@@ -26,8 +24,8 @@ def is_stock(values: Sequence[Any]) -> bool:
             return True
         layout, batch = x._layout, x._batch
         if layout.batch_dim is None:
-            return batch.count == 1 and not batch.is_traced
-        return not layout.axes or (not batch.is_traced and (layout.is_stock or batch.is_uniform))
+            return batch.count == 1 and (not layout.axes or batch.is_uniform)
+        return not layout.axes or layout.is_stock or batch.is_uniform
 
     return all(map(has_form, values))
 
@@ -59,7 +57,7 @@ def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: 
         for x in tensors:
             if result is forms[id(x)]:
                 return x
-        if type(result) is not Tensor or not keeps_rows or result.is_nested or result.is_sparse:
+        if type(result) not in PLAIN or not keeps_rows or result.is_nested or result.is_sparse:
             return result
         for x in tensors:
             d = None if x._layout.axes else x._layout.batch_dim

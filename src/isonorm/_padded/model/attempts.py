@@ -6,7 +6,6 @@ to need a split starts the model again. Once calls leave the model as it was, no
 searched: a fingerprint shows afterwards whether the try has changed anything unsaved.
 """
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from isonorm._core.torch_internals import function_mode_active
 
 from ..calls import Function
 from ..containers import context_values, fingerprint
-from ..context import Mode, Refusal, Run, current
+from ..context import Mode, Refusal, Run, current, running_in
 from ..errors import UNPAD, USE_EXACT, PaddingError, Split, warn
 from ..tensor import PaddedTensor
 from .boundary import has_padding, require_clear_batch, settle
@@ -35,18 +34,10 @@ class _Restart(BaseException):
     """The try of the method that must be split cannot be undone by itself."""
 
 
-@contextlib.contextmanager
-def running(run: Run) -> Iterator[None]:
-    previous = current.run
-    try:
-        current.run = run
-        with Mode():
-            yield
-    finally:
-        current.run = previous
-
-
 def run_outermost(call: Call, settings: Settings, plain_arguments: Sequence[Tensor] = ()) -> Any:
+    if current.trace is not None:
+        with running_in(Run(plain_arguments=plain_arguments)):
+            return call.run()
     root = call.module
     method = call.name, root.training, *[name for name, x in call.kwargs.items() if x is True]
     known = settings.histories.get(method)
@@ -76,7 +67,7 @@ def _given(call: Call) -> Iterator[Any]:
 def _until_it_runs(run: Run, call: Call, state: Snapshot, known: History | None) -> Any:
     while True:
         try:
-            with running(run):
+            with running_in(run):
                 output = run_inner(run, *call)
             settle(state)
             return output
@@ -99,6 +90,8 @@ def run_inner(
 ) -> Any:
     if run.refusal is not None:  # which the calling method has caught
         raise Split
+    if current.trace is not None:  # a graph cannot split a method
+        return function(module, *args, **kwargs)
     if not function_mode_active():  # as when a backward inside the model runs a checkpoint again
         with Mode():
             return run_inner(run, module, name, function, args, kwargs)
@@ -118,7 +111,10 @@ def run_inner(
                 run.tried.add(key)
                 state = Snapshot([module, *args, *kwargs.values(), *context_values()], run)
             try:
-                output = function(module, *args, **kwargs)
+                if current.compiler is None:
+                    output = function(module, *args, **kwargs)
+                else:
+                    output = current.compiler.run(run, Call(module, name, function, args, kwargs))
                 if len(run.modules) == 1:
                     require_clear_batch(output)
                 if run.refusal is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..batch import batch_of
 from ..batching import sizes_from_mask
 from ..containers import reachable
+from ..context import current
 from ..errors import PaddingError
 from ..tensor import PaddedTensor, described, dims_of, wrapped
 from .masks import Named, Padding, padding_of
@@ -35,6 +36,8 @@ def cache_per_sample(named: Named, count: int) -> None:
 def is_cached(named: Named, past: np.ndarray) -> bool:
     """Whether the first positions of the mask are in a cache, which then must know their number."""
     caches = _caches_in(named)
+    if caches and current.trace is not None:
+        raise PaddingError("a graph cannot take a cache of a padded batch. Export without one.")
     if not caches or past.all():
         return bool(caches)
     found, lengths = reachable(caches), past.sum(1)

@@ -12,12 +12,16 @@ from torch import Tensor, nn
 
 from isonorm._core.devices import fetched, sent
 from isonorm._core.errors import ArgumentError
+from isonorm._core.torch_internals import PLAIN
 
 from ..batching import checked_dims, sizes_from_lengths, sizes_from_mask
+from ..context import current
+from ..errors import PaddingError
 from ..indices import followed, is_integer
 from ..places import Places
 from ..size import Size
 from ..tensor import PaddedTensor
+from ..traced import TracedPlaces
 from .caches import cache_per_sample, is_cached, with_encoder_outputs
 from .masks import Named, Padding, packed_samples, padding_of, valid_in
 from .settings import Options
@@ -65,8 +69,9 @@ def batches_for(
     names = [name for name in names_in(options) if says_padding(name, named.get(name), options)]
     if not names:
         return None
-    read_names = [name for name in (*names, *_POSITIONS) if type(named.get(name)) is Tensor]
-    host = {**named, **dict(zip(read_names, fetched([named[n] for n in read_names]), strict=True))}
+    read_names = [name for name in (*names, *_POSITIONS) if type(named.get(name)) in PLAIN]
+    read = [named[name] for name in read_names]
+    host = {**named, **dict(zip(read_names, read if current.trace else fetched(read), strict=True))}
     if "position_ids" in names and options.mask is None:
         names.remove("position_ids")
         packed = _packed_rows(module, named, host, is_direct) if options.dim is None else None
@@ -76,8 +81,8 @@ def batches_for(
     for name in names:
         key = _input_of(name, named, options)
         try:
-            read = _by_lengths if name == options.lengths else _by_mask
-            batches = (batches or {}) | read(module, named, host, name, key, options)
+            reader = _by_lengths if name == options.lengths else _by_mask
+            batches = (batches or {}) | reader(module, named, host, name, key, options)
         except ArgumentError as error:
             is_named = name in (options.lengths, options.mask)
             if is_named or is_direct:  # a model's inner modules use these names for other masks too
@@ -89,14 +94,16 @@ def batches_for(
 def may_be_indices(named: Named, batches: Named) -> list[Any]:
     """See `indices.py`. A tensor that has the padded size holds a value for each position."""
     sizes = [size for x in batches.values() if type(x) is PaddedTensor for size in x._batch.sizes]
-    widths = {size.padded for size in sizes if size.places and not size.places.is_front}
-    others = {key: x for key, x in named.items() if widths and key not in batches}
-    return [key for key, x in others.items() if is_integer(x) and widths.isdisjoint(x.shape[1:])]
+    others = {key: x for key, x in named.items() if key not in batches and is_integer(x)}
+    widths = [x.padded for x in sizes if others and x.places and not x.places.is_front]
+    return [key for key, x in others.items() if widths and {*widths}.isdisjoint(x.shape[1:])]
 
 
 def _with_indices(module: nn.Module, named: Named, batches: dict[Any, Any]) -> dict[Any, Any]:
     is_known = type(module).__module__.startswith(("transformers.", "peft."))
-    keys = [key for key in may_be_indices(named, batches) if key in _INDICES or not is_known]
+    keys = may_be_indices(
+        {k: x for k, x in named.items() if k in _INDICES or not is_known}, batches
+    )
     return batches | {key: followed(named[key]) for key in keys}
 
 
@@ -130,7 +137,7 @@ def _by_lengths(
     batch_dim, dims = _padded_dims(x, options.dim or (1,))
     sizes = sizes_from_lengths(host[name], x, dims, batch_dim)
     for size in sizes:
-        size.places = Places(size.each, size.padded)
+        size.places = TracedPlaces(size, True) if size.is_traced else Places(size.each, size.padded)
     padding = padding_of(batch_dim, dims, sizes)
     batches = {key: padding.batch(x)}
     if isinstance(lengths, Tensor):
@@ -145,7 +152,7 @@ def _by_mask(
     if not isinstance(mask, Tensor):
         raise ArgumentError(f"it must be a tensor: got {type(mask).__name__}.")
     count = len(options.dim) if options.dim else 1 + (name == "pixel_mask")
-    own = [d for d in range(1, mask.dim()) if mask.shape[d] > 1 or mask.dim() == count + 1]
+    own = [d for d in range(1, mask.dim()) if mask.dim() == count + 1 or mask.shape[d] > 1]
     valid = valid_in(module, name, host[name]).reshape(
         *mask.shape[:1], *[mask.shape[d] for d in own]
     )
@@ -163,7 +170,7 @@ def _by_mask(
             f"the input {key!r} has shape {tuple(x.shape)}, so along dim={(*dims,)} its mask must "
             f"have shape {shape}: got {tuple(mask.shape)}."
         )
-    if len(valid) <= 1 and valid.all():
+    if current.trace is None and current.compiler is None and len(valid) <= 1 and valid.all():
         return {}
     padding = padding_of(batch_dim, dims, sizes_from_mask(valid[..., past:], True))
     whole = padding_of(0, own, sizes_from_mask(valid, True) if past else padding.sizes)
@@ -206,14 +213,14 @@ def _per_token(
     has_no_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", None) is False
     for name in (*PER_TOKEN, *["labels"] * has_no_decoder):
         x = named.get(name)
-        if type(x) is not Tensor or (name == "labels" and x.is_floating_point()):
+        if type(x) not in PLAIN or (name == "labels" and x.is_floating_point()):
             continue
         if name == "position_ids" and x.dim() == 3 and x.shape[1:] == shape:  # a row for each axis
             batches[name] = padding._replace(batch_dim=1, dims=[2]).batch(x)
         elif x.shape[:2] == shape:
             batches[name] = padding._replace(batch_dim=0, dims=[1]).batch(x)
     for name in _POSITIONS:
-        if type(x := named.get(name)) is Tensor and x.numel() == shape[0] and padding.sizes:
+        if type(x := named.get(name)) in PLAIN and x.numel() == shape[0] and padding.sizes:
             own = _from_own_start(host[name], padding.sizes[0])
             batches[name] = Padding(0, [], []).batch(sent(own, x.device))
     if getattr(named.get("cache_position"), "shape", None) == shape[1:]:
@@ -224,6 +231,8 @@ def _per_token(
 def _from_own_start(index: Tensor, size: Size) -> Tensor:
     """How many of its sample's valid positions lie before each index."""
     assert size.places is not None
+    if size.is_traced and size.places.is_front:
+        return index.minimum(size.tensor().view(index.shape))
     each = np.split(size.places.columns(size), np.cumsum(size.each)[:-1])
     own = list(map(np.searchsorted, each, index.flatten().tolist()))
     return index.new_tensor(own).view(index.shape)
@@ -234,12 +243,18 @@ def _packed_rows(
 ) -> dict[Any, Any] | None:
     key, mask = _input_of("position_ids", named, Options()), named.get("attention_mask")
     x, positions = named.get(key), named["position_ids"]
-    if type(x) is not Tensor or not (is_direct or key in _TOKENS) or x.dim() < 2:
+    if type(x) not in PLAIN or not (is_direct or key in _TOKENS) or x.dim() < 2:
         return None
     shape = tuple(x.shape[:2])
     if positions.shape not in (shape, (1, shape[1])) or shape[1] < 2 or not shape[0]:
         return None
-    if mask is not None and (type(mask) is not Tensor or mask.shape != shape):
+    if mask is not None and (type(mask) not in PLAIN or mask.shape != shape):
+        return None
+    if current.trace is not None:
+        if mask is None:
+            raise PaddingError("a graph cannot find packed samples. Pass an attention_mask too.")
+        last = positions.expand(shape).masked_fill(mask != 1, -1)
+        current.trace.conditions.append((last[:, 1:] > last[:, :-1]) | (mask[:, 1:] != 1))
         return None
     # Whether the mask is well-formed is checked by `_by_mask`.
     valid = np.ones(shape, bool) if mask is None else (host["attention_mask"] == 1).cpu().numpy()

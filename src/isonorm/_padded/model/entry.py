@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core import torch_internals
-from isonorm._core.torch_internals import overrides_ignored
+from isonorm._core.torch_internals import PLAIN, overrides_ignored
 
 from ..context import PlainCall, Run, current
 from ..errors import PaddingError, warn
+from ..export import exported
 from ..indices import unfollowed
 from ..tensor import PaddedTensor
 from .attempts import run_inner, run_outermost
@@ -62,15 +63,18 @@ class Signature:
         added = {key: x for key, x in values.items() if key not in keys and key in self.declared}
         return call._replace(kwargs=call.kwargs | added) if added else call
 
-    def has_mask(self, options: Options, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether an argument may say where the padding is. It reads no tensor's values."""
+    def mask(self, options: Options, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An argument that may say where the padding is. It reads no tensor's values."""
         for name in names_in(options) if self.takes_masks and (kwargs or args[1:]) else ():
             value = kwargs.get(name) if self.is_forward or name in self.declared else None
             if name in self.positional[: len(args)]:
                 value = args[self.positional.index(name)]
             if value is not None and says_padding(name, value, options):
-                return True
-        return False
+                return value
+        return None
+
+    def has_mask(self, options: Options, args: Any, kwargs: dict[str, Any]) -> bool:
+        return self.mask(options, args, kwargs) is not None
 
     def says(self, options: Options, args: Any, kwargs: dict[str, Any]) -> bool:
         return self.has_mask(options, args, kwargs) or bool(self.features(options, args, kwargs))
@@ -78,7 +82,7 @@ class Signature:
     def features(self, options: Options, args: Any, kwargs: dict[str, Any]) -> Any:
         """A dict that holds the inputs with their mask, as sentence-transformers passes one."""
         first = args[0] if args else next(iter(kwargs.values()), None)
-        if type(first) is Tensor or not (self.is_forward and self.takes_masks):
+        if type(first) in PLAIN or not (self.is_forward and self.takes_masks):
             return None
         if isinstance(first, MutableMapping) and self.has_mask(options, (), first):  # type: ignore[arg-type]
             return first
@@ -88,6 +92,8 @@ class Signature:
 def enter(call: Call, signature: Signature, settings: Settings) -> Any:
     """The first method of the model that runs, or any while none has been given a batch."""
     outer, options, arguments = current.plain, settings.options, call.arguments()
+    if current.trace is None and torch_internals.graph_being_recorded():
+        return exported(call.module, lambda: enter(call, signature, settings))
     if outer is not None and outer.is_generating and not signature.is_forward:
         return call.run()
     features = signature.features(options, call.args, call.kwargs)
@@ -111,7 +117,7 @@ def enter(call: Call, signature: Signature, settings: Settings) -> Any:
 def enter_inner(run: Run, call: Call, signature: Signature, settings: Settings) -> Any:
     """A method with a plain mask, while the model runs on another batch, as a decoder has one."""
     named = {key: unfollowed(x) for key, x in signature.named(call.args, call.kwargs).items()}
-    if type(named.get("input_ids")) is Tensor or PaddedTensor not in map(type, named.values()):
+    if type(named.get("input_ids")) in PLAIN or PaddedTensor not in map(type, named.values()):
         with overrides_ignored():
             batches = batches_for(call.module, named, settings.options, is_direct=False)
         if batches and has_padding(batches.values()):
@@ -122,11 +128,11 @@ def enter_inner(run: Run, call: Call, signature: Signature, settings: Settings) 
 def _with_mask(call: Call, signature: Signature, settings: Settings, features: Any) -> Any:
     outer, options = current.plain, settings.options
     named = signature.named(call.args, call.kwargs) if features is None else features
-    tensors = [x for x in named.values() if type(x) is Tensor]
-    if torch_internals.graph_being_recorded():
+    tensors = [x for x in named.values() if type(x) in PLAIN]
+    if torch_internals.is_tracing():
         raise PaddingError(
-            "a graph cannot read the padding from a mask. Export isonorm.exportable(model, "
-            "dim=...), or for the stock model's graph isonorm.revert(model)."
+            "torch.jit.trace would keep the example's padding. Use torch.export, or for the "
+            "stock model's graph isonorm.revert(model)."
         )
     if any(x.is_meta for x in tensors):
         return as_stock(call)
@@ -163,7 +169,9 @@ def _with_mask(call: Call, signature: Signature, settings: Settings, features: A
 
 def _unmasked(arguments: Sequence[Any]) -> dict[int, Tensor]:
     """The tensors, without masks and the tokens that go with them, as a second tower has."""
-    tensors = [x for x in arguments if type(x) is Tensor]
+    tensors = [x for x in arguments if type(x) in PLAIN]
+    if current.trace is not None:
+        return dict(enumerate(tensors))
     shapes = [x.shape for x in tensors if x.dim() == 2 and torch.equal(x, x.bool().to(x.dtype))]
     return dict(enumerate(x for x in tensors if x.shape not in shapes))
 
@@ -180,10 +188,17 @@ def _holding(features: MutableMapping[Any, Any], batches: dict[Any, Any]) -> Ite
             features[key] = given[id(x)] if id(x) in given else as_plain(x)
 
 
+def _on_plain_tensors(call: Call) -> Any:
+    compiler = current.compiler
+    return (
+        call if compiler is None else call._replace(function=compiler.as_stock(call.function))
+    ).run()
+
+
 def as_stock(call: Call) -> Any:
     current.is_stock = True
     try:
-        return call.run()
+        return _on_plain_tensors(call)
     finally:
         current.is_stock = False
 
@@ -191,16 +206,16 @@ def as_stock(call: Call) -> Any:
 def _without_batch(call: Call, signature: Signature, settings: Settings) -> Any:
     outer = current.plain
     if outer is not None and not outer.is_generating:
-        return call.run()
+        return _on_plain_tensors(call)
     arguments = call.arguments()
-    if outer is None and not (signature.is_forward or Tensor in map(type, arguments)):
+    if outer is None and not (signature.is_forward or any(type(x) in PLAIN for x in arguments)):
         return call.run()
     is_users = signature.takes_masks and not type(call.module).__module__.startswith(
         "transformers."
     )
     with plain_call(PlainCall(arguments, keeps_batches=outer is None and is_users)) as own:
         try:
-            output = call.run()
+            output = _on_plain_tensors(call)
         except (RuntimeError, IndexError) as error:
             if own.keeps_batches and own.is_told:
                 error.add_note(_NAME_IT)
@@ -229,7 +244,7 @@ def warn_if_batch(call: Call, arguments: list[Any], settings: Settings) -> None:
         return
     if arguments and isinstance(arguments[0], MutableMapping):
         arguments = [*arguments[0].values()]
-    x = next((x for x in arguments if type(x) is Tensor), None)
+    x = next((x for x in arguments if type(x) in PLAIN), None)
     batch_dim = int(0 in (options.dim or ()))
     if x is None or x.dim() < 2 or torch_internals.graph_being_recorded() or x.shape[batch_dim] < 2:
         return

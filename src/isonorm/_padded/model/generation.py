@@ -13,15 +13,10 @@ import torch
 from torch import Tensor
 
 from isonorm._core.devices import sent
-from isonorm._core.torch_internals import (
-    function_mode_active,
-    pop_function_mode,
-    push_function_mode,
-)
 
 from ..batching import as_padded
 from ..containers import reachable
-from ..context import PlainCall, current
+from ..context import PlainCall, current, without_mode
 from ..tensor import PaddedTensor
 from .attempts import run_inner
 from .call import Call
@@ -75,16 +70,12 @@ def _is_sequence(x: PaddedTensor) -> bool:
 @contextlib.contextmanager
 def _outside_the_run() -> Iterator[None]:
     """For a model of the user's that calls `generate` on its batch."""
-    run, modes = current.run, []
-    while run is not None and function_mode_active():
-        modes.append(pop_function_mode())
-    current.run = None
+    run, current.run = current.run, None
     try:
-        yield
+        with without_mode():
+            yield
     finally:
         current.run = run
-        for mode in reversed(modes):
-            push_function_mode(mode)
 
 
 def _on_plain_tensors(

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from isonorm._core.errors import ArgumentError
 
-from ..batch import batch_of
+from ..batch import Array, batch_of
 from ..batching import dims_with
+from ..context import current
 from ..places import Places
 from ..size import Size
 from ..tensor import PaddedTensor, described, from_padded, wrapped
@@ -34,20 +36,30 @@ class Padding(NamedTuple):
 
 
 def padding_of(batch_dim: int, dims: list[int], sizes: list[Size]) -> Padding:
-    is_padded = any(min(size.each, default=size.padded) < size.padded for size in sizes)
+    """A graph serves batches with and without padding, so it gets the sizes of both."""
+    is_graph = current.trace is not None or current.compiler is not None
+    is_padded = is_graph or any(min(x.each, default=x.padded) < x.padded for x in sizes)
     return Padding(batch_dim, dims, sizes if is_padded else [])
 
 
-def valid_in(module: nn.Module, name: str, mask: Tensor) -> np.ndarray:
-    """True where the mask does not mark padding."""
-    values = (mask.float() if mask.is_floating_point() else mask).numpy(force=True)
+def valid_in(module: nn.Module, name: str, mask: Tensor) -> Array:
+    """True where the mask does not mark padding. It is a tensor only in a graph."""
+    is_float, trace = mask.is_floating_point(), current.trace
+    values: Array = mask.float() if is_float else mask
+    values = values.numpy(force=True) if trace is None else values.float()
     is_unsure = name == "padding_mask" and not type(module).__module__.startswith("transformers.")
-    if values.dtype.kind == "f" and values.max(initial=0) <= 0:  # it is added to the scores
-        valid, padding = values == 0, values <= -1e4
-    elif name == "src_key_padding_mask" or (is_unsure and values.dtype == bool):
-        valid, padding = values == 0, (values == 1) & (values.dtype.kind != "f")
+    if name == "src_key_padding_mask" or (is_unsure and mask.dtype == torch.bool):
+        valid, padding = values == 0, values <= -1e4 if is_float else values == 1
     else:
         valid, padding = values == 1, values == 0
+        if is_float:
+            is_added = ~(values > 0).any()  # to the scores
+            valid = valid | (padding & is_added)
+            padding = (padding & ~is_added) | ((values <= -1e4) & is_added)
+    if trace is not None:
+        trace.conditions += [valid | padding, valid.flatten(1).long().sum(1) > 0]
+        trace.conditions += [valid[:, 0].any()] if is_unsure and valid.ndim == 2 else []
+        return valid
     if not (valid | padding).all():
         raise ArgumentError(
             f"it must hold one value for valid positions and one for padding: got "

@@ -16,12 +16,14 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from isonorm._core.errors import ArgumentError
+from isonorm._core.torch_internals import evaluated_while_compiling
 
 from ..calls import Function
 from ..context import current
 from .attempts import run_inner
 from .boundary import batches_in
 from .call import Call
+from .conventions import names_in
 from .entry import Signature, enter, enter_inner
 from .generation import METHODS as GENERATION
 from .pipelines import give_batches, is_pipeline, take_batches_away
@@ -229,26 +231,41 @@ def _methods_of(cls: type[nn.Module]) -> Iterator[str]:
             yield name
 
 
+@evaluated_while_compiling
+def _passes_masks(root: nn.Module) -> bool:
+    """Whether a model of the user's may give a submodule a mask, and go on with its batches."""
+    names = {*names_in(vars(root)[ATTRIBUTE].options)}
+    inner = {type(module) for module in root.modules() if module is not root}
+    is_users = not type(root).__module__.startswith("transformers.")
+    return is_users and any(names & {*Signature(cls, "forward").declared} for cls in inner)
+
+
 def _splittable(cls: type[nn.Module], name: str) -> Callable[..., Any]:
     is_call = name == "__call__"  # which is split only if `forward` is not the class's
     signature, special = Signature(cls, name), GENERATION.get(name)
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(cls, name)
-        is_traced = is_dynamo_compiling()
-        if (not is_traced and current.is_stock) or ATTRIBUTE not in self.__dict__:
+        if current.is_stock or ATTRIBUTE not in self.__dict__:
             return function(self, *args, **kwargs)
         settings = self.__dict__[ATTRIBUTE]
-        if is_traced:
-            if batches_in(args, kwargs, deep=False) or signature.says(
-                settings.options, args, kwargs
+        if is_dynamo_compiling():
+            from ..compiled import capture
+
+            if capture.is_capturing():
+                mask = signature.mask(settings.options, args, kwargs)
+                return capture.inner(function, self, mask, args, kwargs)
+            if (
+                batches_in(args, kwargs, deep=False)
+                or signature.says(settings.options, args, kwargs)
+                or (settings.is_root and _passes_masks(self) and not capture.is_fullgraph())
             ):
-                return torch.compiler.disable(method)(self, *args, **kwargs)
+                return capture.compiling(capture.compiler_number(), method, (self, *args), kwargs)
             return function(self, *args, **kwargs)
         run = current.run
         if run is None:
             return (special or enter)(Call(self, name, function, args, kwargs), signature, settings)
-        if run.alone or not run.may_split or (is_call and "forward" not in self.__dict__):
+        if run.alone or (is_call and "forward" not in self.__dict__):
             return function(self, *args, **kwargs)
         if special is not None:
             return special(Call(self, name, function, args, kwargs), signature, settings)
@@ -256,4 +273,5 @@ def _splittable(cls: type[nn.Module], name: str) -> Callable[..., Any]:
             return enter_inner(run, Call(self, name, function, args, kwargs), signature, settings)
         return run_inner(run, self, name, function, args, kwargs)
 
+    method.__code__ = method.__code__.replace()  # Dynamo limits the graphs for each code object
     return functools.wraps(getattr(cls, name))(method)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from isonorm._core.torch_internals import overrides_ignored
 
+from ..batch import batch_for
 from ..containers import contents, is_record, put, reachable
 from ..errors import PaddingError
 from ..indices import MayBeIndex, unfollowed
@@ -29,7 +30,7 @@ def returned(output: Any) -> Any:
     def converted(x: Any) -> Any:
         if type(x) is PaddedTensor:
             return x if x._layout.axes or x._total else data_of(x)
-        return int(x) if type(x) is Count or x.joined else x.tensor()
+        return int(x) if type(x) is Count else x.value() if x.joined else x.tensor()
 
     return _mapped(converted, output, {})
 
@@ -40,7 +41,7 @@ def as_plain(output: Any) -> Any:
     def converted(x: Any) -> Any:
         if type(x) is PaddedTensor:
             return _as_given(x)
-        return int(x) if type(x) is Count else x.padded * (len(x.each) if x.joined else 1)
+        return int(x) if type(x) is Count else x.padded * (batch_for(x).total if x.joined else 1)
 
     with overrides_ignored():
         return _mapped(converted, output, {})

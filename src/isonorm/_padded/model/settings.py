@@ -36,7 +36,10 @@ class Settings:
     splits: dict[Method, Refusal] = field(default_factory=dict)
     # By method and by the options of the call, since a new one may make a model add hooks.
     histories: dict[tuple[object, ...], History] = field(default_factory=dict)
-    warned: set[str] = field(default_factory=set)  # the split methods, and "" for a stock batch
+    # The split methods, "" for a stock batch, and "compile".
+    warned: set[str] = field(default_factory=set)
+    # The kinds of calls that Dynamo could not capture.
+    uncompiled: set[tuple[object, ...]] = field(default_factory=set)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles name both classes, so they must stay here."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.devices import stream_of
+from isonorm._core.torch_internals import PLAIN
 
 from ..batch import ANY
 from ..calls import Function
@@ -99,7 +100,7 @@ def multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
         for name, dims in shapes.items():
             mask = named.get(name)
             if (
-                type(mask) is Tensor
+                type(mask) in PLAIN
                 and mask.dim() >= 2
                 and any(type(f) is not int for d in dims[-mask.dim() :] for f in d)
             ):

@@ -1,5 +1,6 @@
 """Tensors whose shape is given in sizes of the batch: `zeros`, `arange`, `expand` and `repeat`."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,9 +26,9 @@ from ..layout import (
 )
 from ..plans import Aligned, Call, Composite, Description, Operand
 from ..registry import composite, named, rule
-from ..size import Count, Size, without_batch_size
+from ..size import Count, Size, holds, without_batch_size
 from ..tensor import PaddedTensor, batch_in, described, dims_of, own_size, wrapped
-from ..views import linked, stored
+from ..views import linked, marked_as_arange, stored
 from .common import as_number, labels_of, unpacked_args
 
 
@@ -37,9 +38,9 @@ def dim_for(size: Any, may_be_batch: bool = True) -> Dim:
         if not may_be_batch:
             return (int(size),)
         own = without_batch_size(size)
-        is_constant = type(own) is Size and own.traced is not None and len(set(own.each)) == 1
-        return coalesced((BATCH, own.each[0] if is_constant else own))
-    if type(size) is Size and type(size.each[0]) is not int:
+        is_constant = type(own) is Size and own.is_traced and own.is_uniform
+        return coalesced((BATCH, own.constant if is_constant else own))
+    if type(size) is Size and size.kind is not int:
         refuse("a size is no integer")
     return (size if type(size) is Size else int(size),)
 
@@ -118,12 +119,13 @@ def arange(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     args = tuple(as_number(x) if type(x) is PaddedTensor else x for x in args)
     given: tuple[Any, ...] = (0, *args, 1) if len(args) == 1 else (*args, 1, 1, 1)
     start, end, step = given[:3]
-    bounds = [n.each[0] if type(n) is Size and not n.joined else n for n in (start, end)]
-    if {*map(type, bounds), type(step)} != {int} or step < 1 or {"step", "end"} & {*kwargs}:
-        return without_rule(function, args, kwargs, [])
+    kinds = [n.kind if type(n) is Size and not n.joined else type(n) for n in (start, end)]
+    if {*kinds, type(step)} != {int} or step < 1 or {"step", "end"} & {*kwargs}:
+        result = without_rule(function, args, kwargs, [])
+        return marked_as_arange(result) if len(args) == 1 and "end" not in kwargs else result
     length = end - start
     size = length if step == 1 else (length + step - 1) // step
-    if type(size) is not Size or min(length.each) < 0:
+    if type(size) is not Size or not holds(operator.ge, length, 0):
         return without_rule(function, args, kwargs, [])
     layout, batch = described([(size,)], samples_for(args))
     example = function(0, **kwargs)
@@ -167,7 +169,8 @@ def _expanded(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
     shape = kwargs.get("size", unpacked_args(args))
     own = dims_of(x)
     own = [(1,)] * (len(shape) - len(own)) + own
-    wanted = dims_for(shape, any(map(has_batch, own)))
+    new = [n if is_ordinary(dim) else -1 for dim, n in zip(own, shape, strict=False)]
+    wanted = dims_for(new, any(map(has_batch, own)))
     for d, (dim, size) in enumerate(zip(own, shape, strict=False)):
         if type(size) is int and size == -1:
             wanted[d] = dim
@@ -186,7 +189,7 @@ def _has_size(dim: Dim, size: Any, x: Any) -> bool:
     is_joined = type(size) is Count or (type(size) is Size and size.joined)
     own, wanted = own_size(dim), without_batch_size(size)
     if type(own) is not Size and type(wanted) is Size:
-        own = (own,) * len(wanted.each)
+        wanted = wanted.constant
     return is_joined == has_batch(dim) and same_dim((own,), (wanted,))
 
 

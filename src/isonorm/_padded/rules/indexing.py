@@ -18,7 +18,7 @@ from ..executors.stock import as_stock, is_stock
 from ..layout import BATCH, is_joined, is_ordinary, layout_of
 from ..plans import Aligned, Call, Composite, Description, Operand
 from ..registry import composite, rule
-from ..size import Size, computed
+from ..size import Size, computed, holds
 from ..tensor import INTEGERS, PaddedTensor, batch_in, dims_of, wrapped
 from ..views import after_write, before_write, numbered_like, put, stored
 from .common import all_ordinary, as_number, label_at, labels_of
@@ -204,8 +204,7 @@ def select(function: Function, input: Tensor, dim: int, index: Any) -> Tensor:
 def narrow(function: Function, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     size, start = input.shape[dim], _as_item(start, input)
     first = computed(from_the_start, start, size)
-    fits = computed(lambda a, n, size: (a >= 0) & (n >= 0) & (a + n <= size), first, length, size)
-    if not (all(fits.each) if type(fits) is Size else fits):
+    if not holds(lambda a, n, size: (a >= 0) & (n >= 0) & (a + n <= size), first, length, size):
         return without_rule(function, (input, dim, start, length), {}, [])
     result = input[
         (*[ALL] * (input.dim() + label_at(dim, input.dim())), slice(first, first + length))

@@ -66,16 +66,18 @@ def _as_batch(index: Any, samples: Batch) -> Any:
     """`arange(N)`, along any dimension, as a batch. Anything else stays as it is."""
     count = samples.whole().samples
     is_plain = isinstance(index, Tensor) and type(index) is not PaddedTensor
-    if not is_plain or index.numel() != count or count not in index.shape:
+    if not is_plain or (samples.is_traced and not is_arange(index)):
         return index
-    if not (samples.is_traced or is_arange(index) or index.flatten().tolist() == [*range(count)]):
+    if index.numel() != count or count not in index.shape:
+        return index
+    if not (is_arange(index) or index.flatten().tolist() == [*range(count)]):
         return index
     d = list(index.shape).index(count)
     return like(index, [(BATCH,) if i == d else (1,) for i in range(index.dim())], samples)
 
 
 def _numbers_samples(index: PaddedTensor) -> bool:
-    if index._layout.batch_dim is None:
+    if index._layout.batch_dim is None or index._batch.is_traced:
         return False
     numbers = torch.arange(index._batch.count, device=index.device)
     shape = [-1 if d == index._layout.batch_dim else 1 for d in range(index.dim())]
@@ -94,6 +96,8 @@ def _of_own_sample(x: PaddedTensor, items: list[Any], at: int, places: list[int]
         tables = (sent(table, x.device) for table in (x.lengths, batch.starts()))
         lengths, starts = (_look_up(table, [numbers]) for table in tables)
         position = items[d] + lengths * (items[d] < 0)
+        if batch.is_traced:  # a position beyond its sample is sent out of range, where it fails
+            position = position.masked_fill((position < 0) | (position >= lengths), 2**40)
         if batch.is_traced or _lie_within(position, lengths, type(items[d]) is PaddedTensor):
             items[d], items[at] = position + starts, numbers * 0
             return _look_up(x._data, items)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isonorm._core import torch_internals
@@ -14,7 +15,7 @@ from ..executors.loop import joined_numbers, per_sample
 from ..executors.stock import as_stock, is_stock
 from ..layout import BATCH, padded_factors
 from ..registry import composite, getters
-from ..size import Size, total_of
+from ..size import Size, computed, least, most, total_of
 from ..tensor import PaddedTensor, dims_of
 from ..views import before_write, stored
 
@@ -162,3 +163,17 @@ def compared(function: Function, input: Tensor, other: Tensor, *args: Any, **kwa
         return False
     each = per_sample(function, (*pair, *args), kwargs, None)
     return all(each.each) if type(each) is Size and current.run is None else bool(each)
+
+
+_ON_SIZES: dict[Function, Function] = {
+    torch.sym_sum: lambda *sizes: sum(sizes[0] if len(sizes) == 1 else sizes),
+    torch.sym_max: lambda a, b: computed(most, a, b),
+    torch.sym_min: lambda a, b: computed(least, a, b),
+    torch.ops.aten.sym_size.int: lambda x, dim: x.shape[dim],
+}
+
+
+@composite(*_ON_SIZES)
+def on_sizes(function: Function, *args: Any) -> Any:
+    """How a captured graph spells arithmetic on sizes."""
+    return _ON_SIZES[function](*args)

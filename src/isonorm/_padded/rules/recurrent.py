@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from isonorm._core.devices import sent
+from isonorm._core.torch_internals import TorchDispatchMode
 
 from ..calls import Function, name_of
 from ..context import current
@@ -14,6 +15,7 @@ from ..errors import refuse
 from ..plans import Aligned, Call, Description, Group, Operand
 from ..registry import rule
 
+LAYERS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _EACH_STEP = 10**9  # a call of its own repeats every step, so samples share one wherever they can
 
 # The operator, the order in which it wants torch's gates, and its attributes.
@@ -25,7 +27,7 @@ _ONNX: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 }
 
 
-@rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+@rule(*LAYERS)
 def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: Any) -> Description:
     if isinstance(weights, Operand) or not isinstance(weights[0], Operand) or len(settings) != 6:
         return None
@@ -37,9 +39,9 @@ def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: A
 
     def padded(group: Group, function: Function, x: Tensor, hx: Any, weights: Any, *_: Any) -> Any:
         initial = [hx] if isinstance(hx, Tensor) else list(hx)
-        valid = group.mask(input, x.device if current.assumptions is not None else _HOST)
+        valid = group.mask(input, x.device if current.trace is not None else _HOST)
         valid = valid.expand(*x.shape[:2], 1).transpose(0, time)
-        run = _on_packed if current.assumptions is None else _unpacked
+        run = _on_packed if current.trace is None else _unpacked
         output, final = run(function, x.transpose(0, time), valid, initial, weights, options)
         return output.transpose(0, time), *final
 
@@ -50,6 +52,7 @@ def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: A
         fill=0,
         padded=padded,
         setup=_EACH_STEP,
+        is_sequential=True,
     )
 
 
@@ -104,15 +107,31 @@ def _unpacked(
                 output, cell = _onnx_layer(function, source, state, own, has_biases)
             else:
                 hx = state if len(state) == 2 else state[0]
-                output, _, *cell = function(
-                    source, hx, own, has_biases, 1, 0.0, train, False, False
-                )
+                with torch.inference_mode(), _ShapesOnly():
+                    output, _, *cell = function(
+                        source, hx, own, has_biases, 1, 0.0, train, False, False
+                    )
             last = torch.where(lengths > 0, at(output, (lengths - 1).clamp(min=0)), state[0])
             finals.append([last, *cell])
             outputs.append(at(output, backwards) if i % directions else output)
         x = torch.where(valid, torch.cat(outputs, 2), 0)
         x = torch.dropout(x, dropout, train) if train and layer < layers - 1 else x
     return x, [torch.cat(states) for states in zip(*finals, strict=True)]
+
+
+def empty_results(x: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...]:
+    """Tensors like a layer's results. To find their shapes, torch would fix the length."""
+    states, is_bidirectional = [hx] if isinstance(hx, Tensor) else hx, settings[-2]
+    output = x.new_empty(x.shape[0], x.shape[1], states[0].shape[2] * (1 + is_bidirectional))
+    return output, *[h.new_empty(h.shape) for h in states]
+
+
+class _ShapesOnly(TorchDispatchMode):
+    """Lies under the tracer, which records the layer as torch's own operator."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_layer = op.overloadpacket.__name__ in _ONNX
+        return empty_results(*args) if is_layer else op(*args, **kwargs or {})
 
 
 def _holding_the_cell(x: Tensor, valid: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

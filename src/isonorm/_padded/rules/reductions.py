@@ -74,7 +74,7 @@ def _single_by_dims(function: Function, x: PaddedTensor, *args: Any, **kwargs: A
 
 def _with_total(result: Any, function: Function, x: PaddedTensor, args: Any, kwargs: Any) -> Any:
     has_positions = name_of(function).startswith("arg") and not x._layout.is_stock
-    if x._batch.is_traced or x._layout.is_stacked or has_positions:
+    if x._layout.is_stacked or has_positions:
         return result
     whole = function(x._data, *args, **kwargs)
     is_flat = name_of(function) == "sum" and x._layout.axes > 0 and x._layout.is_stock

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..layout import BATCH, Dim, coalesced, has_batch, is_joined
 from ..packing import padded_shape
 from ..plans import Aligned, Call, Composite, Description, Operand, Regrouped, Var
 from ..registry import composite, getters, rule
-from ..size import Count, Size
+from ..size import Count, Size, holds
 from ..tensor import PaddedTensor, described, from_padded, samples_of, wrapped
 from ..views import linked
 from .common import along, label_at, labels_at, labels_of, unpacked_args
@@ -159,6 +160,8 @@ def _reshaped_plain(function: Function, x: Tensor, shape: list[Any]) -> Tensor:
     is_in_order = is_joined(tuple(f for f in layout.factors if f != 1), layout.axes)
     readings = [(batch.total, True)] * is_in_order
     for rows, is_packed in *readings, (batch.as_plain().samples * math.prod(batch.padded), False):
+        if samples.is_traced:  # the number of values does not show which of the two it is
+            break
         free, rest = divmod(x.numel(), max(rows * layout.width, 1))
         if layout.batch_dim is not None and rest == 0 and (has_free or free == 1):
             again = functools.partial(view, free=int(free), is_packed=is_packed)
@@ -216,7 +219,7 @@ def squeeze(call: Call, /, input: Operand, *args: Any, dim: Any = None) -> Descr
         return Regrouped(kept, input, True)
 
     def squeezed(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
-        if x._batch.is_traced or all(1 not in f.size_in([x]).each for f in padded):
+        if all(holds(operator.ne, f.size_in([x]), 1) for f in padded):
             return x.squeeze([d for d in named if input.dims[d] in ones])
         left = [d for d in named if not has_batch(input.dims[d])]
         before = [d for d in labels_of(input)[: x._layout.batch_dim] if d in left]

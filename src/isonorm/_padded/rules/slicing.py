@@ -16,8 +16,9 @@ from ..executors.loop import per_sample
 from ..executors.moves import taken
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..layout import BATCH, has_batch, is_ordinary
+from ..places import Places
 from ..plans import Composite
-from ..size import Size, computed, least, most
+from ..size import Size, computed, holds, least, most
 from ..tensor import PaddedTensor, dims_of
 from ..views import linked
 from .common import PICKS_SAMPLES
@@ -86,8 +87,7 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
             size.places.record_slice(size, length, start)
     else:
         start, size = computed(from_the_start, item, length), 1
-        fits = computed(lambda n, length: (n >= 0) & (n < length), start, length)
-        if not (bool(fits) if samples.is_traced else all(fits.each)):
+        if not holds(lambda n, length: (n >= 0) & (n < length), start, length):
             return per_sample(Tensor.__getitem__, (x, index), {}, at)  # for torch's own error
 
     is_simple = type(x) is PaddedTensor and x._layout.axes == 1 and not x._layout.is_merged
@@ -103,8 +103,9 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
 
     result = view(x)
     # A sample that keeps one position has no gap to close, so `reshape` would not copy it.
-    has_strides = 1 not in size.each if type(size) is Size else result._data.is_contiguous()
-    has_strides &= gap is not None
+    has_strides = gap is not None and (
+        1 not in size.each if type(size) is Size else result._data.is_contiguous()
+    )
     linked(result, x, view, has_strides)
     return result if is_slice else result.squeeze(d)
 
@@ -112,21 +113,27 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
 def _as_callers(x: Tensor, d: int, item: Any, samples: Batch) -> PaddedTensor | None:
     """`labels[:, :T]` starts where the caller's samples do, but `table[:, :T]` starts at 0."""
     places = next((n.places for n in parts_of([item]) if type(n) is Size and n.places), None)
-    if places is None or not places.is_plain or places.is_front or x.shape[d] != places.width:
+    is_wide = places is not None and places.is_plain and d > 0 and _has_width(x.shape[d], places)
+    if places is None or not is_wide or places.is_front:
         return None
     size = Size(places.lengths, places.width, places=places)
     rows = samples.resized([size]).as_given().samples
     is_callers = rows > 1 and x.stride(0) > 0
     if current.run is not None:
         is_callers |= any(is_alias(x, y) for y in current.run.plain_arguments)
-    if not (d and len(x) == rows and is_callers):
+    if not (len(x) == rows and is_callers):
         return None
     return like(x, [(BATCH,), *dims_of(x)[1:d], (size,), *dims_of(x)[d + 1 :]], samples)
 
 
+def _has_width(size: int, places: Places) -> bool:
+    """A table that a graph does not take as an argument has a fixed size."""
+    return (type(size) is int) == (type(places.width) is int) and size == places.width
+
+
 def _has_gap(size: Any, length: Any, step: int) -> bool | None:
     """Whether a slice leaves out some positions. None if its strides depend on the sample."""
-    if type(length) is not Size or length.traced is not None or step > 1:
+    if type(length) is not Size or length.is_traced or step > 1:
         return None
     sizes = size.each if type(size) is Size else (size,) * len(length.each)
     gaps = set(map(operator.lt, sizes, length.each))
@@ -142,7 +149,7 @@ def _is_inside(item: slice, length: int) -> bool:
 
 
 def _kind(n: Any) -> type:
-    return type(n.each[0] if type(n) is Size else n)
+    return n.kind if type(n) is Size else type(n)
 
 
 def _simplest(size: Size, *others: Any) -> Any:
@@ -150,13 +157,13 @@ def _simplest(size: Size, *others: Any) -> Any:
     if type(size) is not Size:
         return size
     if (
-        size.each.count(1) == len(size.each)
-        and size.padded == 1
+        size.constant == 1
+        and (size.is_traced or size.padded == 1)
         and not any(getattr(x, "each", None) == size.each for x in others)
     ):
         return 1
     return next(
-        (x for x in others if type(x) is Size and x.traced is None and _is_same(x, size)), size
+        (x for x in others if type(x) is Size and not x.is_traced and _is_same(x, size)), size
     )
 
 

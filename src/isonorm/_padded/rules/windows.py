@@ -1,5 +1,6 @@
 """Operations that slide a window, or add a border: convolutions, pooling, `pad`, resampling."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from ..batch import ANY
 from ..calls import Function
+from ..context import current
 from ..executors.moves import Source, taken
 from ..executors.probe import without_rule
 from ..layout import has_batch
 from ..plans import Aligned, Call, Composite, Description, Group, Operand, Var
 from ..registry import rule
-from ..size import Size, computed, least
+from ..size import Size, computed, holds, least
 from ..tensor import batch_in, dims_of
 from .common import all_ordinary, along, as_number, labels_of, repeated
 from .reductions import masked_mean
@@ -85,9 +87,25 @@ def convolution(
     else:
         counts = _windows(k, sizes, stride, 0 if padding == "valid" else padding, dilation)
     has_border = padding == "same" or (padding != "valid" and any(repeated(padding, k)))
+    if current.trace is not None and {*sizes, groups} == {1} and not has_border:
+        return Composite(functools.partial(_pointwise, repeated(stride, k)))
     return _sliding(
         input, counts, **_costs(input, weight, k, stride) | {"fill": 0 if has_border else ANY}
     )
+
+
+def _pointwise(
+    strides: list[int],
+    _: Function,
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """For a graph. Its rows are channels-last, in which torch's strided 1×1 backward can crash."""
+    x, channels = input[(..., *[slice(None, None, n) for n in strides])], -len(strides) - 1
+    return F.linear(x.movedim(channels, -1), weight.flatten(1), bias).movedim(-1, channels)
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -286,8 +304,7 @@ def _bordered(
             and not has_batch(dim)
             and not any(getattr(n, "joined", 0) for n in margins)
         )
-        ok = is_simple and computed(fits, dim[0], *margins)
-        if not (bool(ok) if type(ok) is not Size or samples.is_traced else all(ok.each)):
+        if not (is_simple and holds(fits, dim[0], *margins)):
             return without_rule(function, (x, pad, mode, value), {}, [])
     for d, before, after in sides:
         length, fill = x.shape[d], (value or 0) if mode == "constant" else None

@@ -1,0 +1,198 @@
+"""Run the methods of an exact model as graphs, where Dynamo can capture them."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from isonorm._core import dynamo_internals, torch_internals
+from isonorm._core.dynamo_internals import Backend
+
+from ..calls import Function
+from ..containers import reachable
+from ..context import Run, current, without_mode
+from ..errors import warn
+from ..indices import MayBeIndex
+from ..model.boundary import ATOMS
+from ..model.call import Call
+from ..model.settings import settings_of
+from ..size import Count, Size
+from ..tensor import PaddedTensor, data_of
+from .graph import Graph, UnfitBatchError
+from .inputs import RecurrenceInOneNode, inputs_of, require_batch, running, stand_ins
+
+_BATCH = object()  # takes the place of a batch in the arguments that Dynamo sees
+
+
+class Compiler:
+    """What one backend compiles."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._packing = functools.partial(Graph, backend)
+        self._captured = functools.lru_cache(256)(self._capture)
+        self.as_stock = functools.lru_cache(256)(self._as_stock)
+
+    def _capture(self, function: Function) -> Function:
+        own = with_own_code(_on_stand_ins)
+        return torch.compile(own, backend=self._packing, fullgraph=True, dynamic=True)
+
+    def _as_stock(self, function: Function) -> Function:
+        """For a call that turns out to have no padding of its own."""
+
+        def stock(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        return torch.compile(with_own_code(stock), backend=self._backend)
+
+    def run(self, run: Run, call: Call) -> Any:
+        """The result of a method on batches, from a graph if it can be."""
+        settings, batches = settings_of(call.module), list[Any]()
+        is_first = len({*run.modules}) == 1
+        if settings is None or call.name == "__call__" or not (is_first or call.name == "forward"):
+            return call.run()
+        arguments = _without_batches((call.args, call.kwargs), batches)
+        inputs = inputs_of([x for x in batches if type(x) is PaddedTensor])
+        if not inputs.sizes and not is_first:
+            return call.run()
+        kind = (
+            call.name,
+            call.module.training,
+            *[x if type(x) is bool else type(x) for x in call.arguments()],
+        )
+        if kind in settings.uncompiled:
+            return call.run()
+        if (reason := _obstacle(batches, inputs.sizes)) is not None:
+            return _eagerly(run, call, reason)
+        running.inputs = inputs
+        try:
+            with without_mode(), dynamo_internals.every_size_dynamic():
+                data = list(map(data_of, inputs.batches))
+                captured = self._captured(call.function)
+                return captured(
+                    call.function, call.module, arguments, inputs.key(), data, inputs.lengths()
+                )
+        except UnfitBatchError as error:
+            reason = str(error)
+        except dynamo_internals.COMPILE_ERRORS as error:
+            settings.uncompiled.add(kind)
+            _warn(run, call, dynamo_internals.reason_for(error), "Its submodules are compiled. ")
+        finally:
+            del running.inputs
+        return call.run() if reason is None else _eagerly(run, call, reason)
+
+
+def with_own_code(function: Any) -> Function:
+    """A copy, for which Dynamo keeps graphs and counts recompilations apart from other copies."""
+    code = function.__code__.replace()
+    return types.FunctionType(code, function.__globals__, None, None, function.__closure__)
+
+
+def _without_batches(value: Any, found: list[Any]) -> Any:
+    """`found` gets the batches, and anything else that has lengths."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _without_batches(x, found) for key, x in value.items()}
+    if kind is tuple or kind is list:
+        return kind([_without_batches(x, found) for x in value])
+    if kind in (PaddedTensor, Size, Count, MayBeIndex):
+        found.append(value)
+        return _BATCH
+    if kind not in ATOMS and not isinstance(value, nn.Module):
+        held = reachable([value])
+        found += [value] * (bool(held.sizes) or PaddedTensor in map(type, held.tensors))
+    return value
+
+
+def _with_batches(value: Any, batches: Iterator[Any]) -> Any:
+    if type(value) is dict:
+        return {key: _with_batches(x, batches) for key, x in value.items()}
+    if type(value) is tuple or type(value) is list:
+        return type(value)([_with_batches(x, batches) for x in value])
+    return next(batches) if value is _BATCH else value
+
+
+def _on_stand_ins(function: Function, module: nn.Module, arguments: Any, *inputs: Any) -> Any:
+    args, kwargs = _with_batches(arguments, iter(stand_ins(*inputs)))
+    return function(module, *args, **kwargs)
+
+
+def inner(function: Function, module: nn.Module, mask: Any, args: Any, kwargs: Any) -> Any:
+    """What Dynamo traces for each method of an exact module, while it captures a graph."""
+    if mask is not None:
+        require_batch(mask)
+    if not isinstance(module, nn.RNNBase):
+        return function(module, *args, **kwargs)
+    with RecurrenceInOneNode():
+        return function(module, *args, **kwargs)
+
+
+def _obstacle(found: list[Any], sizes: list[Size]) -> str | None:
+    if any(type(x) is not PaddedTensor or x._total is not None for x in found):
+        return "an argument is a cache of a padded batch, or a size or a position in one"
+    if not sizes or len({x._batch.count for x in found}) > 1:
+        return "its arguments have no padded dimension, or different batch sizes"
+    if (
+        torch_internals.open_checkpoint()
+        or torch_internals.in_backward()
+        or torch_internals.inside_function_forward()
+    ):
+        return "it is inside a checkpoint or an autograd.Function"
+    return None
+
+
+def _eagerly(run: Run, call: Call, reason: str) -> Any:
+    _warn(run, call, reason)
+    compiler, current.compiler = current.compiler, None
+    try:
+        return call.run()
+    finally:
+        current.compiler = compiler
+
+
+def _warn(run: Run, call: Call, reason: str, more: str = "") -> None:
+    """Once for each model."""
+    settings = settings_of(run.modules[0])
+    if settings is not None and "compile" not in settings.warned:
+        settings.warned.add("compile")
+        warn(
+            f"torch.compile runs {type(call.module).__name__}.{call.name} eagerly: {reason}. "
+            f"{more}The result is exact."
+        )
+
+
+_COMPILERS: weakref.WeakValueDictionary[int, Compiler] = weakref.WeakValueDictionary()
+
+
+@torch.compiler.assume_constant_result
+def compiler_number() -> int:
+    """Dynamo keeps a frame's code for one backend, and the backend alive, which keeps this."""
+    backend = dynamo_internals.current_backend()
+    compiler = vars(backend).setdefault("isonorm_compiler", Compiler(backend))
+    _COMPILERS[id(compiler)] = compiler
+    return id(compiler)
+
+
+@torch.compiler.assume_constant_result
+def is_capturing() -> bool:
+    return hasattr(running, "inputs")
+
+
+is_fullgraph = torch.compiler.assume_constant_result(dynamo_internals.is_fullgraph)
+
+
+@torch.compiler.disable(
+    reason="isonorm reads the padding between graphs. Leave out fullgraph=True: the model is still "
+    "captured as one graph, or a warning says why not."
+)
+def compiling(number: int, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a method of an exact model in eager mode, in which it then runs as a graph."""
+    previous, current.compiler = current.compiler, _COMPILERS[number]
+    try:
+        return method(*args, **kwargs)
+    finally:
+        current.compiler = previous

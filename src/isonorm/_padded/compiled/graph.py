@@ -1,0 +1,167 @@
+"""Turn a captured graph into one on packed data, and run that. See Note [Compiling]."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from isonorm._core import dynamo_internals
+from isonorm._core.dynamo_internals import Backend, symbol_of
+from isonorm._core.torch_internals import is_alias, lowering, storage_id
+from isonorm._graph.own_calls import restore_own_calls
+
+from ..calls import mapped
+from ..context import Run, current, running_in
+from ..errors import PaddingError
+from ..expression import Expression
+from ..layout import Layout
+from ..size import Size
+from ..tensor import PaddedTensor, Total, wrapped
+from ..traced import Trace, TracedPlaces
+from ..views import after_write, before_write, stored, undecided
+from .blocks import Deferred, HostSizes
+from .inputs import running, stand_ins
+
+
+class UnfitBatchError(Exception):
+    """The graph is not right for this batch. Nothing has run yet."""
+
+
+class _Batch(NamedTuple):
+    """A result that is a batch. Its tensors are the graph's outputs of these numbers."""
+
+    data: int
+    layout: Layout
+    sizes: list[Expression]
+    total: tuple[int, bool, bool] | None
+    source: int | None  # among the inputs and then the results, one of which it may be a view
+
+
+class Graph:
+    """What Dynamo calls in place of the captured graph. It returns batches, as the method does."""
+
+    def __init__(self, backend: Backend, module: GraphModule, examples: list[Any]) -> None:
+        fakes = dynamo_internals.examples_of(module)
+        if any(type(x) is PaddedTensor for x in examples):
+            raise PaddingError("it reads a batch that is no argument of its own")
+        if next(module.children(), None) is not None:
+            raise PaddingError("it has a checkpoint, an autograd.Function or another subgraph")
+        (node,) = module.graph.find_nodes(op="call_function", target=stand_ins)
+        self._lengths = [list(module.graph.nodes).index(x) for x in node.args[2]]
+        sizes = [fakes[i].shape[1] for i in self._lengths]
+        self._names = list(map(symbol_of, sizes))
+        if None in self._names or len({*self._names}) < len(sizes):
+            raise PaddingError("it uses a size that differs between the samples as one number")
+        self._symbols = {name: i for i, x in enumerate(fakes) if (name := symbol_of(x))}
+        self._guards_hold, involved = dynamo_internals.guards_on(sizes)
+        if not involved <= {*self._symbols, *self._names}:
+            raise PaddingError("it compares a sample's size with that of a tensor it does not use")
+        restore_own_calls(module.graph)
+        module.recompile()
+        self._trace, self._written = Trace(), set[int]()
+        self._results: list[_Batch | Size | int] = []
+        packed = dynamo_internals.retraced(functools.partial(self._on_batches, module), module)
+        self._compiled = backend(packed, examples)
+
+    def _on_batches(self, module: GraphModule, *inputs: Any) -> list[Any]:
+        trace, written, lengths = self._trace, set(), [inputs[i] for i in self._lengths]
+        trace.defer = Deferred(trace, lengths)
+        run = Run(before_write=[lambda x, _: written.add(storage_id(x))])
+        lowering.active = True
+        try:
+            with trace.active():
+                for x, given in zip(lengths, running.inputs.sizes, strict=True):
+                    size = trace.size(x[:, 0], x.shape[1], running.inputs.batches[0].device)
+                    if given.places is not None:
+                        TracedPlaces(size, given.places.is_plain)
+                own = dict(zip(self._names, trace.inputs, strict=True))
+                own.setdefault(symbol_of(lengths[0].shape[0]) or "", trace.batch().length)
+                with running_in(run):
+                    results = module(*[own.get(symbol_of(x), x) for x in inputs])
+                outputs: list[Any] = []
+                self._results = [self._described(x, outputs, [*inputs, *results]) for x in results]
+        finally:
+            lowering.active = False
+        self._written = {
+            i for i, x in enumerate(inputs) if isinstance(x, Tensor) and storage_id(x) in written
+        }
+        return outputs
+
+    def _described(self, x: Any, outputs: list[Any], others: list[Any]) -> _Batch | Size | int:
+        def number(value: Any) -> int:
+            outputs.append(value)
+            return len(outputs) - 1
+
+        if type(x) is not PaddedTensor:
+            return Size(x.each, 0, x.joined) if type(x) is Size else number(x)
+        total = x._total and (number(x._total.value), *x._total[1:])
+        sources = {storage_id(stored(y)) for y in _sources(x)}
+        ids = [isinstance(y, Tensor) and storage_id(stored(y)) for y in others]
+        source = next((i for i, own in enumerate(ids) if own in sources), None)
+        sizes = [size.each for size in x._batch.sizes]
+        return _Batch(number(stored(x)), x._layout, sizes, total, source)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        given, run = running.inputs, current.run
+        assert run is not None
+        sizes = HostSizes(self._trace, given.sizes)
+        self._check(inputs, given.sizes, sizes)
+        batches = {id(x._data): x for x in given.batches}
+        written = [batches.get(id(inputs[i]), inputs[i]) for i in self._written]
+        if PaddedTensor in map(type, written) and len(batches) > 1:
+            raise UnfitBatchError("it writes to one of several batches, which may be views")
+        for x in written if len(run.modules) > 1 else ():  # the caller may yet be split
+            before_write(x)
+        outputs = self._compiled(*inputs)
+        for x in written:
+            after_write(x)
+        results = [_built(x, outputs, sizes) for x in self._results]
+        for i, (x, y) in enumerate(zip(self._results, results, strict=True)):
+            if type(x) is _Batch and x.source is not None:
+                source = [*inputs, *results][x.source]
+                results[i] = undecided(y, batches.get(id(source), source))
+            elif type(x) is _Batch:
+                y._link = next((z._link for z in given.batches if is_alias(z._data, y._data)), None)
+        return results
+
+    def _check(self, inputs: Sequence[Any], given: list[Size], sizes: HostSizes) -> None:
+        trace, values = self._trace, {name: inputs[i] for name, i in self._symbols.items()}
+        for sample in {*zip(*[size.each for size in given], strict=True)}:
+            if not self._guards_hold(values | dict(zip(self._names, sample, strict=True))):
+                shown = " × ".join(map(str, sample))
+                raise UnfitBatchError(f"a sample of size {shown} takes another path than the batch")
+        for each, truth in trace.assumptions.values():
+            if any(bool(n) is not truth for n in sizes[each].each):
+                raise UnfitBatchError("a sample is too short or too long for the graph")
+        for each in {size.each for size in trace.dims}:
+            if not 0 <= min(sizes[each].each) <= max(sizes[each].each) <= sizes[each].padded:
+                raise UnfitBatchError("a sample would be larger than the padded batch")
+        if any(sum(sizes[each].each) < 2 for each in trace.totals):
+            raise UnfitBatchError("the batch has, or shrinks to, a single position")
+        for traced in trace.places:
+            places = sizes[traced.lengths].places
+            assert places is not None
+            if (traced.assumes_front and not places.is_front) or (
+                traced.assumes_own_rows and places.rows is not None
+            ):
+                raise UnfitBatchError(
+                    "a plain tensor meets a batch that is not padded on the right"
+                )
+            for name, *operands in traced.records:
+                getattr(places, name)(*mapped(sizes.of, operands))
+
+
+def _sources(x: Any) -> Iterator[Tensor]:
+    while (link := getattr(x, "_link", None)) is not None:
+        yield (x := link.source)
+
+
+def _built(result: _Batch | Size | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
+    if not isinstance(result, _Batch):
+        return sizes.of(result) if type(result) is Size else outputs[result]
+    x = wrapped(outputs[result.data], result.layout, sizes.batch(result.sizes))
+    if result.total is not None:
+        x._total = Total(outputs[result.total[0]], *result.total[1:])
+    return x
