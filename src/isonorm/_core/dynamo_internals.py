@@ -7,14 +7,17 @@ from typing import Any, TypeAlias
 
 import torch
 from torch._dynamo import exc
+from torch._dynamo.source import GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import TrackedFake
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic
 from torch.utils._sympy.printers import PythonPrinter
 
 Backend: TypeAlias = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+_MOST_GRAPHS = 32  # for one class, whose layers may differ in their shapes
 COMPILE_ERRORS = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
@@ -39,10 +42,18 @@ def every_size_dynamic() -> Iterator[None]:
             specialize_float=True,
             allow_rnn=True,
             optimize_ddp=False,
+            recompile_limit=max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS),
             skip_nnmodule_hook_guards=False,
         ),
     ):
         yield
+
+
+def compiled_by(backend: Backend, module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """For sizes that may be 1, Inductor's backward would expect the example's strides."""
+    needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
+    with fx_config.patch(backed_size_oblivious=not needs_grad):  # type: ignore[attr-defined]
+        return backend(module, examples)
 
 
 def reason_for(error: BaseException) -> str:
@@ -90,3 +101,26 @@ def retraced(function: Callable[..., Any], module: GraphModule) -> GraphModule:
         new.meta = copy.copy(old.meta)
     result.recompile()
     return result
+
+
+def as_input(module: GraphModule, size: Any, example: int, local: str, key: int) -> torch.SymInt:
+    """Make a size that `module` reads from a tensor its last input, and return the symbol for it.
+
+    Inductor often fails on sizes that have no example. Dynamo's guards find this one's value as
+    `local[key]`, in the frame that it compiles.
+    """
+    graph, env, source = module.graph, size.node.shape_env, GetItemSource(LocalSource(local), key)
+    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    value = env.create_symintnode(symbol, hint=example, source=source)
+    InstructionTranslator.current_tx().output.tracked_fakes.append(TrackedFake(value, source, None))
+    torch._check(value >= 2)
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        new = graph.placeholder(f"{local}_{key}")
+    new.meta["example_value"] = value
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.item.default):
+        if symbol_of(node.meta["val"]) == symbol_of(size):
+            node.replace_all_uses_with(new)
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    module.recompile()
+    return value

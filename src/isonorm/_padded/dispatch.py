@@ -125,7 +125,7 @@ def dispatch(function: Function, args: Arguments, kwargs: Keywords) -> Any:
         key += kwargs
         _describe(kwargs.values(), key, values, sized)
     trace = current.trace
-    if trace is not None and trace.defer is not None and torch_internals.inside_function_forward():
+    if trace is not None and trace.operators and torch_internals.inside_function_forward():
         refuse("it calls an autograd.Function, whose backward the graph would lose")
     if not sized:
         return _on_plain_tensors(function, args, kwargs, Count in key)

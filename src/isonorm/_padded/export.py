@@ -100,7 +100,7 @@ def _conditions(trace: Trace) -> Iterator[Tensor]:
     yield from trace.conditions
     for each, truth in trace.assumptions.values():
         yield trace.tensor(each).bool() == truth
-    for size in {size.each: size for size in trace.dims}.values():
+    for size in trace.dims.values():
         yield (size.tensor() >= 0) & (size.tensor() <= size.padded)
     for places in trace.places:
         if places.assumes_front and places.valid is not None:

@@ -39,7 +39,8 @@ class Expression:
         operands: tuple["Expression | Number", ...] = (),
     ) -> None:
         self.lengths, self.guesses = lengths, guesses
-        self.operation, self.operands = operation, operands
+        self.operation, self.operands, self.number = operation, operands, len(lengths.all)
+        lengths.all.append(self)
 
     def __len__(self) -> int:
         return self.lengths.count
@@ -80,6 +81,7 @@ class Lengths:
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self.all: list[Expression] = []
         self.variables: list[Expression] = []
         self.assumptions: dict[int, tuple[Expression, bool]] = {}
         self._made: dict[Hashable, Expression] = {}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .batch import Batch, Block
+from .batch import Batch, Block, within
 from .layout import BATCH, Layout, axis
 
 
@@ -123,8 +123,17 @@ def unpacked(
         piece = _permuted(piece.view(*recipe.before, *rows, *recipe.after), recipe.spread)
         if layout.is_merged or layout.is_stacked:
             piece = piece.reshape(padded_shape(layout, block))
+        if batch.is_traced and block.is_padded and not block.is_given:
+            piece = _masked(piece, mask_of(layout, batch, block, piece.device), fill)
         results.append(piece)
     return results
+
+
+def _masked(x: Tensor, valid: Tensor, fill: Any) -> Tensor:
+    """In a graph. As the last step, it lets a compiler choose the strides of the result."""
+    if x.dtype == torch.bool:  # ONNX Runtime has no `where` for bools
+        return x | ~valid if within(fill, x.dtype) else x & valid
+    return x.masked_fill(~valid, within(fill, x.dtype))
 
 
 def packed(

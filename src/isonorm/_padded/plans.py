@@ -124,7 +124,7 @@ class Aligned:
         may_copy: Whether the strides decide if it returns a view or a copy.
         is_activation: Whether it makes a new value from each value of its one operand.
         once: Whether it must be one call, as a collective must.
-        is_sequential: Whether it loops over the positions, which no compiler can do.
+        cannot_compile: Whether, for these operands, a compiler fails at dynamic sizes.
         call: The call on plain tensors, if that is not the function itself.
         shortcut: Is asked first, with the call's arguments, and may return the result.
         work: The multiply-adds for each combination of the padded positions.
@@ -145,7 +145,7 @@ class Aligned:
     may_copy: bool = False
     is_activation: bool = False
     once: bool = False
-    is_sequential: bool = False
+    cannot_compile: Callable[[list[Tensor]], bool] = lambda tensors: False
     call: Function | None = None
     shortcut: Function | None = None
     work: int = 0

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,14 @@ from torch import Tensor
 from isonorm._core import torch_internals
 from isonorm._core.devices import sent
 
-from .batch import ANY, Batch, Block, Span, within
+from .batch import Batch, Block, Span
 from .context import current
 from .errors import PaddingError, Split, refuse
 from .expression import Expression, Lengths, on_tensors
 from .size import Size, computed
+
+if TYPE_CHECKING:
+    from .compiled.operators import Operators
 
 # Rules compare the batch size with a model's constants. A dynamic one must equal none of them.
 _ANY_COUNT = 1_000_003
@@ -30,16 +33,17 @@ class Trace(Lengths):
         dims: The sizes of padded dimensions. No sample may exceed their padded size.
         places: Those of the inputs.
         conditions: In an exported graph, what must hold for the values of a mask.
-        defer: While compiling, it may have a call on padded blocks run as in eager mode.
+        operators: Ours, which only a compiled graph may hold.
+        refusal: Why the graph cannot be traced.
     """
 
     def __init__(self) -> None:
         super().__init__(0)
         self.inputs: list[Size] = []
-        self.dims: list[Size] = []
+        self.dims: dict[Expression, Size] = {}
         self.places: list[TracedPlaces] = []
         self.conditions: list[Tensor] = []
-        self.defer: Any = None
+        self.operators: Operators | None = None
         self.refusal: str | None = None
         self._on_host: dict[int, Tensor] = {}
         self._on_device: dict[int, Tensor] = {}
@@ -174,7 +178,7 @@ class TracedBatch(Batch):
         self.total, self.padded = trace.total(self.rows), tuple([size.padded for size in sizes])
         self._whole = _Whole((0, trace.rows), trace.rows, self.padded, self.total, bool(sizes))
         self._given = _Whole(*self._whole[:-1], bool(sizes))
-        trace.dims += sizes
+        trace.dims |= {size.each: size for size in sizes}
 
     def resized(self, sizes: Sequence[Size]) -> Batch:
         return self.trace.batch(sizes)
@@ -246,15 +250,24 @@ class TracedBatch(Batch):
             row = row * lengths + positions.minimum(lengths - 1)
         return (row.flatten(1) + self.starts()[:, None]).clamp(0, self.total - 1).flatten()
 
+    def _moved(self, x: Tensor, at: int, is_packing: bool) -> Tensor:
+        block, device, operators = self._whole, x.device, self.trace.operators
+
+        def nearest() -> Tensor:
+            return self.index("nearest", device, lambda: self._nearest(block, device))
+
+        if operators is None or not x.requires_grad:
+            return x.index_select(at, self.indices(block, device) if is_packing else nearest())
+        tables = self.indices(block, device), nearest(), self.valid(block, device)
+        return operators.moved(x, at, is_packing, *tables)
+
+    def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
+        if block.is_given:
+            return super().valid_rows(padded, at, block)
+        return self._moved(padded, at, is_packing=True)
+
     def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
-        """A look-up and a mask, which compilers fuse with the operations around them."""
+        """`unpacked` fills the padding afterwards."""
         if block.is_given:
             return super().padded_rows(rows, at, block, fill)
-        index = self.index("nearest", rows.device, lambda: self._nearest(block, rows.device))
-        padded = rows.index_select(at, index)
-        if fill is ANY:
-            return padded
-        valid = self.valid(block, rows.device).view(-1, *[1] * (rows.dim() - at - 1))
-        if rows.dtype == torch.bool:  # ONNX Runtime has no `where` for bools
-            return padded | ~valid if within(fill, rows.dtype) else padded & valid
-        return padded.masked_fill(~valid, within(fill, rows.dtype))
+        return self._moved(rows, at, is_packing=False)

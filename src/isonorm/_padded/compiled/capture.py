@@ -22,7 +22,8 @@ from ..model.call import Call
 from ..model.settings import settings_of
 from ..size import Count, Size
 from ..tensor import PaddedTensor, data_of
-from .graph import Graph, UnfitBatchError
+from .graph import Graph, Totals
+from .host import UnfitBatchError
 from .inputs import RecurrenceInOneNode, inputs_of, require_batch, running, stand_ins
 
 _BATCH = object()  # takes the place of a batch in the arguments that Dynamo sees
@@ -68,13 +69,19 @@ class Compiler:
             return call.run()
         if (reason := _obstacle(batches, inputs.sizes)) is not None:
             return _eagerly(run, call, reason)
-        running.inputs = inputs
+        running.inputs, running.totals = inputs, Totals(inputs.sizes)
         try:
             with without_mode(), dynamo_internals.every_size_dynamic():
                 data = list(map(data_of, inputs.batches))
                 captured = self._captured(call.function)
                 return captured(
-                    call.function, call.module, arguments, inputs.key(), data, inputs.lengths()
+                    call.function,
+                    call.module,
+                    arguments,
+                    running.totals,
+                    inputs.key(),
+                    data,
+                    inputs.lengths(),
                 )
         except UnfitBatchError as error:
             reason = str(error)
@@ -82,7 +89,7 @@ class Compiler:
             settings.uncompiled.add(kind)
             _warn(run, call, dynamo_internals.reason_for(error), "Its submodules are compiled. ")
         finally:
-            del running.inputs
+            del running.inputs, running.totals
         return call.run() if reason is None else _eagerly(run, call, reason)
 
 
@@ -116,7 +123,10 @@ def _with_batches(value: Any, batches: Iterator[Any]) -> Any:
     return next(batches) if value is _BATCH else value
 
 
-def _on_stand_ins(function: Function, module: nn.Module, arguments: Any, *inputs: Any) -> Any:
+def _on_stand_ins(
+    function: Function, module: nn.Module, arguments: Any, totals: Totals, *inputs: Any
+) -> Any:
+    """Only the guards read `totals`."""
     args, kwargs = _with_batches(arguments, iter(stand_ins(*inputs)))
     return function(module, *args, **kwargs)
 
@@ -134,6 +144,8 @@ def inner(function: Function, module: nn.Module, mask: Any, args: Any, kwargs: A
 def _obstacle(found: list[Any], sizes: list[Size]) -> str | None:
     if any(type(x) is not PaddedTensor or x._total is not None for x in found):
         return "an argument is a cache of a padded batch, or a size or a position in one"
+    if any(0 in size.each for size in sizes):
+        return "a sample is empty"
     if not sizes or len({x._batch.count for x in found}) > 1:
         return "its arguments have no padded dimension, or different batch sizes"
     if (

@@ -1,8 +1,10 @@
 """Turn a captured graph into one on packed data, and run that. See Note [Compiling]."""
 
 import functools
+import itertools
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -12,7 +14,7 @@ from isonorm._core.dynamo_internals import Backend, symbol_of
 from isonorm._core.torch_internals import is_alias, lowering, storage_id
 from isonorm._graph.own_calls import restore_own_calls
 
-from ..calls import mapped
+from ..batch import Batch
 from ..context import Run, current, running_in
 from ..errors import PaddingError
 from ..expression import Expression
@@ -21,12 +23,9 @@ from ..size import Size
 from ..tensor import PaddedTensor, Total, wrapped
 from ..traced import Trace, TracedPlaces
 from ..views import after_write, before_write, stored, undecided
-from .blocks import Deferred, HostSizes
+from .host import HostSizes, UnfitBatchError
 from .inputs import running, stand_ins
-
-
-class UnfitBatchError(Exception):
-    """The graph is not right for this batch. Nothing has run yet."""
+from .operators import Operators
 
 
 class _Batch(NamedTuple):
@@ -34,7 +33,7 @@ class _Batch(NamedTuple):
 
     data: int
     layout: Layout
-    sizes: list[Expression]
+    batch: Batch
     total: tuple[int, bool, bool] | None
     source: int | None  # among the inputs and then the results, one of which it may be a view
 
@@ -63,11 +62,21 @@ class Graph:
         self._trace, self._written = Trace(), set[int]()
         self._results: list[_Batch | Size | int] = []
         packed = dynamo_internals.retraced(functools.partial(self._on_batches, module), module)
-        self._compiled = backend(packed, examples)
+        self._totals, symbols = list[Expression](), []
+        for each, total in self._trace.totals.items():
+            if total.node.hint is None:  # it is no size of an input
+                self._totals.append(each)
+                key = running.totals.key_for(self, each)
+                example = running.totals[key]
+                symbols.append(dynamo_internals.as_input(packed, total, example, "totals", key))
+        self._compiled = dynamo_internals.compiled_by(backend, packed, [*examples, *symbols])
+
+    def sizes_for(self, given: list[Size]) -> HostSizes:
+        return HostSizes(self._trace, self._operators.evaluate(), given)
 
     def _on_batches(self, module: GraphModule, *inputs: Any) -> list[Any]:
         trace, written, lengths = self._trace, set(), [inputs[i] for i in self._lengths]
-        trace.defer = Deferred(trace, lengths)
+        trace.operators = self._operators = Operators(trace, lengths)
         run = Run(before_write=[lambda x, _: written.add(storage_id(x))])
         lowering.active = True
         try:
@@ -95,26 +104,26 @@ class Graph:
             return len(outputs) - 1
 
         if type(x) is not PaddedTensor:
-            return Size(x.each, 0, x.joined) if type(x) is Size else number(x)
+            return x if type(x) is Size else number(x)
         total = x._total and (number(x._total.value), *x._total[1:])
         sources = {storage_id(stored(y)) for y in _sources(x)}
         ids = [isinstance(y, Tensor) and storage_id(stored(y)) for y in others]
         source = next((i for i, own in enumerate(ids) if own in sources), None)
-        sizes = [size.each for size in x._batch.sizes]
-        return _Batch(number(stored(x)), x._layout, sizes, total, source)
+        return _Batch(number(stored(x)), x._layout, x._batch, total, source)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         given, run = running.inputs, current.run
         assert run is not None
-        sizes = HostSizes(self._trace, given.sizes)
-        self._check(inputs, given.sizes, sizes)
+        self._check_guards(inputs, given.sizes)
+        sizes = running.totals.sizes(self)
+        sizes.check()
         batches = {id(x._data): x for x in given.batches}
         written = [batches.get(id(inputs[i]), inputs[i]) for i in self._written]
         if PaddedTensor in map(type, written) and len(batches) > 1:
             raise UnfitBatchError("it writes to one of several batches, which may be views")
         for x in written if len(run.modules) > 1 else ():  # the caller may yet be split
             before_write(x)
-        outputs = self._compiled(*inputs)
+        outputs = self._compiled(*inputs, *[sum(sizes.each(each)) for each in self._totals])
         for x in written:
             after_write(x)
         results = [_built(x, outputs, sizes) for x in self._results]
@@ -126,31 +135,32 @@ class Graph:
                 y._link = next((z._link for z in given.batches if is_alias(z._data, y._data)), None)
         return results
 
-    def _check(self, inputs: Sequence[Any], given: list[Size], sizes: HostSizes) -> None:
-        trace, values = self._trace, {name: inputs[i] for name, i in self._symbols.items()}
+    def _check_guards(self, inputs: Sequence[Any], given: list[Size]) -> None:
+        values = {name: inputs[i] for name, i in self._symbols.items()}
         for sample in {*zip(*[size.each for size in given], strict=True)}:
             if not self._guards_hold(values | dict(zip(self._names, sample, strict=True))):
                 shown = " × ".join(map(str, sample))
                 raise UnfitBatchError(f"a sample of size {shown} takes another path than the batch")
-        for each, truth in trace.assumptions.values():
-            if any(bool(n) is not truth for n in sizes[each].each):
-                raise UnfitBatchError("a sample is too short or too long for the graph")
-        for each in {size.each for size in trace.dims}:
-            if not 0 <= min(sizes[each].each) <= max(sizes[each].each) <= sizes[each].padded:
-                raise UnfitBatchError("a sample would be larger than the padded batch")
-        if any(sum(sizes[each].each) < 2 for each in trace.totals):
-            raise UnfitBatchError("the batch has, or shrinks to, a single position")
-        for traced in trace.places:
-            places = sizes[traced.lengths].places
-            assert places is not None
-            if (traced.assumes_front and not places.is_front) or (
-                traced.assumes_own_rows and places.rows is not None
-            ):
-                raise UnfitBatchError(
-                    "a plain tensor meets a batch that is not padded on the right"
-                )
-            for name, *operands in traced.records:
-                getattr(places, name)(*mapped(sizes.of, operands))
+
+
+class Totals:
+    """For one call, the rows of the batches inside graphs, as Dynamo's guards ask for them."""
+
+    _known: ClassVar[dict[int, tuple[weakref.ref[Graph], Expression]]] = {}
+    _keys = itertools.count()
+
+    def __init__(self, given: list[Size]) -> None:
+        self.sizes = functools.cache(lambda graph: graph.sizes_for(given))
+
+    def key_for(self, graph: Graph, each: Expression) -> int:
+        key = next(self._keys)
+        self._known[key] = weakref.ref(graph, lambda _: Totals._known.pop(key)), each
+        return key
+
+    def __getitem__(self, key: int) -> int:
+        """A batch for which it is less than 2 passes the guards, and is then found unfit."""
+        graph, each = self._known[key]
+        return max(sum(self.sizes(graph()).each(each)), 2)
 
 
 def _sources(x: Any) -> Iterator[Tensor]:
@@ -161,7 +171,7 @@ def _sources(x: Any) -> Iterator[Tensor]:
 def _built(result: _Batch | Size | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
     if not isinstance(result, _Batch):
         return sizes.of(result) if type(result) is Size else outputs[result]
-    x = wrapped(outputs[result.data], result.layout, sizes.batch(result.sizes))
+    x = wrapped(outputs[result.data], result.layout, sizes.batch(result.batch))
     if result.total is not None:
         x._total = Total(outputs[result.total[0]], *result.total[1:])
     return x

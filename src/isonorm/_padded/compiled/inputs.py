@@ -52,6 +52,7 @@ def inputs_of(batches: list[PaddedTensor]) -> Inputs:
 
 class _Running(threading.local):
     inputs: Inputs
+    totals: Any
 
 
 running = _Running()

@@ -113,19 +113,23 @@ class _Blocks:
         else:
             columns = enumerate(zip(*results, strict=True))
             result = type(results[0])([self._joined(each, k, cut, first) for k, each in columns])
-        if first.is_traced and current.trace.defer and self._pays_to_cut(values, prices):
-            return current.trace.defer(
+        operators = current.trace and current.trace.operators
+        if operators and self._leaves_graph(values, prices):
+            return operators.in_blocks(
                 function, *self._arguments(args, kwargs, values, operands), result
             )
         return result
 
-    def _pays_to_cut(self, values: list[Any], prices: Costs) -> bool:
-        """Whether a compiled graph should leave the call to eager mode, going by its example."""
+    def _leaves_graph(self, values: list[Any], prices: Costs) -> bool:
+        """Whether a compiled graph leaves the call to eager mode. Its example's size decides."""
         description, volume = self.description, self.volume(values)
         if self.is_revealed or description.once or Size in map(type, values):
             return False
         positions = math.prod(map(example_size, (volume.whole().samples, *volume.padded)))
-        return description.is_sequential or positions * description.work > _WORTH * prices.call
+        return (
+            description.cannot_compile(values)
+            or positions * description.work > _WORTH * prices.call
+        )
 
     @functools.cached_property
     def slots(self) -> list[int]:

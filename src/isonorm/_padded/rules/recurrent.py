@@ -52,7 +52,7 @@ def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: A
         fill=0,
         padded=padded,
         setup=_EACH_STEP,
-        is_sequential=True,
+        cannot_compile=lambda tensors: True,
     )
 
 

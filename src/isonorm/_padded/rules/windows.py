@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from ..plans import Aligned, Call, Composite, Description, Group, Operand, Var
 from ..registry import rule
 from ..size import Size, computed, holds, least
 from ..tensor import batch_in, dims_of
+from ..views import stored
 from .common import all_ordinary, along, as_number, labels_of, repeated
 from .reductions import masked_mean
 
@@ -46,7 +48,8 @@ def _spatial_rank(call: Call) -> int:
 def _sliding(x: Operand, counts: Sequence[Any], **options: Any) -> Aligned:
     """`counts` has each last dimension's new size from the old, or None if it is pointwise."""
     resize = {d: count for d, count in zip(labels_of(len(counts)), counts, strict=True) if count}
-    return along(x, [*resize, *options.pop("channels", ())], resize=resize, **options)
+    dims = [*resize, *options.pop("channels", ())]
+    return along(x, dims, resize=resize, cannot_compile=_needs_grad, **options)
 
 
 def _windows(k: int, *settings: Any) -> list[Any]:
@@ -64,6 +67,11 @@ def _costs(x: Operand, weight: Operand, k: int, strides: Any) -> dict[str, Any]:
     fixed = math.prod([x.size(d) or 1 for d in labels_of(k)])
     work = weight.width * fixed // math.prod(repeated(strides, k))
     return {"fill": 0, "work": work, "setup": _REORDER * weight.width, "channels": [-k - 1]}
+
+
+def _needs_grad(tensors: list[Tensor]) -> bool:
+    """In backward, Inductor fixes a convolution's sizes, and fails on a max pool's padding."""
+    return torch.is_grad_enabled() and any(stored(x).requires_grad for x in tensors)
 
 
 @rule("conv1d conv2d conv3d")

@@ -1,65 +1,46 @@
-"""Large calls on padded blocks, which a compiled graph leaves to the eager executor.
+"""The two operators of ours that a compiled graph on packed data may hold.
 
-A graph has one block, with all of the padding. For a large convolution or attention, and for any
-recurrent layer, it holds an operator instead, which cuts each batch into blocks as eager mode does.
+`in_blocks`: a graph has one block, with all of the padding. So a large convolution or attention,
+and any recurrent layer, is left to the eager executor, which cuts each batch into blocks.
+
+`moved`: the look-up between packed and padded data, with the opposite look-up as its backward.
+autograd's own would be an atomic sum, which is slow, and in Inductor's CPU code not safe.
 """
 
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..batch import Batch, batch_of
+from ..batch import Batch
 from ..calls import Arguments, Function, Keywords, values_in, with_values
 from ..dispatch import dispatch
-from ..expression import Expression
 from ..layout import Layout
-from ..size import Size, computed
+from ..size import Size
 from ..tensor import PaddedTensor, wrapped
 from ..traced import Trace
 from ..views import stored
-
-
-class HostSizes:
-    """The values of a graph's expressions for one batch."""
-
-    def __init__(self, trace: Trace, given: Sequence[Size]) -> None:
-        self._known = dict(zip(map(id, trace.variables), given, strict=True))
-        self._count, self._batches = len(given[0].each), dict[Any, Batch]()
-
-    def __getitem__(self, each: Expression) -> Size:
-        return each.evaluated(self._known, computed)
-
-    def of(self, traced: Size) -> Size:
-        size = self[traced.each]
-        return Size(size.each, size.padded, True) if traced.joined else size
-
-    def batch(self, sizes: Sequence[Expression]) -> Batch:
-        key = tuple(map(id, sizes))
-        if key not in self._batches:
-            self._batches[key] = batch_of(self._count, [self[each] for each in sizes])
-        return self._batches[key]
+from .host import HostSizes, as_function
 
 
 class _Packed(NamedTuple):
     layout: Layout
-    sizes: list[Expression]
+    batch: Batch
     dtype: torch.dtype
 
 
 def _packed(x: Any) -> _Packed | None:
     is_batch = type(x) is PaddedTensor
-    return _Packed(x._layout, [s.each for s in x._batch.sizes], x.dtype) if is_batch else None
+    return _Packed(x._layout, x._batch, x.dtype) if is_batch else None
 
 
 class _Call:
     """A call without its tensors, which the operator finds by its number."""
 
-    def __init__(self, owner: "Deferred", function: Function, args: Any, kwargs: Any) -> None:
+    def __init__(self, owner: "Operators", function: Function, args: Any, kwargs: Any) -> None:
         values = values_in(args, [*kwargs.values()])
         self.function, self.sizes_for = function, owner.sizes_for
         self.args, self.kwargs = with_values(args, kwargs, [_SLOT] * len(values))
@@ -70,49 +51,58 @@ class _Call:
     def run(self, lengths: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         sizes = self.sizes_for(*[tuple(x.tolist()) for x in lengths])
         values = [
-            x if own is None else wrapped(x, own.layout, sizes.batch(own.sizes))
+            x
+            if own is None
+            else wrapped(x.movedim(0, own.layout.lead_dim), own.layout, sizes.batch(own.batch))
             for x, own in zip(tensors, self.operands, strict=True)
         ]
         with torch.autocast(*self.autocast):
             result = dispatch(self.function, *with_values(self.args, self.kwargs, values))
-        return list(map(stored, values_in(result)))
-
-    def empty_results(self, like: Tensor, rows: list[int]) -> list[Tensor]:
-        """With the rows outermost in memory."""
-        results = []
-        for (layout, _, dtype), total in zip(self.results, rows, strict=True):
-            shape, d = layout.shape(total), layout.lead_dim
-            results.append(like.new_empty([shape.pop(d), *shape], dtype=dtype).movedim(0, d))
-        return results
+        return [
+            _rows_first(x).to(own.dtype)
+            for x, own in zip(values_in(result), self.results, strict=True)
+        ]
 
 
-with torch._C.DisableTorchFunction():
-    _SLOT = torch.empty(0, device="meta")
+def _rows_first(x: Tensor) -> Tensor:
+    """As the operator takes and returns packed data. No stride then depends on the lengths."""
+    return stored(x).movedim(x._layout.lead_dim, 0) if type(x) is PaddedTensor else x
+
+
+_SLOT = Size((0,))  # any value that takes a slot
 _CALLS: weakref.WeakValueDictionary[int, _Call] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
+_ANY_STRIDES = (torch.Tag.flexible_layout,)
 
 
-class Deferred:
-    """Puts the operator in one graph, and keeps its calls for as long as that lives."""
+class Operators:
+    """Puts them in one graph, and keeps the calls of `in_blocks` for as long as that lives."""
 
     def __init__(self, trace: Trace, lengths: list[Tensor]) -> None:
         self._lengths, self._calls = lengths, list[_Call]()
-        self.sizes_for = functools.lru_cache(1)(lambda *each: HostSizes(trace, [*map(Size, each)]))
+        self.evaluate = evaluate = functools.cache(lambda: as_function(trace))
+        self.sizes_for = functools.lru_cache(1)(
+            lambda *each: HostSizes(trace, evaluate(), [*map(Size, each)])
+        )
+        self.moved = torch.ops.isonorm.moved
 
-    def __call__(self, function: Function, args: Arguments, kwargs: Keywords, like: Any) -> Any:
+    def in_blocks(self, function: Function, args: Arguments, kwargs: Keywords, like: Any) -> Any:
         """`like` is the result on one block, whose nodes are left without users."""
         call, number, results = _Call(self, function, args, kwargs), next(_NUMBERS), values_in(like)
         call.results = list(map(_packed, results))
         self._calls.append(_CALLS.setdefault(number, call))
-        tensors = list(map(stored, values_in(args, [*kwargs.values()])))
+        tensors = list(map(_rows_first, values_in(args, [*kwargs.values()])))
         needs_grad = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
         lengths, rows = [x[:, 0] for x in self._lengths], [x._batch.total for x in results]
         _, *data = _in_blocks(number, lengths, rows, tensors, needs_grad)
-        own = [wrapped(y, x._layout, x._batch) for x, y in zip(results, data, strict=True)]
+        own = [
+            wrapped(y.movedim(0, x._layout.lead_dim), x._layout, x._batch)
+            for x, y in zip(results, data, strict=True)
+        ]
         return own[0] if isinstance(like, Tensor) else type(like)(own)
 
 
-@torch.library.custom_op("isonorm::in_blocks", mutates_args=())
+@torch.library.custom_op("isonorm::in_blocks", mutates_args=(), tags=_ANY_STRIDES)
 def _in_blocks(
     number: int,
     lengths: list[Tensor],
@@ -138,8 +128,7 @@ def _in_blocks(
         record.untyped_storage().isonorm_record = edges, [x for x in leaves if x.requires_grad]  # type: ignore[attr-defined]
     else:
         results = call.run(lengths, tensors)
-    empties = call.empty_results(tensors[0], rows)
-    return [record, *[y.copy_(x.detach()) for x, y in zip(results, empties, strict=True)]]
+    return [record, *[x.detach().clone(memory_format=torch.contiguous_format) for x in results]]
 
 
 def _same(x: Tensor) -> Tensor:
@@ -148,10 +137,14 @@ def _same(x: Tensor) -> Tensor:
 
 @_in_blocks.register_fake
 def _(number: int, lengths: Any, rows: list[int], tensors: list[Tensor], needs_grad: Any) -> Any:
-    return [torch.empty(1, device="cpu"), *_CALLS[number].empty_results(tensors[0], rows)]
+    results = [torch.empty(1, device="cpu")]
+    for (layout, _, dtype), total in zip(_CALLS[number].results, rows, strict=True):
+        shape = layout.shape(total)
+        results.append(tensors[0].new_empty([shape.pop(layout.lead_dim), *shape], dtype=dtype))
+    return results
 
 
-@torch.library.custom_op("isonorm::in_blocks_backward", mutates_args=())
+@torch.library.custom_op("isonorm::in_blocks_backward", mutates_args=(), tags=_ANY_STRIDES)
 def _in_blocks_backward(
     record: Tensor, grads: list[Tensor], tensors: list[Tensor], needs_grad: list[bool]
 ) -> list[Tensor]:
@@ -160,12 +153,12 @@ def _in_blocks_backward(
     pairs = [(edge, grad) for edge, grad in zip(edges, grads, strict=True) if edge is not None]
     with torch.inference_mode(False):
         found = torch.autograd.grad([x for x, _ in pairs], leaves, [x for _, x in pairs], True)
-    return [torch.empty_like(x).copy_(grad) for x, grad in zip(leaves, found, strict=True)]
+    return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
 
 
 @_in_blocks_backward.register_fake
 def _(record: Tensor, grads: Any, tensors: list[Tensor], needs_grad: list[bool]) -> list[Tensor]:
-    return list(map(torch.empty_like, itertools.compress(tensors, needs_grad)))
+    return [x.new_empty(x.shape) for x in itertools.compress(tensors, needs_grad)]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -188,3 +181,27 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 _in_blocks.register_autograd(_backward, setup_context=_setup_context)
+
+
+class _Moved(torch.autograd.Function):
+    """What lands in the padding is dropped or masked, so it has no gradient to pass on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, at: int, is_packing: bool, *tables: Tensor) -> Tensor:
+        ctx.at, ctx.is_packing = at, is_packing
+        ctx.save_for_backward(*tables)
+        return x.index_select(at, tables[0] if is_packing else tables[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        indices, nearest, valid = ctx.saved_tensors
+        grad = grad.index_select(ctx.at, nearest if ctx.is_packing else indices)
+        if ctx.is_packing:
+            grad = grad.masked_fill(~valid.view(-1, *[1] * (grad.dim() - ctx.at - 1)), 0)
+        return grad, None, None, None, None, None
+
+
+# Unlike a Function, it survives in a graph. Unlike a `custom_op`, a backend sees inside it.
+_TABLES = "Tensor indices, Tensor nearest, Tensor valid"
+torch.library.define("isonorm::moved", f"(Tensor x, int at, bool is_packing, {_TABLES}) -> Tensor")
+torch.library.impl("isonorm::moved", "CompositeImplicitAutograd", _Moved.apply)
