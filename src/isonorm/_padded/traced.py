@@ -248,26 +248,28 @@ class TracedBatch(Batch):
         row = steps[0][0].minimum(steps[0][1] - 1)
         for positions, lengths in steps[1:]:
             row = row * lengths + positions.minimum(lengths - 1)
-        return (row.flatten(1) + self.starts()[:, None]).clamp(0, self.total - 1).flatten()
+        starts = self.starts().view(-1, *[1] * len(steps))
+        return (row + starts).clamp(0, self.total - 1)
 
-    def _moved(self, x: Tensor, at: int, is_packing: bool) -> Tensor:
+    def _moved(self, x: Tensor, is_packing: bool) -> Tensor:
+        """In a graph the rows are the first dimension."""
         block, device, operators = self._whole, x.device, self.trace.operators
 
         def nearest() -> Tensor:
             return self.index("nearest", device, lambda: self._nearest(block, device))
 
         if operators is None or not x.requires_grad:
-            return x.index_select(at, self.indices(block, device) if is_packing else nearest())
+            return x[self.indices(block, device) if is_packing else nearest()]
         tables = self.indices(block, device), nearest(), self.valid(block, device)
-        return operators.moved(x, at, is_packing, *tables)
+        return operators.moved(x, is_packing, *tables)
 
     def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
         if block.is_given:
             return super().valid_rows(padded, at, block)
-        return self._moved(padded, at, is_packing=True)
+        return self._moved(padded, is_packing=True)
 
     def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
         """`unpacked` fills the padding afterwards."""
         if block.is_given:
             return super().padded_rows(rows, at, block, fill)
-        return self._moved(rows, at, is_packing=False)
+        return self._moved(rows, is_packing=False)

@@ -187,21 +187,21 @@ class _Moved(torch.autograd.Function):
     """What lands in the padding is dropped or masked, so it has no gradient to pass on."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, at: int, is_packing: bool, *tables: Tensor) -> Tensor:
-        ctx.at, ctx.is_packing = at, is_packing
+    def forward(ctx: Any, x: Tensor, is_packing: bool, *tables: Tensor) -> Tensor:
+        ctx.is_packing = is_packing
         ctx.save_for_backward(*tables)
-        return x.index_select(at, tables[0] if is_packing else tables[1])
+        return x[tables[0] if is_packing else tables[1]]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         indices, nearest, valid = ctx.saved_tensors
-        grad = grad.index_select(ctx.at, nearest if ctx.is_packing else indices)
         if ctx.is_packing:
-            grad = grad.masked_fill(~valid.view(-1, *[1] * (grad.dim() - ctx.at - 1)), 0)
-        return grad, None, None, None, None, None
+            is_padding = ~valid[(..., *[None] * (grad.dim() - 1))]
+            grad = grad[nearest].masked_fill(is_padding, 0)
+        return grad.flatten(0, valid.dim() - 1)[... if ctx.is_packing else indices], *[None] * 4
 
 
 # Unlike a Function, it survives in a graph. Unlike a `custom_op`, a backend sees inside it.
 _TABLES = "Tensor indices, Tensor nearest, Tensor valid"
-torch.library.define("isonorm::moved", f"(Tensor x, int at, bool is_packing, {_TABLES}) -> Tensor")
+torch.library.define("isonorm::moved", f"(Tensor x, bool is_packing, {_TABLES}) -> Tensor")
 torch.library.impl("isonorm::moved", "CompositeImplicitAutograd", _Moved.apply)
