@@ -1,11 +1,13 @@
 """Graphs that take lengths equal the unpadded runs, on sizes that the export never saw."""
 
+import copy
 import io
 
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +17,9 @@ from isonorm import PaddingError
 from .architectures import build, main_output
 from .models import Call
 from .oracle import assert_close
+from .plain import SIDES, assert_rows, padded
+from .test_compile import Centered, Masked, Speech, frames
+from .test_pipelines import MINILM, TEXTS, WAV2VEC2, clips
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 DYNAMIC = torch.export.Dim.DYNAMIC
@@ -64,17 +69,22 @@ def eager(module, example, shapes):
     return module
 
 
-def exported(module, example, shapes):
-    return torch.export.export(module, example, dynamic_shapes=shapes).module()
+def exported(module, example, shapes, kwargs=None):
+    return torch.export.export(module, example, kwargs, dynamic_shapes=shapes).module()
 
 
-def through_onnx(module, example, shapes):
-    program = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False)
+def through_onnx(module, example, shapes, kwargs=None):
+    program = torch.onnx.export(
+        module, example, kwargs=kwargs, dynamic_shapes=shapes, verbose=False
+    )
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    return lambda x, lengths: [
-        torch.from_numpy(y)
-        for y in session.run(None, {"tensor": x.numpy(), "lengths": lengths.numpy()})
-    ]
+
+    def run(*args, **kwargs):
+        inputs = dict(zip([x.name for x in session.get_inputs()], args, strict=False)) | kwargs
+        outputs = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+        return list(map(torch.from_numpy, outputs))
+
+    return run
 
 
 def combinations():
@@ -111,7 +121,6 @@ def test_the_graph_equals_the_unpadded_runs(name, route):
         (lambda x: x * 2 if x.shape[-1] % 2 else x, "disagree"),
         (torch.fft.ihfft, "must run sample by sample"),
         (lambda x: x.sort().values, "sample by sample"),
-        (lambda x: x - x.mean((0, 2), keepdim=True), "mixes the samples"),
     ],
 )
 def test_a_model_that_needs_each_sample_is_refused_by_name(function, reason):
@@ -153,8 +162,91 @@ def test_sizes_in_a_graph_are_each_samples_own(function, route):
 def test_a_graph_raises_for_lengths_that_would_take_another_branch(route):
     graph, x = as_graph(lambda x: x * 2 if x.shape[-1] > 5 else x, route), torch.ones(2, 2, 9)
     assert graph(x, torch.tensor([9, 6]))[0].max() == 2
-    with pytest.raises(Exception, match=r"out of (range|data bounds)"):
+    with pytest.raises(Exception, match=r"not traced for these lengths|out of data bounds"):
         graph(x, torch.tensor([9, 5]))
+
+
+ROWS = {0: DYNAMIC, 1: DYNAMIC}
+
+
+@each_route
+def test_an_exact_model_exports_with_its_lengths(route):
+    model = isonorm.exact(Speech().eval(), lengths="lengths")
+    example = torch.randn(2, 9, 4), torch.tensor([9, 5])
+    graph = route(model, example, (ROWS, {0: DYNAMIC}))
+    for lengths in (41, 1, 22), (13,):
+        samples = [x.float() for x in frames(lengths)]
+        (actual,) = tree_leaves(graph(padded(samples, extra=2)[0], torch.tensor(lengths)))
+        assert_rows(actual, [model(x[None])[0] for x in samples], rtol=1e-5)
+
+
+@each_route
+@pytest.mark.parametrize("side", [*SIDES, "holes"])
+def test_an_exact_model_exports_with_its_mask(route, side):
+    model = isonorm.exact(Centered().float().eval())
+    graph = route(model, (torch.randn(2, 9, 4), torch.ones(2, 9, dtype=torch.long)), (ROWS, ROWS))
+    samples = [x.float() for x in frames((41, 2, 22))]
+    (actual,) = tree_leaves(graph(*padded(samples, side)))
+    assert_rows(actual, [model(x[None])[0] for x in samples], side, 1e-5)
+
+
+def test_a_reduction_over_the_batch_leaves_out_the_padding():
+    model = isonorm.exact(Masked(lambda x: x - x.mean((0, 1))))
+    graph, samples = exported(model, padded(frames((9, 4))), (ROWS, ROWS)), frames((3, 20, 7))
+    assert_rows(graph(*padded(samples)), [x - torch.cat(samples).mean(0) for x in samples])
+
+
+@each_route
+def test_a_branch_beyond_the_example_is_an_error(route):
+    model = isonorm.exact(Masked(lambda x: x * 2 if x.shape[1] > 100 else x).eval())
+    auto = {0: DYNAMIC, 1: torch.export.Dim.AUTO}
+    graph = route(model, padded(frames((9, 4))), (auto, auto))
+    assert_rows(tree_leaves(graph(*padded(frames((100, 3)))))[0], frames((100, 3)))
+    with pytest.raises(Exception, match=r"not traced for these lengths|out of data bounds|<= 100"):
+        graph(*padded(frames((101, 3))))
+
+
+def test_strict_export_is_refused():
+    with pytest.raises(Exception, match="strict=True"):
+        torch.export.export(isonorm.exact(Centered()), padded(frames((9, 4))), strict=True)
+
+
+@pytest.mark.slow
+def test_pretrained_wav2vec2_transcribes_each_clip_as_alone_in_onnx_runtime():
+    processor = transformers.AutoProcessor.from_pretrained(WAV2VEC2)
+    stock = transformers.AutoModelForCTC.from_pretrained(WAV2VEC2).eval()
+
+    def inputs(audio):
+        options = {"padding": True, "return_attention_mask": True, "return_tensors": "pt"}
+        return dict(processor(audio=audio, sampling_rate=16_000, **options))
+
+    example = inputs([clips()[0][:8000], clips()[0][:5000]])
+    model = isonorm.exact(copy.deepcopy(stock))
+    (logits,) = through_onnx(model, (), dict.fromkeys(example, ROWS), example)(**inputs(clips()))
+    with torch.no_grad():
+        expected = [stock(inputs([clip])["input_values"]).logits[0] for clip in clips()]
+    assert_rows(logits, expected, rtol=1e-3)
+    texts = processor.batch_decode(logits.argmax(-1))
+    assert texts == [processor.decode(x.argmax(-1)) for x in expected]
+    assert all(texts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", [exported, through_onnx])
+def test_pretrained_minilm_embeds_each_text_as_alone(route):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    stock = transformers.AutoModel.from_pretrained(MINILM).eval()
+
+    def inputs(texts, side="right"):
+        return dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt"))
+
+    example = inputs(TEXTS[2:4])
+    graph = route(isonorm.exact(copy.deepcopy(stock)), (), dict.fromkeys(example, ROWS), example)
+    expected = [stock(**inputs([text])) for text in TEXTS]
+    for side in SIDES:
+        hidden, pooled = tree_leaves(graph(**inputs(TEXTS, side)))
+        assert_rows(hidden, [x.last_hidden_state[0] for x in expected], side, 1e-5)
+        assert_close(pooled, torch.cat([x.pooler_output for x in expected]), 1e-5)
 
 
 @pytest.mark.parametrize(

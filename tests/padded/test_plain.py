@@ -371,13 +371,6 @@ def test_a_copy_keeps_the_options(twin):
     torch.testing.assert_close(twin(model)(x, LENGTHS), model(x, LENGTHS))
 
 
-def test_under_torch_compile_it_is_exact_and_export_says_that_it_would_not_be():
-    model, (x, mask) = isonorm.exact(Masked(centered)), padded(clips())
-    assert_close(torch.compile(model, backend="eager")(x, mask), model(x, mask), 0)
-    with pytest.raises(isonorm.PaddingError, match="exportable"):
-        torch.export.export(model, (x, mask))
-
-
 def test_a_batch_of_one_without_padding_runs_as_stock():
     assert isonorm.exact(Masked(type))(*padded(clips([5]))) is torch.Tensor
 

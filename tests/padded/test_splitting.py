@@ -269,7 +269,8 @@ def test_plain_calls_and_state_dicts_are_as_they_were_and_revert_leaves_nothing(
     assert [type(module) for module in model] == [type(module) for module in network()]
 
 
-def test_a_compiled_model_runs_a_batch_eagerly():
+@pytest.mark.filterwarnings("ignore:torch.compile runs")
+def test_a_compiled_model_is_split_too():
     assert_each_alone(torch.compile(isonorm.exact(network()), backend="eager")(batch()), network())
 
 

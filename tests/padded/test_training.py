@@ -236,18 +236,3 @@ def test_copies_keep_the_lengths(duplicate):
     assert isinstance(twin, PaddedTensor)
     assert twin.requires_grad
     torch.testing.assert_close(twin.unpad(), batch.unpad())
-
-
-@pytest.mark.parametrize("name", ["small", pytest.param("lstm", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("wraps_inside", [False, True])
-def test_compiled_code_runs_a_batch_eagerly(name, wraps_inside):
-    torch.compiler.reset()
-    model, samples, dims = models.build(name)
-
-    def forward(tensor, lengths):
-        return model(isonorm.as_padded(tensor, lengths, dim=[d + 1 for d in dims]))
-
-    compiled = torch.compile(forward if wraps_inside else model, backend="aot_eager")
-    run = (lambda x: compiled(x.filled(), x.lengths)) if wraps_inside else compiled
-    for order in samples, samples[::-1]:
-        assert_matches_unpadded(run, order, dims, model.parameters(), alone=model.eval())

@@ -68,6 +68,10 @@ def symbol_of(size: Any) -> str | None:
     return str(size.node.expr) if type(size) is torch.SymInt and size.node.expr.is_Symbol else None
 
 
+def has_example(size: Any) -> bool:
+    return size.node.hint is not None
+
+
 def guards_on(sizes: Sequence[Any]) -> tuple[Callable[[Mapping[str, int]], bool], set[str]]:
     """What the trace so far has assumed about these symbols, and all symbols that this involves."""
     env, symbols = sizes[0].node.shape_env, {size.node.expr for size in sizes}

@@ -23,7 +23,11 @@ _OTHER_LENGTHS = (
     "this graph was not traced for these lengths or this mask. A sample is too short or too long "
     "for a layer, takes another branch than the example, or must be padded on the right."
 )
-STRICT = "an exact model needs torch.export's default mode: got strict=True."
+
+
+def refuse_strict_export() -> None:
+    if torch.compiler.is_dynamo_compiling() and torch_internals.exporting():
+        raise ArgumentError("an exact model needs torch.export's default mode: got strict=True.")
 
 
 def exportable(model: nn.Module, *, dim: int | Sequence[int]) -> nn.Module:
@@ -59,8 +63,7 @@ class Exportable(nn.Module):
         self.model, self.dims, self.training = model, dims, model.training
 
     def forward(self, tensor: Tensor, lengths: Tensor) -> Any:
-        if torch.compiler.is_dynamo_compiling() and torch_internals.exporting():
-            raise ArgumentError(STRICT)
+        refuse_strict_export()
         if torch.compiler.is_dynamo_compiling() or not torch_internals.graph_being_recorded():
             return _mapped(_as_pair, self.model(as_padded(tensor, lengths, dim=self.dims)))
 

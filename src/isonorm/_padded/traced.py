@@ -194,7 +194,10 @@ class TracedBatch(Batch):
         rows = torch.arange(self.total, device=self.trace.device)
         if not self.sizes:
             return rows, rows
-        return rows, torch.repeat_interleave(self.trace.tensor(self.rows), output_size=self.total)
+        # ONNX has no `repeat_interleave` with an `output_size`.
+        ends = self.trace.tensor(self.rows).cumsum(0)
+        ending = ends.new_zeros(self.total + 1).scatter_add(0, ends, torch.ones_like(ends))
+        return rows, ending.cumsum(0)[:-1]
 
     def blocks(self, spans: tuple[Span, ...], least: int = 0) -> list[Block]:
         return [self._whole]

@@ -141,8 +141,9 @@ def put(x: Tensor, places: Tensor, values: Tensor, refuses_repeats: bool) -> Non
     if is_expanded or (is_checked and len(places.unique()) < places.numel()):
         refuse("several positions or samples write to the same element of a tensor", _CLONE)
     before_write(x)
-    # `torch.unravel_index` would copy the sizes to the device, and wait for it.
-    index = [places // math.prod(data.shape[d + 1 :]) % size for d, size in enumerate(data.shape)]
+    # `torch.unravel_index` would wait for the device, and ONNX has no `%` by a dynamic size.
+    outer = [places // math.prod(data.shape[d:]) for d in range(data.dim() + 1)]
+    index = [outer[d + 1] - outer[d] * size for d, size in enumerate(data.shape)]
     data.index_put_(tuple(index), values.to(data.dtype, copy=True))
     after_write(x)
 

@@ -64,7 +64,7 @@ class Graph:
         packed = dynamo_internals.retraced(functools.partial(self._on_batches, module), module)
         self._totals, symbols = list[Expression](), []
         for each, total in self._trace.totals.items():
-            if total.node.hint is None:  # it is no size of an input
+            if not dynamo_internals.has_example(total):  # it is no size of an input
                 self._totals.append(each)
                 key = running.totals.key_for(self, each)
                 example = running.totals[key]

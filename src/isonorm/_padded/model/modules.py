@@ -20,6 +20,7 @@ from isonorm._core.torch_internals import evaluated_while_compiling
 
 from ..calls import Function
 from ..context import current
+from ..export import refuse_strict_export
 from .attempts import run_inner
 from .boundary import batches_in
 from .call import Call
@@ -260,6 +261,7 @@ def _splittable(cls: type[nn.Module], name: str) -> Callable[..., Any]:
                 or signature.says(settings.options, args, kwargs)
                 or (settings.is_root and _passes_masks(self) and not capture.is_fullgraph())
             ):
+                refuse_strict_export()
                 return capture.compiling(capture.compiler_number(), method, (self, *args), kwargs)
             return function(self, *args, **kwargs)
         run = current.run
