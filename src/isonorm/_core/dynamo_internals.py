@@ -9,7 +9,7 @@ import torch
 from torch._dynamo import exc
 from torch._dynamo.source import GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.builder import TrackedFake
+from torch._dynamo.variables.builder import TrackedFake  # type: ignore[attr-defined]
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -63,9 +63,9 @@ def reason_for(error: BaseException) -> str:
     return f"{reason} ({frames[-1].filename}:{frames[-1].lineno})" if frames else reason
 
 
-def symbol_of(size: Any) -> str | None:
-    """The name of the symbol that a size is, or None if it is a constant or a formula."""
-    return str(size.node.expr) if type(size) is torch.SymInt and size.node.expr.is_Symbol else None
+def symbol_of(size: Any) -> str:
+    """The name of the symbol that a size is, or "" if it is a constant or a formula."""
+    return str(size.node.expr) if type(size) is torch.SymInt and size.node.expr.is_Symbol else ""
 
 
 def has_example(size: Any) -> bool:
@@ -95,7 +95,7 @@ def examples_of(module: GraphModule) -> list[Any]:
 def retraced(function: Callable[..., Any], module: GraphModule) -> GraphModule:
     """The graph of a function of `module`'s inputs, for a backend to take in its place."""
     examples = examples_of(module)
-    with next(x.fake_mode for x in examples if isinstance(x, torch.Tensor)):
+    with next(x.fake_mode for x in examples if hasattr(x, "fake_mode")):
         result = make_fx(function, pre_dispatch=True)(*examples)
     result.graph.eliminate_dead_code()
     for node in result.graph.nodes:

@@ -10,7 +10,7 @@ import operator
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -116,6 +116,10 @@ def _facts_of(tensors: tuple[Tensor, ...]) -> list[Any]:
             facts += type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
             facts.append(t.is_cpu or torch.is_autocast_enabled(t.device.type))
     return facts
+
+
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    return type(value) in PLAIN
 
 
 def is_plain_type(tensor: Tensor) -> bool:

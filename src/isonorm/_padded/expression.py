@@ -11,7 +11,7 @@ Two sizes that are not found equal are treated as independent, which is right fo
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -84,7 +84,7 @@ class Lengths:
         self.all: list[Expression] = []
         self.variables: list[Expression] = []
         self.assumptions: dict[int, tuple[Expression, bool]] = {}
-        self._made: dict[Hashable, Expression] = {}
+        self._made: dict[tuple[object, ...], Expression] = {}
 
     def variable(self, example: int) -> Expression:
         step = len(self.variables) + 1

@@ -16,9 +16,10 @@ from isonorm._core.devices import stream_of
 
 from .batch import Block
 from .calls import Arguments, Function, Keywords
+from .expression import Formula
 from .layout import Dim, Layout, constant_of, is_ordinary
 from .packing import mask_of
-from .size import Formula, Size
+from .size import Size
 from .tensor import PaddedTensor
 
 # A plan: it takes the function, its arguments, and the values in their slots.

@@ -169,6 +169,7 @@ class TracedBatch(Batch):
     """Its one block holds all samples, since a graph cannot loop over a varying number of them."""
 
     is_traced, is_uniform = True, False
+    rows: Expression  # type: ignore[assignment]
 
     def __init__(self, trace: Trace, sizes: tuple[Size, ...]) -> None:
         self.trace, self.count, self.sizes, self.alone = trace, trace.count, sizes, False

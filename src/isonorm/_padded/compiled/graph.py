@@ -51,7 +51,7 @@ class Graph:
         self._lengths = [list(module.graph.nodes).index(x) for x in node.args[2]]
         sizes = [fakes[i].shape[1] for i in self._lengths]
         self._names = list(map(symbol_of, sizes))
-        if None in self._names or len({*self._names}) < len(sizes):
+        if "" in self._names or len({*self._names}) < len(sizes):
             raise PaddingError("it uses a size that differs between the samples as one number")
         self._symbols = {name: i for i, x in enumerate(fakes) if (name := symbol_of(x))}
         self._guards_hold, involved = dynamo_internals.guards_on(sizes)
@@ -86,7 +86,8 @@ class Graph:
                     if given.places is not None:
                         TracedPlaces(size, given.places.is_plain)
                 own = dict(zip(self._names, trace.inputs, strict=True))
-                own.setdefault(symbol_of(lengths[0].shape[0]) or "", trace.batch().length)
+                if rows := symbol_of(lengths[0].shape[0]):
+                    own.setdefault(rows, trace.batch().length)
                 with running_in(run):
                     results = module(*[own.get(symbol_of(x), x) for x in inputs])
                 outputs: list[Any] = []
@@ -170,7 +171,7 @@ def _sources(x: Any) -> Iterator[Tensor]:
 
 def _built(result: _Batch | Size | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
     if not isinstance(result, _Batch):
-        return sizes.of(result) if type(result) is Size else outputs[result]
+        return sizes.of(result) if isinstance(result, Size) else outputs[result]
     x = wrapped(outputs[result.data], result.layout, sizes.batch(result.batch))
     if result.total is not None:
         x._total = Total(outputs[result.total[0]], *result.total[1:])

@@ -13,10 +13,11 @@ from isonorm._core.torch_internals import example_size, is_alias
 from ..batch import Batch, Block, Span
 from ..calls import Arguments, Function, Keywords, with_values
 from ..context import current
+from ..expression import Formula, least
 from ..layout import Layout, layout_of, padded_factors
 from ..packing import packed
 from ..plans import Aligned, Group, Step
-from ..size import Formula, Size, computed, holds, least
+from ..size import Size, computed, holds
 from ..tensor import PaddedTensor, as_parts, from_parts, wrapped
 from . import costs
 from .costs import Costs, spans_of
@@ -115,9 +116,8 @@ class _Blocks:
             result = type(results[0])([self._joined(each, k, cut, first) for k, each in columns])
         operators = current.trace and current.trace.operators
         if operators and self._leaves_graph(values, prices):
-            return operators.in_blocks(
-                function, *self._arguments(args, kwargs, values, operands), result
-            )
+            args, kwargs = self._arguments(args, kwargs, values, operands)
+            return operators.in_blocks(function, args, kwargs, result)
         return result
 
     def _leaves_graph(self, values: list[Any], prices: Costs) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isonorm._core.devices import fetched, sent
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import PLAIN
+from isonorm._core.torch_internals import PLAIN, is_plain
 
 from ..batching import checked_dims, sizes_from_lengths, sizes_from_mask
 from ..context import current
@@ -137,7 +137,10 @@ def _by_lengths(
     batch_dim, dims = _padded_dims(x, options.dim or (1,))
     sizes = sizes_from_lengths(host[name], x, dims, batch_dim)
     for size in sizes:
-        size.places = TracedPlaces(size, True) if size.is_traced else Places(size.each, size.padded)
+        if size.is_traced:
+            TracedPlaces(size, is_plain=True)
+        else:
+            size.places = Places(size.each, size.padded)
     padding = padding_of(batch_dim, dims, sizes)
     batches = {key: padding.batch(x)}
     if isinstance(lengths, Tensor):
@@ -213,14 +216,14 @@ def _per_token(
     has_no_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", None) is False
     for name in (*PER_TOKEN, *["labels"] * has_no_decoder):
         x = named.get(name)
-        if type(x) not in PLAIN or (name == "labels" and x.is_floating_point()):
+        if not is_plain(x) or (name == "labels" and x.is_floating_point()):
             continue
         if name == "position_ids" and x.dim() == 3 and x.shape[1:] == shape:  # a row for each axis
             batches[name] = padding._replace(batch_dim=1, dims=[2]).batch(x)
         elif x.shape[:2] == shape:
             batches[name] = padding._replace(batch_dim=0, dims=[1]).batch(x)
     for name in _POSITIONS:
-        if type(x := named.get(name)) in PLAIN and x.numel() == shape[0] and padding.sizes:
+        if is_plain(x := named.get(name)) and x.numel() == shape[0] and padding.sizes:
             own = _from_own_start(host[name], padding.sizes[0])
             batches[name] = Padding(0, [], []).batch(sent(own, x.device))
     if getattr(named.get("cache_position"), "shape", None) == shape[1:]:
@@ -243,12 +246,12 @@ def _packed_rows(
 ) -> dict[Any, Any] | None:
     key, mask = _input_of("position_ids", named, Options()), named.get("attention_mask")
     x, positions = named.get(key), named["position_ids"]
-    if type(x) not in PLAIN or not (is_direct or key in _TOKENS) or x.dim() < 2:
+    if not is_plain(x) or not (is_direct or key in _TOKENS) or x.dim() < 2:
         return None
     shape = tuple(x.shape[:2])
     if positions.shape not in (shape, (1, shape[1])) or shape[1] < 2 or not shape[0]:
         return None
-    if mask is not None and (type(mask) not in PLAIN or mask.shape != shape):
+    if mask is not None and (not is_plain(mask) or mask.shape != shape):
         return None
     if current.trace is not None:
         if mask is None:

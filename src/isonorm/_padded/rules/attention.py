@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.devices import stream_of
-from isonorm._core.torch_internals import PLAIN
+from isonorm._core.torch_internals import is_plain
 
 from ..batch import ANY
 from ..calls import Function
@@ -100,7 +100,7 @@ def multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
         for name, dims in shapes.items():
             mask = named.get(name)
             if (
-                type(mask) in PLAIN
+                is_plain(mask)
                 and mask.dim() >= 2
                 and any(type(f) is not int for d in dims[-mask.dim() :] for f in d)
             ):

@@ -13,9 +13,10 @@ from ..errors import NO_EXAMPLE, UNPAD, USE_EXACT, refuse
 from ..executors.lining_up import like
 from ..executors.loop import joined_numbers, per_sample
 from ..executors.stock import as_stock, is_stock
+from ..expression import least, most
 from ..layout import BATCH, padded_factors
 from ..registry import composite, getters
-from ..size import Size, computed, least, most, total_of
+from ..size import Size, computed, total_of
 from ..tensor import PaddedTensor, dims_of
 from ..views import before_write, stored
 

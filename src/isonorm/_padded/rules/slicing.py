@@ -15,10 +15,11 @@ from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.moves import taken
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
+from ..expression import least, most
 from ..layout import BATCH, has_batch, is_ordinary
 from ..places import Places
 from ..plans import Composite
-from ..size import Size, computed, holds, least, most
+from ..size import Size, computed, holds
 from ..tensor import PaddedTensor, dims_of
 from ..views import linked
 from .common import PICKS_SAMPLES

@@ -14,10 +14,11 @@ from ..calls import Function
 from ..context import current
 from ..executors.moves import Source, taken
 from ..executors.probe import without_rule
+from ..expression import least
 from ..layout import has_batch
 from ..plans import Aligned, Call, Composite, Description, Group, Operand, Var
 from ..registry import rule
-from ..size import Size, computed, holds, least
+from ..size import Size, computed, holds
 from ..tensor import batch_in, dims_of
 from ..views import stored
 from .common import all_ordinary, along, as_number, labels_of, repeated
@@ -112,7 +113,8 @@ def _pointwise(
     **kwargs: Any,
 ) -> Tensor:
     """For a graph. Its rows are channels-last, in which torch's strided 1×1 backward can crash."""
-    x, channels = input[(..., *[slice(None, None, n) for n in strides])], -len(strides) - 1
+    steps = [slice(None)] * (input.dim() - len(strides)) + [slice(None, None, n) for n in strides]
+    x, channels = input[tuple(steps)], -len(strides) - 1
     return F.linear(x.movedim(channels, -1), weight.flatten(1), bias).movedim(-1, channels)
 
 
