@@ -188,6 +188,8 @@ def test_a_changed_model_is_not_answered_from_the_old_graph(change):
         lambda x: x * 2 if x.shape[1] > 5 else x,
         lambda x: x * 2 if x.shape[1] % 2 else x,
         lambda x: x * min(x.shape[1], 8),
+        lambda x: x * x.shape[1] ** -1,
+        lambda x: x * 2 ** (x.shape[1] - 6),
         lambda x: x - x[:, :5].mean(1, keepdim=True),
         lambda x: x + sum(x[:, t, None] for t in range(x.shape[1])),
     ],
@@ -225,6 +227,43 @@ def test_the_submodules_of_an_eager_method_are_compiled():
     with pytest.warns(UserWarning, match="Its submodules are compiled"):
         assert_each_alone(compiled, model, BATCHES[0])
     assert len(counting.graphs) == 1
+
+
+def test_what_a_method_writes_to_a_list_or_a_module_is_kept():
+    class Logging(Centered):
+        def forward(self, x, attention_mask, means):
+            means.append(x.mean(1))
+            return super().forward(x)
+
+    class Storing(Centered):
+        def forward(self, x, attention_mask):
+            self.length = x.shape[1]
+            return x, x.shape
+
+    warnings.simplefilter("ignore", UserWarning)
+    samples, means = frames(BATCHES[0]), []
+    compiled = torch.compile(isonorm.exact(Logging()), backend="eager")
+    for _ in range(2):
+        compiled(*padded(samples), means)
+    expected = torch.stack([x.mean(0) for x in samples])
+    torch.testing.assert_close([x.filled() for x in means], [expected] * 2)
+    model = isonorm.exact(Storing())
+    assert torch.compile(model, backend="eager")(*padded(samples))[1] == (3, 9, 4)
+    assert model.length == 9
+
+
+def test_a_batch_that_is_passed_twice_is_one_object():
+    model = Call(lambda x, others: x * (1 if x is others[0] else 2))
+    compiled, x = torch.compile(isonorm.exact(model), backend="eager"), isonorm.pad(frames((3, 2)))
+    assert_close(compiled(x, [x]).filled(), x.filled(), 0)
+    assert_close(compiled(x, [x + 0]).filled(), 2 * x.filled(), 0)
+
+
+def test_squeeze_sees_a_batch_of_one():
+    warnings.simplefilter("ignore", UserWarning)
+    compiled = torch.compile(isonorm.exact(Masked(lambda x: x.sum(1).squeeze())), backend="eager")
+    assert compiled(*padded(frames((3, 2)))).shape == (2, 4)
+    assert compiled(*padded(frames((3,)), extra=2)).shape == (4,)
 
 
 def test_a_wrapper_may_pass_the_mask_on():

@@ -206,6 +206,13 @@ def test_a_branch_beyond_the_example_is_an_error(route):
         graph(*padded(frames((101, 3))))
 
 
+@each_route
+def test_an_output_may_be_a_mask(route):
+    model, inputs = isonorm.exact(Masked(lambda x: x > 0).eval()), padded(frames((3, 8, 5)))
+    graph = route(model, padded(frames((9, 4))), (ROWS, ROWS))
+    assert torch.equal(tree_leaves(graph(*inputs))[0], model(*inputs))
+
+
 def test_strict_export_is_refused():
     with pytest.raises(Exception, match="strict=True"):
         torch.export.export(isonorm.exact(Centered()), padded(frames((9, 4))), strict=True)

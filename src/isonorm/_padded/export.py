@@ -96,7 +96,7 @@ def exported(model: nn.Module, call: Callable[[], Any]) -> Any:
     # ONNX drops assertions. An index out of range is the one that every runtime keeps.
     zeros = torch.zeros(1, dtype=torch.int64, device=is_right.device)
     zero = zeros.index_select(0, (~is_right).long()[None])[0]
-    return _mapped(lambda x: x + zero.to(x), output)
+    return _mapped(lambda x: x | zero.to(x) if x.dtype == torch.bool else x + zero.to(x), output)
 
 
 def _conditions(trace: Trace) -> Iterator[Tensor]:

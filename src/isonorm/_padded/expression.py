@@ -96,6 +96,11 @@ class Lengths:
         return self.applied(_constant, self.variables[0], value)
 
     def applied(self, operation: Formula, *operands: Expression | Number) -> Expression:
+        if operation is operator.pow:
+            base, exponent = operands
+            if isinstance(exponent, Expression):
+                refuse("it raises a number to the power of a size")
+            operands = base, float(exponent) if exponent < 0 else exponent
         key = operation, *[id(x) if type(x) is Expression else (type(x), x) for x in operands]
         if key not in self._made:
             columns = [

@@ -3,11 +3,11 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from isonorm._core import dynamo_internals, torch_internals
 from isonorm._core.dynamo_internals import Backend
@@ -15,7 +15,7 @@ from isonorm._core.dynamo_internals import Backend
 from ..calls import Function
 from ..containers import reachable
 from ..context import Run, current, without_mode
-from ..errors import warn
+from ..errors import PaddingError, warn
 from ..indices import MayBeIndex
 from ..model.boundary import ATOMS
 from ..model.call import Call
@@ -25,8 +25,6 @@ from ..tensor import PaddedTensor, data_of
 from .graph import Graph, Totals
 from .host import UnfitBatchError
 from .inputs import RecurrenceInOneNode, inputs_of, require_batch, running, stand_ins
-
-_BATCH = object()  # takes the place of a batch in the arguments that Dynamo sees
 
 
 class Compiler:
@@ -52,11 +50,12 @@ class Compiler:
 
     def run(self, run: Run, call: Call) -> Any:
         """The result of a method on batches, from a graph if it can be."""
-        settings, batches = settings_of(call.module), list[Any]()
+        settings, found = settings_of(call.module), dict[int, Any]()
         is_first = len({*run.modules}) == 1
         if settings is None or call.name == "__call__" or not (is_first or call.name == "forward"):
             return call.run()
-        arguments = _without_batches((call.args, call.kwargs), batches)
+        arguments = _without_batches((call.args, call.kwargs), found)
+        batches = [*found.values()]
         inputs = inputs_of([x for x in batches if type(x) is PaddedTensor])
         if not inputs.sizes and not is_first:
             return call.run()
@@ -99,36 +98,65 @@ def with_own_code(function: Any) -> Function:
     return types.FunctionType(code, function.__globals__, None, None, function.__closure__)
 
 
-def _without_batches(value: Any, found: list[Any]) -> Any:
-    """`found` gets the batches, and anything else that has lengths."""
+class _Slot(NamedTuple):
+    """Takes the place of a batch in the arguments that Dynamo sees."""
+
+    number: int
+
+
+class _Holder(NamedTuple):
+    """Takes the place of a tuple, list or dict that holds a batch."""
+
+    items: Any
+
+
+def _without_batches(value: Any, found: dict[int, Any]) -> Any:
+    """`found` gets the batches, and anything else that has lengths, by id."""
     kind = type(value)
-    if kind is dict:
-        return {key: _without_batches(x, found) for key, x in value.items()}
-    if kind is tuple or kind is list:
-        return kind([_without_batches(x, found) for x in value])
+    if kind in (tuple, list, dict):
+        given = value if kind is dict else dict(enumerate(value))
+        own = {key: _without_batches(x, found) for key, x in given.items()}
+        if all(own[key] is x for key, x in given.items()):
+            return value
+        return _Holder(own if kind is dict else kind(own.values()))
     if kind in (PaddedTensor, Size, Count, MayBeIndex):
-        found.append(value)
-        return _BATCH
+        found[id(value)] = value
+        return _Slot([*found].index(id(value)))
     if kind not in ATOMS and not isinstance(value, nn.Module):
         held = reachable([value])
-        found += [value] * (bool(held.sizes) or PaddedTensor in map(type, held.tensors))
+        if held.sizes or PaddedTensor in map(type, held.tensors):
+            found[id(value)] = value
     return value
 
 
-def _with_batches(value: Any, batches: Iterator[Any]) -> Any:
-    if type(value) is dict:
-        return {key: _with_batches(x, batches) for key, x in value.items()}
-    if type(value) is tuple or type(value) is list:
-        return type(value)([_with_batches(x, batches) for x in value])
-    return next(batches) if value is _BATCH else value
+def _with_batches(value: Any, batches: list[Tensor], copies: list[Any]) -> Any:
+    """`copies` gets each container that is rebuilt, with its contents."""
+    if type(value) is not _Holder:
+        return batches[value.number] if type(value) is _Slot else value
+    if type(value.items) is dict:
+        copy = {key: _with_batches(x, batches, copies) for key, x in value.items.items()}
+    else:
+        copy = type(value.items)([_with_batches(x, batches, copies) for x in value.items])
+    copies.append((copy, _contents(copy)))
+    return copy
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if type(container) is dict else [*container]
 
 
 def _on_stand_ins(
     function: Function, module: nn.Module, arguments: Any, totals: Totals, *inputs: Any
 ) -> Any:
     """Only the guards read `totals`."""
-    args, kwargs = _with_batches(arguments, iter(stand_ins(*inputs)))
-    return function(module, *args, **kwargs)
+    copies: list[Any] = []
+    args, kwargs = _with_batches(arguments, stand_ins(*inputs), copies)
+    result = function(module, *args, **kwargs)
+    for copy, before in copies:
+        now = _contents(copy)
+        if len(now) != len(before) or any([x is not y for x, y in zip(now, before)]):  # noqa: B905, C419
+            raise PaddingError("it changes a list or dict that holds a batch")
+    return result
 
 
 def inner(function: Function, module: nn.Module, mask: Any, args: Any, kwargs: Any) -> Any:

@@ -60,7 +60,7 @@ class Graph:
         restore_own_calls(module.graph)
         module.recompile()
         self._trace, self._written = Trace(), set[int]()
-        self._results: list[_Batch | Size | int] = []
+        self._results: list[_Batch | int] = []
         packed = dynamo_internals.retraced(functools.partial(self._on_batches, module), module)
         self._totals, symbols = list[Expression](), []
         for each, total in self._trace.totals.items():
@@ -99,13 +99,15 @@ class Graph:
         }
         return outputs
 
-    def _described(self, x: Any, outputs: list[Any], others: list[Any]) -> _Batch | Size | int:
+    def _described(self, x: Any, outputs: list[Any], others: list[Any]) -> _Batch | int:
         def number(value: Any) -> int:
             outputs.append(value)
             return len(outputs) - 1
 
+        if type(x) is Size:
+            raise PaddingError("it returns or stores a size of the batch")
         if type(x) is not PaddedTensor:
-            return x if type(x) is Size else number(x)
+            return number(x)
         total = x._total and (number(x._total.value), *x._total[1:])
         sources = {storage_id(stored(y)) for y in _sources(x)}
         ids = [isinstance(y, Tensor) and storage_id(stored(y)) for y in others]
@@ -169,9 +171,9 @@ def _sources(x: Any) -> Iterator[Tensor]:
         yield (x := link.source)
 
 
-def _built(result: _Batch | Size | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
+def _built(result: _Batch | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
     if not isinstance(result, _Batch):
-        return sizes.of(result) if isinstance(result, Size) else outputs[result]
+        return outputs[result]
     x = wrapped(outputs[result.data], result.layout, sizes.batch(result.batch))
     if result.total is not None:
         x._total = Total(outputs[result.total[0]], *result.total[1:])
