@@ -146,6 +146,20 @@ def test_convolution_batch_norm_and_lstm_train_as_in_eager_mode(compiler):
     assert len(counting.graphs) == 1
 
 
+@slow
+def test_inductor_on_several_threads_gives_a_slice_its_gradient():
+    """Inductor's own backward of this look-up wrote out of bounds."""
+    conv, threads = nn.Conv1d(16, 16, 4, padding=2), torch.get_num_threads()
+    model = Call(lambda x: F.layer_norm(x + F.gelu(conv(x.mT)[..., :-1]).mT, (16,)), conv)
+    samples = [torch.randn(n, 16) for n in (300, 170, 45)]
+    compiled = torch.compile(isonorm.exact(model))
+    torch.set_num_threads(2)
+    try:
+        assert_matches_unpadded(compiled, samples, (0,), conv.parameters(), alone=model, rtol=1e-4)
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("name", ["small", pytest.param("lstm", marks=slow)])
 @pytest.mark.parametrize("is_exact", [False, True])
 def test_a_batch_may_be_made_inside_compiled_code(name, is_exact):

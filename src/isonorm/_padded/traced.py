@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .compiled.operators import Operators
 
 # Rules compare the batch size with a model's constants. A dynamic one must equal none of them.
-_ANY_COUNT = 1_000_003
+ANY_COUNT = 1_000_003
 
 
 class Trace(Lengths):
@@ -54,7 +54,7 @@ class Trace(Lengths):
         """The size of an input. Lengths on the host let a GPU's graph run without waiting."""
         if not self.variables:
             self.rows, self.device = lengths.shape[0], device
-            self.count = int(self.rows) if torch_internals.is_fixed(self.rows) else _ANY_COUNT
+            self.count = int(self.rows) if torch_internals.is_fixed(self.rows) else ANY_COUNT
             self._on_device = self._on_host if lengths.device == device else {}
         torch._check(lengths.shape[0] == self.rows)
         each = self.variable(torch_internals.example_size(padded))
@@ -102,7 +102,7 @@ class Trace(Lengths):
         try:
             with contextlib.suppress(Split):
                 yield
-            if self.count == _ANY_COUNT and torch_internals.is_fixed(self.rows):
+            if self.count == ANY_COUNT and torch_internals.is_fixed(self.rows):
                 self.refusal = self.refusal or "it uses the batch size as a number, as len(x) does"
         except (TypeError, RuntimeError):  # what C code and vmap make of a refusal
             if self.refusal is None:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -25,6 +26,7 @@ from ..traced import Trace, TracedPlaces
 from ..views import after_write, before_write, stored, undecided
 from .host import HostSizes, UnfitBatchError
 from .inputs import running, stand_ins
+from .lookups import avoid_atomic_sums
 from .operators import Operators
 
 
@@ -62,6 +64,8 @@ class Graph:
         self._trace, self._written = Trace(), set[int]()
         self._results: list[_Batch | int] = []
         packed = dynamo_internals.retraced(functools.partial(self._on_batches, module), module)
+        if torch.is_grad_enabled():
+            avoid_atomic_sums(packed)
         self._totals, symbols = list[Expression](), []
         for each, total in self._trace.totals.items():
             if not dynamo_internals.has_example(total):  # it is no size of an input

@@ -1,10 +1,7 @@
-"""The two operators of ours that a compiled graph on packed data may hold.
+"""`isonorm::in_blocks`, the operator with which a compiled graph leaves a call to eager mode.
 
-`in_blocks`: a graph has one block, with all of the padding. So a large convolution or attention,
-and any recurrent layer, is left to the eager executor, which cuts each batch into blocks.
-
-`moved`: the look-up between packed and padded data, with the opposite look-up as its backward.
-autograd's own would be an atomic sum, which is slow, and in Inductor's CPU code not safe.
+A graph has one block, with all of the padding. So a large convolution or attention, and any
+recurrent layer, goes to the eager executor, which cuts each batch into blocks.
 """
 
 import functools
@@ -181,27 +178,3 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 _in_blocks.register_autograd(_backward, setup_context=_setup_context)
-
-
-class _Moved(torch.autograd.Function):
-    """What lands in the padding is dropped or masked, so it has no gradient to pass on."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, is_packing: bool, *tables: Tensor) -> Tensor:
-        ctx.is_packing = is_packing
-        ctx.save_for_backward(*tables)
-        return x[tables[0] if is_packing else tables[1]]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        indices, nearest, valid = ctx.saved_tensors
-        if ctx.is_packing:
-            is_padding = ~valid[(..., *[None] * (grad.dim() - 1))]
-            grad = grad[nearest].masked_fill(is_padding, 0)
-        return grad.flatten(0, valid.dim() - 1)[... if ctx.is_packing else indices], *[None] * 4
-
-
-# Unlike a Function, it survives in a graph. Unlike a `custom_op`, a backend sees inside it.
-_TABLES = "Tensor indices, Tensor nearest, Tensor valid"
-torch.library.define("isonorm::moved", f"(Tensor x, bool is_packing, {_TABLES}) -> Tensor")
-torch.library.impl("isonorm::moved", "CompositeImplicitAutograd", _Moved.apply)

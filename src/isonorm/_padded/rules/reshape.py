@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ..calls import Function
+from ..context import current
+from ..errors import refuse
 from ..executors.loop import per_sample
 from ..executors.probe import without_rule
 from ..executors.stock import as_stock, as_stock_or_refused
@@ -20,6 +22,7 @@ from ..plans import Aligned, Call, Composite, Description, Operand, Regrouped, V
 from ..registry import composite, getters, rule
 from ..size import Count, Size, holds
 from ..tensor import PaddedTensor, described, from_padded, samples_of, wrapped
+from ..traced import ANY_COUNT
 from ..views import linked
 from .common import along, label_at, labels_at, labels_of, unpacked_args
 from .factories import dims_for, samples_for
@@ -215,10 +218,13 @@ def squeeze(call: Call, /, input: Operand, *args: Any, dim: Any = None) -> Descr
         if d not in named or own not in ones
     ]
     padded = [f for d in named if input.rank for f in input.dims[d] if isinstance(f, Var)]
-    if not padded:
+    names_batch = any(input.dims[d] == (BATCH,) for d in named if input.rank)
+    if not padded and (not names_batch or call.count != ANY_COUNT):
         return Regrouped(kept, input, True)
 
     def squeezed(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+        if names_batch and current.trace and call.count == ANY_COUNT and current.trace.rows == 1:
+            refuse("it squeezes a batch of one")
         if all(holds(operator.ne, f.size_in([x]), 1) for f in padded):
             return x.squeeze([d for d in named if input.dims[d] in ones])
         left = [d for d in named if not has_batch(input.dims[d])]
