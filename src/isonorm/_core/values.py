@@ -31,7 +31,7 @@ def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
 
 def surely(condition: bool) -> bool:
     """A condition on sizes. It is false where a compiler cannot know them, as in `x[keep]`."""
-    if type(condition) is not bool or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or isinstance(condition, torch.SymBool):
         from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
         return guard_or_false(condition)
