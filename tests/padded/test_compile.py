@@ -18,6 +18,8 @@ from .architectures import main_output
 from .models import Call
 from .oracle import assert_close, assert_gradients_close, assert_matches_unpadded, gradients
 from .plain import SIDES, assert_rows, padded
+from .test_plain import Masked
+from .test_plain import clips as frames
 
 slow = pytest.mark.slow
 BATCHES = (9, 4, 6), (5, 12, 7, 3), (20, 11), (6, 6, 6, 2, 14)
@@ -40,11 +42,6 @@ def _fresh_compiler():
     warnings.filterwarnings("error", "torch.compile runs")
 
 
-def frames(lengths):
-    generator = torch.Generator().manual_seed(sum(lengths))
-    return [torch.randn(n, 4, dtype=torch.float64, generator=generator) for n in lengths]
-
-
 class Speech(nn.Module):
     def __init__(self):
         super().__init__()
@@ -63,11 +60,6 @@ class Centered(nn.Module):
     def forward(self, x, attention_mask=None):
         x = self.linear(x) * (self.scale if self.training else 1)
         return x - x.sum(1, keepdim=True) / x.shape[1]
-
-
-class Masked(Call):
-    def forward(self, x, attention_mask=None):
-        return self.function(x)
 
 
 def assert_each_alone(compiled, model, lengths, side="right"):
@@ -162,18 +154,18 @@ def test_inductor_on_several_threads_gives_a_slice_its_gradient():
 
 @pytest.mark.parametrize("name", ["small", pytest.param("lstm", marks=slow)])
 @pytest.mark.parametrize("is_exact", [False, True])
-def test_a_batch_may_be_made_inside_compiled_code(name, is_exact):
+@pytest.mark.parametrize("wraps_inside", [False, True])
+def test_a_batch_may_enter_compiled_code_or_be_made_in_it(name, is_exact, wraps_inside):
     model, samples, dims = models.build(name)
     model = isonorm.exact(model.eval()) if is_exact else model.eval()
 
-    @torch.compile(backend="aot_eager")
     def forward(tensor, lengths):
         return model(isonorm.as_padded(tensor, lengths, dim=[d + 1 for d in dims]))
 
+    compiled = torch.compile(forward if wraps_inside else model, backend="aot_eager")
+    run = (lambda x: compiled(x.filled(), x.lengths)) if wraps_inside else compiled
     for order in samples, samples[::-1]:
-        assert_matches_unpadded(
-            lambda x: forward(x.filled(), x.lengths), order, dims, model.parameters(), alone=model
-        )
+        assert_matches_unpadded(run, order, dims, model.parameters(), alone=model)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +228,8 @@ def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(function, reason)
 
 def test_the_submodules_of_an_eager_method_are_compiled():
     inner, counting = Centered(), Counting()
-    model = Masked(lambda x: inner(x).sort(1).values, inner)
+    model = Masked(lambda x: inner(x).sort(1).values)
+    model.inner = inner
     compiled = torch.compile(isonorm.exact(model), backend=counting)
     with pytest.warns(UserWarning, match="Its submodules are compiled"):
         assert_each_alone(compiled, model, BATCHES[0])
@@ -307,7 +300,8 @@ def test_fullgraph_says_what_to_do():
 )
 def test_converted_layers_in_each_grad_mode_and_under_autocast(compiler, context):
     layers = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.ReLU(True))
-    model = Masked(lambda x: F.layer_norm(layers(x.mT).mT, (4,)), layers)
+    model = Masked(lambda x: F.layer_norm(layers(x.mT).mT, (4,)))
+    model.layers = layers
     model = isonorm.exact(isonorm.convert(model))
     x, mask = padded([x.float() for x in frames(BATCHES[0])])
     with context():

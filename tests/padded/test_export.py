@@ -18,8 +18,10 @@ from .architectures import build, main_output
 from .models import Call
 from .oracle import assert_close
 from .plain import SIDES, assert_rows, padded
-from .test_compile import Centered, Masked, Speech, frames
+from .test_compile import Centered, Speech
 from .test_pipelines import MINILM, TEXTS, WAV2VEC2, clips
+from .test_plain import Masked
+from .test_plain import clips as frames
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 DYNAMIC = torch.export.Dim.DYNAMIC

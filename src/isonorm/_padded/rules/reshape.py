@@ -219,11 +219,12 @@ def squeeze(call: Call, /, input: Operand, *args: Any, dim: Any = None) -> Descr
     ]
     padded = [f for d in named if input.rank for f in input.dims[d] if isinstance(f, Var)]
     names_batch = any(input.dims[d] == (BATCH,) for d in named if input.rank)
-    if not padded and (not names_batch or call.count != ANY_COUNT):
+    may_drop_batch = names_batch and call.count == ANY_COUNT  # in a graph, for any batch size
+    if not padded and not may_drop_batch:
         return Regrouped(kept, input, True)
 
     def squeezed(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
-        if names_batch and current.trace and call.count == ANY_COUNT and current.trace.rows == 1:
+        if may_drop_batch and current.trace and current.trace.rows == 1:
             refuse("it squeezes a batch of one")
         if all(holds(operator.ne, f.size_in([x]), 1) for f in padded):
             return x.squeeze([d for d in named if input.dims[d] in ones])
