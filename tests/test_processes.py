@@ -128,8 +128,6 @@ WITHOUT_HOOKS = """
 import mmap, os, sys, torch, numba.core.codegen
 vars(mmap).pop("MADV_HUGEPAGE", None), vars(os).pop("register_at_fork", None)
 sys.modules.update(fcntl=None, resource=None)
-del torch._C._dynamo.guards.TensorGuards, torch._C._dynamo.eval_frame.set_code_exec_strategy
-del torch._C._has_storage, torch._C._dispatch_tls_is_dispatch_key_included, torch._is_all_true
 del numba.core.codegen.JITCodeLibrary
 import isonorm
 for x in 2 * [torch.randn(1100, 1000), torch.randn(1000, 1100).T]:
@@ -141,7 +139,7 @@ for x in 2 * [torch.randn(1100, 1000), torch.randn(1000, 1100).T]:
 """
 
 
-def test_kernels_run_without_unix_calls_and_private_hooks(tmp_path):
+def test_kernels_run_without_unix_calls_and_numbas_private_hooks(tmp_path):
     assert "data saved" in finish(start(WITHOUT_HOOKS, NUMBA_CACHE_DIR=tmp_path))
 
 

@@ -5,7 +5,6 @@ from unittest import mock
 
 import torch
 
-from isonorm._core import torch_internals
 from isonorm._core.spec import (
     ACTIVATIONS,
     APPLY,
@@ -231,7 +230,7 @@ def run_smoke():
         mock.patch.object(routing, "fault_of", return_value=None),
         mock.patch.object(selfcheck, "assert_near"),
         mock.patch.object(_fused_loss, "values_at_hand", return_value=False),
-        mock.patch.object(torch_internals, "assert_async"),
+        mock.patch.object(torch, "_assert_async"),
         routing.use_backend("triton"),
     ):
         for variant in variants.VARIANTS.values():

@@ -11,7 +11,6 @@ from torch.profiler import profile
 from triton.runtime.interpreter import InterpretedFunction
 
 import isonorm
-from isonorm._core import torch_internals
 from isonorm._core.spec import CHANNEL, ROW, SOFTMAX
 from isonorm._ops.routing import Route
 from isonorm._ops.selfcheck import fault_of
@@ -98,7 +97,7 @@ def second_step(forward, x):
         grad = torch.ones_like(forward())
         with (
             mock.patch.object(torch.Tensor, "is_cpu", False),
-            mock.patch.object(torch_internals, "assert_async", side_effect=lambda *_: grad.neg()),
+            mock.patch.object(torch, "_assert_async", side_effect=lambda *_: grad.neg()),
         ):
             for _ in range(2):
                 with queued() as (kernels, others):

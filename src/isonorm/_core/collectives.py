@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isonorm._internals.autograd import function_output
+from isonorm._internals.tensors import is_dtensor
+
 from .errors import ArgumentError
-from .torch_internals import function_output, is_dtensor
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from . import torch_internals
+from isonorm._internals.modes import graph_being_recorded, transform_active
+from isonorm._internals.tensors import suits_kernels
 
 _MPS = "mps"
 
@@ -25,9 +26,9 @@ def values_at_hand(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and tensor.is_cpu
-        and torch_internals.is_plain_type(tensor)
-        and not torch_internals.transform_active()
-        and not torch_internals.graph_being_recorded()
+        and suits_kernels(tensor)
+        and not transform_active()
+        and not graph_being_recorded()
     )
 
 

@@ -8,11 +8,12 @@ import numpy
 import torch
 from torch import Tensor
 
+from isonorm._internals.modes import dispatch_mode_active
+
 from .devices import sent, values_at_hand
 from .errors import ArgumentError
 from .offsets import Packed, within
 from .spec import Operands, Spec, packed_dim
-from .torch_internals import dispatch_mode_active
 from .values import Require, require
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]

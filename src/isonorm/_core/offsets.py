@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from isonorm._internals.compiler import exporting
+
 from .devices import sent, values_at_hand
 from .errors import ArgumentError
-from .torch_internals import exporting
 from .values import Require
 
 Offsets: TypeAlias = Tensor | Sequence[int]

@@ -6,7 +6,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from . import torch_internals
+from isonorm._internals.modes import graph_being_recorded, transform_active
+from isonorm._internals.operators import assert_async
+from isonorm._internals.tensors import suits_kernels, unwrapped
+
 from .devices import has_assertions
 from .errors import ArgumentError
 
@@ -15,17 +18,17 @@ Require: TypeAlias = Callable[[Tensor, Tensor, str, str], None]
 
 def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
     """Require `ok` everywhere: at once if it can be read, and otherwise on the device."""
-    if torch.compiler.is_compiling() or torch_internals.graph_being_recorded():
-        if not torch_internals.transform_active():  # the assertion has no rule for vmap
-            torch_internals.assert_async(ok.all(), f"{rule}. {fix}")
+    if torch.compiler.is_compiling() or graph_being_recorded():
+        if not transform_active():  # the assertion has no rule for vmap
+            assert_async(ok.all(), f"{rule}. {fix}")
         return
-    flags = torch_internals.unwrapped(ok)
+    flags = unwrapped(ok)
     is_read = flags.is_cpu or not has_assertions(flags.device)
-    if not (is_read and torch_internals.is_plain_type(flags)):
-        torch_internals.assert_async(flags.all(), f"{rule}. {fix}")
+    if not (is_read and suits_kernels(flags)):
+        assert_async(flags.all(), f"{rule}. {fix}")
     elif not flags.all():
         bad = values.detach().masked_fill(ok, 0)  # under vmap this broadcasts as `ok` does
-        culprit = torch_internals.unwrapped(bad)[~flags][0].item()
+        culprit = unwrapped(bad)[~flags][0].item()
         raise ArgumentError(f"{rule}: got {culprit}. {fix}")
 
 

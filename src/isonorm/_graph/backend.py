@@ -7,7 +7,8 @@ import torch
 from torch.fx import GraphModule
 
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import compiler_backend, lowering
+from isonorm._internals.graphs import compiler_backend
+from isonorm._internals.modes import lowering
 
 from .call import fused_norm
 from .dataflow import has_effect

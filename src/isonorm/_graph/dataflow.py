@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from isonorm._core.torch_internals import HARMLESS_CALLS, is_plain_example, operator_mutates
+from isonorm._internals.graphs import HARMLESS_CALLS, operator_mutates
+from isonorm._internals.tensors import is_plain_example
 
 from .operations import (
     NORMS,

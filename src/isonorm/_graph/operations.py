@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from isonorm._core.torch_internals import is_plain_example
+from isonorm._internals.tensors import is_plain_example
 
 from .call import fused_norm
 

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, TRACK, Operands, Results, Spec
 from isonorm._core.statistics import CENTRED, RMS
-from isonorm._core.torch_internals import operator_name
+from isonorm._internals.graphs import operator_name
 from isonorm._ops.registered import unpacked
 from isonorm._ops.routing import chosen
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core.collectives import world_size
-from isonorm._core.torch_internals import is_dtensor, is_plain_type, never_compiled_alone
+from isonorm._internals.compiler import never_compiled_alone
+from isonorm._internals.tensors import is_dtensor, suits_kernels
 
 from .operations import NORMS
 from .probing import ANY, Argument, Call, Finding, Program, examine
@@ -63,7 +64,7 @@ def program_for(
 
 
 def _is_ordinary(x: Tensor) -> bool:
-    is_dense = (is_plain_type(x) or is_dtensor(x)) and x.layout is torch.strided and not x.is_nested
+    is_dense = (suits_kernels(x) or is_dtensor(x)) and x.layout is torch.strided and not x.is_nested
     return is_dense and x.is_floating_point() and not x.is_meta and x.numel() > 0
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from isonorm._core.torch_internals import has_call_hooks, is_dtensor, is_plain_type
+from isonorm._internals.modules import has_call_hooks
+from isonorm._internals.tensors import is_dtensor, suits_kernels
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _ATOMS = frozenset(
@@ -62,7 +63,7 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
         if t is None:
             attributes.append((name, None))
         else:
-            is_plain = is_plain_type(t) or is_dtensor(t)  # our norms take both
+            is_plain = suits_kernels(t) or is_dtensor(t)  # our norms take both
             kind = is_plain, isinstance(t, nn.Parameter), home, frozen(vars(t))
             own.append((name, (t.shape, t.dtype, t.device, t.requires_grad, *kind)))
             tensors.append(t)

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from isonorm._core.torch_internals import HARMLESS_CALLS
+from isonorm._internals.graphs import HARMLESS_CALLS
 
 from .operations import operation_of
 from .stand_in import Refusal

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from isonorm._core.torch_internals import guard_for
+from isonorm._internals.tensors import guard_for
 
 _MOST_KEYS, _MOST_VARIANTS = 1024, 8
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from isonorm._core.collectives import Group, copy_sharing_group
-from isonorm._core.torch_internals import graph_being_recorded
 from isonorm._graph.recognition import program_for
+from isonorm._internals.modes import graph_being_recorded
 from isonorm.distributed import sync_batch_norm
 
 from .base import Layer

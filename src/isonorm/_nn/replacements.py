@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from isonorm._core.torch_internals import has_call_hooks, share_call_hooks
+from isonorm._internals.modules import has_call_hooks, share_call_hooks
 
 Conversion: TypeAlias = Callable[[nn.Module], nn.Module | None]
 CONVERSIONS: dict[type[nn.Module], Conversion] = {}

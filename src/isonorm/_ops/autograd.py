@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from isonorm import _reference as reference
-from isonorm._core import torch_internals
 from isonorm._core.layouts import laid_out_like
 from isonorm._core.spec import RECORD, SOFTMAX, TRACK, Operands, Results, Spec, replaced
-from isonorm._core.torch_internals import is_watched
+from isonorm._internals.autograd import direct_apply
+from isonorm._internals.modes import is_watched
 from isonorm._kernels.cache import picker
 from isonorm._kernels.plan import Plan, plan_for
 
@@ -118,5 +118,5 @@ def _op_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return gradients(ctx.backward_call, ctx.saved_tensors, given.out, given.stream)
 
 
-_apply = torch_internals.direct_apply(_Norm)
+_apply = direct_apply(_Norm)
 registered.forward_op.register_autograd(_op_backward, setup_context=_save_for_op)

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from isonorm import _reference as reference
-from isonorm._core import torch_internals
 from isonorm._core.masks import valid_mask
 from isonorm._core.spec import (
     APPLY,
@@ -23,8 +22,9 @@ from isonorm._core.spec import (
     parameter_shape,
 )
 from isonorm._core.statistics import RSTD, widened
-from isonorm._core.torch_internals import arrived
 from isonorm._core.values import surely
+from isonorm._internals.modes import dispatch_mode_active, func_transform_active, transform_active
+from isonorm._internals.tensors import arrived, has_own_memory, suits_kernels
 from isonorm._kernels.cache import Variants, arranger, remember
 from isonorm._kernels.forms import parameter_dtype
 from isonorm._kernels.plan import Plan, plan_for
@@ -184,13 +184,13 @@ def backward_route(forward: Route | None, grad: Tensor) -> Route | None:
     A kernel's result is a constant to autograd, so it must not be differentiated again. Compiled
     autograd, or a dispatch mode, may watch a backward whose forward ran unwatched.
     """
-    if forward is None or torch.is_grad_enabled() or torch_internals.transform_active():
+    if forward is None or torch.is_grad_enabled() or transform_active():
         return None
     if forward.as_op or is_dynamo_compiling():
         return Route(forward.backend, True)
-    if not (torch_internals.is_plain_type(grad) and torch_internals.has_own_memory(grad)):
+    if not (suits_kernels(grad) and has_own_memory(grad)):
         return None
-    return Route(forward.backend, True) if torch_internals.dispatch_mode_active() else forward
+    return Route(forward.backend, True) if dispatch_mode_active() else forward
 
 
 def shaped(gradient: Tensor, shape: torch.Size) -> Tensor:
@@ -202,7 +202,7 @@ def differentiate(
     function: Callable[..., Any], inputs: Sequence[Tensor | None], needed: Sequence[bool], grad: Any
 ) -> list[Tensor | None]:
     """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on."""
-    if torch_internals.func_transform_active():
+    if func_transform_active():
         return _differentiate_under_transform(function, inputs, needed, grad)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -15,7 +15,8 @@ from isonorm._core.devices import sent, stream_of
 from isonorm._core.masks import as_bool, checked_padding, good_lengths
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import Operands, Spec
-from isonorm._core.torch_internals import arrived, is_dtensor, is_jagged, is_pending, is_watched
+from isonorm._internals.modes import is_watched
+from isonorm._internals.tensors import arrived, is_dtensor, is_jagged, is_pending
 from isonorm._kernels.backends import KERNELS
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 

@@ -16,7 +16,8 @@ from isonorm._core.masks import valid_mask
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import APPLY, FRAME_DIM, ROW, Operands, Spec
 from isonorm._core.statistics import computed_dtype
-from isonorm._core.torch_internals import is_dtensor, is_jagged, is_watched
+from isonorm._internals.modes import is_watched
+from isonorm._internals.tensors import is_dtensor, is_jagged
 from isonorm._reference.causal import so_far
 from isonorm._reference.channel import grouped
 from isonorm._reference.steps import stream_of

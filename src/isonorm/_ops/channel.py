@@ -11,8 +11,9 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import groups_of
-from isonorm._core.torch_internals import dispatch_modes_disabled, in_backward
 from isonorm._core.values import surely
+from isonorm._internals.autograd import in_backward
+from isonorm._internals.modes import dispatch_modes_disabled
 
 from . import jagged
 from .call import Call, Torchs, prepared

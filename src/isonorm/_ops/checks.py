@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.layouts import axis
-from isonorm._core.torch_internals import exporting
+from isonorm._internals.compiler import exporting
 
 _NARROW = (torch.bfloat16, torch.float16)
 _FLOATING = (torch.float32, *_NARROW, torch.float64)

@@ -12,7 +12,7 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._core.layouts import axis
 from isonorm._core.offsets import Packed
-from isonorm._core.torch_internals import is_jagged, jagged_like, ragged_dim
+from isonorm._internals.tensors import is_jagged, jagged_like, ragged_dim
 
 from .checks import checked_dims
 from .extents import by_position

@@ -10,7 +10,7 @@ from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged, wide
-from isonorm._core.torch_internals import is_dtensor, is_jagged
+from isonorm._internals.tensors import is_dtensor, is_jagged
 from isonorm._reference.common import inverse_root, nonzero
 
 from . import channel, jagged

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.values import surely
+from isonorm._internals.compiler import evaluated_while_compiling, exporting
+from isonorm._internals.modes import dispatch_mode_active, graph_being_recorded, transform_active
+from isonorm._internals.tensors import has_own_memory, is_jagged, suits_kernels
 from isonorm._kernels.backends import obstacle_for
 
 from .selfcheck import fault_of
@@ -85,7 +87,7 @@ def route(family: str, x: Tensor, *others: Any, obstacle: str | None = None) -> 
         )
     if obstacle is not None or backend is None or surely(x.numel() == 0):
         return None
-    return Route(backend, compiling or torch_internals.dispatch_mode_active())
+    return Route(backend, compiling or dispatch_mode_active())
 
 
 def route_for(spec: Spec, operands: Operands) -> Route | None:
@@ -96,7 +98,7 @@ def route_for(spec: Spec, operands: Operands) -> Route | None:
     return None if found.backend == "fallback" or surely(offsets.shape[0] == 1) else found
 
 
-@torch_internals.evaluated_while_compiling
+@evaluated_while_compiling
 def _backend_for(
     name: str | None, family: str, device: torch.device, dtype: torch.dtype
 ) -> tuple[str, str | None]:
@@ -118,16 +120,16 @@ _warned: set[torch.device] = set()
 
 
 def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
-    if torch_internals.transform_active():
+    if transform_active():
         return "it runs under torch.func or forward-mode AD"
-    if torch_internals.exporting() if compiling else torch_internals.graph_being_recorded():
+    if exporting() if compiling else graph_being_recorded():
         return "it is being traced or exported"
     for tensor in (x, *others):
         if tensor is None:
             continue
-        if not torch_internals.is_plain_type(tensor):
+        if not suits_kernels(tensor):
             return f"it has an argument of type {type(tensor).__name__}"
-        if not compiling and not torch_internals.has_own_memory(tensor):
+        if not compiling and not has_own_memory(tensor):
             return "it has an argument with no memory of its own"
     return None
 
@@ -152,7 +154,7 @@ def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> _Result:
-        if has_torch_function(args) and not torch_internals.is_jagged(args[0]):
+        if has_torch_function(args) and not is_jagged(args[0]):
             return handle_torch_function(call, args, *args, **kwargs)
         return function(*args, **kwargs)
 

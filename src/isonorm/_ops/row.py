@@ -13,7 +13,8 @@ from isonorm._core.layouts import axis
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import ROW, Operands, Spec
 from isonorm._core.statistics import CENTRED, L2_ADD, L2_CLAMP, RMS, computed_dtype
-from isonorm._core.torch_internals import autocast_devices, is_dtensor
+from isonorm._internals.operators import autocast_devices
+from isonorm._internals.tensors import is_dtensor
 from isonorm._reference import row as reference
 
 from . import jagged

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths, checked_lengths, checked_mask
-from isonorm._core.torch_internals import never_compiled
+from isonorm._internals.compiler import never_compiled
 
 from .batch import Array, batch_of
 from .collating import collated

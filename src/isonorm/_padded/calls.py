@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core import torch_internals
+from isonorm._internals.operators import arguments_of
 
 from .size import Count, Size
 
@@ -101,7 +101,7 @@ class Effects(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def effects_of(function: Function) -> Effects:
-    name, schema = name_of(function), torch_internals.arguments_of(function)
+    name, schema = name_of(function), arguments_of(function)
     parameters = tuple(name for name, _ in schema)
     if inspect.isfunction(function):
         has_source = inspect.isfunction(inspect.unwrap(function))

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isonorm._internals.modules import buffers_of, children_of, forward_hooks_of, parameters_of
+
 from .size import Size
 
 _CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
@@ -43,13 +45,14 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> Reachable:
         kind: Any = type(value)
         inside: Iterable[Any] = ()
         if issubclass(kind, nn.Module):
-            own = value.__dict__
+            own, buffers = value.__dict__, buffers_of(value)
             modules.append(value)
-            containers += own, own["_buffers"]
-            tensors += filter(_is_given, (*own["_parameters"].values(), *own["_buffers"].values()))
-            inside, depth = [*map(own.get, own.keys() - _OWN), *own["_modules"].values()], 0
+            containers += own, buffers
+            stored: Any = (*parameters_of(value).values(), *buffers.values())
+            tensors += filter(_is_given, stored)
+            inside, depth = [*map(own.get, own.keys() - _OWN), *children_of(value).values()], 0
             if ambient:
-                hooks = own["_forward_hooks"], own["_forward_pre_hooks"]
+                hooks = forward_hooks_of(value)
                 containers += hooks
                 for hook in (*hooks[0].values(), *hooks[1].values()):
                     inside += [hook, *_held_by(hook)]

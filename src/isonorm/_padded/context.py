@@ -10,11 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from isonorm._core.torch_internals import (
-    function_mode_active,
-    pop_function_mode,
-    push_function_mode,
-)
+from isonorm._internals.modes import function_mode_active, pop_function_mode, push_function_mode
 
 if TYPE_CHECKING:
     from .compiled.capture import Compiler
@@ -113,7 +109,7 @@ def running_in(run: Run) -> Iterator[None]:
 def without_mode() -> Iterator[None]:
     """The user's own modes, such as a default device, stay."""
 
-    def replace(modes: list[object]) -> list[object]:
+    def replace(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
         old = []
         while function_mode_active():
             old.append(pop_function_mode())

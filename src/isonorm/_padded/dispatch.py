@@ -11,13 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from isonorm._core import torch_internals
-from isonorm._core.torch_internals import (
+from isonorm._internals.autograd import in_backward, inside_function_forward
+from isonorm._internals.compiler import example_size, never_compiled_alone
+from isonorm._internals.modes import (
     function_mode_active,
     is_tracing,
+    overrides_ignored,
     pop_function_mode,
     push_function_mode,
+    subclasses_ignored,
 )
+from isonorm._internals.operators import PAD_SEQUENCE
 
 from . import totals
 from .batch import Batch
@@ -77,7 +81,7 @@ def _describe(items: Iterable[Any], key: list[Any], values: list[Any], sized: li
             key += kind, len(x)
             _describe(x, key, values, sized)
         elif issubclass(kind, Tensor):
-            key += kind, tuple(map(torch_internals.example_size, x.shape))
+            key += kind, tuple(map(example_size, x.shape))
             values.append(x)
         else:  # no rule looks into other objects
             key += kind, x if issubclass(kind, numbers.Number) else None
@@ -125,7 +129,7 @@ def dispatch(function: Function, args: Arguments, kwargs: Keywords) -> Any:
         key += kwargs
         _describe(kwargs.values(), key, values, sized)
     trace = current.trace
-    if trace is not None and trace.operators and torch_internals.inside_function_forward():
+    if trace is not None and trace.operators and inside_function_forward():
         refuse("it calls an autograd.Function, whose backward the graph would lose")
     if not sized:
         return _on_plain_tensors(function, args, kwargs, Count in key)
@@ -150,7 +154,7 @@ def dispatch(function: Function, args: Arguments, kwargs: Keywords) -> Any:
 def _on_plain_tensors(function: Function, args: Arguments, kwargs: Keywords, counts: bool) -> Any:
     run, effects = current.run, effects_of(function)
     if run is None:
-        with torch_internals.subclasses_ignored():
+        with subclasses_ignored():
             return function(*args, **kwargs)
     if counts and run.alone and effects.in_place and "add" in name_of(function):
         refuse(COUNTS)
@@ -158,7 +162,7 @@ def _on_plain_tensors(function: Function, args: Arguments, kwargs: Keywords, cou
         return MAKERS[function](function, *args, **kwargs)
     if function in (torch.stack, torch.cat) and args and not run.alone and "axis" not in kwargs:
         return stacked(function, *args, **kwargs)
-    if function is torch_internals.PAD_SEQUENCE and not run.alone:
+    if function is PAD_SEQUENCE and not run.alone:
         return padded_again(function, run.count, *args, **kwargs)
     if not effects.has_any and "out" not in kwargs:
         is_arange = function is torch.arange and len(args) == 1 and "end" not in kwargs
@@ -210,7 +214,7 @@ def _stand_ins(values: list[Any], sized: list[Batch | Size]) -> list[Operand | V
             _, joined, number, factors = next(numbered)
             stand_ins.append(Var(number, slot, None, joined, factors or ()))
         else:
-            sizes: list[Dim] = [(torch_internals.example_size(n),) for n in x.shape]
+            sizes: list[Dim] = [(example_size(n),) for n in x.shape]
             stand_ins.append(Operand(slot, tuple(sizes)))
     return stand_ins
 
@@ -276,7 +280,7 @@ def _described(
     return lambda function, args, kwargs, values: probe.without_rule(function, args, kwargs, found)
 
 
-@torch_internals.never_compiled_alone
+@never_compiled_alone
 def _torch_function(
     _: Any, function: Function, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
@@ -285,7 +289,7 @@ def _torch_function(
     return dispatch(function, args, kwargs or {})
 
 
-@torch_internals.never_compiled_alone
+@never_compiled_alone
 def _torch_dispatch(_: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """An operator has reached the alias itself. See Note [A batch and autograd]."""
     tensors = [x for x in values_in(args, [*(kwargs or {}).values()]) if type(x) is PaddedTensor]
@@ -295,17 +299,17 @@ def _torch_dispatch(_: Any, op: Any, types: Any, args: Any = (), kwargs: Any = N
     if op is torch.ops.aten.detach.default:  # as autograd saves and restores a tensor
         (x,) = tensors
         return wrapped(data[id(x)].detach(), x._layout, x._batch, has_own_history=True)
-    is_gradient = torch_internals.in_backward()
+    is_gradient = in_backward()
     if is_gradient and op is torch.ops.aten.sum.dim_IntList:  # which fits it to its input
         is_gradient = all(x._layout.batch_dim is not None for x in tensors)
-    if torch_internals.in_backward() and not is_gradient:
+    if in_backward() and not is_gradient:
         refuse(
             "a backward returns a gradient that has a value for each sample, for a plain input",
             "Divide by a padded size before summing over the batch dimension, and not after.",
         )
     if not is_gradient and not all(x._layout.is_stock or x._batch.alone for x in tensors):
         refuse(f"a call that torch shows to no tensor subclass ({op}) would drop the lengths")
-    with torch_internals.overrides_ignored():
+    with overrides_ignored():
         data |= {id(x): data[id(x)][0] for x in tensors if x._layout.is_stacked and not is_gradient}
         values = values_in(args, [*(kwargs or {}).values()])
         own = [data.get(id(x), x) for x in values]
@@ -319,7 +323,7 @@ def _shortcut(function: Function) -> Function:
     That takes as long as a plan, and see Note [How torch sees a size] for `view(T, N, C)`.
     """
 
-    @torch_internals.never_compiled_alone
+    @never_compiled_alone
     def method(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not function_mode_active():
             return _torch_function(None, function, (), args, kwargs)

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
+from isonorm._internals.compiler import exporting
+from isonorm._internals.modes import graph_being_recorded
+from isonorm._internals.operators import assert_async
 
 from .batching import as_padded
 from .context import Run, running_in
@@ -26,7 +28,7 @@ _OTHER_LENGTHS = (
 
 
 def refuse_strict_export() -> None:
-    if torch.compiler.is_dynamo_compiling() and torch_internals.exporting():
+    if torch.compiler.is_dynamo_compiling() and exporting():
         raise ArgumentError("an exact model needs torch.export's default mode: got strict=True.")
 
 
@@ -64,7 +66,7 @@ class Exportable(nn.Module):
 
     def forward(self, tensor: Tensor, lengths: Tensor) -> Any:
         refuse_strict_export()
-        if torch.compiler.is_dynamo_compiling() or not torch_internals.graph_being_recorded():
+        if torch.compiler.is_dynamo_compiling() or not graph_being_recorded():
             return _mapped(_as_pair, self.model(as_padded(tensor, lengths, dim=self.dims)))
 
         def call() -> Any:
@@ -92,7 +94,7 @@ def exported(model: nn.Module, call: Callable[[], Any]) -> Any:
     if not trace.variables:
         return output
     is_right = torch.stack([x.all() for x in _conditions(trace)]).all()
-    torch_internals.assert_async(is_right, _OTHER_LENGTHS)
+    assert_async(is_right, _OTHER_LENGTHS)
     # ONNX drops assertions. An index out of range is the one that every runtime keeps.
     zeros = torch.zeros(1, dtype=torch.int64, device=is_right.device)
     zero = zeros.index_select(0, (~is_right).long()[None])[0]

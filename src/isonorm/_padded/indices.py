@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from isonorm._core import torch_internals
-from isonorm._core.torch_internals import PLAIN
+from isonorm._internals.modes import subclasses_ignored
+from isonorm._internals.tensors import PLAIN
 
 from .calls import Arguments, Function, Keywords, name_of, with_values
 from .errors import PaddingError
@@ -28,7 +28,7 @@ class MayBeIndex(Tensor):
     ) -> Any:
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented
-        with torch_internals.subclasses_ignored():
+        with subclasses_ignored():
             result = function(*args, **kwargs or {})
         return tuple(map(followed, result)) if type(result) is tuple else followed(result)
 

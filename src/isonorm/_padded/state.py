@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
+from isonorm._internals.modes import subclasses_ignored
 
 from .containers import contents, holds, put, reachable
 from .tensor import PaddedTensor
@@ -24,7 +24,7 @@ def restored(model: nn.Module) -> Iterator[None]:
         raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")
     tensors = [x for x in tensors if type(x) is not PaddedTensor]
     tensors = [x for x in tensors if x.layout == torch.strided and not (x.is_meta or x.is_nested)]
-    with torch_internals.subclasses_ignored():
+    with subclasses_ignored():
         values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
     devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
     kind = next(iter(devices)).type if devices else "cuda"
@@ -38,7 +38,7 @@ def restored(model: nn.Module) -> Iterator[None]:
         for container, saved in containers:
             if not holds(container, saved):
                 put(container, saved)
-        with torch_internals.subclasses_ignored():
+        with subclasses_ignored():
             for tensor, value in zip(tensors, values, strict=True):
                 _put_back(tensor, value)
 

@@ -26,9 +26,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import forward_ad_enabled, overrides_ignored
+from isonorm._internals.autograd import forward_ad_enabled, inside_function_forward
+from isonorm._internals.compiler import never_compiled
+from isonorm._internals.modes import is_watched, overrides_ignored
+from isonorm._internals.tensors import version, without_storage
 
 from .batch import Batch, Block, batch_for, batch_of
 from .context import current
@@ -104,7 +106,7 @@ class PaddedTensor(Tensor):
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
 
     @property
-    @torch_internals.never_compiled
+    @never_compiled
     def shape(self) -> torch.Size:  # type: ignore[override]
         layout, batch = self._layout, self._batch
         shape = batch.shapes.get(layout)
@@ -112,7 +114,7 @@ class PaddedTensor(Tensor):
             shape = batch.shapes[layout] = shape_of([_size_of(dim, batch) for dim in layout.dims])
         return shape
 
-    @torch_internals.never_compiled
+    @never_compiled
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -123,7 +125,7 @@ class PaddedTensor(Tensor):
     dtype, device = _of_the_alias("dtype"), _of_the_alias("device")
 
     @property
-    @torch_internals.never_compiled
+    @never_compiled
     def lengths(self) -> Tensor:
         """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
         sizes = [own_size(dim) for dim in dims_of(self) if padded_factors([dim])]
@@ -132,13 +134,13 @@ class PaddedTensor(Tensor):
         return torch.stack([size.tensor() for size in sizes], 1).squeeze(1)
 
     @property
-    @torch_internals.never_compiled
+    @never_compiled
     def mask(self) -> Tensor:
         """True at valid positions. It has the rank of `filled()`, and broadcasts against it."""
         x = with_batch_dim(self)
         return mask_of(x._layout, x._batch, x._batch.whole(), x._data.device).clone()
 
-    @torch_internals.never_compiled
+    @never_compiled
     def filled(self, value: float = 0.0) -> Tensor:
         """A plain copy with `value` in the padding."""
         x = with_batch_dim(self)
@@ -146,7 +148,7 @@ class PaddedTensor(Tensor):
         (result,) = unpacked(x._data, x._layout, x._batch, [block], value)
         return result if block.is_padded else result.clone()
 
-    @torch_internals.never_compiled
+    @never_compiled
     def unpad(self) -> list[Tensor]:
         """The samples as plain tensors, without the padding and the batch dimension."""
         d = self._layout.batch_dim
@@ -154,7 +156,7 @@ class PaddedTensor(Tensor):
             return samples_of(self)
         return [sample.squeeze(d) for sample in samples_of(self)]
 
-    @torch_internals.never_compiled
+    @never_compiled
     def packed(self) -> tuple[Tensor, Tensor]:
         """`(values, offsets)`: the valid positions of all samples, and where each sample starts.
 
@@ -218,9 +220,9 @@ def wrapped(
         is_number = not layout.dims and current.run is not None and data.dtype in INTEGERS
         x = _alias(data[0] if is_number else data, PaddedTensor)
     else:  # a parameter, or a tracer's stand-in
-        x = torch_internals.without_storage(PaddedTensor, data)
+        x = without_storage(PaddedTensor, data)
     x._layout, x._batch = layout, batch
-    if has_own_history or (not forward_ad_enabled() and torch_internals.inside_function_forward()):
+    if has_own_history or (not forward_ad_enabled() and inside_function_forward()):
         x._detached = data
     else:
         x._data = data
@@ -236,12 +238,12 @@ def from_parts(
         not is_large
         or parts[0].requires_grad
         or any(block.is_padded for block in blocks)
-        or torch_internals.inside_function_forward()
-        or torch_internals.is_watched()
+        or inside_function_forward()
+        or is_watched()
     ):
         return wrapped(packed(parts, layout, batch, blocks), layout, batch)
     like = parts[0].new_empty(()).expand(layout.shape(batch.total))
-    x = torch_internals.without_storage(PaddedTensor, like)
+    x = without_storage(PaddedTensor, like)
     x._layout, x._batch, x._parts = layout, batch, (parts, blocks)
     return x
 
@@ -283,7 +285,7 @@ def _data_from_autograd(x: PaddedTensor) -> Tensor:
 
 def _is_output(x: PaddedTensor) -> bool:
     """A view that was made without grad has no history to ask for, once it has been written."""
-    return not torch_internals.inside_function_forward() or not torch_internals.version(x)
+    return not inside_function_forward() or not version(x)
 
 
 def _as_batch(at: int, layout: Layout, batch: Batch, grads: Sequence[Any]) -> tuple[Any, ...]:

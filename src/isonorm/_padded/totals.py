@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from isonorm._core.torch_internals import PLAIN
+from isonorm._internals.operators import ALL_TRUE
+from isonorm._internals.tensors import PLAIN
 
 from .batch import Batch
 from .calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
@@ -22,7 +23,7 @@ from .tensor import PaddedTensor, Total, described, wrapped
 # They ask about the tensor itself, or know of totals.
 _AS_THEY_ARE = {
     *("backward", "grad", "item", "tolist", "numpy", "__array__", "__bool__", "__float__"),
-    *("__int__", "__index__", "__format__", "_is_all_true", "register_hook", "retain_grad"),
+    *("__int__", "__index__", "__format__", ALL_TRUE[0].__name__, "register_hook", "retain_grad"),
     *("requires_grad", "requires_grad_"),
 }
 # These take sizes. To any other function, `x.numel()` is the sample's own, like the value it meets.

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
 from isonorm._core.devices import sent
+from isonorm._internals.compiler import assume, example_size, is_fixed
 
 from .batch import Batch, Block, Span
 from .context import current
@@ -54,10 +54,10 @@ class Trace(Lengths):
         """The size of an input. Lengths on the host let a GPU's graph run without waiting."""
         if not self.variables:
             self.rows, self.device = lengths.shape[0], device
-            self.count = int(self.rows) if torch_internals.is_fixed(self.rows) else ANY_COUNT
+            self.count = int(self.rows) if is_fixed(self.rows) else ANY_COUNT
             self._on_device = self._on_host if lengths.device == device else {}
-        torch._check(lengths.shape[0] == self.rows)
-        each = self.variable(torch_internals.example_size(padded))
+        assume(lengths.shape[0] == self.rows)
+        each = self.variable(example_size(padded))
         self._on_host[id(each)], self._on_device[id(each)] = lengths, sent(lengths, self.device)
         self.inputs.append(Size(each, padded))
         return self.inputs[-1]
@@ -82,7 +82,7 @@ class Trace(Lengths):
             return self.rows * constant
         if each not in self.totals:
             self.totals[each] = total = each.evaluated(self._on_host, on_tensors).sum().item()
-            torch._check(total >= 2)  # as torch assumes of any dynamic size
+            assume(total >= 2)  # as torch assumes of any dynamic size
         return self.totals[each]
 
     def set_total(self, sizes: Sequence[Size], total: int) -> None:
@@ -90,7 +90,7 @@ class Trace(Lengths):
         self.totals.setdefault(_product(sizes), total)
 
     def batch(self, sizes: Sequence[Size] = ()) -> "TracedBatch":
-        key = tuple([(x.each, torch_internals.example_size(x.padded), x.places) for x in sizes])
+        key = tuple([(x.each, example_size(x.padded), x.places) for x in sizes])
         if key not in self._batches:
             self._batches[key] = TracedBatch(self, tuple(sizes))
         return self._batches[key]
@@ -102,7 +102,7 @@ class Trace(Lengths):
         try:
             with contextlib.suppress(Split):
                 yield
-            if self.count == ANY_COUNT and torch_internals.is_fixed(self.rows):
+            if self.count == ANY_COUNT and is_fixed(self.rows):
                 self.refusal = self.refusal or "it uses the batch size as a number, as len(x) does"
         except (TypeError, RuntimeError):  # what C code and vmap make of a refusal
             if self.refusal is None:

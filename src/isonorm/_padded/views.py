@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
-from isonorm._core.torch_internals import PLAIN, is_alias
 from isonorm._core.values import surely
+from isonorm._internals.tensors import PLAIN, has_own_memory, is_alias, version
 
 from .context import current
 from .errors import refuse
@@ -31,14 +30,14 @@ def stored(x: Tensor) -> Tensor:
 def version_of(data: Tensor) -> int:
     if data.is_inference():  # for which torch counts no writes
         return getattr(data.untyped_storage(), "isonorm_version", 0)
-    return torch_internals.version(data)
+    return version(data)
 
 
 def _is_out_of_reach(x: Tensor) -> bool:
     """Whether a plain tensor's values are on a device, or do not exist until a graph runs."""
     if current.trace is not None:
         return type(x) in PLAIN
-    return type(x) is Tensor and not x.is_cpu and torch_internals.has_own_memory(x)
+    return type(x) is Tensor and not x.is_cpu and has_own_memory(x)
 
 
 def marked_as_arange(x: Tensor) -> Tensor:
@@ -65,8 +64,8 @@ class _Link:
         self._version, self._has_grad = version_of(stored(source)), torch.is_grad_enabled()
 
     def refresh(self) -> None:
-        version = version_of(stored(self.source))
-        if version != self._version:
+        now = version_of(stored(self.source))
+        if now != self._version:
             if self._view is None:
                 refuse(
                     "a tensor is read that may or may not share memory with one that was written",
@@ -74,7 +73,7 @@ class _Link:
                 )
             with torch.set_grad_enabled(self._has_grad):
                 self._copy.copy_(self._view(self.source)._data)
-            self._version = version
+            self._version = now
             _count_write(self._copy)
 
     def accept(self, written: Tensor) -> None:

@@ -17,8 +17,8 @@ from isonorm._core.layouts import laid_out_like
 from isonorm._core.offsets import Segments
 from isonorm._core.pages import output_like
 from isonorm._core.statistics import computed_dtype
-from isonorm._core.torch_internals import exporting
 from isonorm._core.values import surely
+from isonorm._internals.compiler import exporting
 
 # What a statistic spans: some dimensions, or in a packed batch the positions of a sample too.
 Span: TypeAlias = tuple[int, ...] | Segments

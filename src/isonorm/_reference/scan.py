@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core.torch_internals import exporting, transform_active
+from isonorm._internals.compiler import exporting
+from isonorm._internals.modes import transform_active
 
 
 def cumsum_within(values: Tensor, samples: Tensor) -> Tensor:

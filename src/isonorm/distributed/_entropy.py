@@ -15,7 +15,7 @@ from isonorm._core.collectives import Group, Ranks
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
-from isonorm._core.torch_internals import arrived, is_dtensor
+from isonorm._internals.tensors import arrived, is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, checked_dim
 from isonorm._ops.routing import overridable, route

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core import collectives, torch_internals, values
+from isonorm._core import collectives, values
 from isonorm._core.devices import has_assertions, is_capturing, sent, values_at_hand, wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide
+from isonorm._internals.modes import is_watched
+from isonorm._internals.operators import assert_async
 from isonorm._ops.checks import check_tensor
 
 # What checking a call's arguments can raise.
@@ -87,7 +89,7 @@ class Exchange:
             self._check(gathered)
         else:
             ok = (gathered[:, :FACTS] == pieces[0][:FACTS]).all()
-            torch_internals.assert_async(
+            assert_async(
                 ok, "a rank has a bad mask, length or argument, or another dtype or settings."
             )
             gathered = torch.where(ok, gathered, 0.0)  # so that no state changes meanwhile
@@ -125,7 +127,7 @@ class Exchange:
 
 def _constant(numbers: Sequence[float], device: torch.device) -> Tensor:
     """Numbers on the device. They are copied there once, so that a CUDA graph can hold the call."""
-    if torch_internals.is_watched() or torch.compiler.is_compiling():
+    if is_watched() or torch.compiler.is_compiling():
         return _copied(numbers, device)
     tensor = _kept(tuple(numbers), device)
     if is_capturing(device):

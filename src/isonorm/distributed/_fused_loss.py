@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isonorm._core import collectives, torch_internals
+from isonorm._core import collectives
 from isonorm._core.devices import values_at_hand
 from isonorm._core.spec import APPLY, SOFTMAX, Operands, Spec
+from isonorm._internals.operators import assert_async
 from isonorm._ops import selfcheck, stages
 from isonorm._ops.backward import backward_route, run
 from isonorm._ops.routing import Route
@@ -86,7 +87,7 @@ class FusedLoss(torch.autograd.Function):
         if values_at_hand(ok) and not ok:  # find out what is wrong, to say so
             found, _, everyones, _ = exchange.received(gathered, tables)
             shards.check_targets(everyones[:, 0], shards.count_classes(found), options.ignore_index)
-        torch_internals.assert_async(ok, "a rank has a bad target, class_offset or argument.")
+        assert_async(ok, "a rank has a bad target, class_offset or argument.")
         ctx.save_for_backward(logits, weight, valid, picked, terms, share)
         ctx.settings = options, exchange.group, ranks
         return loss

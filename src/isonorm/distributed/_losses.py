@@ -8,7 +8,8 @@ from isonorm._core.collectives import Group, Ranks
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import SOFTMAX
 from isonorm._core.statistics import computed_dtype, wide
-from isonorm._core.torch_internals import is_dtensor, transform_active
+from isonorm._internals.modes import transform_active
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_operand

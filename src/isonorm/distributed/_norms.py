@@ -12,7 +12,7 @@ from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.statistics import CENTRED, RMS
-from isonorm._core.torch_internals import arrived, is_dtensor, is_jagged
+from isonorm._internals.tensors import arrived, is_dtensor, is_jagged
 from isonorm._ops import channel, jagged, row
 from isonorm._ops.checks import check_tensor
 from isonorm._ops.routing import overridable

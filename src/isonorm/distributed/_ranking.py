@@ -12,8 +12,8 @@ from isonorm._core.collectives import Group, Ranks
 from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide
-from isonorm._core.torch_internals import is_dtensor
 from isonorm._core.values import require
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops.checks import check_input, checked_dim
 from isonorm._ops.routing import overridable
 

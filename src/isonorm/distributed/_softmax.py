@@ -10,7 +10,8 @@ from isonorm._core.collectives import Group, Ranks
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
-from isonorm._core.torch_internals import arrived, function_output, is_dtensor
+from isonorm._internals.autograd import function_output
+from isonorm._internals.tensors import arrived, is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.backward import backward_route
 from isonorm._ops.checks import autocast, check_input, checked_dim

@@ -16,7 +16,8 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import valid_mask
 from isonorm._core.spec import CHANNEL, OUTPUT_STEPS, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import COUNT, merged_moments, widened
-from isonorm._core.torch_internals import arrived, function_output
+from isonorm._internals.autograd import function_output
+from isonorm._internals.tensors import arrived
 from isonorm._ops import channel, stages
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.backward import backward_route, differentiate, shaped

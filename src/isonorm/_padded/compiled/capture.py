@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import dynamo_internals, torch_internals
-from isonorm._core.dynamo_internals import Backend
+from isonorm._internals import dynamo
+from isonorm._internals.autograd import in_backward, inside_function_forward, open_checkpoint
+from isonorm._internals.dynamo import Backend
 
 from ..calls import Function
 from ..containers import reachable
@@ -70,7 +71,7 @@ class Compiler:
             return _eagerly(run, call, reason)
         running.inputs, running.totals = inputs, Totals(inputs.sizes)
         try:
-            with without_mode(), dynamo_internals.every_size_dynamic():
+            with without_mode(), dynamo.every_size_dynamic():
                 data = list(map(data_of, inputs.batches))
                 captured = self._captured(call.function)
                 return captured(
@@ -84,9 +85,9 @@ class Compiler:
                 )
         except UnfitBatchError as error:
             reason = str(error)
-        except dynamo_internals.COMPILE_ERRORS as error:
+        except dynamo.COMPILE_ERRORS as error:
             settings.uncompiled.add(kind)
-            _warn(run, call, dynamo_internals.reason_for(error), "Its submodules are compiled. ")
+            _warn(run, call, dynamo.reason_for(error), "Its submodules are compiled. ")
         finally:
             del running.inputs, running.totals
         return call.run() if reason is None else _eagerly(run, call, reason)
@@ -176,11 +177,7 @@ def _obstacle(found: list[Any], sizes: list[Size]) -> str | None:
         return "a sample is empty"
     if not sizes or len({x._batch.count for x in found}) > 1:
         return "its arguments have no padded dimension, or different batch sizes"
-    if (
-        torch_internals.open_checkpoint()
-        or torch_internals.in_backward()
-        or torch_internals.inside_function_forward()
-    ):
+    if open_checkpoint() or in_backward() or inside_function_forward():
         return "it is inside a checkpoint or an autograd.Function"
     return None
 
@@ -211,7 +208,7 @@ _COMPILERS: weakref.WeakValueDictionary[int, Compiler] = weakref.WeakValueDictio
 @torch.compiler.assume_constant_result
 def compiler_number() -> int:
     """Dynamo keeps a frame's code for one backend, and the backend alive, which keeps this."""
-    backend = dynamo_internals.current_backend()
+    backend = dynamo.current_backend()
     compiler = vars(backend).setdefault("isonorm_compiler", Compiler(backend))
     _COMPILERS[id(compiler)] = compiler
     return id(compiler)
@@ -222,7 +219,7 @@ def is_capturing() -> bool:
     return hasattr(running, "inputs")
 
 
-is_fullgraph = torch.compiler.assume_constant_result(dynamo_internals.is_fullgraph)
+is_fullgraph = torch.compiler.assume_constant_result(dynamo.is_fullgraph)
 
 
 @torch.compiler.disable(

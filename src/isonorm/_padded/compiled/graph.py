@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from isonorm._core import dynamo_internals
-from isonorm._core.dynamo_internals import Backend, symbol_of
-from isonorm._core.torch_internals import is_alias, lowering, storage_id
 from isonorm._graph.own_calls import restore_own_calls
+from isonorm._internals import dynamo
+from isonorm._internals.dynamo import Backend, symbol_of
+from isonorm._internals.modes import lowering
+from isonorm._internals.tensors import is_alias, storage_id
 
 from ..batch import Batch
 from ..context import Run, current, running_in
@@ -44,7 +45,7 @@ class Graph:
     """What Dynamo calls in place of the captured graph. It returns batches, as the method does."""
 
     def __init__(self, backend: Backend, module: GraphModule, examples: list[Any]) -> None:
-        fakes = dynamo_internals.examples_of(module)
+        fakes = dynamo.examples_of(module)
         if any(type(x) is PaddedTensor for x in examples):
             raise PaddingError("it reads a batch that is no argument of its own")
         if next(module.children(), None) is not None:
@@ -56,24 +57,24 @@ class Graph:
         if "" in self._names or len({*self._names}) < len(sizes):
             raise PaddingError("it uses a size that differs between the samples as one number")
         self._symbols = {name: i for i, x in enumerate(fakes) if (name := symbol_of(x))}
-        self._guards_hold, involved = dynamo_internals.guards_on(sizes)
+        self._guards_hold, involved = dynamo.guards_on(sizes)
         if not involved <= {*self._symbols, *self._names}:
             raise PaddingError("it compares a sample's size with that of a tensor it does not use")
         restore_own_calls(module.graph)
         module.recompile()
         self._trace, self._written = Trace(), set[int]()
         self._results: list[_Batch | int] = []
-        packed = dynamo_internals.retraced(functools.partial(self._on_batches, module), module)
+        packed = dynamo.retraced(functools.partial(self._on_batches, module), module)
         if torch.is_grad_enabled():
             avoid_atomic_sums(packed)
         self._totals, symbols = list[Expression](), []
         for each, total in self._trace.totals.items():
-            if not dynamo_internals.has_example(total):  # it is no size of an input
+            if not dynamo.has_example(total):  # it is no size of an input
                 self._totals.append(each)
                 key = running.totals.key_for(self, each)
                 example = running.totals[key]
-                symbols.append(dynamo_internals.as_input(packed, total, example, "totals", key))
-        self._compiled = dynamo_internals.compiled_by(backend, packed, [*examples, *symbols])
+                symbols.append(dynamo.as_input(packed, total, example, "totals", key))
+        self._compiled = dynamo.compiled_by(backend, packed, [*examples, *symbols])
 
     def sizes_for(self, given: list[Size]) -> HostSizes:
         return HostSizes(self._trace, self._operators.evaluate(), given)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from isonorm._internals.compiler import assume
+
 from ..batch import Block
 from ..context import current
 from ..errors import refuse
@@ -63,7 +65,7 @@ def stand_ins(key: str, data: Sequence[Tensor], lengths: Sequence[Tensor]) -> li
     """For Dynamo, plain tensors of the padded shapes. For the rules, the batches."""
     inputs, trace, results = running.inputs, current.trace, []
     for own in lengths:
-        torch._check(own.shape[0] == lengths[0].shape[0])
+        assume(own.shape[0] == lengths[0].shape[0])
     if trace is None:
         for x, (layout, numbers) in zip(data, inputs.layouts, strict=True):
             extents = tuple([lengths[k].shape[1] for k in numbers])
@@ -76,7 +78,7 @@ def stand_ins(key: str, data: Sequence[Tensor], lengths: Sequence[Tensor]) -> li
             trace.set_total(own_sizes, x.shape[layout.lead])
         batch = trace.batch(own_sizes)
         for size, wanted in zip(x.shape, layout.shape(batch.total), strict=True):
-            torch._check(size == wanted)
+            assume(size == wanted)
         results.append(wrapped(x, layout, batch))
     return results
 

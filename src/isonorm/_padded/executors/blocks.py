@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from isonorm._core.torch_internals import example_size, is_alias
+from isonorm._internals.compiler import example_size
+from isonorm._internals.tensors import is_alias
 
 from ..batch import Batch, Block, Span
 from ..calls import Arguments, Function, Keywords, with_values

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.devices import fetched
-from isonorm._core.torch_internals import is_alias
+from isonorm._internals.tensors import is_alias
 
 from ..batch import Batch, batch_of
 from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from isonorm._core.torch_internals import is_alias
+from isonorm._internals.tensors import is_alias
 
 from ..calls import Arguments, Function, Keywords, with_values
 from ..layout import Layout, is_ordinary

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isonorm._core.torch_internals import is_alias
+from isonorm._internals.tensors import is_alias
 
 from ..batch import Batch
 from ..calls import Arguments, Function, Keywords

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from isonorm._core.torch_internals import PLAIN, is_alias
+from isonorm._internals.tensors import PLAIN, is_alias
 
 from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
 from ..errors import UNPAD, refuse

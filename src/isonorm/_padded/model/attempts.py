@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isonorm._core import torch_internals
-from isonorm._core.torch_internals import function_mode_active
+from isonorm._internals.autograd import close_checkpoints
+from isonorm._internals.modes import function_mode_active
 
 from ..calls import Function
 from ..containers import context_values, fingerprint
@@ -72,7 +72,7 @@ def _until_it_runs(run: Run, call: Call, state: Snapshot, known: History | None)
             settle(state)
             return output
         except (Split, _Restart) as error:
-            torch_internals.close_checkpoints(error)
+            close_checkpoints(error)
             is_final = type(error) is Split or run.strict
         obstacle = state.obstacle()
         if obstacle is None:
@@ -120,7 +120,7 @@ def run_inner(
                 if run.refusal is None:
                     return output
             except Split as error:
-                torch_internals.close_checkpoints(error)
+                close_checkpoints(error)
             except (TypeError, RuntimeError):  # what C code and vmap make of a refusal
                 if run.refusal is None:
                     raise

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isonorm._internals.modules import buffers_of
+
 from ..batch import Batch
 from ..calls import values_in
 from ..containers import reachable
@@ -84,7 +86,7 @@ def settle(state: Snapshot) -> None:
     largest sample. A counter or a buffer that would differ between the samples is an error.
     """
     for module in state.modules:
-        for table in vars(module), module._buffers:
+        for table in vars(module), buffers_of(module):
             if _TRACKED.isdisjoint(map(type, table.values())):
                 continue
             own = {k: x for k, x in table.items() if type(x) in _TRACKED}
@@ -94,7 +96,7 @@ def settle(state: Snapshot) -> None:
                     table[name] = x.value() if x.joined else max(x.each)
                 elif type(x) is PaddedTensor and _is_cache(x):
                     table[name] = max(samples_of(x), key=Tensor.numel).clone()
-                elif type(x) is Size or table is module._buffers:
+                elif type(x) is Size or table is buffers_of(module):
                     if type(x) is PaddedTensor and (x._layout.is_stock or x._layout.axes):
                         continue
                     state.restore()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isonorm._core.devices import fetched, sent
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import PLAIN, is_plain
+from isonorm._internals.tensors import PLAIN, is_plain
 
 from ..batching import checked_dims, sizes_from_lengths, sizes_from_mask
 from ..context import current

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import torch_internals
-from isonorm._core.torch_internals import PLAIN, overrides_ignored
+from isonorm._internals.autograd import in_backward
+from isonorm._internals.modes import graph_being_recorded, is_tracing, overrides_ignored
+from isonorm._internals.tensors import PLAIN
 
 from ..context import PlainCall, Run, current
 from ..errors import PaddingError, warn
@@ -92,7 +93,7 @@ class Signature:
 def enter(call: Call, signature: Signature, settings: Settings) -> Any:
     """The first method of the model that runs, or any while none has been given a batch."""
     outer, options, arguments = current.plain, settings.options, call.arguments()
-    if current.trace is None and torch_internals.graph_being_recorded():
+    if current.trace is None and graph_being_recorded():
         return exported(call.module, lambda: enter(call, signature, settings))
     if outer is not None and outer.is_generating and not signature.is_forward:
         return call.run()
@@ -106,9 +107,7 @@ def enter(call: Call, signature: Signature, settings: Settings) -> Any:
     if batches_in(call.args, call.kwargs, deep=outer is None or outer.is_generating):
         output = run_outermost(admitted(call), settings)
         # A checkpoint runs a part of the model again, which must see what it saw the first time.
-        return (
-            output if not settings.is_root and torch_internals.in_backward() else returned(output)
-        )
+        return output if not settings.is_root and in_backward() else returned(output)
     if signature.is_call and "forward" not in vars(call.module):
         return call.run()
     return _without_batch(call, signature, settings)
@@ -129,7 +128,7 @@ def _with_mask(call: Call, signature: Signature, settings: Settings, features: A
     outer, options = current.plain, settings.options
     named = signature.named(call.args, call.kwargs) if features is None else features
     tensors = [x for x in named.values() if type(x) in PLAIN]
-    if torch_internals.is_tracing():
+    if is_tracing():
         raise PaddingError(
             "torch.jit.trace would keep the example's padding. Use torch.export, or for the "
             "stock model's graph isonorm.revert(model)."
@@ -246,7 +245,7 @@ def warn_if_batch(call: Call, arguments: list[Any], settings: Settings) -> None:
         arguments = [*arguments[0].values()]
     x = next((x for x in arguments if type(x) in PLAIN), None)
     batch_dim = int(0 in (options.dim or ()))
-    if x is None or x.dim() < 2 or torch_internals.graph_being_recorded() or x.shape[batch_dim] < 2:
+    if x is None or x.dim() < 2 or graph_being_recorded() or x.shape[batch_dim] < 2:
         return
     settings.warned.add("")
     wanted = options.lengths or options.mask or "attention_mask"

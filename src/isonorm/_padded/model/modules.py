@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import evaluated_while_compiling
+from isonorm._internals.compiler import evaluated_while_compiling
 
 from ..calls import Function
 from ..context import current

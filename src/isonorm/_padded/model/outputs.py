@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isonorm._core.torch_internals import overrides_ignored
+from isonorm._internals.modes import overrides_ignored
 
 from ..batch import batch_for
 from ..containers import contents, is_record, put, reachable

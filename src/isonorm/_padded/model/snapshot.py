@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import torch_internals
-from isonorm._core.torch_internals import overrides_ignored, storage_id
+from isonorm._internals.autograd import forget_saved, open_checkpoint, saved_count
+from isonorm._internals.modes import overrides_ignored
+from isonorm._internals.modules import buffers_of
+from isonorm._internals.tensors import is_alias, storage_id
 
 from ..containers import contents, holds, put, reachable
 from ..context import Run
@@ -53,8 +55,8 @@ class Snapshot:
         self._by_storage: dict[int, list[Tensor]] = {}  # is filled at the first write
         self._unlisted, self._unsearched = list(found.tensors), steady
         self._run, self._irreversible = run, len(run.irreversible)
-        self._checkpoint = checkpoint = torch_internals.open_checkpoint()
-        self._saved_count = checkpoint and torch_internals.saved_count(checkpoint)
+        self._checkpoint = checkpoint = open_checkpoint()
+        self._saved_count = saved_count(checkpoint) if checkpoint else 0
         run.before_write.append(self._save)
         run.before_setattr.append(self._save_attributes)
 
@@ -70,7 +72,7 @@ class Snapshot:
         if self._steady is not None and module not in self.modules:
             self.modules.add(module)
             vars(self).pop("_flattened", None)
-            self.containers += [(own, own.copy()) for own in (vars(module), module._buffers)]
+            self.containers += [(own, own.copy()) for own in (vars(module), buffers_of(module))]
 
     def _save(self, written: Tensor, is_plain: bool) -> None:
         with overrides_ignored():
@@ -123,14 +125,14 @@ class Snapshot:
             put(container, old)
         with overrides_ignored():
             for x, data, values, _ in reversed(self.saved.values()):
-                if not torch_internals.is_alias(x, data):
+                if not is_alias(x, data):
                     x.data = data
                 overwrite(x, values)
             self.saved = {}
             if self._random is not None:
                 self._random.restore()
                 if self._checkpoint is not None:
-                    torch_internals.forget_saved(self._checkpoint, self._saved_count)
+                    forget_saved(self._checkpoint, self._saved_count)
 
 
 def overwrite(x: Tensor, values: Tensor) -> None:

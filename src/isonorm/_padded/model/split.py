@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isonorm._core.torch_internals import is_alias, overrides_ignored
+from isonorm._internals.modes import overrides_ignored
+from isonorm._internals.tensors import is_alias
 
 from ..batch import Batch, batch_of
 from ..containers import contents, context_values, is_record, put, reachable

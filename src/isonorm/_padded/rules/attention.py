@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.devices import stream_of
-from isonorm._core.torch_internals import is_plain
+from isonorm._internals.tensors import is_plain
 
 from ..batch import ANY
 from ..calls import Function

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from isonorm._core import torch_internals
+from isonorm._internals.modes import overrides_ignored
 
 from ..calls import Function
 from ..context import current
@@ -27,7 +27,7 @@ def _ask(function: Function, x: PaddedTensor, *args: Any) -> Any:
     """Ask the tensor that autograd knows: a leaf is the alias itself."""
     if not is_leaf(x):
         return function(x._data, *args)
-    with torch_internals.overrides_ignored():
+    with overrides_ignored():
         return function(x, *args)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isonorm._core.torch_internals import is_alias
+from isonorm._internals.tensors import is_alias
 
 from ..calls import Function, values_in
 from ..errors import refuse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.devices import sent
-from isonorm._core.torch_internals import func_transform_active
+from isonorm._internals.modes import func_transform_active
 
 from ..batch import batch_for
 from ..calls import Function, mapped, values_in

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.devices import has_assertions, sent
-from isonorm._core.torch_internals import assert_async
+from isonorm._internals.operators import assert_async
 
 from ..batch import Batch
 from ..executors.lining_up import like

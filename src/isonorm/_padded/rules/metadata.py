@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core import torch_internals
+from isonorm._internals.operators import ALL_TRUE, IS_LEFT_ALIGNED, TENSOR_QUESTIONS
 
 from ..calls import Function, effects_of, name_of, replaced, values_in
 from ..context import current
@@ -30,7 +30,7 @@ _QUESTIONS = """
 """
 
 
-@composite(_QUESTIONS, *getters(_PROPERTIES), *torch_internals.TENSOR_QUESTIONS)
+@composite(_QUESTIONS, *getters(_PROPERTIES), *TENSOR_QUESTIONS)
 def of_the_data(function: Function, *args: Any, **kwargs: Any) -> Any:
     own_args, kwargs = replaced(lambda x: x._data if type(x) is PaddedTensor else x, args, kwargs)
     return function(*own_args, **kwargs)
@@ -47,7 +47,7 @@ def share_memory(function: Function, x: PaddedTensor) -> Tensor:
     return x
 
 
-@composite(*torch_internals.IS_LEFT_ALIGNED)
+@composite(IS_LEFT_ALIGNED)
 def is_left_aligned(function: Function, *args: Any) -> bool:
     """`nn.TransformerEncoder` asks this before it takes a path that no subclass sees."""
     return False
@@ -140,7 +140,7 @@ def formatted(function: Function, x: PaddedTensor, spec: str) -> str:
     return object.__format__(x, spec) if x._total is None else format(x._total.value, spec)
 
 
-@composite(*torch_internals.ALL_TRUE)
+@composite(*ALL_TRUE)
 def all_true(function: Function, x: PaddedTensor) -> Tensor:
     """torch asserts with this. What holds for the whole batch passes too."""
     passed = function(stored(x))

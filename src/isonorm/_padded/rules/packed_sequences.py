@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from isonorm._core import torch_internals
+from isonorm._internals.modes import subclasses_ignored
+from isonorm._internals.operators import PACK_PADDED, PAD_PACKED
 
 from ..batch import Batch, batch_of
 from ..calls import Function
@@ -32,11 +33,11 @@ class _BatchSizes(Tensor):
     def __torch_function__(
         cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in torch_internals.PAD_PACKED:
+        if function is PAD_PACKED:
             return unpack(function, *args)
         if PaddedTensor in types:
             return NotImplemented
-        with torch_internals.subclasses_ignored():
+        with subclasses_ignored():
             return function(*args, **kwargs or {})
 
 
@@ -58,7 +59,7 @@ def padded_again(
     return from_padded(x, dims, batch_of(count))
 
 
-@composite(*torch_internals.PACK_PADDED)
+@composite(PACK_PADDED)
 def pack(function: Function, x: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     rows, time = (dims_of(x)[d] for d in ((0, 1) if batch_first else (1, 0)))
     if type(x) is not PaddedTensor or not x._layout.axes:
@@ -79,11 +80,11 @@ def pack(function: Function, x: Any, lengths: Tensor, batch_first: bool) -> tupl
     return data, sizes
 
 
-@composite(*torch_internals.PAD_PACKED)
+@composite(PAD_PACKED)
 def unpack(
     function: Function, data: Tensor, sizes: Tensor, batch_first: bool, fill: float, total: Any
 ) -> tuple[Tensor, Tensor]:
-    with torch_internals.subclasses_ignored():
+    with subclasses_ignored():
         x, lengths = function(data, sizes, batch_first, fill, getattr(total, "padded", total))
     if type(sizes) is not _BatchSizes:
         return x, lengths

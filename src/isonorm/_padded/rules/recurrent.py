@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from isonorm._core.devices import sent
-from isonorm._core.torch_internals import TorchDispatchMode
+from isonorm._internals.modes import TorchDispatchMode
 
 from ..calls import Function, name_of
 from ..context import current

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from isonorm._core.torch_internals import is_alias
+from isonorm._internals.tensors import is_alias
 
 from ..batch import Batch
 from ..context import current

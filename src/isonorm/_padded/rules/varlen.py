@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.torch_internals import flash_attention
+from isonorm._internals.operators import flash_attention
 from isonorm._ops import selfcheck
 
 from ..layout import BATCH, axis

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Ranks
-from isonorm._core.torch_internals import is_dtensor
+from isonorm._internals.tensors import is_dtensor
 
 from .. import _shards as shards
 from .._exchange import FAULTS, Exchange

@@ -11,7 +11,7 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.offsets import Packed, samples_of
 from isonorm._core.spec import CHANNEL, SOFTMAX, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import widened
-from isonorm._core.torch_internals import is_dtensor
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops.call import execute
 from isonorm._ops.extents import checked_extent
 from isonorm._ops.steps import Steps, finish, needs_finishing, with_steps

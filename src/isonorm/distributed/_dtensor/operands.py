@@ -9,7 +9,7 @@ from torch import Tensor
 from isonorm._core.masks import checked_mask, checked_padding, valid_mask
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import CHANNEL, Operands, Spec, packed_dim, parameter_dims, replaced
-from isonorm._core.torch_internals import is_dtensor
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops.extents import checked_extent, implied_dims
 from isonorm._ops.steps import Options, Steps, checked_steps, finish
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.collectives import Grid, Group
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import arrived, evaluated_while_compiling, is_dtensor
+from isonorm._internals.compiler import evaluated_while_compiling
+from isonorm._internals.tensors import arrived, is_dtensor
 from isonorm._kernels.memory import dense_strides
 
 from .writes import Writes

@@ -7,7 +7,7 @@ shard, where for a plain tensor it raises.
 import torch
 from torch import Tensor
 
-from isonorm._core.torch_internals import version, version_holder
+from isonorm._internals.tensors import version, version_holder
 
 
 class Writes:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import collectives, torch_internals
+from isonorm._core import collectives
 from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.values import Require
+from isonorm._internals.autograd import in_backward
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_input, check_operand, check_tensor
 from isonorm._ops.routing import overridable
@@ -63,7 +65,7 @@ class Head(ShardedModule):
         """Draw the parameters, and the sampler's seed, from one number of torch's generator."""
         self._seed, self._steps = randomness.new_seed(), 0
         for name, parameter in self.named_parameters(recurse=False):
-            is_cut = torch_internals.is_dtensor(parameter) and not parameter.is_meta
+            is_cut = is_dtensor(parameter) and not parameter.is_meta
             rows = parameter.to_local().new_empty(parameter.shape) if is_cut else parameter  # type: ignore[attr-defined]
             randomness.initialize(rows, self.classes, self._draw, self._seed, name)
             if is_cut:
@@ -93,7 +95,7 @@ class Head(ShardedModule):
         def check() -> dict[str, float]:
             self._check_features(input)
             shards.check_target(input, target, input.dim() - 1)
-            if samples and torch_internals.in_backward():
+            if samples and in_backward():
                 raise ArgumentError(
                     "a head that samples cannot be checkpointed: it would draw other classes the "
                     "second time. It saves no logits, so leave it outside the checkpoint."

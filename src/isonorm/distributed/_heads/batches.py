@@ -12,8 +12,8 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import computed_dtype
-from isonorm._core.torch_internals import arrived, is_dtensor
 from isonorm._core.values import Require
+from isonorm._internals.tensors import arrived, is_dtensor
 from isonorm._ops.autograd import needs_grad
 
 from .._dtensor.sharding import Sharding, placed, ranks_of

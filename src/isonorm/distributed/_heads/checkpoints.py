@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import torch_internals
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
+from isonorm._internals.distributed import checkpoint_name
 
 from .base import Head
 from .training import heads_of
@@ -100,7 +100,7 @@ def _named_heads(
                     f"a head's parameters must be its own to be saved as shards: {name} is tied to "
                     "one, or parametrizes it. Call head.embed(ids), or read head.weight, instead."
                 )
-    return {torch_internals.checkpoint_name(model, name): head for name, head in heads.items()}
+    return {checkpoint_name(model, name): head for name, head in heads.items()}
 
 
 def _map_shards(heads: dict[str, Head], optimizer_state: Any, marking: bool) -> dict[str, Any]:

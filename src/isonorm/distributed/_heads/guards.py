@@ -13,8 +13,9 @@ from torch import Tensor, nn, optim
 from torch.nn.modules import module as hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isonorm._core import collectives, torch_internals
+from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
+from isonorm._internals.distributed import is_flattened, optimizer_across_ranks, ranks_of_fsdp1
 
 TIE_FIX = "To tie an embedding to it, drop the embedding and call head.embed(ids)."
 
@@ -53,9 +54,9 @@ def _note_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
         managed = (p for n, p in child.named_parameters() if n not in parent.parameters_to_ignore)
         for head in _owners(managed):
             head._wrapped_by_ddp |= mixes_shards(head, collectives.members(parent.process_group))
-    elif (ranks := torch_internals.ranks_of_fsdp1(parent, name)) is not None:
+    elif (ranks := ranks_of_fsdp1(parent, name)) is not None:
         for head in _watched.intersection(child.modules()):
-            if torch_internals.is_flattened(head) and mixes_shards(head, ranks):
+            if is_flattened(head) and mixes_shards(head, ranks):
                 raise ArgumentError(
                     "FullyShardedDataParallel would mix the shards of a head, which hold different "
                     "classes. Build the model again, and pass ignored_states=[head]."
@@ -80,7 +81,7 @@ def _refuse_mixing_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
                 f"{type(optimizer).__name__} needs a whole weight, and each rank has only a shard "
                 "of a head's. Give the head's parameters an ordinary optimizer, such as AdamW."
             )
-    elif (found := torch_internals.optimizer_across_ranks(optimizer)) is not None:
+    elif (found := optimizer_across_ranks(optimizer)) is not None:
         name, ranks = found[0], collectives.members(found[1])
         if any(mixes_shards(head, ranks) for head in _owners(parameters)):
             raise ArgumentError(

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core import collectives, torch_internals
+from isonorm._core import collectives
 from isonorm._core.pages import output_like
 from isonorm._core.spec import SOFTMAX
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
+from isonorm._internals.autograd import saving_through_hooks
 from isonorm._ops import stages
 from isonorm._ops.routing import route
 from isonorm._reference.common import select
@@ -99,7 +100,7 @@ def _rows_to_keep(weight: Tensor, problem: Problem) -> int:
     if weight.dtype.itemsize < 4 or geometry.dtype == torch.float16:
         return 0
     rows = min(weight.shape[1] // 2, _LOGITS_KEPT // len(weight)) // 64 * 64
-    is_checkpointed = torch_internals.saving_through_hooks()
+    is_checkpointed = saving_through_hooks()
     return 0 if rows < _FEWEST_ROWS or is_checkpointed else rows
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import is_dtensor
+from isonorm._internals.tensors import is_dtensor
 
 from .._dtensor.sharding import Sharding, ranks_of, whole_of, wrapped
 from .._joining import all_cat

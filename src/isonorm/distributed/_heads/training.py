@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from isonorm._core import collectives, torch_internals
+from isonorm._core import collectives
 from isonorm._core.collectives import Grid, Group
 from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
-from isonorm._core.torch_internals import is_dtensor
+from isonorm._internals.distributed import ignore_in_ddp
+from isonorm._internals.tensors import is_dtensor
 
 from .._dtensor.sharding import Sharding, placed
 from .base import Head
@@ -48,7 +49,7 @@ def exclude_from_ddp(model: _Module, process_group: Group = None) -> _Module:
     heads = heads_of(model, process_group).values()
     own = {parameter for head in heads for parameter in head.parameters()}
     named = model.named_parameters(remove_duplicate=False)
-    torch_internals.ignore_in_ddp(model, [name for name, parameter in named if parameter in own])
+    ignore_in_ddp(model, [name for name, parameter in named if parameter in own])
     return model
 
 

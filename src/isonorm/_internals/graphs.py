@@ -1,0 +1,27 @@
+"""What the graphs of `torch.compile` hold, and the backends that take them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Calls that the compiler leaves in a graph, and that change neither a tensor nor a mode.
+HARMLESS_CALLS = (
+    *("_assert", "_assert_async", "_check", "_log_api_usage_once", "Size"),
+    "_are_functorch_transforms_active",
+)
+
+
+def compiler_backend(name: Any) -> Callable[..., Any]:
+    """The backend of `torch.compile` with this name. A function stands for itself."""
+    return torch._dynamo.lookup_backend(name)
+
+
+def operator_name(target: object) -> str | None:
+    """A registered op's name, such as "isonorm::forward". None for anything else."""
+    return target._schema.name if isinstance(target, torch._ops.OpOverload) else None
+
+
+def operator_mutates(target: object) -> bool | None:
+    """Whether a registered op writes to an argument. None for anything but such an op."""
+    return target._schema.is_mutable if isinstance(target, torch._ops.OpOverload) else None
