@@ -16,11 +16,13 @@ from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype, widened
+from isonorm._core.values import require
 from isonorm._nn.channel import BatchNorm1d
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, check_operand, checked_eps
 from isonorm._ops.routing import Route, route
-from isonorm.distributed import _norms, _ranking, _softmax
+from isonorm.distributed import _norms, _ranking, _shards, _softmax
+from isonorm.distributed._exchange import Exchange
 
 __all__ = [
     "MaskedBatchNorm1d",
@@ -64,11 +66,12 @@ class MaskedBatchNorm1d(BatchNorm1d):
 
 
 def all_cat(inputs: Tensor, dim: int = 0, rank: int = 0, world_size: int = 1) -> Tensor:
-    """EasyCV's: all ranks' inputs, joined. The process group overrules `rank` and `world_size`.
+    """EasyCV's: all ranks' inputs, joined. `rank` and `world_size` must be the default group's.
 
     >>> all_cat(torch.ones(2))
     tensor([1., 1.])
     """
+    _check_place(inputs, rank=rank, world_size=world_size)
     return distributed.all_cat(inputs, dim)
 
 
@@ -96,14 +99,18 @@ def all_nll_loss(inputs: Tensor, correct_mask: Tensor) -> Tensor:
     >>> all_nll_loss(torch.tensor([[-2.0, -torch.inf]]), torch.tensor([[1.0, 0.0]]))
     tensor(2.)
     """
+    exchange, local = Exchange(inputs, None, "all_nll_loss"), inputs.new_zeros(())
+    exchange.shape = inputs.shape[:1]
     if correct_mask.shape != inputs.shape:
-        raise ArgumentError(
+        exchange.error = ArgumentError(
             f"correct_mask must have the shape of inputs, {tuple(inputs.shape)}: got "
             f"{tuple(correct_mask.shape)}. Make it with shard_correct_mask."
         )
-    terms = torch.where(correct_mask != 0, inputs, 0.0) * correct_mask
-    local = -terms.sum(dtype=computed_dtype(inputs.dtype)) / max(len(inputs), 1)
-    return collectives.sum_once(local, None).to(inputs.dtype)
+    else:
+        terms = torch.where(correct_mask != 0, inputs, 0.0) * correct_mask
+        local = -terms.sum(dtype=computed_dtype(inputs.dtype)) / max(len(inputs), 1)
+    total = exchange.gather(local)[0].sum(0).to(local.dtype)
+    return collectives.sum_once(local, None, total).to(inputs.dtype)
 
 
 def shard_target_and_mask(
@@ -111,11 +118,23 @@ def shard_target_and_mask(
 ) -> tuple[Tensor, Tensor]:
     """EasyCV's: each target's index within this shard or 0, and whether it lies in this shard.
 
-    Every shard must be `output_features` wide.
+    Every rank must call it. One collective checks that all have the same targets and
+    `output_features`, and that a shard holds each target.
 
-    >>> shard_target_and_mask(torch.tensor([1, 5]), 4, rank=1)
-    (tensor([0, 1]), tensor([False,  True]))
+    >>> shard_target_and_mask(torch.tensor([1, 3]), 4)
+    (tensor([1, 3]), tensor([True, True]))
     """
+    exchange = Exchange(target, None, "shard_target_and_mask")
+    exchange.error, exchange.shape = _wrong_place(rank=rank), (target.numel(),)
+    exchange.settings = {"the shards' width (sharded_nll_loss takes uneven ones)": output_features}
+    (targets,) = exchange.gather(target)
+    require(
+        (targets >= 0) & (targets < len(targets) * output_features),
+        targets.long(),
+        "a target must be a class of one of the shards",
+        "Targets count the classes of all ranks, from 0. To skip some, use sharded_nll_loss.",
+    )
+    _shards.check_same_targets(targets)
     index = target - rank * output_features
     owned = (index >= 0) & (index < output_features)
     return torch.where(owned, index, 0), owned
@@ -124,9 +143,11 @@ def shard_target_and_mask(
 def shard_correct_mask(target: Tensor, inputs: Tensor, rank: int = 0) -> Tensor:
     """EasyCV's: a one-hot like `inputs`, with a row of zeros where the target lies elsewhere.
 
-    >>> shard_correct_mask(torch.tensor([0, 3]), torch.empty(2, 2), rank=1)
-    tensor([[0., 0.],
-            [0., 1.]])
+    It makes the checks of `shard_target_and_mask`, so every rank must call it.
+
+    >>> shard_correct_mask(torch.tensor([1, 0]), torch.empty(2, 2))
+    tensor([[0., 1.],
+            [1., 0.]])
     """
     index, owned = shard_target_and_mask(
         target.reshape(len(inputs), 1).long(), inputs.shape[1], rank
@@ -151,7 +172,27 @@ def shard_topk_correct_predictions(
     >>> shard_topk_correct_predictions(torch.tensor([0, 0]), torch.eye(2), 2)
     2
     """
+    _check_place(logits, world_size=world_size)
     return int(_ranking.count_correct(logits, target.reshape(-1), (k,), -100, None, None)[0])
+
+
+def _wrong_place(**given: int) -> ArgumentError | None:
+    true = {"rank": collectives.rank(None), "world_size": collectives.world_size(None)}
+    for name, value in given.items():
+        if value != true[name]:
+            return ArgumentError(
+                f"{name} must be that of the default process group, {true[name]}: got {value}. "
+                f"Pass torch.distributed.get_{name}()."
+            )
+    return None
+
+
+def _check_place(x: Tensor, **given: int) -> None:
+    """For a call that begins by exchanging sizes, which is where the others get the error."""
+    exchange = Exchange(x, None)
+    exchange.error = _wrong_place(**given)
+    if exchange.error is not None:
+        exchange.sizes(0)
 
 
 @torch.no_grad()

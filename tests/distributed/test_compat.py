@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from isonorm import compat
 
-from ..support.ranks import expect_collectives, leaf, on_ranks
+from ..support.ranks import expect_collectives, leaf, on_ranks, raises_alike
 
 
 def recording(name, prefix=""):
@@ -81,6 +81,25 @@ def test_sharded_softmax(rank, size):
     assert compat.shard_correct_predictions(target, logits, size) == data["top1"]
     assert compat.shard_topk_correct_predictions(target, logits, 3, size) == data["top3"]
     assert compat.shard_topk_correct_predictions(target, logits, 12, size) == 8
+
+
+@on_ranks(2)
+def test_sharded_mistakes_raise_on_every_rank(rank, size):
+    x, target = torch.ones(2, 4), torch.tensor([1, 6])
+    for call, message in [
+        (lambda: compat.shard_correct_mask(torch.tensor([1, 8]), x, rank), "shards: got 8"),
+        (lambda: compat.shard_target_and_mask(torch.tensor([-100]), 4, rank), "got -100"),
+        (lambda: compat.shard_correct_mask(target + rank, x, rank), "same targets"),
+        (lambda: compat.shard_correct_mask(target, x[:, rank:], rank), "width.*4.0, 3.0"),
+        (lambda: compat.shard_correct_mask(target, x), "on rank 1: rank must.*got 0"),
+        (lambda: compat.all_cat(x, world_size=size), "on rank 1: rank must"),
+        (lambda: compat.all_cat(x, rank=rank), "world_size must.*2: got 1"),
+        (lambda: compat.shard_correct_predictions(target, x, 2 + rank), "rank 1: world_size"),
+        (lambda: compat.all_nll_loss(x[rank:], x[rank:]), r"\(2, 4\).*\(1, 4\)"),
+        (lambda: compat.all_nll_loss(x, x[rank:]), "on rank 1: correct_mask"),
+        (lambda: compat.all_log_softmax(x, 1e-8 * rank), "agree on epsilon"),
+    ]:
+        raises_alike(call, message)
 
 
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])

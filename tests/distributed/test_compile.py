@@ -95,6 +95,22 @@ def test_a_bad_length_on_one_rank_stops_all(rank, size):
     assert_close(layer.state_dict(), nn.BatchNorm1d(4).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@on_ranks(2)
+@pytest.mark.parametrize("compiler", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("function", [D.all_sum, D.sharded_log_softmax], ids=["sum", "softmax"])
+def test_dynamic_shapes_are_compared_in_one_graph(rank, size, compiler, function):
+    """Rank 0 is eager, as a rank is that has met the limit on recompiles."""
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: function(x), fullgraph=True, backend=compiler, dynamic=True)
+    call = compiled if rank else function
+    step(nn.Identity(), torch.randn(2, 5, 7), call=call)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(nn.Identity(), torch.randn(4, 3, 900), call=call)
+        with pytest.raises((ValueError, RuntimeError), match="call"):
+            step(nn.Identity(), torch.randn((2, 5, 6) if rank else (3, 5, 4)), call=call)
+
+
 def test_without_a_process_group():
     eager, model = Everything(0, None), Everything(0, None)
     inputs = torch.randn(3, 4, 6), torch.tensor([5, 2, 6]), torch.tensor([1, 3, -100])

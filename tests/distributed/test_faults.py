@@ -9,8 +9,10 @@ from torch.testing import assert_close
 
 import isonorm
 from isonorm import distributed as D
+from isonorm import functional
 
-from ..support.ranks import from_all, on_ranks
+from ..support.meshes import mesh_of, spread
+from ..support.ranks import from_all, leaf, on_ranks, raises_alike
 
 X, LOGITS, TARGET = torch.arange(24.0).view(2, 4, 3), torch.ones(2, 4), torch.tensor([1, 5])
 
@@ -85,6 +87,93 @@ def test_every_rank_raises_the_same_error(rank, size, fault):
     assert len(set(from_all(str(caught.value)))) == 1
     assert_close(layer.state_dict(), nn.BatchNorm1d(4).state_dict(), rtol=0, atol=0)
     function(**good)
+
+
+def ones(*shape, **options):
+    return torch.ones(shape, **options)
+
+
+def loss(*rows, function=D.sharded_cross_entropy):
+    offset, target = 4 * torch.distributed.get_rank(), ones(*rows).long()
+    return function(ones(rows[0], 4, *rows[1:]), target, class_offset=offset)
+
+
+def topk(x, k, dim):
+    return D.sharded_topk(x, k, dim, class_offset=x.shape[dim] * torch.distributed.get_rank())
+
+
+# name: (the call of the last rank, that of the others). Both send the same number of bytes.
+MISMATCHES = {
+    "softmax rows": [
+        lambda s=s: D.sharded_log_softmax(ones(*s), 2) for s in [(2, 6, 1), (3, 4, 1)]
+    ],
+    "softmax dim": [lambda d=d: D.sharded_log_softmax(ones(2, 2), d) for d in (0, 1)],
+    "entropy rows": [lambda s=s: D.sharded_entropy(ones(*s)) for s in [(2, 5, 6), (3, 5, 4)]],
+    "entropy or softmax": [
+        lambda: D.sharded_entropy(ones(2, 5)),
+        lambda: D.sharded_log_softmax(ones(3, 5)),
+    ],
+    "loss rows": [lambda: loss(2, 6), lambda: loss(3, 4)],
+    "which loss": [lambda: loss(2), lambda: loss(4, function=D.sharded_nll_loss)],
+    "accuracy rows": [lambda s=s: loss(*s, function=D.sharded_accuracy) for s in [(2, 6), (3, 4)]],
+    "topk dim": [lambda d=d: topk(ones(2, 2), 2, d) for d in (0, 1)],
+    "layer rows": [lambda s=s: D.sync_layer_norm(ones(*s, 5), (5,)) for s in [(2, 6), (3, 4)]],
+    "layer or RMS": [
+        lambda f=f: f(ones(2, 5), (5,), eps=0.1) for f in (D.sync_layer_norm, D.sync_rms_norm)
+    ],
+    "batch or softmax": [
+        lambda: D.sync_batch_norm(ones(2, 4), None, None, training=True),
+        lambda: D.sharded_log_softmax(ones(9, 5)),
+    ],
+    "batch or group": [
+        lambda: D.sync_batch_norm(X, None, None, training=True),
+        lambda: D.sync_group_norm(X, 2),
+    ],
+}
+
+
+@on_ranks(2, 3)
+def test_calls_that_only_agree_in_bytes(rank, size):
+    for last, others in MISMATCHES.values():
+        raises_alike(last if rank == size - 1 else others, "ranks must agree")
+        others()
+
+
+@on_ranks(2, 3)
+def test_sums_that_only_agree_in_bytes(rank, size):
+    def merge(*shape):
+        return D.sync_moments(functional.moments(ones(*shape, 3)))
+
+    summed, joined = D.all_sum(leaf(ones(size))), D.all_cat(leaf(ones(1)))
+    for last, others in [
+        (lambda: D.all_sum(ones(2, 6)), lambda: D.all_sum(ones(3, 4))),
+        (lambda: D.all_sum(ones(2).half()), lambda: D.all_sum(ones(2).bfloat16())),
+        (lambda: D.all_sum(ones(2).long()), lambda: D.all_sum(ones(2).double())),
+        (lambda: merge(2, 6), lambda: merge(3, 4)),
+        (lambda: merge(2, 6), lambda: D.all_sum(ones(size, 3, 2, 6).double())),
+        (lambda: summed.sum().backward(), lambda: D.all_sum(ones(size))),
+        (lambda: joined.sum().backward(), lambda: D.all_sum(ones(size))),
+    ]:
+        with pytest.raises(ValueError, match="agree on the call, shape and dtype: got"):
+            (last if rank == size - 1 else others)()
+    assert D.all_sum(leaf(ones(2))).mul_(2).tolist() == [2 * size] * 2
+
+
+@on_ranks(2)
+def test_a_forward_that_meets_a_backward(rank, size):
+    layer = isonorm.SyncBatchNorm(4)
+    for y in isonorm.SyncBatchNorm(9)(ones(2, 9)), D.sharded_log_softmax(leaf(ones(18, 2))):
+        raises_alike(y.sum().backward if rank else lambda: layer(X), "batch norm.*the backward of")
+    assert_close(layer.state_dict(), nn.BatchNorm1d(4).state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_ranks_that_hold_other_rows_of_a_dtensor(rank, size):
+    x, target = spread(LOGITS, mesh_of(size), [0]), torch.tensor([1, 2])
+    raises_alike(lambda: D.sharded_cross_entropy(x, target.roll(rank)), "a plain target")
+    raises_alike(lambda: D.sharded_accuracy(x, target, (1 + rank,)), "topk")
+    losses = D.sharded_cross_entropy, D.sharded_nll_loss
+    raises_alike(lambda: losses[rank](x, target), "sharded_cross_entropy.*sharded_nll_loss")
 
 
 @on_ranks(2)

@@ -113,7 +113,7 @@ def test_a_synced_norm_adds_few_operations(rank, size):
         second_step(lambda layer=layer: layer(x), x)
         for layer in (isonorm.BatchNorm1d(4), isonorm.SyncBatchNorm(4))
     )
-    assert len(synced) - len(alone) <= 10, synced
+    assert len(synced) - len(alone) <= 15, synced  # 5 each way check the ranks' headers
 
 
 @on_ranks(2)

@@ -9,7 +9,7 @@ import isonorm
 from isonorm.distributed import sharded_cross_entropy
 
 from ..support.inputs import laid_out
-from ..support.ranks import assert_near, from_all, leaf, on_ranks
+from ..support.ranks import assert_near, from_all, leaf, on_ranks, raises_alike
 
 pytestmark = pytest.mark.skipif("config.getoption('--cuda')", reason="these ranks use gloo")
 
@@ -76,3 +76,13 @@ def test_a_fault_on_one_rank_stops_all(rank, size, fault):
         with pytest.raises(ValueError, match="8"):
             sharded_cross_entropy(torch.randn(2, 4), **good | {"target": torch.tensor([0, 8])})
         assert sharded_cross_entropy(torch.randn(2, 4), **good).isfinite()
+
+
+@on_ranks(2)
+def test_rows_that_only_agree_in_number(rank, size):
+    x = torch.ones((2, 4, 6) if rank else (3, 4, 4))
+    with isonorm.use_backend("triton"):
+        raises_alike(
+            lambda: sharded_cross_entropy(x, x[:, 0].long(), class_offset=4 * rank),
+            r"\(3, 4, 4\) on rank 0.*\(2, 4, 6\) on rank 1",
+        )

@@ -7,6 +7,8 @@ Each is the other's adjoint, which gives derivatives of any order.
 
 import copy
 import math
+import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,9 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isonorm._internals.autograd import function_output
+from isonorm._internals.compiler import evaluated_while_compiling
 from isonorm._internals.tensors import is_dtensor
 
+from .devices import values_at_hand
 from .errors import ArgumentError
+from .values import require
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -31,6 +36,10 @@ Ranks: TypeAlias = "Group | Grid"
 
 # torch 2.13 renamed it.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+
+_DIGEST_BITS, _PRIME = 24, 2**24 - 3  # float32 holds every digest
+
+SAME_CALLS = "Every rank must make the same calls in the same order, forward and backward."
 
 
 def world_size(group: Ranks) -> int:
@@ -59,6 +68,23 @@ def members(group: Group) -> list[int]:
     return dist.get_process_group_ranks(group or dist.group.WORLD)
 
 
+def digest(call: str, shape: Sequence[int] = ()) -> int:
+    """A number that tells calls and shapes apart. It adds no guard on a compiler's sizes."""
+    terms = [(size + 1) * _checksum(f"dim {dim}") for dim, size in enumerate(shape)]
+    return (_checksum(call) + sum(terms)) % _PRIME
+
+
+def digest_of_indices(indices: Tensor) -> Tensor:
+    """Likewise for the values and the order of a tensor of integers, on its device."""
+    places = torch.arange(1, indices.numel() + 1, device=indices.device)
+    return (indices.flatten() * places % _PRIME).sum() % _PRIME
+
+
+@evaluated_while_compiling
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode()) % _PRIME
+
+
 def _steps(group: Ranks) -> list[Any]:
     """The process groups that have anything to send."""
     groups = group.groups if isinstance(group, Grid) else (group,)
@@ -85,19 +111,41 @@ def gather(tensor: Tensor, group: Ranks) -> Tensor:
     return gathered
 
 
-def add_up(tensor: Tensor, group: Ranks) -> Tensor:
-    """The sum over ranks, in a new tensor. Narrow types are summed wide and rounded once."""
+def add_up(tensor: Tensor, group: Ranks, call: str) -> Tensor:
+    """The sum over ranks, in a new tensor. Narrow types are summed wide and rounded once.
+
+    It raises on all ranks unless they agree on `call`, the shape and the dtype. Each appends the
+    bits of its digest: a bit's sum is this rank's times the ranks only if all have the same.
+    """
     inexact = tensor.is_floating_point() or tensor.is_complex()
     wide = torch.promote_types(tensor.dtype, torch.float32 if inexact else torch.int64)
-    total = tensor.detach().to(wide, memory_format=torch.contiguous_format, copy=True)
+    dtype, ranks = wide if tensor.dtype == torch.bool else tensor.dtype, world_size(group)
+    if ranks == 1:
+        return tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
+    powers = 1 << torch.arange(_DIGEST_BITS, device=tensor.device)
+    bits, count = powers & digest(f"{call} {tensor.dtype}", tensor.shape), tensor.numel()
+    sent = _sendable(tensor).new_empty(count + _DIGEST_BITS, dtype=wide)
+    sent[:count].view(tensor.shape).copy_(tensor.detach())
+    sent[count:].copy_(bits)
     for own in _steps(group):
-        dist.all_reduce(_sendable(total), group=own)
-    return total if tensor.dtype == torch.bool else total.to(tensor.dtype)
+        dist.all_reduce(sent, group=own)
+    agreed, rule = sent[count:] == bits * ranks, "ranks must agree on the call, shape and dtype"
+    if not values_at_hand(agreed):
+        require(agreed, bits, f"{rule} in {call}", SAME_CALLS)
+    elif not agreed.all():
+        raise ArgumentError(
+            f"{rule}: got {call} of {tuple(tensor.shape)} in {tensor.dtype} on rank "
+            f"{rank(group)}, and something else on another. {SAME_CALLS}"
+        )
+    # Detached, because autograd forbids writes to a view that a Function returns.
+    return sent[:count].view(tensor.shape).to(dtype).detach()
 
 
-def sum_once(local: Tensor, group: Ranks, known: Tensor | None = None) -> Tensor:
+def sum_once(
+    local: Tensor, group: Ranks, known: Tensor | None = None, call: str = "a sum"
+) -> Tensor:
     """The sum over ranks, replicated. If that is `known` already, nothing is sent."""
-    return _SumOnce.apply(local, group, known)
+    return _SumOnce.apply(local, group, known, call)
 
 
 def share(replicated: Tensor, group: Ranks) -> Tensor:
@@ -107,25 +155,28 @@ def share(replicated: Tensor, group: Ranks) -> Tensor:
     return replicated
 
 
-def sum_shared(local: Tensor, group: Ranks) -> Tensor:
+def sum_shared(local: Tensor, group: Ranks, call: str = "a derivative") -> Tensor:
     """The sum over ranks, for each rank to use in its own objective."""
-    return _SumShared.apply(local, group)
+    return _SumShared.apply(local, group, call)
 
 
-def sum_gradient(grad: Tensor, group: Ranks) -> Tensor:
-    """`sum_shared` inside a backward pass, which may or may not be building a graph."""
-    return sum_shared(tracked(grad), group) if torch.is_grad_enabled() else add_up(grad, group)
+def sum_gradient(grad: Tensor, group: Ranks, forward: str) -> Tensor:
+    """`sum_shared` in the backward of a call, which may or may not be building a graph."""
+    call = f"the backward of {forward}"
+    if torch.is_grad_enabled():
+        return sum_shared(tracked(grad), group, call)
+    return add_up(grad, group, call)
 
 
 class _SumOnce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Ranks, known: Tensor | None) -> Tensor:
+    def forward(ctx: Any, local: Tensor, group: Ranks, known: Tensor | None, call: str) -> Tensor:
         ctx.group = group
-        return function_output(add_up(local, group)) if known is None else known.clone()
+        return function_output(add_up(local, group, call)) if known is None else known.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return share(grad, ctx.group), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return share(grad, ctx.group), None, None, None
 
 
 class _Share(torch.autograd.Function):
@@ -136,26 +187,20 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return sum_once(grad, ctx.group), None
+        return sum_once(grad, ctx.group, call="the backward of a shared value"), None
 
 
 class _SumShared(torch.autograd.Function):
     """`share(sum_once(local))` in one step, so that the result is no view and may be modified."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Ranks) -> Tensor:
-        ctx.group = group
-        return function_output(add_up(local, group))
+    def forward(ctx: Any, local: Tensor, group: Ranks, call: str) -> Tensor:
+        ctx.group, ctx.call = group, call
+        return function_output(add_up(local, group, call))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return sum_gradient(grad, ctx.group), None
-
-
-def stacked(local: Tensor, group: Ranks) -> Tensor:
-    """`gather` with a gradient. The result is replicated."""
-    others, place = [torch.zeros_like(local)] * world_size(group), rank(group)
-    return sum_once(torch.stack([*others[:place], local, *others[place + 1 :]]), group)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return sum_gradient(grad, ctx.group, ctx.call), None, None
 
 
 def tracked(tensor: Tensor) -> Tensor:

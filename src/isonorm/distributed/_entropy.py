@@ -18,7 +18,8 @@ from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._internals.tensors import arrived, is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, checked_dim
-from isonorm._ops.routing import overridable, route
+from isonorm._ops.overrides import overridable
+from isonorm._ops.routing import route
 from isonorm._reference.common import nonzero, select
 
 from ._dtensor.logits import Logits
@@ -56,13 +57,14 @@ def _entropy(x: Tensor, mask: Tensor | None, dim: int, group: Ranks) -> Tensor:
         local = cut_operands(logits.sharding, Spec(SOFTMAX, (dim,)), Operands(x, mask))
         return logits.per_row(_entropy(local.x, local.mask, dim, logits.classes))
 
-    exchange = Exchange(x, group)
+    exchange = Exchange(x, group, "sharded_entropy")
+    exchange.settings, exchange.shape = {"dim": dim}, row_shape(x, dim)
     try:
         check_input(x)
         mask = None if mask is None else checked_mask(x, mask, (), exchange.require)
         table = _reduce(x.detach(), mask, dim)
     except FAULTS as error:
-        exchange.error, table = error, torch.zeros(3, *row_shape(x, dim), device=x.device)
+        exchange.error, table = error, torch.zeros(3, *exchange.shape, device=x.device)
     peaks, masses, gaps = exchange.gather(table)[0].unbind(1)
     peak, mass = merged_exponentials(peaks, masses)
     drops = torch.where(masses == 0, 0.0, peak - peaks)

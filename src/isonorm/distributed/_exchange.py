@@ -1,10 +1,12 @@
 """Collectives that also carry faults, so that bad input on one rank raises on all of them.
 
 A rank that raised by itself would leave the others waiting. So it keeps its error, takes part in
-the collective with a blank table, and sends the message along.
+the collective with a blank table, and sends the message along. The same header says which call
+the rank is making, since a backend pairs up any two collectives of one size in bytes.
 """
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from isonorm._core import collectives, values
 from isonorm._core.devices import has_assertions, is_capturing, sent, values_at_hand, wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide
+from isonorm._internals.compiler import never_compiled
 from isonorm._internals.modes import is_watched
 from isonorm._internals.operators import assert_async
 from isonorm._ops.checks import check_tensor
@@ -22,8 +25,9 @@ from isonorm._ops.checks import check_tensor
 # What checking a call's arguments can raise.
 FAULTS = (TypeError, ValueError, IndexError, RuntimeError)
 
-# A header is 1 if the rank has no fault, the input's dtype, the settings, and an error's message.
-FACTS, HEADER = 16, 64
+# A header has facts that all ranks must share: 1 if the rank has no fault, the digests of the call
+# and of its shape, the input's dtype, and the settings. Then comes the text for an error message.
+FACTS, HEADER = 24, 72
 _MAX_DIMS = 16
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
@@ -32,15 +36,16 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 class Exchange:
     """One call's traffic.
 
-    Set `error` to what checking this rank's arguments raised, or else `settings` to the numbers
-    that all ranks must agree on.
+    Set `error` to what checking this rank's arguments raised. Or else set `settings` and `shape`
+    to what all ranks must agree on, with the sizes that vary from step to step in `shape`.
     """
 
-    def __init__(self, x: Tensor, group: collectives.Ranks) -> None:
+    def __init__(self, x: Tensor, group: collectives.Ranks, call: str = "a head") -> None:
         check_tensor(x)
-        self.x, self.group = x, group
+        self.x, self.group, self.call = x, group, call
         self.error: Exception | None = None
         self.settings: dict[str, float] = {}
+        self.shape: Sequence[int] = ()
         self._ok: Tensor | None = None  # the checks that could not be read
 
     def require(self, ok: Tensor, culprits: Tensor, rule: str, fix: str) -> None:
@@ -53,28 +58,43 @@ class Exchange:
     def gather(self, *tables: Tensor | Sequence[float], wait: bool = False) -> list[Tensor]:
         """All ranks' tables in one collective, each wide and with the rank as a new first dim.
 
-        Raises if any rank has an error, or another dtype or settings. Off the CPU that is an
-        asynchronous assertion, unless the caller will `wait` for the tables to reach the CPU.
+        Raises if any rank has an error or disagrees. Off the CPU that is an asynchronous
+        assertion, unless the caller will `wait` for the tables to reach the CPU.
         """
-        pieces = self.pieces(*tables, place=_copied if wait else _constant)
+        pieces = self.pieces(*tables, wait=wait)
         gathered = self.send(pieces)
         return self.received(gathered.cpu() if wait else gathered, pieces, wait)
 
-    def pieces(self, *tables: Tensor | Sequence[float], place: Any = None) -> list[Tensor]:
+    def pieces(self, *tables: Tensor | Sequence[float], wait: bool = False) -> list[Tensor]:
         """The header, and the tables as tensors."""
-        facts = [self.error is None, _DTYPE_CODES[self.x.dtype], *self.settings.values()]
-        header, *pieces = (
-            wide(part.detach())
-            if isinstance(part, Tensor)
-            else (place or _constant)(part, self.x.device)
-            for part in (facts + [0] * (HEADER - len(facts)), *tables)
-        )
-        if self.error is not None:
-            header = header.clone()
-            room = header[FACTS:].view(torch.uint8)
-            text = list(str(self.error).encode()[: len(room)])
-            room[: len(text)] = torch.tensor(text, device="cpu")
-        return [header, *pieces]
+        place, device = _copied if wait else _constant, self.x.device
+        pieces = [wide(t.detach()) if isinstance(t, Tensor) else place(t, device) for t in tables]
+        return [self._header(wait), *pieces]
+
+    def _header(self, wait: bool) -> Tensor:
+        x, shape = self.x, collectives.digest("", self.shape)  # which is 0 for no sizes
+        ok, call = self.error is None, collectives.digest(self.call)
+        rest = [_DTYPE_CODES[x.dtype], *self.settings.values()]
+        if wait or not ok or values_at_hand(x):
+            return self._with_text([ok, call, shape, *rest])
+        header = _constant([ok, call, 0, *rest, *[0] * (HEADER - 3 - len(rest))], x.device)
+        if len(self.shape) == 0 or collectives.world_size(self.group) == 1:
+            return header
+        # The shape goes as a kernel's argument, or every new one would be copied to the device.
+        slot = _constant([0, 0, 1, *[0] * (HEADER - 3)], x.device)
+        if torch.compiler.is_compiling():
+            return header + slot * shape
+        return header.add(slot, alpha=shape)
+
+    @never_compiled
+    def _with_text(self, facts: list[float]) -> Tensor:
+        """One that the host may read, so it has the error's message or describes the call."""
+        call = f"{self.call} with shape {tuple(self.x.shape)}"
+        text, dtype = call if self.error is None else str(self.error), wide_dtype(self.x.device)
+        code = "d" if dtype == torch.float64 else "f"
+        layout = f"{FACTS}{code}{(HEADER - FACTS) * dtype.itemsize}s"
+        packed = struct.pack(layout, *facts, *[0] * (FACTS - len(facts)), text.encode())
+        return sent(torch.frombuffer(bytearray(packed), dtype=dtype), self.x.device)
 
     def send(self, pieces: list[Tensor]) -> Tensor:
         """(ranks, all their numbers), unchecked."""
@@ -90,7 +110,7 @@ class Exchange:
         else:
             ok = (gathered[:, :FACTS] == pieces[0][:FACTS]).all()
             assert_async(
-                ok, "a rank has a bad mask, length or argument, or another dtype or settings."
+                ok, "a rank has a bad mask, length or argument, or another call, shape or dtype."
             )
             gathered = torch.where(ok, gathered, 0.0)  # so that no state changes meanwhile
         columns = gathered.split([piece.numel() for piece in pieces], dim=1)
@@ -114,15 +134,37 @@ class Exchange:
     def _check(self, gathered: Tensor) -> None:
         if self.error is not None and len(gathered) == 1:
             raise self.error
-        oks, dtypes, *settings = zip(*gathered[:, :FACTS].tolist(), strict=True)
-        for rank, ok in enumerate(oks):
-            if not ok:
-                text = bytes(gathered[rank, FACTS:HEADER].view(torch.uint8).tolist()).rstrip(b"\0")
-                message = text.decode(errors="ignore") or "a bad mask, length or target."
-                raise ArgumentError(f"on rank {rank}: {message}") from self.error
-        _require_equal("the input's dtype", [_DTYPES[int(code)] for code in dtypes])
-        for name, column in zip(self.settings, settings, strict=False):
-            _require_equal(name, column)
+        facts = gathered[:, :FACTS].tolist()
+        if facts[0][0] and facts.count(facts[0]) == len(facts):
+            return
+        oks, calls, _, dtypes, *settings = zip(*facts, strict=True)
+        texts = [
+            bytes(room.view(torch.uint8).tolist()).rstrip(b"\0").decode(errors="ignore")
+            for room in gathered[:, FACTS:HEADER]
+        ]
+        if not all(oks):
+            rank = oks.index(0)
+            message = texts[rank] or "a bad mask, length or target."
+            raise ArgumentError(f"on rank {rank}: {message}") from self.error
+        if len(set(calls)) == 1:
+            _require_equal("the input's dtype", [_DTYPES[int(code)] for code in dtypes])
+            for name, column in zip(self.settings, settings, strict=False):
+                _require_equal(name, column)
+        other = next(rank for rank, theirs in enumerate(facts) if theirs != facts[0])
+        raise ArgumentError(
+            f"ranks must agree on the call, and on the sizes that they do not split: got "
+            f"{texts[0] or 'one call'} on rank 0, and {texts[other] or 'another'} on rank {other}. "
+            f"{collectives.SAME_CALLS}"
+        )
+
+
+def summed_in_order(
+    sums: Tensor, group: collectives.Ranks, forward: str, shape: Sequence[int] = ()
+) -> Tensor:
+    """The sum of a small table in the backward of a call, with the same bits on every rank."""
+    exchange = Exchange(wide(sums), group, f"the backward of {forward}")
+    exchange.shape = shape
+    return exchange.gather(exchange.x)[0].sum(0)
 
 
 def _constant(numbers: Sequence[float], device: torch.device) -> Tensor:

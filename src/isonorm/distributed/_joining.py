@@ -18,13 +18,13 @@ def all_sum(input: Tensor, process_group: Group = None) -> Tensor:
     """Sum a tensor over all ranks, in one collective.
 
     Each rank has its own loss, so backward sums the gradient over all ranks too. 16-bit floats are
-    summed in float32, and bools are counted. Shapes must agree, which is not checked.
+    summed in float32, and bools are counted. Shapes and dtypes must agree.
 
     >>> all_sum(torch.tensor([1, 2]))  # without a process group there is one rank
     tensor([1, 2])
     """
     check_tensor(input)
-    return collectives.sum_shared(input, process_group)
+    return collectives.sum_shared(input, process_group, "all_sum")
 
 
 def all_cat(input: Tensor, dim: int = 0, process_group: Group = None) -> Tensor:
@@ -36,7 +36,7 @@ def all_cat(input: Tensor, dim: int = 0, process_group: Group = None) -> Tensor:
     >>> all_cat(torch.ones(2, 3), dim=1).shape
     torch.Size([2, 3])
     """
-    exchange = Exchange(input, process_group)
+    exchange = Exchange(input, process_group, "all_cat")
     try:
         if input.dim() == 0 or input.layout != torch.strided:
             raise ArgumentError(
@@ -77,4 +77,5 @@ class _Cat(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return collectives.sum_gradient(grad, ctx.group).narrow(*ctx.slice), None, None, None
+        total = collectives.sum_gradient(grad, ctx.group, "all_cat")
+        return total.narrow(*ctx.slice), None, None, None

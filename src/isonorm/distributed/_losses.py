@@ -13,7 +13,8 @@ from isonorm._internals.tensors import is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_operand
-from isonorm._ops.routing import overridable, route
+from isonorm._ops.overrides import overridable
+from isonorm._ops.routing import route
 from isonorm._reference.common import nonzero, select
 
 from . import _shards as shards
@@ -23,6 +24,7 @@ from ._exchange import FAULTS, Exchange
 from ._fused_loss import FusedLoss, Options, is_fused
 
 _REDUCTIONS = ("none", "mean", "sum")
+_NAMES = {True: "sharded_cross_entropy", False: "sharded_nll_loss"}
 
 
 def sharded_nll_loss(
@@ -74,7 +76,7 @@ def sharded_cross_entropy(
         reduction: "none", "sum", or "mean" over the other targets, which is 0 if there are none.
         label_smoothing: The share of each target that is spread over the classes of all ranks.
         class_offset: This rank's first class. With it, forward takes one collective and never waits
-            for the device. Without it, one more puts the shards in rank order and checks shapes.
+            for the device. Without it, one more puts the shards in rank order.
         process_group: The ranks that hold the classes.
 
     The input may also be a DTensor. Shapes are then those of the whole, `target` and `weight` may
@@ -138,7 +140,7 @@ def _loss_of_dtensor(
         return torch.stack([wide(total), wide(shares.sum())])
 
     total, total_weight = logits.over_rows(
-        sums, 2, lambda: checked_options(ignore_index, reduction, smoothing)
+        _NAMES[of_logits], sums, 2, lambda: checked_options(ignore_index, reduction, smoothing)
     )
     return logits.whole(reduced(total, total_weight, reduction).to(loss_dtype(x)))
 
@@ -155,7 +157,8 @@ def _loss_of_shard(
     group: Ranks,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    exchange, dim, chosen = Exchange(x, group), shards.class_dim(x), None
+    exchange, dim, chosen = Exchange(x, group, _NAMES[of_logits]), shards.class_dim(x), None
+    exchange.shape = shards.row_shape(x, dim)
     try:
         target = shards.checked_target(x, target)
         exchange.settings = checked_options(ignore_index, reduction, smoothing)

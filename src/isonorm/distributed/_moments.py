@@ -12,7 +12,7 @@ from isonorm._ops.moments import Moments, check_moments, pooled
 def sync_moments(moments: Moments, process_group: Group = None) -> Moments:
     """Merge the moments of all ranks, in one collective. Every rank gets the same bits.
 
-    Gradients are as for `all_sum`. Shapes must agree, which is not checked.
+    Gradients are as for `all_sum`. Shapes must agree.
 
     >>> from isonorm.functional import moments
     >>> sync_moments(moments(torch.tensor([[[1.0, 3.0]]]))).mean.item()
@@ -25,6 +25,10 @@ def sync_moments(moments: Moments, process_group: Group = None) -> Moments:
 
 def merged_over(moments: Moments, group: Ranks, shared: bool) -> Moments:
     """The result is `shared` if each rank has its own loss of it, and otherwise counts once."""
-    everyone = collectives.stacked(torch.stack([wide(t) for t in moments]), group)
+    own, rank = torch.stack([wide(t) for t in moments]), collectives.rank(group)
+    tables = [
+        own if r == rank else torch.zeros_like(own) for r in range(collectives.world_size(group))
+    ]
+    everyone = collectives.sum_once(torch.stack(tables), group, call="the merge of moments")
     count, mean, var = (collectives.share(everyone, group) if shared else everyone).unbind(1)
     return pooled(Moments(count.long(), mean, var), 0)

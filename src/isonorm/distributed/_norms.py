@@ -12,10 +12,10 @@ from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.statistics import CENTRED, RMS
-from isonorm._internals.tensors import arrived, is_dtensor, is_jagged
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops import channel, jagged, row
 from isonorm._ops.checks import check_tensor
-from isonorm._ops.routing import overridable
+from isonorm._ops.overrides import implements, overridable
 from isonorm._ops.steps import Activation, Steps, steps_of
 
 from ._dtensor.sharding import check_group
@@ -179,9 +179,6 @@ def batch_norm(
     group: Group,
     *tail: Any,
 ) -> Any:
-    if is_jagged(x):
-        own = weight, bias, mean, var, batches, training, momentum, eps, group
-        return jagged.channel_norm(batch_norm, x, mask, lengths, *own, *tail)
     if not training or _is_whole(x, group, of_samples=True):
         return channel.batch_norm(
             x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps, *tail
@@ -214,9 +211,6 @@ def group_norm(
     group: Group,
     *tail: Any,
 ) -> Any:
-    if is_jagged(x):
-        own = weight, bias, groups, eps, group
-        return jagged.channel_norm(group_norm, x, mask, lengths, *own, *tail)
     if _is_whole(x, group):
         return channel.group_norm(x, mask, lengths, weight, bias, groups, eps, *tail)
 
@@ -252,21 +246,20 @@ def row_norm(
         if rule == RMS:
             return row.rms_norm(x, mask, weight, shape, dim, eps, offset, *tail)
         return row.layer_norm(x, mask, weight, bias, shape, dim, eps, offset, *tail)
-    if is_jagged(x):
-        own = weight, bias, rule, group, shape, dim, eps, offset
-        if (result := jagged.row_norm(row_norm, x, mask, *own, *tail)) is not None:
-            return result
-    x = arrived(x)
 
     def check() -> tuple[Spec, Operands, dict[str, float]]:
         operands = Operands(x, mask, weight=weight, bias=bias)
         spec, operands = row.checked_row_norm(rule, operands, shape, dim, eps, offset)
-        return spec, operands, {"eps": spec.eps, "the norm (0 is layer, 1 RMS)": rule}
+        return spec, operands, {"eps": spec.eps}
 
     def count() -> int:
         return math.prod(x.shape[: -max(len(shape), 1) if isinstance(shape, tuple) else -1])
 
     return synced(x, check, _steps(tail), Peers(group), count)
+
+
+implements(jagged.JAGGED, batch_norm, group_norm)(jagged.channel_norm)
+implements(jagged.JAGGED, row_norm)(jagged.row_norm)
 
 
 def _steps(tail: tuple[Any, ...]) -> Steps | None:

@@ -15,7 +15,7 @@ from isonorm._core.statistics import wide
 from isonorm._core.values import require
 from isonorm._internals.tensors import is_dtensor
 from isonorm._ops.checks import check_input, checked_dim
-from isonorm._ops.routing import overridable
+from isonorm._ops.overrides import overridable
 
 from . import _shards as shards
 from ._dtensor.logits import Logits
@@ -70,7 +70,7 @@ def _topk(
         logits = Logits(x, checked_dim(x, dim), group)
         values, classes = _topk(logits.shard, k, dim, logits.offset, logits.classes)
         return logits.per_row(values, keepdim=True), logits.per_row(classes, keepdim=True)
-    exchange = Exchange(x, group)
+    exchange = Exchange(x, group, "sharded_topk")
     try:
         check_input(x)
         if x.dim() == 0 or operator.index(k) < 0:
@@ -80,7 +80,7 @@ def _topk(
             )
         dim = checked_dim(x, dim)
         shards.check_offset(class_offset)
-        exchange.settings = {"k": k}
+        exchange.settings = {"k": k, "dim": dim}
     except FAULTS as error:
         exchange.error, k = error, k if isinstance(k, int) else 0
     offset = shards.resolve_offset(exchange, dim, class_offset)
@@ -113,9 +113,11 @@ def count_correct(
             correct, counted = count_correct(*own, logits.offset, logits.classes)
             return wide(torch.cat([correct, counted[None]]))
 
-        totals = logits.over_rows(counts, count + 1).long()
+        totals = logits.over_rows(
+            "sharded_accuracy", counts, count + 1, lambda: _settings(_listed(topk), ignore_index)
+        ).long()
         return logits.whole(totals[:-1]), logits.whole(totals[-1])
-    exchange, dim = Exchange(x, group), shards.class_dim(x)
+    exchange, dim = Exchange(x, group, "sharded_accuracy"), shards.class_dim(x)
     ks: list[int] = []
     try:
         ks = _listed(topk)
@@ -123,11 +125,7 @@ def count_correct(
             raise ArgumentError(f"topk must be one or more positive integers: got {topk}.")
         target = shards.checked_target(x, target)
         shards.check_offset(class_offset)
-        exchange.settings = {
-            "ignore_index": shards.checked_ignore_index(ignore_index),
-            "the largest of topk": max(ks),
-            "topk (a checksum)": sum(k * 1009**i for i, k in enumerate(ks)) % 2**53,
-        }
+        exchange.settings = _settings(ks, ignore_index)
     except FAULTS as error:
         exchange.error, target = error, torch.zeros(shards.row_shape(x, dim), device=x.device)
     most = max([0, *ks])
@@ -137,6 +135,14 @@ def count_correct(
     valid = target != ignore_index
     hits = (classes == target) & valid
     return torch.stack([hits.narrow(dim, 0, k).sum() for k in ks]), valid.sum()
+
+
+def _settings(ks: list[int], ignore_index: int) -> dict[str, float]:
+    return {
+        "ignore_index": shards.checked_ignore_index(ignore_index),
+        "the largest of topk": max(ks),
+        "topk (a checksum)": collectives.digest("topk", ks),
+    }
 
 
 def _listed(topk: Any) -> list[int]:
@@ -152,6 +158,7 @@ def _best(
     """The best values, their classes, the number of classes, and every rank's `extra`."""
     x, width = exchange.x.detach(), 0 if exchange.error else exchange.x.shape[dim]
     local = candidates(x, dim, k, offset, blank=exchange.error is not None)
+    exchange.shape = local[0].shape
     found, values, classes, *rest = exchange.gather([offset, width], *local, *extra)
     return *best_of(values, classes, dim, k), shards.count_classes(found), rest
 

@@ -15,12 +15,13 @@ from isonorm._internals.tensors import arrived, is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.backward import backward_route
 from isonorm._ops.checks import autocast, check_input, checked_dim
-from isonorm._ops.routing import Route, overridable, route
+from isonorm._ops.overrides import overridable
+from isonorm._ops.routing import Route, route
 from isonorm._ops.softmax import softmax
 from isonorm._reference.common import nonzero, select, widened
 
 from ._dtensor.sharding import check_group
-from ._exchange import FAULTS, Exchange
+from ._exchange import FAULTS, Exchange, summed_in_order
 from ._shards import check_has_classes, row_shape
 
 
@@ -31,8 +32,8 @@ def sharded_log_softmax(
 
         y = x − log Σ exp(x)
 
-    Shards may have any width, including 0. All other sizes must agree, which is not checked. It
-    takes one collective forward and one backward. `mask` is as in `functional.log_softmax`.
+    Shards may have any width, including 0. All other sizes must agree. It takes one collective
+    forward and one backward. `mask` is as in `functional.log_softmax`.
 
     >>> sharded_log_softmax(torch.zeros(1, 2)).exp()
     tensor([[0.5000, 0.5000]])
@@ -57,14 +58,15 @@ def split_softmax(
     x: Tensor, mask: Tensor | None, dim: int, log: bool, extra_mass: float, group: Ranks
 ) -> Tensor:
     """This rank's shard of the softmax or its logarithm."""
-    exchange, chosen = Exchange(x, group), None
+    exchange, chosen = Exchange(x, group, "a log-softmax" if log else "a softmax"), None
+    exchange.settings, exchange.shape = {"dim": dim, "epsilon": extra_mass}, row_shape(x, dim)
     try:
         check_input(x)
         mask = None if mask is None else checked_mask(x, mask, (), exchange.require)
         chosen = route(SOFTMAX, x, mask)
         local = stages.reduce(chosen, x.detach(), mask, dim, None, False)[:2]
     except FAULTS as error:
-        exchange.error, local = error, torch.zeros(2, *row_shape(x, dim), device=x.device)
+        exchange.error, local = error, torch.zeros(2, *exchange.shape, device=x.device)
     peak, mass = merged_exponentials(*exchange.gather(local)[0].unbind(1))
     if not log:
         return _Softmax.apply(x, mask, dim, peak, mass, chosen, group)
@@ -104,7 +106,7 @@ class _Softmax(torch.autograd.Function):
         """dx = y · (g − Σ g·y)."""
         (y, mask), (dim, group) = ctx.saved_tensors, ctx.settings
         dx = select(mask, arrived(grad)).to(computed_dtype(y.dtype)) * y
-        pull = collectives.sum_gradient(dx.sum(dim, keepdim=True), group)
+        pull = collectives.sum_gradient(dx.sum(dim, keepdim=True), group, "a softmax")
         dx = dx - y * pull if torch.is_grad_enabled() else dx.addcmul_(y, -pull)
         return select(mask, dx).to(y.dtype), *[None] * 6
 
@@ -133,10 +135,10 @@ class _LogSoftmax(torch.autograd.Function):
         mask = mass != 0 if mask is None else mask & (mass != 0)  # a row of −inf has no gradient
         local = wide(select(mask, grad).sum(dim, keepdim=True, dtype=computed_dtype(x.dtype)))
         if torch.is_grad_enabled():
-            pull = collectives.sum_gradient(local, group)
+            pull = collectives.sum_gradient(local, group, "a log-softmax")
             dx = select(mask, grad - probabilities(x, mask, dim, peak, extra_mass, group) * pull)
             return dx.to(x.dtype), *[None] * 7
         chosen = backward_route(chosen, grad)
-        scale = -collectives.gather(local, group).sum(0) / nonzero(mass)
+        scale = -summed_in_order(local, group, "a log-softmax", local.shape) / nonzero(mass)
         dx = stages.distribute(chosen, Operands(x, mask, grad=grad), dim, peak, scale)
         return dx, *[None] * 7

@@ -25,9 +25,10 @@ from isonorm._ops.extents import checked_extent
 from isonorm._ops.routing import Route, route_for
 from isonorm._ops.steps import Steps, finish, with_steps
 
-from ._exchange import FAULTS, Exchange
+from ._exchange import FAULTS, Exchange, summed_in_order
 
 _TENSORS = "x", "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS, "statistics"
+_ROW_NORMS = "a layer norm", "an RMS norm", "normalize", "normalize with eps added"  # by rule
 
 # Checks a call but for its padding and steps, and adds the numbers that the ranks must agree on.
 Check: TypeAlias = Callable[[], tuple[Spec, Operands, dict[str, float]]]
@@ -75,7 +76,7 @@ def synced(
     track: Track | None = None,
 ) -> Any:
     """Any norm, in one collective each way. A rank with a fault sends `count()` blanks."""
-    exchange, pieces, is_padded = Exchange(x, peers.group), peers.pieces, False
+    exchange, pieces, is_padded = Exchange(x, peers.group, "a norm"), peers.pieces, False
     if wide_dtype(x.device) != torch.float64:
         raise ArgumentError(
             f"ranks merge their statistics in float64: got an input on {x.device}, which has none. "
@@ -89,6 +90,7 @@ def synced(
         local = stages.moments(chosen, operands, spec)
         if pieces is not None:
             local = merged_moments(pieces.placed(local).movedim(-1, 0), spec.eps)
+        exchange.call, exchange.shape = _described(spec, local)
         exchange.settings = settings
     except FAULTS as error:
         exchange.error, local = error, torch.zeros(4, count(), dtype=torch.float64, device=x.device)
@@ -111,6 +113,13 @@ def synced(
     elif spec.stages & TRACK:
         stages.track(spec, operands, statistics, unmasked)
     return y
+
+
+def _described(spec: Spec, table: Tensor) -> tuple[str, tuple[int, ...]]:
+    """The name and the shape for ranks to compare. A batch norm's size says all about its shape."""
+    if spec.family != CHANNEL:
+        return _ROW_NORMS[spec.rule], table.shape
+    return ("a batch norm", ()) if spec.groups is None else ("a group norm", table.shape)
 
 
 def _prepared(
@@ -138,10 +147,6 @@ def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
 
 def _for(chosen: Route | None, operands: Operands) -> Operands:
     return operands if chosen else replaced(operands, statistics=widened(operands.statistics))
-
-
-def _added_in_order(sums: Tensor, group: Ranks) -> Tensor:
-    return collectives.gather(sums, group).sum(0)
 
 
 class _Norm(torch.autograd.Function):
@@ -177,7 +182,11 @@ class _Norm(torch.autograd.Function):
             found = {
                 name: getattr(sums, f"{name}_grad") for name in ("weight", "bias", *OUTPUT_STEPS)
             }
-            projections = peers.total(sums.table, _added_in_order).to(operands.statistics.dtype)
+
+            def added(table: Tensor, group: Ranks) -> Tensor:
+                return summed_in_order(table, group, *_described(spec, table))
+
+            projections = peers.total(sums.table, added).to(operands.statistics.dtype)
             if needs["x"]:
                 found["x"] = stages.grad_apply(
                     chosen, replaced(operands, projections=projections), spec

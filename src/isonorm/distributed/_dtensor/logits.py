@@ -7,6 +7,7 @@ from torch import Tensor
 
 from isonorm._core import collectives
 from isonorm._core.collectives import Ranks
+from isonorm._core.values import require
 from isonorm._internals.tensors import is_dtensor
 
 from .. import _shards as shards
@@ -24,6 +25,7 @@ class Logits:
         self.shard, self.offset = self.sharding.shard(), self.sharding.window(dim)[0]
         self.classes = self.sharding.grid([dim])
         self.rows = self.sharding.grid([d for d in range(x.dim()) if d != dim])
+        self._plain_target: Tensor | None = None
 
     def cut_target(self, target: Tensor, ignore_index: int) -> Tensor:
         sharding = self.sharding
@@ -31,6 +33,7 @@ class Logits:
         if self.rows.groups and not is_dtensor(target):  # also the rows of other ranks
             ignored = shards.checked_ignore_index(ignore_index)
             shards.check_target_range(target.long(), sharding.shape[self.dim], ignored)
+            self._plain_target = target
         return sharding.cut("target", target, sharding.without(self.dim)).long()
 
     def per_row(self, local: Tensor, keepdim: bool = False) -> Any:
@@ -41,12 +44,18 @@ class Logits:
         return self.sharding.result(local, {})
 
     def over_rows(
-        self, sums: Callable[[], Tensor], count: int, settings: Callable[[], Any] = dict
+        self, call: str, sums: Callable[[], Tensor], count: int, settings: Callable[[], Any]
     ) -> Tensor:
         """Add the `count` numbers of `sums()` over the ranks of `rows`. A fault raises on all."""
-        exchange = Exchange(self.shard, self.rows)
+        exchange = Exchange(self.shard, self.rows, call)
         try:
             local, exchange.settings = sums(), settings()
         except FAULTS as error:
             exchange.error, local = error, self.shard.new_zeros(count)
-        return collectives.sum_once(local, self.rows, exchange.gather(local)[0].sum(0))
+        plain = self._plain_target
+        digest = [0] if plain is None else collectives.digest_of_indices(plain).view(1)
+        tables, digests = exchange.gather(local, digest)
+        if plain is not None:
+            rule = "a plain target is the whole, so its checksum must be the same on every rank"
+            require(digests == digests[0], digests, rule, "Pass this rank's rows as a DTensor.")
+        return collectives.sum_once(local, self.rows, tables.sum(0))
