@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import has_torch_function
 
 from isonorm import _reference as reference
 from isonorm._core.devices import sent, stream_of
@@ -16,13 +16,13 @@ from isonorm._core.masks import as_bool, checked_padding, good_lengths
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import Operands, Spec
 from isonorm._internals.modes import is_watched
-from isonorm._internals.tensors import arrived, is_dtensor, is_jagged, is_pending
 from isonorm._kernels.backends import KERNELS
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 
 from .autograd import Step, as_op, returned, step_for
 from .extents import checked_extent
-from .routing import DTensors, chosen, renamed, route_for
+from .overrides import Entry, as_entry, overridden
+from .routing import chosen, route_for
 from .steps import Steps, around_torch, finish, mixes_dtypes, needs_finishing, split, with_steps
 
 # What the checks make of a call. Its mask or lengths are still as the user gave them.
@@ -31,14 +31,7 @@ Call: TypeAlias = tuple[Spec, Operands]
 Torchs: TypeAlias = Callable[[Tensor], Tensor]
 
 
-def prepared(on_jagged: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The decorator of an entry point. `on_jagged` is its function in `jagged.py`."""
-    return functools.partial(_entry_point, on_jagged=on_jagged)
-
-
-def _entry_point(
-    check: Callable[..., Call | Torchs], on_jagged: Callable[..., Any]
-) -> Callable[..., Any]:
+def prepared(check: Callable[..., Call | Torchs]) -> Entry:
     """Turn a function that checks and describes a call into one that runs it.
 
     `check` takes its tensors first, with the names and order of `Operands`, and then settings. If
@@ -52,11 +45,10 @@ def _entry_point(
 
     @functools.wraps(check)
     def call(*args: Any) -> Any:
-        if has_torch_function(args) and not is_jagged(args[0]):
-            return handle_torch_function(call, args, *args)
         variants: Variants | None = None
+        is_seen = has_torch_function(args) or is_watched()
         # An unfused activation is no key: the cache would keep all that it refers to alive.
-        if not is_watched() and (len(args) == arity or args[-1].unfused is None):
+        if not is_seen and (len(args) == arity or args[-1].unfused is None):
             try:
                 variants = variants_of(
                     check,
@@ -74,20 +66,15 @@ def _entry_point(
                     if matches(*(tensors := tensors_of(args))):
                         return step(checking(args) if checking else tensors)[0]
 
-        if is_jagged(args[0]) and (result := on_jagged(call, *args)) is not None:
-            return result
-        return checking_call(args, variants)
+        result = overridden(call, args, {})
+        return checking_call(args, variants) if result is NotImplemented else result
 
     def checking_call(args: tuple[Any, ...], variants: Variants | None) -> Any:
-        if any(map(is_pending, args)):  # as a layer of tensor parallelism returns it
-            return call(*map(arrived, args))
         own, given_steps = split(args)
         checked = check(*own)
         if not isinstance(checked, tuple):
             return _left_to_torch(call, checked, given_steps, args)
         spec, given = checked
-        if is_dtensor(given.x):
-            return DTensors.norm(spec, given, given_steps, args[0])
         operands, steps = checked_extent(spec, given, given_steps, args[0])
         if steps is not None:
             spec, operands = with_steps(spec, operands, steps)
@@ -105,7 +92,7 @@ def _entry_point(
 
         return execute(spec, operands, keep)
 
-    return renamed(call)
+    return as_entry(call)
 
 
 def execute(spec: Spec, operands: Operands, keep: Callable[[Step, str], None] | None = None) -> Any:

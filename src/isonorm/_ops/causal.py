@@ -17,21 +17,21 @@ from isonorm._core.offsets import Packed
 from isonorm._core.spec import APPLY, FRAME_DIM, ROW, Operands, Spec
 from isonorm._core.statistics import computed_dtype
 from isonorm._internals.modes import is_watched
-from isonorm._internals.tensors import is_dtensor, is_jagged
 from isonorm._reference.causal import so_far
 from isonorm._reference.channel import grouped
 from isonorm._reference.steps import stream_of
 
-from . import channel, jagged
+from . import channel
 from .autograd import needs_grad
-from .call import execute
+from .call import Call, execute
 from .extents import checked_extent
 from .measure import measure
 from .moments import Moments, check_moments, shapes_for, table_of
-from .routing import DTensors, chosen, overridable
+from .overrides import overridable
+from .routing import chosen
 from .steps import Options, Steps, finish, with_steps
 
-_NO_STEPS = Steps(None, None, None, None, Options())
+NO_STEPS = Steps(None, None, None, None, Options())
 
 
 @overridable
@@ -46,26 +46,24 @@ def group_norm(
     past: Moments | None,
     *tail: Any,
 ) -> Any:
-    if is_jagged(x):
-        own = weight, bias, groups, eps, past
-        return jagged.channel_norm(group_norm, x, mask, lengths, *own, *tail)
-    spec, operands = channel.checked_group_norm(
-        Operands(x, mask, lengths, weight, bias), groups, eps
-    )
-    if x.dim() < 3 and not isinstance(mask, Packed):
-        raise ArgumentError(
-            f"a causal norm takes (N, C, T, *S), or (total, C) with offsets: got {tuple(x.shape)}."
-        )
-    steps: Any = Steps(*tail) if tail else _NO_STEPS
-    if past is not None:
-        check_moments("past", past, x.device, shapes_for(x, mask, groups))
-    if is_dtensor(x):
-        return DTensors.causal_norm(spec, operands, steps, x, past)
+    spec, operands = checked_call(Operands(x, mask, lengths, weight, bias), groups, eps, past)
+    steps = Steps(*tail) if tail else NO_STEPS
     operands, checked = checked_extent(spec, operands, steps if tail else None, x)
     steps = checked or steps
     if _kernels_merge(spec, operands, past):
         return normalized(spec, operands, steps, past)
     return normalized(spec, operands, steps, merge=lambda own: so_far(own, past, operands.offsets))
+
+
+def checked_call(operands: Operands, groups: int, eps: float, past: Moments | None) -> Call:
+    call, (x, mask, *_) = channel.checked_group_norm(operands, groups, eps), operands
+    if x.dim() < 3 and not isinstance(mask, Packed):
+        raise ArgumentError(
+            f"a causal norm takes (N, C, T, *S), or (total, C) with offsets: got {tuple(x.shape)}."
+        )
+    if past is not None:
+        check_moments("past", past, x.device, shapes_for(x, mask, groups))
+    return call
 
 
 def _kernels_merge(spec: Spec, operands: Operands, past: Moments | None) -> bool:
@@ -108,11 +106,11 @@ def normalized(
         mean, var = merge(Moments(*measure(Spec(ROW, dims), Operands(frames, mask))))
         rows = Spec(ROW, dims, stages=APPLY, frozen=True)
         given = Operands(frames, mask, None, weight, bias, statistics=table_of(mean, var, spec.eps))
-    if steps is not _NO_STEPS or scale is not None or shift is not None:
+    if steps is not NO_STEPS or scale is not None or shift is not None:
         own = Steps(None, scale, shift, grouped(steps.gate, groups), steps.options)
         rows, given = with_steps(rows, given, own)
     y = laid_out_like(execute(rows, given).flatten(1, 2).to(x.dtype), x)
-    if steps is _NO_STEPS:
+    if steps is NO_STEPS:
         return y
     return finish((y, None if steps.residual is None else stream), operands, steps)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._core.layouts import axis
 from isonorm._internals.compiler import exporting
+from isonorm._internals.tensors import ragged_dim
 
 _NARROW = (torch.bfloat16, torch.float16)
 _FLOATING = (torch.float32, *_NARROW, torch.float64)
@@ -41,6 +42,14 @@ def check_input(x: Tensor, complex_too: bool = False) -> None:
     if x.layout is not torch.strided or x.is_nested:
         kind = "nested" if x.is_nested else x.layout
         raise ArgumentError(f"this call needs a dense tensor: got a {kind} one. Pad or densify it.")
+
+
+def check_jagged_channels(x: Tensor) -> None:
+    if x.dim() != 3 or ragged_dim(x) != 2:
+        raise ArgumentError(
+            f"a channel norm takes a jagged tensor as (N, C, j): got {tuple(x.shape)}. "
+            "Pass (N, j, C) as x.transpose(1, 2)."
+        )
 
 
 def check_operand(name: str, operand: Tensor, x: Tensor, any_float: bool = False) -> None:

@@ -1,7 +1,4 @@
-"""Jagged nested tensors, as their packed values and offsets.
-
-Each function here takes an entry point and its arguments. It gives None to leave the call to torch.
-"""
+"""Jagged nested tensors, as their packed values and offsets. Other cases are left to torch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +11,20 @@ from isonorm._core.layouts import axis
 from isonorm._core.offsets import Packed
 from isonorm._internals.tensors import is_jagged, jagged_like, ragged_dim
 
-from .checks import checked_dims
+from . import causal, channel, moments, row
+from .checks import check_jagged_channels, checked_dims
 from .extents import by_position
+from .overrides import Entry, implements
+from .softmax import softmax
 from .steps import Steps, split
 
+JAGGED = "NestedTensor"
 
-def channel_norm(entry: Callable[..., Any], x: Any, mask: Any, lengths: Any, *args: Any) -> Any:
+
+@implements(JAGGED, *channel.NORMS, causal.group_norm)
+def channel_norm(entry: Entry, x: Any, mask: Any, lengths: Any, *args: Any) -> Any:
     """Any entry point that begins (x, mask, lengths). `x` is (N, C, j)."""
-    (values, packed), (own, steps), tail = packed_channels(x, mask), split((lengths, *args)), ()
+    (values, packed), (own, steps), tail = _packed_channels(x, mask), split((lengths, *args)), ()
     if steps is not None:
         residual, gate = (_values(name, t, x) for name, t in _whole_operands(steps))
         scale, shift = (
@@ -32,26 +35,28 @@ def channel_norm(entry: Callable[..., Any], x: Any, mask: Any, lengths: Any, *ar
     return _each(result, lambda values: jagged_like(x, values.t()))
 
 
-def packed_channels(x: Any, mask: Any) -> tuple[Tensor, Packed]:
-    if x.dim() != 3 or ragged_dim(x) != 2:
-        raise ArgumentError(
-            f"a channel norm takes a jagged tensor as (N, C, j): got {tuple(x.shape)}. "
-            "Pass (N, j, C) as x.transpose(1, 2)."
-        )
+@implements(JAGGED, moments.moments)
+def _moments(entry: Entry, x: Any, mask: Any, *args: Any) -> Any:
+    return entry(*_packed_channels(x, mask), *args)
+
+
+def _packed_channels(x: Any, mask: Any) -> tuple[Tensor, Packed]:
+    check_jagged_channels(x)
     return x.values().t(), _packing_of(x, mask)
 
 
-def row_norm(entry: Callable[..., Any], x: Any, mask: Any, *args: Any) -> Any:
+@implements(JAGGED, row.layer_norm, row.rms_norm)
+def row_norm(entry: Entry, x: Any, mask: Any, *args: Any) -> Any:
     """Layer and RMS norm."""
     (*parameters, shape, dim, eps, offset), steps = split(args)
     count = len(shape) if isinstance(shape, Sequence) else 1
     first = x.dim() - count if dim is None else axis(dim, x.dim())
     if mask is not None or x.lengths() is not None or first <= ragged_dim(x):
-        return None
+        return NotImplemented
     tail: Any = ()
     if steps is not None:
         if ragged_dim(x) != 1 or is_jagged(steps.scale) or is_jagged(steps.shift):
-            return None
+            return NotImplemented
         residual, gate = (_values(name, t, x) for name, t in _whole_operands(steps))
         scale, shift = (
             _per_sample(name, t, 1) for name, t in (("scale", steps.scale), ("shift", steps.shift))
@@ -63,16 +68,18 @@ def row_norm(entry: Callable[..., Any], x: Any, mask: Any, *args: Any) -> Any:
     return _each(result, lambda values: jagged_like(x, values))
 
 
-def normalize(entry: Callable[..., Any], x: Any, mask: Any, p: Any, dim: Any, *args: Any) -> Any:
+@implements(JAGGED, row.normalize)
+def _normalize(entry: Entry, x: Any, mask: Any, p: Any, dim: Any, *args: Any) -> Any:
     dims = checked_dims(x, dim)
     if mask is not None or x.lengths() is not None or 0 in dims or ragged_dim(x) in dims:
-        return None
+        return NotImplemented
     return jagged_like(x, entry(x.values(), None, p, tuple(d - 1 for d in dims), *args))
 
 
-def softmax(entry: Callable[..., Any], x: Any, mask: Any, dim: Any, *args: Any) -> Any:
+@implements(JAGGED, softmax)
+def _softmax(entry: Entry, x: Any, mask: Any, dim: Any, *args: Any) -> Any:
     if mask is not None or dim is None or x.lengths() is not None or axis(dim, x.dim()) == 0:
-        return None
+        return NotImplemented
     dim = axis(dim, x.dim())
     packed = _packing_of(x, None) if dim == ragged_dim(x) else None
     return jagged_like(x, entry(x.values(), packed, dim - 1, *args))

@@ -10,14 +10,14 @@ from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged, wide
-from isonorm._internals.tensors import is_dtensor, is_jagged
+from isonorm._internals.tensors import is_jagged
 from isonorm._reference.common import inverse_root, nonzero
 
-from . import channel, jagged
-from .checks import checked_eps
+from . import channel
+from .checks import check_jagged_channels, checked_eps
 from .extents import checked_extent
 from .measure import measure
-from .routing import DTensors, overridable
+from .overrides import overridable
 from .steps import steps_of
 
 
@@ -60,7 +60,7 @@ class Moments(NamedTuple):
         The mask, lengths or offsets are those of `y`, and its padding gives 0.
         """
         padding = or_packed(mask, offsets)
-        groups = _checked_groups(y, padding, self.mean.shape[-1], self)
+        groups = _groups_for(y, padding, self.mean.shape[-1], self)
         square = self.var + checked_eps(eps)
         scale, shift = (
             _by_channel(t, y.shape[1]).view(-1, y.shape[1], *[1] * (y.dim() - 2))
@@ -98,13 +98,8 @@ def shapes_for(x: Tensor, mask: Any, groups: int) -> list[tuple[int, ...]]:
 
 @overridable
 def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: bool) -> Moments:
-    if is_jagged(x):
-        return moments(*jagged.packed_channels(x, mask), lengths, groups, per_sample)
     channel.check_channels(x)
-    groups = x.shape[1] if groups is None else groups
-    channel.check_groups(groups, x.shape[1])
-    if is_dtensor(x):
-        return DTensors.moments(Operands(x, mask, lengths), groups, per_sample)
+    groups = checked_groups(x, groups)
     spec = Spec(CHANNEL, groups=groups if per_sample else None)
     found = Moments(*measure(spec, checked_extent(spec, Operands(x, mask, lengths), None, x)[0]))
     if per_sample or groups == x.shape[1]:
@@ -136,21 +131,26 @@ def normalize(
     *steps: Any,
 ) -> Any:
     """Group norm by the given moments. No `groups` is a group per channel."""
-    _checked_groups(x, mask, groups, given)
+    _groups_for(x, mask, groups, given)
     table = table_of(given.mean, given.var, checked_eps(eps))
     table = table if table.dim() == 3 else _by_channel(table, x.shape[1])
     return channel.given_norm(x, mask, lengths, weight, bias, table, *steps)
 
 
-def _checked_groups(x: Tensor, mask: Any, groups: int | None, given: Moments) -> int:
+def _groups_for(x: Tensor, mask: Any, groups: int | None, given: Moments) -> int:
     """The rest of the input is checked by the call, once it is known not to be jagged or padded."""
     if not isinstance(x, Tensor) or x.dim() < 2:
         channel.check_channels(x)
     if is_jagged(x):
-        jagged.packed_channels(x, mask)
+        check_jagged_channels(x)
+    groups = checked_groups(x, groups)
+    check_moments("moments", given, x.device, shapes_for(x, mask, groups))
+    return groups
+
+
+def checked_groups(x: Tensor, groups: int | None) -> int:
     groups = x.shape[1] if groups is None else groups
     channel.check_groups(groups, x.shape[1])
-    check_moments("moments", given, x.device, shapes_for(x, mask, groups))
     return groups
 
 

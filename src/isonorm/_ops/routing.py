@@ -1,22 +1,20 @@
 """Choose, for each call, between a backend's kernels and the reference."""
 
 import contextlib
-import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import Operands, Spec
 from isonorm._core.values import surely
 from isonorm._internals.compiler import evaluated_while_compiling, exporting
 from isonorm._internals.modes import dispatch_mode_active, graph_being_recorded, transform_active
-from isonorm._internals.tensors import has_own_memory, is_jagged, suits_kernels
+from isonorm._internals.tensors import has_own_memory, suits_kernels
 from isonorm._kernels.backends import obstacle_for
 
 from .selfcheck import fault_of
@@ -132,36 +130,3 @@ def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> 
         if not compiling and not has_own_memory(tensor):
             return "it has an argument with no memory of its own"
     return None
-
-
-class DTensors:
-    """What runs a call whose input is a DTensor. `distributed` sets these as it is imported.
-
-    A DTensor has no `__torch_function__`, so it cannot take over a call as other subclasses do.
-    """
-
-    norm: Callable[..., Any]
-    causal_norm: Callable[..., Any]
-    moments: Callable[..., Any]
-
-
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
-
-
-def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Let a tensor subclass see a call as one operation. Tensors are passed by position."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> _Result:
-        if has_torch_function(args) and not is_jagged(args[0]):
-            return handle_torch_function(call, args, *args, **kwargs)
-        return function(*args, **kwargs)
-
-    return renamed(call)
-
-
-def renamed(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Some subclasses recognize torch's functions by name, and would expect torch's arguments."""
-    function.__name__ = f"isonorm_{function.__name__}"
-    return function

@@ -11,12 +11,11 @@ from isonorm._core.masks import checked_mask
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 
-from . import jagged
 from .call import Call, Torchs, prepared
 from .checks import autocast, check_input, checked_dim, exports_as_torchs, only_torch_takes
 
 
-@prepared(jagged.softmax)
+@prepared
 def softmax(
     x: Tensor, mask: Tensor | None, dim: int | None, dtype: torch.dtype | None, log: bool
 ) -> Call | Torchs:

@@ -3,9 +3,4 @@
 Shapes and dtypes are checked before anything is cut, so every rank finds the same fault in them.
 """
 
-from isonorm._ops.routing import DTensors
-
-from . import moments, norms
-
-DTensors.norm, DTensors.causal_norm = norms.norm, moments.causal_norm
-DTensors.moments = moments.moments
+from . import moments, norms  # noqa: F401  they register their overrides

@@ -10,10 +10,12 @@ from isonorm._core.offsets import Packed
 from isonorm._core.spec import CHANNEL, Operands, Spec, replaced
 from isonorm._core.statistics import wide
 from isonorm._ops import causal
+from isonorm._ops.channel import check_channels
 from isonorm._ops.extents import checked_extent
 from isonorm._ops.measure import measure
-from isonorm._ops.moments import Moments, pooled
-from isonorm._ops.steps import Steps
+from isonorm._ops.moments import Moments, checked_groups, moments, pooled
+from isonorm._ops.overrides import Entry, implements
+from isonorm._ops.steps import split
 from isonorm._reference.causal import so_far
 
 from .._moments import merged_over
@@ -23,7 +25,12 @@ from .operands import as_given, cut_groups, cut_operands, cut_steps, whole_offse
 from .sharding import Sharding, whole_of
 
 
-def moments(operands: Operands, groups: int, per_sample: bool) -> Moments:
+@implements("DTensor", moments)
+def _moments(
+    _: Entry, x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: bool
+) -> Moments:
+    check_channels(x)
+    operands, groups = Operands(x, mask, lengths), checked_groups(x, groups)
     sharding, spec = Sharding(operands.x), Spec(CHANNEL, groups=groups)
     local, (count, pieces) = _cut(sharding, spec, operands), cut_groups(sharding, groups)
     if pieces is None and groups != sharding.shape[1]:  # torch would cut the groups otherwise
@@ -56,14 +63,16 @@ def _by_group(found: Moments, pieces: Pieces | None, dim: int) -> Moments:
     return Moments(*(t.movedim(-1, dim) for t in whole))
 
 
-def causal_norm(
-    spec: Any, operands: Operands, steps: Steps, given: Tensor, past: Moments | None
-) -> Any:
+@implements("DTensor", causal.group_norm)
+def _causal_norm(_: Entry, *args: Any) -> Any:
     """The ranks merge a table of every frame, and each then follows it through time."""
+    (*tensors, groups, eps, past), given_steps = split(args)
+    spec, operands = causal.checked_call(Operands(*tensors), groups, eps, past)
+    given, steps = args[0], given_steps or causal.NO_STEPS
     sharding, is_packed = Sharding(operands.x), isinstance(operands.mask, Packed)
     local = _cut(sharding, spec, operands)
     own_steps = cut_steps(sharding, steps, given, operands.mask)
-    count, pieces = cut_groups(sharding, spec.groups)
+    count, pieces = cut_groups(sharding, groups)
     time = 0 if is_packed else 2
     grid = sharding.grid([time, *range(3, given.dim()), *[1] * (pieces is not None)])
     start, frames = sharding.window(time)

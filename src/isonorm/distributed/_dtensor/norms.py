@@ -12,9 +12,12 @@ from isonorm._core.offsets import Packed, samples_of
 from isonorm._core.spec import CHANNEL, SOFTMAX, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import widened
 from isonorm._internals.tensors import is_dtensor
+from isonorm._ops import channel, row
 from isonorm._ops.call import execute
 from isonorm._ops.extents import checked_extent
-from isonorm._ops.steps import Steps, finish, needs_finishing, with_steps
+from isonorm._ops.overrides import Entry, implements
+from isonorm._ops.softmax import softmax
+from isonorm._ops.steps import Steps, finish, needs_finishing, split, with_steps
 
 from .._softmax import split_softmax
 from .._synced import Peers, synced
@@ -22,8 +25,13 @@ from .operands import as_given, cut_groups, cut_operands, cut_steps, flat, wrapp
 from .sharding import Sharding, placed
 
 
-def norm(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> Any:
-    """A call whose arguments are checked, but for its padding and steps. `given` is its input."""
+@implements("DTensor", *channel.NORMS, row.layer_norm, row.rms_norm, row.normalize, softmax)
+def _norm(entry: Entry, *args: Any) -> Any:
+    (own, steps), given = split(args), args[0]
+    call = entry.__wrapped__(*own)  # type: ignore[attr-defined]
+    if not isinstance(call, tuple):
+        return NotImplemented
+    spec, operands = call
     sharding = Sharding(operands.x)
     local = cut_operands(sharding, spec, operands)
     own_steps = cut_steps(sharding, steps, given, operands.mask)
