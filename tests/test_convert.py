@@ -1,6 +1,7 @@
 """convert and revert, on small modules and on real models."""
 
 import copy
+import itertools
 import warnings
 
 import pytest
@@ -127,3 +128,85 @@ def test_an_encoder_that_makes_nested_tensors():
 def test_jagged_tensors(layer):
     x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)], layout=torch.jagged)
     assert_close(isonorm.convert(copy.deepcopy(layer))(x).values(), layer(x).values())
+
+
+def layouts_of(shape, dtype):
+    for order in itertools.permutations(range(len(shape))):
+        x = torch.empty_permuted(shape, order, dtype=dtype).normal_()
+        yield from (x, torch.stack([x, x], order[-1] + 1).select(order[-1] + 1, 0))
+    yield torch.randn(1, *shape[1:], dtype=dtype).expand(shape)
+
+
+TORCHS_LAYERS = {
+    "batch1d": (lambda: nn.BatchNorm1d(4), (3, 4, 5)),
+    "batch2d": (lambda: nn.BatchNorm2d(4), (3, 4, 5, 6)),
+    "batch2d-eval": (lambda: nn.BatchNorm2d(4).eval(), (1, 4, 5, 6)),
+    "instance": (lambda: nn.InstanceNorm2d(4, affine=True), (3, 4, 5, 6)),
+    "unbatched": (lambda: nn.InstanceNorm1d(4), (4, 5)),
+    "group1d": (lambda: nn.GroupNorm(2, 4), (3, 4, 5)),
+    "group2d": (lambda: nn.GroupNorm(2, 4), (3, 4, 1, 6)),
+    "layer": (lambda: nn.LayerNorm([4, 5]), (3, 4, 5)),
+    "rms": (lambda: nn.RMSNorm(5), (3, 4, 5)),
+    "softmax": (lambda: nn.Softmax(1), (3, 4, 5)),
+    "log-softmax": (lambda: nn.LogSoftmax(-1), (3, 4, 5)),
+}
+
+
+def strides_of(x):
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+
+
+@pytest.mark.parametrize("name", TORCHS_LAYERS)
+def test_a_converted_layer_returns_torchs_strides(name):
+    make, shape = TORCHS_LAYERS[name]
+    theirs, ours = make(), isonorm.convert(make())
+    with isonorm.use_backend("fallback"):
+        for x in layouts_of(shape, torch.float32):
+            y, wanted = ours(x), theirs(x)
+            assert strides_of(y) == strides_of(wanted), x.stride()
+            assert_close(y, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_a_view_and_dropout_behind_a_converted_norm(compiler):
+    norm, x = nn.LayerNorm(5), torch.randn(3, 5, 4).mT
+
+    def block(x):
+        return nn.functional.dropout(norm(x).view(12, 5))
+
+    torch.manual_seed(0)
+    wanted = block(x)
+    isonorm.convert(norm)
+    if compiler:
+        block = torch.compile(block, backend=compiler, fullgraph=True, dynamic=True)
+    torch.manual_seed(0)
+    assert_close(block(x), wanted)
+
+
+@pytest.mark.parametrize("name", ["group1d", "instance", "rms"])
+def test_an_input_that_torch_does_not_save_can_be_overwritten(name):
+    make, shape = TORCHS_LAYERS[name]
+
+    def gradient(layer, x):
+        x = x.detach().requires_grad_()
+        h = x.clone()
+        h += layer(h)
+        return torch.autograd.grad(h.square().sum(), x)
+
+    ran = 0
+    for x in itertools.islice(layouts_of(shape, torch.bfloat16), 0, 8, 2):
+        try:
+            wanted = gradient(make().bfloat16(), x)
+        except RuntimeError:
+            continue
+        assert_close(gradient(isonorm.convert(make().bfloat16()), x), wanted, atol=0.2, rtol=0.05)
+        ran += 1
+    assert ran
+
+
+def test_torchs_keyword_and_an_eps_that_only_torch_takes():
+    model, x = nn.Sequential(nn.RMSNorm(4), nn.LayerNorm(4, eps=torch.inf)), torch.randn(3, 4)
+    wanted = model[1](model[0](x=x))
+    with pytest.warns(UserWarning, match=r"1 \(LayerNorm\)"):
+        isonorm.convert(model)
+    assert_close(model[1](model[0](x=x)), wanted)

@@ -61,3 +61,20 @@ def test_onnx_has_one_node_for_a_layer_norm_and_none_for_a_folded_batch_norm():
         isonorm.convert(model).eval(), (torch.randn(2, 4, 9),), verbose=False
     )
     assert [node.op_type for node in program.model.graph] == ["Conv", "Relu", "LayerNormalization"]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("lengths", [5, 3], [6, 3]),
+        ("mask", [[1, 1, 1, 1, 0]] * 2, [[1, 1, 1, 1, -9]] * 2),
+        ("offsets", [0, 1, 2], [0, 2, 1]),
+    ],
+)
+def test_a_graph_without_assertions_still_refuses_bad_padding(name, good, bad):
+    layer, x = isonorm.GroupNorm(2, 4).requires_grad_(False), torch.randn(2, 4, 5)
+    x = x[..., 0].clone() if name == "offsets" else x
+    traced = torch.jit.trace(lambda x, given: layer(x, **{name: given}), (x, torch.tensor(good)))
+    assert_close(traced(x, torch.tensor(good)), layer(x, **{name: torch.tensor(good)}))
+    with pytest.raises(RuntimeError, match="out of"):
+        traced(x, torch.tensor(bad))

@@ -279,3 +279,42 @@ def test_operands_of_other_lengths_are_refused():
     )
     with pytest.raises(ValueError, match=r"(?s)input's shape.*Sample 0 of the batch"):
         ours.group_norm(x, 2, residual=other)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_activation_can_be_set_later(name, reference):
+    layer, x = LAYERS[name](), torch.randn(SHAPE)
+    plain = layer(x)
+    for activation, wanted in (nn.Tanh(), plain.tanh()), ("relu", plain.relu()), (None, plain):
+        layer.activation = activation
+        assert_close(pickle.loads(pickle.dumps(layer))(x), wanted)
+    with pytest.raises(ValueError, match="activation must be one of"):
+        layer.activation = "rleu"
+
+
+def test_row_options_can_be_set_later_but_a_stored_output_is_none(reference):
+    layer, x = isonorm.convert(nn.LayerNorm(6)), torch.randn(SHAPE)
+    layer.dim, layer.weight_offset, layer.activation = 1, 1.0, x
+    assert_close(layer(x), 2 * F.layer_norm(x.movedim(1, -1), [6]).movedim(-1, 1))
+
+
+def test_a_weight_offset_needs_a_weight():
+    for call in (
+        lambda: isonorm.RMSNorm(4, elementwise_affine=False, weight_offset=1.0),
+        lambda: setattr(isonorm.LayerNorm(4, elementwise_affine=False), "weight_offset", 1.0),
+        lambda: ours.rms_norm(torch.ones(4), [4], weight_offset=1.0),
+    ):
+        with pytest.raises(ValueError, match=r"got 1\.0 without one"):
+            call()
+
+
+def test_torchs_tools_do_not_drop_an_activation():
+    def tools(**options):
+        model = nn.Sequential(nn.Conv2d(6, 6, 1), isonorm.BatchNorm2d(6, **options)).eval()
+        yield lambda: nn.utils.fuse_conv_bn_eval(*model)
+        yield lambda: nn.SyncBatchNorm.convert_sync_batchnorm(model)[1]
+
+    for tool in tools(activation="relu"):
+        with pytest.raises(ValueError, match="would drop"):
+            tool()
+    assert [type(tool()) for tool in tools()] == [nn.Conv2d, nn.SyncBatchNorm]

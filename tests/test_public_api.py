@@ -17,6 +17,7 @@ PER_SAMPLE = {
 }
 SOFTMAX = {"forward": "(input, mask=None, *, offsets=None)"}
 FUSED_ROW = {"forward": f"(input, mask=None, *, {STEPS})"}
+RMS_ROW = {"forward": f"(input=None, mask=None, *, {STEPS}, x=None)"}
 ROW = {"forward": "(input, mask=None)"}
 HEAD = {
     "forward": "(input, target)",
@@ -59,7 +60,7 @@ API = {
             },
         ),
         "LayerNorm": (nn.LayerNorm, ["activation=None", ROW_OPTIONS], FUSED_ROW),
-        "RMSNorm": (nn.RMSNorm, ["activation=None", ROW_OPTIONS], FUSED_ROW),
+        "RMSNorm": (nn.RMSNorm, ["activation=None", ROW_OPTIONS], RMS_ROW),
         "Softmax": (nn.Softmax, None, SOFTMAX),
         "LogSoftmax": (nn.LogSoftmax, None, SOFTMAX),
         "L2Norm": (nn.Module, "(p=2.0, dim=1, eps=1e-12, *, eps_mode='clamp')", ROW),
@@ -194,6 +195,7 @@ def test_signatures(module, name):
         constructor = ", ".join([inherited, *["*"] * ("*" not in inherited), *constructor]) + ")"
     assert described(value.__init__) == (constructor or described(base.__init__))
     added = {member for member in dir(value) if member[0] != "_" and not hasattr(base, member)}
+    added -= {"eps", "qconfig"}  # attributes of torch's instances, which a batch norm guards
     assert {m: described(getattr(value, m)) for m in added | members.keys()} == members
 
 

@@ -60,3 +60,44 @@ def test_a_selective_checkpoint(kind, training):
     wanted = theirs.train(training)(x)
     assert_close(*(torch.autograd.grad(t.sin().sum(), x) for t in (y, wanted)))
     assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def assigned(layer, dtype):
+    state = {k: v.to(dtype) if v.is_floating_point() else v for k, v in layer.state_dict().items()}
+    layer.load_state_dict(state, assign=True)
+    return layer
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("way", ["built", "cast", "converted", "assigned"])
+def test_a_16_bit_layer_tracks_as_float64_does(kind, dtype, way):
+    def make(library, **options):
+        return getattr(library, kind)(2, 1e-5, 0.01, True, True, **options)
+
+    layer = {
+        "built": lambda: make(isonorm, dtype=dtype),
+        "cast": lambda: make(isonorm).to(dtype),
+        "converted": lambda: isonorm.convert(make(nn, dtype=dtype)),
+        "assigned": lambda: assigned(make(isonorm), dtype),
+    }[way]()
+    wide, x = make(nn, dtype=torch.float64), torch.randn(4, 2, 64)
+    x = (x * torch.tensor([[1.0], [300.0]]) + 5).to(dtype)
+    with isonorm.use_backend("fallback"):
+        for _ in range(300):
+            layer(x), wide(x.double())
+        assert_close(layer.running_mean.double(), wide.running_mean, rtol=1e-4, atol=1e-4)
+        assert_close(layer.running_var.double(), wide.running_var, rtol=1e-4, atol=1e-4)
+        assert_close(layer.eval()(x), wide.eval()(x.double()).to(dtype))
+
+
+@each_kind
+def test_a_cast_keeps_the_statistics_and_torch_can_take_the_layer_back(kind):
+    layer, x = layers(kind)[0].eval(), torch.randn(3, 4, 5).bfloat16()
+    layer.running_var.fill_(90_000.0)
+    assert (layer.half().running_var == 90_000).all()
+    assert layer.weight.dtype == torch.float16
+    wanted = layer.bfloat16()(x)
+    assert_close(torch.export.export(layer, (x,)).module()(x), wanted)
+    assert_close(isonorm.revert(layer)(x), wanted)
+    assert layer.running_var.dtype == torch.bfloat16

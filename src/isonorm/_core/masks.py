@@ -14,7 +14,7 @@ from .devices import sent, values_at_hand
 from .errors import ArgumentError
 from .offsets import Packed, within
 from .spec import Operands, Spec, packed_dim
-from .values import Require, require
+from .values import Require, drops_assertions, require, zero_or_error
 
 Lengths: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
@@ -71,6 +71,8 @@ def checked_lengths(
         rule = f"lengths must lie between 0 and the padded size{shown}"
         fix = "After a strided layer, shrink the lengths as the layer shrinks its input."
         require(column.clamp(0, size) == column, column, rule, fix)
+        if drops_assertions():
+            lengths = lengths + zero_or_error(column.clamp(0, size) == column)
     return lengths
 
 
@@ -215,4 +217,4 @@ def as_bool(mask: Tensor, require: Require = require) -> Tensor:
         return valid
     fix = "For an additive mask, pass mask == 0."
     require((mask == 1) == valid, mask, "a mask must hold only 1 (valid) and 0 (padding)", fix)
-    return valid
+    return valid | zero_or_error((mask == 1) == valid).bool() if drops_assertions() else valid

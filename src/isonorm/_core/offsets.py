@@ -10,7 +10,7 @@ from isonorm._internals.compiler import exporting
 
 from .devices import sent, values_at_hand
 from .errors import ArgumentError
-from .values import Require
+from .values import Require, drops_assertions, zero_or_error
 
 Offsets: TypeAlias = Tensor | Sequence[int]
 
@@ -55,6 +55,9 @@ def checked_offsets(offsets: Offsets, x: Tensor, dim: int, require: Require) -> 
     require(given[:1] == 0, given[:1], "offsets must start at 0", fix)
     require(given[1:] >= given[:-1], given[1:], "offsets must never fall", fix)
     require(given <= total, given, f"offsets must not pass the packed size{shown}", fix)
+    if drops_assertions():
+        ok = torch.cat([given[:1] == 0, given[1:] >= given[:-1], given <= total])
+        given = given + zero_or_error(ok)
     if not (values_at_hand(given) or exporting()):  # a kernel may run before those checks
         given = torch.cat([given[:1] * 0, given[1:].clamp(0, total)]).cummax(0).values
     return sent(given, x.device)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from isonorm._internals.compiler import exporting
 from isonorm._internals.modes import graph_being_recorded, transform_active
 from isonorm._internals.operators import assert_async
 from isonorm._internals.tensors import suits_kernels, unwrapped
@@ -30,6 +31,19 @@ def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
         bad = values.detach().masked_fill(ok, 0)  # under vmap this broadcasts as `ok` does
         culprit = unwrapped(bad)[~flags][0].item()
         raise ArgumentError(f"{rule}: got {culprit}. {fix}")
+
+
+def zero_or_error(ok: Tensor) -> Tensor:
+    """A check for graphs that drop assertions: every runtime refuses an index out of range."""
+    zeros = torch.zeros(1, dtype=torch.int64, device=ok.device)
+    return zeros.index_select(0, (~ok).long().sum().clamp(max=1)[None])[0]
+
+
+def drops_assertions() -> bool:
+    """ONNX and TorchScript graphs do, and so do transforms under the compiler."""
+    if torch.compiler.is_dynamo_compiling():
+        return exporting() or transform_active()
+    return graph_being_recorded()
 
 
 def surely(condition: bool) -> bool:

@@ -1,19 +1,18 @@
 """What an `nn.Module` keeps to itself: its own tensors and children, and its hooks."""
 
 import operator
-from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.module import _has_any_global_hook
 
-BatchNormBase, NormBase, ConvBase = _BatchNorm, _NormBase, _ConvNd
+BatchNormBase = _BatchNorm
+InstanceNormBase = _InstanceNorm
+NormBase = _NormBase
+ConvBase = _ConvNd
 
-# The dictionaries themselves, with the entries that are None. They are quicker than `getattr`.
-parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
-buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
-children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
 forward_hooks_of = operator.attrgetter("_forward_hooks", "_forward_pre_hooks")
 
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -22,6 +21,19 @@ _CALL_HOOK_OPTIONS = (
     *("_forward_hooks_always_called", "_is_full_backward_hook"),
 )
 _call_hooks_of = operator.attrgetter(*_CALL_HOOKS)
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The dictionary itself, with the entries that are None. So too for buffers and children."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
 
 
 def has_call_hooks(module: nn.Module) -> bool:

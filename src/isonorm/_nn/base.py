@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from torch import fx, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from isonorm._ops.steps import check_activation
 
@@ -13,7 +14,7 @@ _STEPS = "residual", "return_residual", "scale", "shift", "gate"
 
 # Our own classes, whose parameters can be read directly. A subclass may compute its parameters, as
 # a parametrized layer does.
-PLAIN_LAYERS: set[type] = set()
+PLAIN_LAYERS: set[type[nn.Module]] = set()
 
 
 def extending(torchs: Callable[..., None]) -> Callable[[_Function], _Function]:
@@ -32,9 +33,27 @@ def extending(torchs: Callable[..., None]) -> Callable[[_Function], _Function]:
 
 
 class Layer(nn.Module):
-    # The options that this layer was built with, each of which is an attribute. No other attribute
-    # is taken for one, so a subclass may have an `activation` or a `dim` of its own.
+    # The options that the class knows, and those that this layer has, each as an attribute.
+    _known_options: tuple[str, ...] = ()
     _option_names: tuple[str, ...] = ()
+    _is_converted = False  # from torch's layer, whose strides it then returns
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._known_options and self._is_option(name, value):
+            self._take_options(**{name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def _is_option(self, name: str, value: object) -> bool:
+        """A subclass may have its own `dim`, or apply its own `activation` in its forward.
+
+        Hooks often store a layer's output as its `activation`.
+        """
+        if name == "activation" and not (isinstance(value, str) or callable(value)):
+            return False
+        cls: Any = type_before_parametrizations(self)
+        has_our_forward = any(cls.forward is ours.forward for ours in PLAIN_LAYERS)
+        return value is not None and (cls in PLAIN_LAYERS if name == "dim" else has_our_forward)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -48,8 +67,10 @@ class Layer(nn.Module):
         check_activation(options.get("activation"))
         for name, value in options.items():
             if value is not None:
-                setattr(self, name, value)
-                self._option_names += (name,)
+                if not isinstance(value, nn.Module):  # which torch lets no other value replace
+                    self._modules.pop(name, None)
+                super().__setattr__(name, value)
+                self._option_names += (name,) * (name not in self._option_names)
 
     def _with_options(self, description: str) -> str:
         """An activation that is a module is printed as a child."""
@@ -62,12 +83,6 @@ class Layer(nn.Module):
         if type(self) in PLAIN_LAYERS and "weight" in own and "bias" in own:
             return get("weight", own["weight"]), get("bias", own["bias"])
         return self.weight, self.bias
-
-    def _running(self) -> tuple[Any, Any]:
-        own, get = self._buffers, self.__dict__.get
-        if type(self) in PLAIN_LAYERS and "running_mean" in own and "running_var" in own:
-            return get("running_mean", own["running_mean"]), get("running_var", own["running_var"])
-        return self.running_mean, self.running_var
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

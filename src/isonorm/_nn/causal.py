@@ -26,6 +26,8 @@ class CausalGroupNorm(Layer):
     True
     """
 
+    _known_options = ("activation",)
+
     def __init__(
         self,
         num_groups: int,

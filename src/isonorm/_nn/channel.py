@@ -8,22 +8,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules import batchnorm, instancenorm
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed
+from isonorm._internals.modules import BatchNormBase, InstanceNormBase
 from isonorm._ops import channel
 from isonorm._ops.moments import Moments, normalize, refuse_running
 from isonorm._ops.steps import Activation, steps_of
 
+from .activation_guards import GuardsActivation
 from .base import Layer, extending
+from .running import LayerWithRunningStats
+from .strides import as_torch_takes
 
 
-class _BatchNorm(batchnorm._BatchNorm, Layer):
-    @extending(batchnorm._BatchNorm.__init__)
+class _BatchNorm(BatchNormBase, LayerWithRunningStats, GuardsActivation):
+    _known_options = ("activation",)
+
+    @extending(BatchNormBase.__init__)
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._widen_running()
         self._take_options(activation=activation)
 
     def extra_repr(self) -> str:
@@ -56,15 +62,19 @@ class _BatchNorm(batchnorm._BatchNorm, Layer):
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
+        if self._is_converted:
+            input = as_torch_takes("batch_norm", input)
         (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
         if self.training and self.track_running_stats:
-            mean, var, batches = channel.updated_once(True, mean, var, self.num_batches_tracked)
+            mean, var, batches = channel.updated_once(
+                True, *self._running_to_update(), self.num_batches_tracked
+            )
         elif self.training:
             mean = var = None
         is_tracked, mask = mean is not None, or_packed(mask, offsets)
         tensors = input, mask, lengths, weight, bias, mean, var, batches if is_tracked else None
-        y = self._normalize((*tensors, use_batch, self.momentum, self.eps), steps)
+        y = self._normalize((*tensors, use_batch, self.momentum, self.__dict__["eps"]), steps)
         if batches is not None and not is_tracked:  # torch counts even without running statistics
             batches.add_(1)
         return y
@@ -109,10 +119,13 @@ class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
     """
 
 
-class _InstanceNorm(instancenorm._InstanceNorm, Layer):
-    @extending(instancenorm._InstanceNorm.__init__)
+class _InstanceNorm(InstanceNormBase, LayerWithRunningStats):
+    _known_options = ("activation",)
+
+    @extending(InstanceNormBase.__init__)
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._widen_running()
         self._take_options(activation=activation)
 
     def extra_repr(self) -> str:
@@ -172,8 +185,12 @@ class _InstanceNorm(instancenorm._InstanceNorm, Layer):
         )
 
     def _normalize(self, input: Tensor, mask: Any, lengths: Any, moments: Any, *steps: Any) -> Any:
+        if self._is_converted:
+            input = as_torch_takes("instance_norm", input)
         weight, bias = self._affine()
-        running = channel.updated_once(self.training, *self._running())
+        running = self._running()
+        if self.training:
+            running = channel.updated_once(True, *self._running_to_update())
         if moments is not None:
             refuse_running(*running)
             return normalize(input, mask, lengths, weight, bias, None, self.eps, moments, *steps)
@@ -230,6 +247,8 @@ class GroupNorm(nn.GroupNorm, Layer):
     True
     """
 
+    _known_options = ("activation",)
+
     @extending(nn.GroupNorm.__init__)
     def __init__(
         self,
@@ -275,6 +294,8 @@ class GroupNorm(nn.GroupNorm, Layer):
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         (weight, bias), mask = self._affine(), or_packed(mask, offsets)
+        if self._is_converted:
+            input = as_torch_takes("group_norm", input)
         arguments = input, mask, lengths, weight, bias, self.num_groups, self.eps
         if moments is not None:
             return normalize(*arguments, moments, *steps)

@@ -15,6 +15,7 @@ from isonorm._padded import is_pipeline, undo_exact, without_exact
 from . import replacements
 from .decisions import BATCH_NORMS, OURS, THEIRS, Decision, Survey, decisions
 from .foreign import Converted, converted_class
+from .running import LayerWithRunningStats
 from .synced import SyncBatchNorm
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -76,6 +77,10 @@ def _convert_layer(layer: nn.Module, is_synced: bool, process_group: Group) -> N
         vars(layer).update(process_group=process_group)
     if theirs in OURS:
         layer.__class__ = SyncBatchNorm if is_synced else OURS[theirs]
+        if cls is theirs:
+            vars(layer).update(_is_converted=True)
+        if isinstance(layer, LayerWithRunningStats):
+            layer._widen_running()
     else:
         layer.__class__ = converted_class(cls, is_synced)
 
@@ -129,7 +134,13 @@ def _revert_layer(layer: nn.Module) -> None:
         cls = vars(layer).pop("_local_class", THEIRS[type(layer)])
     if was_synced:
         vars(layer).pop("process_group", None)
-    layer.__class__ = OURS[cls] if _has_options(layer) else cls
+    if _has_options(layer):
+        layer.__class__ = OURS[cls]
+        return
+    if isinstance(layer, LayerWithRunningStats):
+        layer._narrow_running()
+    vars(layer).pop("_is_converted", None)
+    layer.__class__ = cls
 
 
 def _has_options(layer: nn.Module) -> bool:

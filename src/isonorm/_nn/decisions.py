@@ -3,15 +3,16 @@
 import copy
 import dataclasses
 import inspect
+import math
 import re
 from typing import NamedTuple
 
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from isonorm._graph.recognition import forget_findings, verdict_on
+from isonorm._internals.modules import BatchNormBase, ConvBase, NormBase, buffers_of, parameters_of
 
 from .channel import (
     BatchNorm1d,
@@ -37,8 +38,8 @@ OURS: dict[type[nn.Module], type[nn.Module]] = {
 }
 THEIRS = {ours: theirs for theirs, ours in OURS.items()}
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_TORCH_NORMS = (*OURS, _NormBase)
-_PRODUCTS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)  # some normalize their own weight
+_TORCH_NORMS = (*OURS, NormBase)
+_PRODUCTS = (nn.Linear, nn.Embedding, ConvBase)  # some normalize their own weight
 # A name never gets a layer converted. It only gets one that was left alone into the report.
 _NORM = re.compile(r"Norm(?!al(?!i[sz]))")
 
@@ -89,7 +90,9 @@ def decisions(root: nn.Module, sync: bool) -> list[Decision]:
 
 
 def _has_tensors(module: nn.Module) -> bool:
-    return any(t is not None for t in (*module._parameters.values(), *module._buffers.values()))
+    return any(
+        t is not None for t in (*parameters_of(module).values(), *buffers_of(module).values())
+    )
 
 
 def _is_builtin(layer: nn.Module) -> bool:
@@ -132,6 +135,8 @@ def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
         return "it is lazy, and has not run yet"
     if parametrize.is_parametrized(layer):
         return "it is parametrized"
+    if type(layer) in OURS and not _has_usable_eps(layer):
+        return "its eps is a tensor, or is not finite"
     if type(layer) in OURS or type(layer) in THEIRS:
         return None
     if isinstance(layer, (*THEIRS, nn.SyncBatchNorm)):
@@ -141,6 +146,11 @@ def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
     if not (isinstance(layer, Converted) or _is_easily_subclassed(type(layer))):
         return "a subclass of it needs arguments"
     return "it has other layers inside" if is_block else None
+
+
+def _has_usable_eps(layer: nn.Module) -> bool:
+    eps = getattr(layer, "eps", None)
+    return eps is None or (not isinstance(eps, Tensor) and math.isfinite(eps))
 
 
 def _is_easily_subclassed(cls: type) -> bool:
@@ -156,7 +166,7 @@ def _with_momentum(layer: nn.Module) -> nn.Module:
 
     Its cumulative average reads the count of batches, so it is never fused, but it can be synced.
     """
-    if not isinstance(layer, _BatchNorm) or layer.momentum is not None:
+    if not isinstance(layer, BatchNormBase) or layer.momentum is not None:
         return layer
     twin = copy.copy(layer)
     twin.momentum = 0.1

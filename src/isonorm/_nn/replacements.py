@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from isonorm._internals.modules import has_call_hooks, share_call_hooks
+from isonorm._internals.modules import children_of, has_call_hooks, share_call_hooks
 
 Conversion: TypeAlias = Callable[[nn.Module], nn.Module | None]
 CONVERSIONS: dict[type[nn.Module], Conversion] = {}
@@ -85,7 +85,7 @@ def put_back(root: nn.Module) -> None:
 
 def _swap(root: nn.Module, others: dict[int, nn.Module]) -> None:
     for parent in list(root.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(children_of(parent).items()):
             if id(child) in others:
                 setattr(parent, name, others[id(child)])
 

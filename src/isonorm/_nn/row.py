@@ -9,6 +9,7 @@ from isonorm._ops import row
 from isonorm._ops.steps import Activation, steps_of
 
 from .base import Layer, extending
+from .strides import as_torch_takes
 
 
 def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
@@ -18,13 +19,21 @@ def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
 class _RowNorm(Layer):
     """The options of layer and RMS norm."""
 
+    _known_options = "activation", "dim", "weight_offset"
+
     def _take_row_options(self, activation: Activation, dim: int | None, offset: float) -> None:
         offset = row.checked_weight_offset(offset, self.weight is not None)
-        row.check_first_dim(dim)
         self._take_options(activation=activation, dim=dim, weight_offset=offset or None)
-        if self._option_names:
-            self.register_forward_pre_hook(_no_fast_path)
+        if offset:
             self.reset_parameters()
+
+    def _take_options(self, **options: Any) -> None:
+        row.checked_weight_offset(options.get("weight_offset") or 0, self.weight is not None)
+        row.check_first_dim(options.get("dim"))
+        had_options = bool(self._option_names)
+        super()._take_options(**options)
+        if self._option_names and not had_options:
+            self.register_forward_pre_hook(_no_fast_path)
 
     def _settings(self) -> tuple[Any, Any, Any]:
         return self._option("activation"), self._option("dim"), self._option("weight_offset", 0)
@@ -81,6 +90,8 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
         activation, dim, offset = self._settings() if self._option_names else (None, None, 0)
         steps = steps_of(residual, return_residual, scale, shift, gate, activation)
         weight, bias = self._affine()
+        if self._is_converted:
+            input = as_torch_takes("layer_norm", input)
         return row.layer_norm(
             input, mask, weight, bias, self.normalized_shape, dim, self.eps, offset, *steps
         )
@@ -110,9 +121,9 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         super().__init__(*args, **kwargs)
         self._take_row_options(activation, dim, weight_offset)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
-        input: Tensor,
+        input: Tensor = None,  # type: ignore[assignment]
         mask: Tensor | None = None,
         *,
         residual: Tensor | None = None,
@@ -120,11 +131,15 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         gate: Tensor | None = None,
+        x: Tensor | None = None,
     ) -> Any:
+        input = input if x is None else x  # the name that `nn.RMSNorm` gives it
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, residual, return_residual, scale, shift, gate)
         activation, dim, offset = self._settings() if self._option_names else (None, None, 0)
         steps = steps_of(residual, return_residual, scale, shift, gate, activation)
+        if self._is_converted:
+            input = as_torch_takes("rms_norm", input)
         return row.rms_norm(
             input, mask, self.weight, self.normalized_shape, dim, self.eps, offset, *steps
         )

@@ -6,6 +6,7 @@ from isonorm._core.offsets import Offsets, or_packed
 from isonorm._ops.softmax import softmax
 
 from .base import Layer
+from .strides import as_torch_takes
 
 
 class Softmax(nn.Softmax, Layer):
@@ -26,6 +27,8 @@ class Softmax(nn.Softmax, Layer):
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, offsets=offsets)
+        if self._is_converted:
+            input = as_torch_takes("softmax", input)
         return softmax(input, or_packed(mask, offsets), self.dim, None, False)
 
 
@@ -47,4 +50,6 @@ class LogSoftmax(nn.LogSoftmax, Layer):
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, offsets=offsets)
+        if self._is_converted:
+            input = as_torch_takes("softmax", input)
         return softmax(input, or_packed(mask, offsets), self.dim, None, True)

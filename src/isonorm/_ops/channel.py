@@ -13,9 +13,8 @@ from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec, re
 from isonorm._core.statistics import groups_of
 from isonorm._core.values import surely
 from isonorm._internals.autograd import in_backward
-from isonorm._internals.modes import dispatch_modes_disabled
+from isonorm._internals.modes import dispatch_modes_disabled, lowering
 
-from . import jagged
 from .call import Call, Torchs, prepared
 from .checks import (
     autocast,
@@ -27,7 +26,7 @@ from .checks import (
 )
 
 
-@prepared(jagged.channel_norm)
+@prepared
 def batch_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -45,7 +44,9 @@ def batch_norm(
         if batches is not None:
             batches.add_(1)
         rate = momentum or 0.0
-        return F.batch_norm(x, running_mean, running_var, weight, bias, training, rate, eps)
+        return F.batch_norm(
+            x, running_mean, running_var, *_like(running_var, weight, bias), training, rate, eps
+        )
 
     if not training and lengths is None and only_torch_takes(x, mask):
         return torchs
@@ -72,7 +73,7 @@ def checked_batch_norm(
     return _with_running(operands, None, float(eps), training, momentum), operands
 
 
-@prepared(jagged.channel_norm)
+@prepared
 def instance_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -92,12 +93,13 @@ def instance_norm(
     if use_input_stats and _is_unpadded(operands) and surely(math.prod(x.shape[2:]) == 1):
         raise too_few("spatial element", x.size())
     if exports_as_torchs(mask, lengths):
+        weight, bias = _like(running_var, weight, bias)
         settings = use_input_stats, momentum, eps
         return lambda x: F.instance_norm(x, running_mean, running_var, weight, bias, *settings)
     return spec, operands
 
 
-@prepared(jagged.channel_norm)
+@prepared
 def group_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -115,7 +117,7 @@ def group_norm(
     return spec, operands
 
 
-@prepared(jagged.channel_norm)
+@prepared
 def given_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -130,9 +132,12 @@ def given_norm(
     return spec, replaced(operands, statistics=statistics)
 
 
+NORMS = batch_norm, instance_norm, group_norm, given_norm
+
+
 def updated_once(training: bool, *running: Any) -> tuple[Any, ...]:
     """The running statistics to train with. A checkpoint's second forward gets copies."""
-    if not (training and in_backward()):
+    if not (training and in_backward()) or lowering.active:  # a graph asks each time it runs
         return running
     with dispatch_modes_disabled():  # a selective checkpoint expects the first forward's ops
         return tuple(t.clone() if isinstance(t, Tensor) else t for t in running)
@@ -164,6 +169,17 @@ def check_groups(groups: int, channels: int) -> None:
 
 def too_few(what: str, size: object) -> ArgumentError:
     return ArgumentError(f"Expected more than 1 {what} when training, got input size {size}")
+
+
+def _like(
+    running: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """torch's functions need the parameters in the dtype of the running statistics."""
+    weight, bias = (
+        t if t is None or running is None or t.dtype == running.dtype else t.to(running.dtype)
+        for t in (weight, bias)
+    )
+    return weight, bias
 
 
 def _is_unpadded(operands: Operands) -> bool:

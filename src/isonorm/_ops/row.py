@@ -17,7 +17,6 @@ from isonorm._internals.operators import autocast_devices
 from isonorm._internals.tensors import is_dtensor
 from isonorm._reference import row as reference
 
-from . import jagged
 from .call import Call, Torchs, prepared
 from .checks import (
     autocast,
@@ -33,7 +32,7 @@ from .routing import route
 _RMS_AUTOCAST = autocast_devices("rms_norm")  # none in torch 2.11
 
 
-@prepared(jagged.row_norm)
+@prepared
 def layer_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -58,7 +57,7 @@ def layer_norm(
     return spec, operands
 
 
-@prepared(jagged.row_norm)
+@prepared
 def rms_norm(
     x: Tensor,
     mask: Tensor | None,
@@ -116,7 +115,7 @@ def _left_to(
     return torchs
 
 
-@prepared(jagged.normalize)
+@prepared
 def normalize(
     x: Tensor,
     mask: Tensor | None,
@@ -156,7 +155,11 @@ def checked_weight_offset(offset: float, has_weight: bool) -> float:
         raise TypeError(f"weight_offset must be a number: got {offset!r}.")
     if not -math.inf < offset < math.inf:
         raise ArgumentError(f"weight_offset must be a finite number: got {offset}.")
-    return float(offset) if offset != 0 and has_weight else 0
+    if offset != 0 and not has_weight:
+        raise ArgumentError(
+            f"weight_offset is added to the weight: got {offset} without one. Leave it at 0."
+        )
+    return float(offset) if offset != 0 else 0
 
 
 def check_first_dim(dim: int | None) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._core.errors import ArgumentError
+from isonorm._core.values import zero_or_error
 from isonorm._internals.compiler import exporting
 from isonorm._internals.modes import graph_being_recorded
 from isonorm._internals.operators import assert_async
@@ -95,9 +96,7 @@ def exported(model: nn.Module, call: Callable[[], Any]) -> Any:
         return output
     is_right = torch.stack([x.all() for x in _conditions(trace)]).all()
     assert_async(is_right, _OTHER_LENGTHS)
-    # ONNX drops assertions. An index out of range is the one that every runtime keeps.
-    zeros = torch.zeros(1, dtype=torch.int64, device=is_right.device)
-    zero = zeros.index_select(0, (~is_right).long()[None])[0]
+    zero = zero_or_error(is_right)
     return _mapped(lambda x: x | zero.to(x) if x.dtype == torch.bool else x + zero.to(x), output)
 
 
