@@ -1,5 +1,6 @@
 """Every layer under torch.compile, torch.export and ONNX Runtime."""
 
+import copy
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import isonorm
 from isonorm import functional as F
@@ -121,6 +123,32 @@ def test_registered_ops_are_well_formed(spec):
     assert len(calls) == 2
     for op, args in calls:
         torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "lengths", "reentrant"),
+    [
+        (dict(backend="aot_eager"), None, False),
+        (dict(backend="aot_eager"), [9, 4, 6], True),
+        (dict(backend="isonorm"), None, False),
+        (dict(backend="isonorm", options={"backend": "aot_eager"}), None, True),
+        pytest.param(dict(backend="inductor"), None, False, marks=pytest.mark.slow),
+    ],
+)
+def test_an_eager_checkpoint_updates_compiled_layers_once(settings, lengths, reentrant):
+    eager = nn.ModuleList([isonorm.BatchNorm1d(4), isonorm.BatchNorm1d(4, momentum=None)])
+    eager.append(isonorm.InstanceNorm1d(4, track_running_stats=True))
+    model, x = copy.deepcopy(eager), torch.randn(3, 4, 9, requires_grad=True)
+
+    def run(layers, x):
+        return sum(layer(x, lengths=lengths).sin() for layer in layers)
+
+    compiled = torch.compile(run, fullgraph=True, **settings)
+    for _ in range(2):
+        checkpoint(compiled, model, x, use_reentrant=reentrant).sum().backward()
+        compiled(model, x)  # the graph that backward has run, and perhaps compiled
+        run(eager, x), run(eager, x)
+        assert_close(model.state_dict(), eager.state_dict())
 
 
 def test_compiled_autograd_over_an_eager_forward():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.offsets import Segments
+from isonorm._core.recomputation import is_first_forward
 from isonorm._core.spec import APPLY, REDUCE, Operands, Results, Spec
 from isonorm._core.statistics import CENTRED, COUNT, L2_CLAMP, RMS, RSTD, narrowed
 
@@ -227,10 +228,13 @@ def track(
 
     unbiased = std.square() * count / nonzero(count - 1)
     moves = (samples > 0) & (~enough | (mean.isfinite() & unbiased.isfinite())).all(0)
+    counts = None if always_count else enough.any()
+    if (is_first := is_first_forward(table.device)) is not None:
+        moves, counts = moves & is_first, is_first if counts is None else counts & is_first
     for buffer, values in (running_mean, mean), (running_var, unbiased):
         old = buffer.detach().flatten().to(table.dtype)
         new = torch.where(enough, values, 0.0).sum(0) / samples.clamp_min(1)
         moved = torch.where(moves, (1 - momentum) * old + momentum * new, old)
         buffer.copy_(moved.view(buffer.shape))
     if batches is not None:
-        batches.add_(1 if always_count else enough.any().to(batches.dtype))
+        batches.add_(1 if counts is None else counts.to(batches.dtype))
