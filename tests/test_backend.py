@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import isonorm
@@ -20,8 +21,11 @@ from .support.foreign import (
     WIDTH,
     Written,
     assert_alike,
+    channels_first,
+    layouts,
     llama,
     observe,
+    overwriting,
     rms,
     without_compiling,  # noqa: F401
 )
@@ -203,6 +207,56 @@ def test_it_finds_what_convert_finds(name):
     build, shape, words, inputs = NORMS[name]
     (call,) = check(build(), shape, inputs=inputs)
     assert call.split()[0] in words
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, x, y: (h := x + y, m.ln(h)),
+        lambda m, x, y: ((h := x + y).view(IMAGES), m.ln(h)),
+        lambda m, x, y: (wide := x.double(), rms(m, wide)),
+    ],
+    ids=["sum", "view of the sum", "cast"],
+)
+def test_a_returned_intermediate_gets_its_whole_gradient(formula):
+    model, grads = block(formula), []
+    inputs = [torch.randn(IMAGES, requires_grad=True) for _ in range(2)]
+    for run in torch.compile(model, backend="isonorm", fullgraph=True), model:
+        h, y = run(*inputs)
+        grads.append(torch.autograd.grad((y * h).sum(), h if h._base is None else h._base))
+    assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["bn", "tracked"])
+def test_a_momentum_that_is_a_tensor(name):
+    model = block(lambda m, x, y, z: getattr(m, name)(x).relu())
+    getattr(model, name).momentum = torch.tensor(0.3, dtype=torch.float64)
+    check(model, IMAGES)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, x, y: (m.bn(x * 2) + y).relu(),
+        lambda m, x, y: m.gn(x * 2) + y[:, :, :1],
+        lambda m, x, y: channels_first(m, x),
+    ],
+    ids=["skip", "broadcast shift", "written out"],
+)
+def test_the_caller_may_overwrite_an_input_that_eager_does_not_save(formula):
+    model, inputs = block(formula), [torch.randn(IMAGES) for _ in range(2)]
+    compiled = torch.compile(twin := copy.deepcopy(model), backend="isonorm", fullgraph=True)
+    assert_alike(overwriting(compiled, twin, inputs), overwriting(model, model, inputs))
+
+
+@pytest.mark.parametrize("name", ["bn", "gn", "ln", "tracked", "rms"])
+@pytest.mark.parametrize("step", [17, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_output_has_eagers_strides_for_any_input(name, step):
+    model = block(lambda m, x: F.rms_norm(x, (6,)) if name == "rms" else getattr(m, name)(x))
+    for x in list(layouts(IMAGES))[::-step]:
+        torch.compiler.reset()
+        found = torch.compile(model, backend="isonorm", fullgraph=True)(x)
+        assert found.stride() == model(x).stride()
 
 
 @pytest.mark.slow

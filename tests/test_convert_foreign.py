@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import sys
 import types
 import warnings
 
@@ -24,8 +25,10 @@ from .support.foreign import (
     Written,
     assert_alike,
     kernel_calls,
+    layouts,
     llama,
     observe,
+    overwriting,
     rms,
     without_compiling,  # noqa: F401
 )
@@ -176,6 +179,138 @@ def test_variables_outside_the_layer_are_followed():
     layer, x = isonorm.convert(Switched(None)), torch.randn(ROWS)
     once, doubles = layer(x), True
     assert_close(layer(x), 2 * once)
+
+
+class Settings:
+    eps = 1e-6
+
+    @property
+    def doubled(self):
+        return 2 * self.eps
+
+
+EPS, CONFIG, TABLE = 1e-6, Settings(), {"norm": [1e-6]}
+MODULE = types.ModuleType("norm_settings")
+MODULE.eps, MODULE.inner = 1e-6, types.SimpleNamespace(eps=1e-6)
+
+
+def global_eps():
+    return EPS
+
+
+def imported_eps():
+    from norm_settings import eps
+
+    return eps
+
+
+def set_default_dtype(patch):
+    torch.set_default_dtype(torch.float64)
+
+
+# How a forward gets its eps, and how that changes.
+SETTINGS = {
+    "helper": (lambda: global_eps(), lambda p: p.setitem(globals(), "EPS", 1.0)),
+    "object": (lambda: CONFIG.eps, lambda p: p.setitem(vars(CONFIG), "eps", 1.0)),
+    "property": (lambda: CONFIG.doubled, lambda p: p.setattr(Settings, "eps", 1.0)),
+    "module": (lambda: MODULE.inner.eps, lambda p: p.setattr(MODULE.inner, "eps", 1.0)),
+    "import": (imported_eps, lambda p: p.setattr(MODULE, "eps", 1.0)),
+    "container": (lambda: TABLE["norm"][0], lambda p: p.setitem(TABLE, "norm", [1.0])),
+    "new key": (lambda: TABLE.get("eps", 1e-6), lambda p: p.setitem(TABLE, "eps", 1.0)),
+    "computed name": (
+        lambda: getattr(CONFIG, "NEW".lower(), 1e-6),
+        lambda p: p.setitem(vars(CONFIG), "new", 1.0),
+    ),
+    "torch.backends": (
+        lambda: 1.0 if torch.backends.cudnn.deterministic else 1e-6,
+        lambda p: p.setattr(torch.backends.cudnn, "deterministic", True),
+    ),
+    "default dtype": (
+        lambda: torch.finfo(torch.get_default_dtype()).eps ** 0.1,
+        set_default_dtype,
+    ),
+}
+
+
+@pytest.mark.parametrize(("read", "change"), SETTINGS.values(), ids=SETTINGS)
+def test_a_global_setting_is_followed_however_it_is_read(read, change, monkeypatch):
+    monkeypatch.setitem(sys.modules, "norm_settings", MODULE)
+    ours, theirs = pair(Written(lambda m, x: rms(types.SimpleNamespace(eps=read()), x)))
+    before = ours(x := torch.randn(ROWS))
+    assert kernel_calls(ours, x) == 1
+    try:
+        change(monkeypatch)
+        assert_close(ours(x), theirs(x))
+        assert not torch.allclose(ours(x), before)
+    finally:
+        torch.set_default_dtype(torch.float32)
+        monkeypatch.undo()
+
+
+def test_a_setting_that_keeps_changing_or_belongs_to_a_thread(monkeypatch):
+    def formula(m, x):
+        return rms(CONFIG, -x if torch.is_inference_mode_enabled() else x)
+
+    (ours, theirs), x = pair(Written(formula)), torch.randn(ROWS)
+    with torch.inference_mode():
+        assert_close(ours(x), theirs(x))
+    for eps in range(12):
+        monkeypatch.setattr(Settings, "eps", eps)
+        assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, torch.bfloat16) for name in ("llama", "gemma", "stream")),
+        *((name, torch.float32) for name in ("in place", "channels first", "frozen")),
+    ],
+)
+def test_the_caller_may_overwrite_an_input_that_the_original_does_not_save(name, dtype):
+    case = NORMS[name]
+    ours, theirs = pair(case.build().to(dtype))
+    inputs = [torch.randn(case.shape, dtype=dtype) for _ in range(case.inputs)]
+    with isonorm.use_backend("fallback"):
+        found, wanted = (overwriting(layer, layer, inputs) for layer in (ours, theirs))
+        assert kernel_calls(ours, *(x.requires_grad_() for x in inputs)) == 1
+    assert_alike(found, wanted, 1e-5 if dtype == torch.float32 else 2**-5)
+
+
+def test_an_input_that_the_original_saves_is_not_copied():
+    x, saved = torch.randn(ROWS, requires_grad=True), []
+    layer = isonorm.convert(Written(llama))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
+        layer(x)
+    assert {x.data_ptr(), layer.weight.data_ptr()} <= set(saved)
+
+
+def test_a_returned_sum_gets_its_whole_gradient():
+    inputs, grads = [torch.randn(ROWS, requires_grad=True) for _ in range(2)], []
+    for layer in pair(NORMS["stream"].build()):
+        y, total = layer(*inputs)
+        grads.append(torch.autograd.grad((y * total).sum(), total))
+    assert_close(*grads)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "1 + weight" else pytest.param(n, marks=pytest.mark.slow) for n in NORMS]
+)
+def test_the_output_has_the_originals_strides_for_any_input(name):
+    case = NORMS[name]
+    ours, theirs = pair(case.build())
+    inputs = list(layouts(case.shape))
+    for x, other in [
+        *zip(inputs, inputs, strict=True),
+        *zip(inputs[:4], inputs[::-1], strict=False),
+    ]:
+        arguments = (x, other)[: case.inputs]
+        assert_close(ours(*arguments), theirs(*arguments), check_stride=True, rtol=1e-4, atol=1e-4)
+
+
+def test_a_channels_last_input_without_grad_does_not_reach_torchs_crashing_backward():
+    ours, theirs = pair(NORMS["group + swish"].build())
+    x = torch.randn(IMAGES).to(memory_format=torch.channels_last)
+    assert_close(ours(x), theirs(x))
 
 
 def test_the_layers_own_errors_stay():

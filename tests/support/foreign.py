@@ -1,6 +1,9 @@
 """Norms as other libraries write them, layers that only look like norms, and a comparison."""
 
+import itertools
 import random
+import threading
+import time
 from typing import NamedTuple
 
 import pytest
@@ -116,7 +119,7 @@ NORMS = {
     "gated": Case(
         written(lambda m, x, gate: llama(m, x) * F.silu(gate)), ROWS, "rms_norm, gate, silu", 2
     ),
-    "stream": Case(written(with_stream), ROWS, "rms_norm, residual", 2),
+    "stream": Case(written(with_stream), ROWS, "rms_norm", 2),
     "1 + weight": Case(
         written(lambda m, x: F.layer_norm(x, (WIDTH,), m.weight + 1, m.bias)),
         ROWS,
@@ -157,7 +160,7 @@ def counts(m, x):
     return llama(m, x)
 
 
-KEPT = []
+KEPT, LOCAL = [], threading.local()
 
 
 def keeps(m, x):
@@ -202,6 +205,9 @@ IMPOSTORS = {
     "tracks": (tracks, "more than a norm"),
     "hooks": (hooks, "register_hook"),
     "activates first": (lambda m, x: llama(m, x.relu()), "more than a norm: relu"),
+    "prints": (lambda m, x: print(end="") or llama(m, x), "print"),
+    "reads the clock": (lambda m, x: llama(m, x) if time.time() else x, "calls time"),
+    "reads a thread's setting": (lambda m, x: x if vars(LOCAL) else llama(m, x), "unnoticed"),
     "twice": (lambda m, x: llama(m, llama(m, x)), "more than one"),
 }
 
@@ -240,6 +246,28 @@ def observe(run, module, inputs):
     sources = [*leaves, *(p for p in module.parameters() if p.requires_grad)]
     grads = torch.autograd.grad(loss, sources, materialize_grads=True)
     return dict(outputs=outputs, grads=grads, inputs=copies, buffers=list(module.buffers()))
+
+
+def overwriting(run, module, inputs):
+    """The gradients of a step whose caller overwrites the inputs before backward."""
+
+    def step(*xs):
+        outputs = run(*xs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return tuple(x.add_(sum(outputs)) for x in xs)
+
+    return observe(step, module, inputs)
+
+
+def layouts(shape):
+    """Tensors of this shape: with every order of dimensions, sliced, and expanded."""
+    for order in itertools.permutations(range(len(shape))):
+        yield torch.empty_permuted(shape, order).normal_()
+        yield torch.empty_permuted([2 * size for size in shape], order).normal_()[
+            tuple(map(slice, shape))
+        ]
+    yield torch.randn(shape[1:]).expand(shape)
+    yield torch.randn(*shape[:-2], 1, shape[-1]).expand(shape)
 
 
 def assert_alike(found, wanted, tolerance=1e-5):

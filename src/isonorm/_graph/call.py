@@ -17,6 +17,7 @@ def fused_norm(
     *,
     input: Tensor,
     order: tuple[int, ...] | None = None,
+    copied: tuple[str, ...] = (),
     function: Callable[..., Any] | None = None,
     **options: Any,
 ) -> Any:
@@ -28,15 +29,16 @@ def fused_norm(
         dtype: The result's.
         input: What to normalize.
         order: The result's dimensions from outermost to innermost, if the input's will not do.
+        copied: The operands that backward must not share with the caller.
         function: What to call instead, with the same arguments.
         options: The function's other arguments.
     """
-    if input.dtype != dtype:
-        input = input.to(torch.promote_types(input.dtype, dtype))
+    if input.dtype != dtype or "input" in copied:
+        input = input.to(torch.promote_types(input.dtype, dtype), copy="input" in copied)
     shape = input.shape[dims[0] : dims[-1] + 1]
     for name, value in options.items():
         if isinstance(value, Tensor):
-            options[name] = _fitted(name, value, input, shape)
+            options[name] = _fitted(name, value.clone() if name in copied else value, input, shape)
     if isinstance(activation := options.get("activation"), tuple):
         make = nn.LeakyReLU if torch.compiler.is_dynamo_compiling() else _leaky_relu
         options["activation"] = make(activation[1])

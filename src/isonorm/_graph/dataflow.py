@@ -1,14 +1,15 @@
 """Which nodes share memory and which write to it, and so whether a call may be moved."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from isonorm._internals.graphs import HARMLESS_CALLS, operator_mutates
+from isonorm._internals.graphs import ASKS_FOR_TRANSFORMS, HARMLESS_CALLS, operator_mutates
 from isonorm._internals.tensors import is_plain_example
 
+from .call import fused_norm
 from .operations import (
     NORMS,
     PYTHON_MODULES,
@@ -25,7 +26,8 @@ _CHANGES_METADATA = (
     *("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "as_strided_"),
     *("resize_", "resize_as_", "set_", "detach_", "requires_grad_", "setattr"),
 )
-_QUERIES = ("getattr", "getitem", "size", "dim", "detach", "_are_functorch_transforms_active")
+_QUERIES = ("getattr", "getitem", "size", "dim", "detach", ASKS_FOR_TRANSFORMS)
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 # These write to an argument, although their names do not say so.
 _WRITES_UNSEEN = ("batch_norm", "instance_norm", "fused_moving_avg")
 
@@ -78,6 +80,18 @@ class Dataflow:
     def is_written_after(self, at: float, values: Iterable[Node], but: Collection[Node]) -> bool:
         written = set(self._written_between(at, float("inf"), but))
         return any(self.memory[value] in written for value in values)
+
+    def escapes(self, value: Node) -> bool:
+        """Whether code that the graph does not show may get the value, or a view of it."""
+        users = self._users_of([self.memory[value]])
+        return any(user.op == "output" or user in self.opaque for user in users)
+
+    def needs_copy(self, value: Node) -> bool:
+        """Whether such code may overwrite it before backward, with no harm to the graph so far."""
+        memory = self.memory[value]
+        saved = [arg for user in self._users_of([memory]) for arg in _saved_by(user)]
+        is_saved = any(_is_same_tensor(example(arg), example(value)) for arg in saved)
+        return not is_saved and (self._is_input(memory) or self.escapes(value))
 
     def replace(self, old: Node, new: Node, at: float) -> None:
         """Let `new`, at this position, stand for the value of `old`."""
@@ -156,6 +170,30 @@ def _is_same_tensor(first: Any, second: Any) -> bool:
     if not (is_plain_example(first) and is_plain_example(second)):
         return False
     return first.untyped_storage() is second.untyped_storage()
+
+
+def _saved_by(node: Node) -> Sequence[Any]:
+    """The arguments that autograd surely saves for a node's backward."""
+    found = operation_of(node)
+    if found is None or not _requires_grad(node):
+        return node.args[:2] if _requires_grad(node) and name_of(node) in _CONVOLUTIONS else ()
+    kind, args = found
+    if node.target is fused_norm:
+        copied: Any = node.kwargs.get("copied", ())
+        unsaved = [*copied, *["input"] * ("residual" in node.kwargs)]
+        return [
+            node.kwargs.get(n) for n in ("input", "weight", "scale", "gate") if n not in unsaved
+        ]
+    if kind in NORMS:
+        return args[:2]
+    if kind in ("mul", "div"):
+        return [one for one, other in (args, args[::-1]) if _requires_grad(other)]
+    is_smooth = kind == "activation" and args[1] in ("silu", "gelu", "gelu_tanh")
+    return args[:1] if is_smooth or kind == "var" or (kind == "pow" and args[1] == 2) else ()
+
+
+def _requires_grad(node: Any) -> bool:
+    return getattr(example(node), "requires_grad", False)
 
 
 def _may_keep(user: Node, opaque: set[Node]) -> bool:

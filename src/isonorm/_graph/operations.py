@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from isonorm._internals.graphs import TORCH_MODULES, hint
 from isonorm._internals.tensors import is_plain_example
 
 from .call import fused_norm
 
 PYTHON_MODULES = ("_operator", "builtins", "math")
-_TORCH_MODULES = (
-    *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C"),
-    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
-)
 _UPDATES = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
     *("and", "or", "xor", "lshift", "rshift", "concat"),
@@ -58,7 +55,7 @@ def is_number(node: Any) -> bool:
 def constant(node: Any) -> Any:
     """A number's value, or None. Dynamo guards a symbolic float that is read here."""
     value = example(node)
-    if isinstance(value, torch.SymFloat) and value.node.has_hint():
+    if isinstance(value, torch.SymFloat) and hint(value) is not None:
         return float(value)
     return value if isinstance(value, int | float) else None
 
@@ -69,7 +66,7 @@ def name_of(node: Node) -> str | None:
         name = str(node.target)
     elif node.target is fused_norm:
         name = str(node.args[0])
-    elif getattr(node.target, "__module__", None) in (*_TORCH_MODULES, *PYTHON_MODULES):
+    elif getattr(node.target, "__module__", None) in (*TORCH_MODULES, *PYTHON_MODULES):
         name = getattr(node.target, "__name__", "")
     else:
         return None

@@ -18,7 +18,8 @@ from .call import fused_norm
 from .norm import Norm
 from .operations import example, is_tensor, operation_of
 from .rewrite import fuse_norms
-from .stand_in import Refusal, TensorFacts, stand_in, summary, surroundings, thawed
+from .stand_in import Refusal, TensorFacts, stand_in, summary, thawed
+from .surroundings import Profile, Surroundings
 from .tracing import Recorder
 
 ANY = -1  # in a shape: a size that makes no difference
@@ -36,7 +37,6 @@ class Call(NamedTuple):
     """All that decides a layer's operations, but for the shape of its arguments."""
 
     layer: tuple[Any, ...]  # its summary
-    surroundings: tuple[Any, ...]
     arguments: tuple[Any, ...]  # each an `Argument`, or a frozen value
     keywords: tuple[str, ...]  # the names of the last of those
     device: torch.device
@@ -65,11 +65,12 @@ class Finding(NamedTuple):
     reason: str = ""
     needs: tuple[int, ...] = ()
     kinds: frozenset[str] = frozenset()  # of the operations that were traced
+    surroundings: Surroundings | None = None  # the program holds while they are unchanged
 
 
 def examine(call: Call, shape: tuple[int, ...]) -> Finding:
     """Two probes, which differ in every size that is `ANY`, must give one program."""
-    recorders, programs = [], []
+    programs, profile, around = [], Profile(), None
     free = (size for size in itertools.count(3) if size not in shape)
     spare = list(itertools.islice(free, len(shape) + 1))
     with (
@@ -79,9 +80,12 @@ def examine(call: Call, shape: tuple[int, ...]) -> Finding:
     ):
         for attempt in 0, 1:
             sizes = [spare[d + attempt] if size == ANY else size for d, size in enumerate(shape)]
-            recorders.append(recorder := Recorder())
+            recorder = Recorder()
             try:
-                programs.append(_probe(call, sizes, recorder, is_small=attempt == 1))
+                programs.append(_probe(call, sizes, recorder, profile, is_small=attempt == 1))
+                if around is not None and not around.are_unchanged():
+                    raise Refusal("it changes a variable outside itself")
+                around = Surroundings(profile, (call.layer, call.arguments))
                 reason = "" if programs[0][1:] == programs[-1][1:] else "it depends on the shape"
             except Refusal as refusal:
                 reason = str(refusal)
@@ -93,10 +97,12 @@ def examine(call: Call, shape: tuple[int, ...]) -> Finding:
             needs = [d for d in unknown if sizes[d] in read or not read <= set(sizes)]
             if needs or reason:
                 return Finding(None, reason, tuple(needs), frozenset(recorder.kinds))
-    return Finding(programs[0], kinds=frozenset(recorder.kinds))
+    return Finding(programs[0], kinds=frozenset(recorder.kinds), surroundings=around)
 
 
-def _probe(call: Call, sizes: list[int], recorder: Recorder, is_small: bool) -> Program:
+def _probe(
+    call: Call, sizes: list[int], recorder: Recorder, profile: Profile, is_small: bool
+) -> Program:
     """`is_small` asks for inputs so small that `eps` shows in the result."""
     layer, leaves, state = _drawn(call, sizes, is_small)
     inputs = [leaf.clone() for leaf in leaves]
@@ -105,11 +111,9 @@ def _probe(call: Call, sizes: list[int], recorder: Recorder, is_small: bool) -> 
     del tensor
     before = summary(layer, [])
     with _random_state_kept(), recorder:
-        result = _forward(layer, call, inputs)
+        result = _forward(layer, call, inputs, profile)
     if summary(layer, []) != before:
         raise Refusal("it changes its own attributes")
-    if surroundings(type(layer)) != call.surroundings:
-        raise Refusal("it changes a variable outside itself")
     if not all(isinstance(part, Tensor) for part in _parts(result)):
         raise Refusal("it returns something other than tensors")
     nodes = tuple(map(recorder.node_of, _parts(result)))
@@ -154,11 +158,13 @@ def _drawn(call: Call, sizes: list[int], is_small: bool) -> tuple[nn.Module, lis
     return layer, leaves, state
 
 
-def _forward(layer: nn.Module, call: Call, inputs: list[Tensor]) -> Any:
+def _forward(layer: nn.Module, call: Call, inputs: list[Tensor], profile: Profile) -> Any:
     tensors = iter(inputs)
     values = [next(tensors) if isinstance(a, Argument) else thawed(a) for a in call.arguments]
     count = len(values) - len(call.keywords)
-    return layer.forward(*values[:count], **dict(zip(call.keywords, values[count:], strict=True)))
+    keywords = dict(zip(call.keywords, values[count:], strict=True))
+    with profile.active():
+        return layer.forward(*values[:count], **keywords)
 
 
 @contextlib.contextmanager
@@ -192,6 +198,8 @@ def _observed(
     outputs = [part for part in _parts(result) if part.requires_grad]
     # In 16 bits, rounding takes too many values across the kink of an activation.
     if not outputs or any(t.is_floating_point() and t.itemsize == 2 for t in values):
+        return values
+    if not leaves[0].requires_grad:  # then torch's channels-last group norm crashes in backward
         return values
     generator = torch.Generator().manual_seed(1)
     upstream = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
@@ -228,6 +236,7 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
     """What the graph still does, besides views, casts, an activation and counting batches."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
     usual = {torch.float32, torch.float64, *(example(node).dtype for node in inputs)}
+    outputs = graph.output_node().all_input_nodes
     is_activated = True  # until the norm, since an activation before it is more than a norm
     for node in graph.nodes:
         if (found := operation_of(node)) is None or found.kind == "element":
@@ -237,13 +246,14 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
         is_count = found.kind == "add" and not is_tensor(node) and node.target == "add_"
         if is_count and any(n.kwargs.get("training") for n in graph.nodes):
             continue
+        if found.kind == "add" and node in outputs and fused_norm in [u.target for u in node.users]:
+            continue  # a residual whose sum is returned, and so is not fused in training
         if found.kind.endswith("activation") and not is_activated:
             is_activated = True
         elif node.target is fused_norm:
             is_activated = "activation" in node.kwargs
         elif found.kind not in ("cast", "reshape", "permute"):
             return f"it does more than a norm: {getattr(node.target, '__name__', node.target)}"
-    outputs = graph.output_node().all_input_nodes
     if any(list(example(node).shape) != sizes for node in outputs):
         return "it also changes the shape"
     return None

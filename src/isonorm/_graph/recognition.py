@@ -20,10 +20,11 @@ from isonorm._internals.tensors import is_dtensor, suits_kernels
 
 from .operations import NORMS
 from .probing import ANY, Argument, Call, Finding, Program, examine
-from .stand_in import LayerFacts, TensorFacts, feature_shapes, frozen, summary, surroundings
+from .stand_in import LayerFacts, TensorFacts, feature_shapes, frozen, summary
 
 # The most values that a weight may have. More are a matrix, unless the layer is an `nn.LayerNorm`.
 _WIDEST, _WIDEST_KNOWN = 1 << 15, 1 << 22
+_MOST_VARIANTS = 8  # traces of one call under different settings, before the original takes over
 _CPU = torch.device("cpu")
 # How many dimensions come before the features, and how many after.
 _LAYOUTS = ((2, 0), (1, 2), (1, 1), (3, 0), (1, 0), (1, 3), (4, 0))
@@ -59,7 +60,7 @@ def program_for(
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     facts = (cls, *summary(layer, tensors)[1:])
     modes = autocast, torch.is_grad_enabled(), world_size(None)
-    call = facts, surroundings(cls), tuple(arguments), tuple(kwargs), device, *modes
+    call = facts, tuple(arguments), tuple(kwargs), device, *modes
     return _findings(call).at(sizes).program, tensors
 
 
@@ -75,7 +76,11 @@ def _is_like(x: Tensor, other: Tensor) -> bool:
 
 
 def _order(x: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True))
+    """Of the dimensions in a result. An expanded one has stride 0, but need not lie innermost."""
+    strides = x.stride()
+    if 0 in strides:
+        strides = torch.empty_like(x, device="meta").stride()
+    return tuple(sorted(range(x.dim()), key=strides.__getitem__, reverse=True))
 
 
 class _Findings:
@@ -83,7 +88,8 @@ class _Findings:
 
     def __init__(self, call: Call) -> None:
         self._own = {1, *(size for shape in feature_shapes(call.layer) for size in shape)}
-        self._examined = functools.lru_cache(maxsize=64)(functools.partial(_in_isolation, call))
+        self._call = call
+        self._variants = functools.lru_cache(maxsize=64)(lambda shape: list[Finding]())
 
     def at(self, sizes: tuple[int, ...]) -> Finding:
         own = self._own
@@ -91,6 +97,17 @@ class _Findings:
         while (finding := self._examined(shape)).needs:
             shape = tuple(sizes[d] if d in finding.needs else size for d, size in enumerate(shape))
         return finding
+
+    def _examined(self, shape: tuple[int, ...]) -> Finding:
+        """A setting that differs between threads never matches, since a trace has its own."""
+        variants = self._variants(shape)
+        for finding in variants:
+            if finding.surroundings is None or finding.surroundings.are_unchanged():
+                return finding
+        if len(variants) >= _MOST_VARIANTS:
+            return Finding(reason="it reads a setting that keeps changing")
+        variants.append(_in_isolation(self._call, shape))
+        return self._examined(shape)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,7 +122,7 @@ def _in_isolation(call: Call, shape: tuple[int, ...]) -> Finding:
 
 
 def forget_findings() -> None:
-    """Drop all traces: their keys miss some changes to the code that a forward calls."""
+    """Drop all traces, so that a layer that was refused under other settings is tried again."""
     _findings.cache_clear()
 
 
@@ -116,12 +133,12 @@ def verdict_on(layer: nn.Module, cls: type) -> Verdict:
     if any(math.prod(tensor[0]) > widest for _, tensor in facts.tensors):
         return Verdict(None, "its tensors are too large to try it", resembles_norm=False)
     modes = [_on_cpu(facts, training) for training in (True, False)]
-    failures, around = [], surroundings(cls)
+    failures = []
     for count, sizes in _trials(facts, widest):
         arguments = (Argument(torch.float32, True),) * count
         programs: list[Program] = []
         for mode in modes:
-            call = Call(mode, around, arguments, (), _CPU, None, True, world_size(None))
+            call = Call(mode, arguments, (), _CPU, None, True, world_size(None))
             finding = _findings(call).at(sizes)
             if finding.program is None or finding.program.extra:
                 failures.append((len(programs), finding))
@@ -131,7 +148,7 @@ def verdict_on(layer: nn.Module, cls: type) -> Verdict:
             return Verdict(programs[0].norm, uses_batch=any(p.uses_batch for p in programs))
     if not failures:
         return Verdict(None, "it takes other arguments than a norm does", resembles_norm=False)
-    _, (program, reason, _, kinds) = max(failures, key=_progress)
+    _, (program, reason, _, kinds, _) = max(failures, key=_progress)
     resembles = bool(kinds & {*NORMS}) or {"root"} < kinds & {"root", "mean", "sum", "var"}
     return Verdict(None, (program and program.extra) or reason, resembles_norm=resembles)
 

@@ -4,13 +4,18 @@ import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
+
+from isonorm._internals.graphs import hint
 
 from .call import fused_norm, takes_dtype
 from .dataflow import Dataflow
 from .matching import readings
-from .norm import Norm, equal
+from .norm import Norm, equal, same_shape
 from .operations import NORMS, example, is_number, is_tensor, operation_of
+
+_RUNNING = "running_mean", "running_var"
 
 
 def fuse_norms(graph: Graph) -> list[Norm]:
@@ -45,11 +50,14 @@ def _is_faithful(norm: Norm, last: Node) -> bool:
         return False
     if dtype != x.dtype and (operation_of(last) or ("",))[0] == "cast":
         return False  # casting the result costs less than working in the wider dtype
-    if not is_number(norm.settings["eps"]) or not equal(x.shape, y.shape):
+    numbers = [value for name, value in norm.settings.items() if name not in _RUNNING]
+    if not all(map(is_number, numbers)) or not equal(x.shape, y.shape):
         return False
     if not equal(x.stride(), y.stride()) and _order(y) is None:
         return False
-    running = [norm.settings.get(name) for name in ("running_mean", "running_var")]
+    if any(map(_has_unknown_strides, norm.nodes)):
+        return False
+    running = [norm.settings.get(name) for name in _RUNNING]
     if not all(
         r is None or (is_tensor(r) and takes_dtype(dtype, example(r).dtype)) for r in running
     ):
@@ -61,6 +69,16 @@ def _is_faithful(norm: Norm, last: Node) -> bool:
     return dtype == x.dtype and takes_dtype(dtype, h.dtype) and is_laid_out_alike
 
 
+def _has_unknown_strides(node: Node) -> bool:
+    """The compiler's example of torch's batch norm keeps any layout, but its kernels do not."""
+    if node.target is not F.batch_norm or not is_tensor(node):
+        return False
+    y = example(node)
+    order = [dim for dim in _order(y) or () if not equal([y.shape[dim]], [1])]
+    channels_last = sorted(order, key=lambda dim: (dim == 1, dim))
+    return order != sorted(order) and not (y.dim() in (4, 5) and order == channels_last)
+
+
 def _place_for(flow: Dataflow, norm: Norm, last: Node) -> Node | None:
     """The node at which the call can run: its last one, or else torch's own call."""
     arguments = [*norm.tensors().values(), *norm.settings.values()]
@@ -70,8 +88,9 @@ def _place_for(flow: Dataflow, norm: Norm, last: Node) -> Node | None:
     if norm.sum in arguments or any(not _is_free(flow, node) for node in kept):
         return None
     readers = [u for u in norm.sum.users if u not in nodes or u in kept] if norm.sum else []
-    if any(reader in flow.opaque for reader in readers):
-        return None  # it may be a hook, which must see the norm's share of the sum's gradient
+    # The call's gradient bypasses these. A hook or `autograd.grad` would miss the norm's share.
+    if example(last).requires_grad and any(map(flow.escapes, filter(None, [norm.sum, *kept]))):
+        return None
 
     calls = [node for node in norm.nodes if (operation_of(node) or ("",))[0] in NORMS]
     saved = [*norm.tensors().values(), *filter(None, [norm.sum])]
@@ -112,6 +131,8 @@ def _replace(flow: Dataflow, norm: Norm, last: Node, place: Node) -> list[Node]:
         options["activation"] = norm.activation
     if not equal(x.stride(), y.stride()):
         options["order"] = _order(y)
+    if y.requires_grad and (copied := _to_copy(flow, norm)):
+        options["copied"] = copied
     returns_sum = norm.sum is not None and not set(norm.sum.users) <= set(erased)
     if returns_sum:
         options["return_residual"] = True
@@ -128,9 +149,21 @@ def _replace(flow: Dataflow, norm: Norm, last: Node, place: Node) -> list[Node]:
     return erased
 
 
+def _to_copy(flow: Dataflow, norm: Norm) -> tuple[str, ...]:
+    """The operands that the call saves for backward, and that the caller is free to overwrite."""
+    operands = norm.tensors()
+    saved = ["weight", "scale", "gate", *["input"] * (norm.residual is None)]
+    is_linear = norm.activation is None and norm.gate is None
+    if norm.shift is not None and not (is_linear and same_shape(norm.shift, norm.input)):
+        saved.append("shift")
+    if norm.weight is None or flow.needs_copy(norm.weight):  # an optimizer writes to both
+        saved.append("bias")
+    return tuple(name for name in saved if name in operands and flow.needs_copy(operands[name]))
+
+
 def _order(tensor: Any) -> tuple[int, ...] | None:
     """The dimensions from outermost to innermost, if that is known."""
-    strides = [s if isinstance(s, int) else s.node.hint for s in tensor.stride()]
+    strides = list(map(hint, tensor.stride()))
     if None in strides:
         return None
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))

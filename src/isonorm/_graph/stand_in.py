@@ -11,19 +11,22 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from isonorm._internals.modules import has_call_hooks
+from isonorm._internals.modules import buffers_of, children_of, has_call_hooks, parameters_of
 from isonorm._internals.tensors import is_dtensor, suits_kernels
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_ATOMS = frozenset(
+ATOMS: frozenset[type] = frozenset(
     [bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type]
 ) | {types.FunctionType, types.BuiltinFunctionType}
-_LONGEST = 32  # of the lists and dictionaries that are summarized in every call
-_EMPTY = types.CellType()
+LONGEST = 32  # of the lists and dictionaries that are summarized in every call
 
 
 class Refusal(BaseException):
     """Why a layer is left alone. It is no `Exception`, so that the layer cannot catch it."""
+
+
+def unnoticed(kind: type) -> Refusal:
+    return Refusal(f"it uses a {kind.__name__}, which could change unnoticed")
 
 
 # The summaries are plain tuples, since one is made in every call.
@@ -34,7 +37,7 @@ class TensorFacts(NamedTuple):
     requires_grad: bool
     is_plain: bool
     is_parameter: bool
-    home: str  # the layer's dictionary that holds it
+    home: Callable[[nn.Module], dict[str, Any]]  # gives the layer's dictionary that holds it
     attributes: Any
 
 
@@ -48,15 +51,15 @@ class LayerFacts(NamedTuple):
 def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
     """The fields of `LayerFacts`. The layer's tensors are appended to `tensors`."""
     attributes, own, children = [], [], []
-    named: list[Any] = [(*item, "_parameters") for item in layer._parameters.items()]
-    named += [(*item, "_buffers") for item in layer._buffers.items()]
+    named: list[Any] = [(*item, parameters_of) for item in parameters_of(layer).items()]
+    named += [(*item, buffers_of) for item in buffers_of(layer).items()]
     for name, value in vars(layer).items():
         if name in _BOOKKEEPING:
             continue
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             attributes.append((name, value))
         elif isinstance(value, Tensor):
-            named.append((name, value, "__dict__"))
+            named.append((name, value, vars))
         else:
             attributes.append((name, frozen(value)))
     for name, t, home in named:
@@ -67,7 +70,7 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
             kind = is_plain, isinstance(t, nn.Parameter), home, frozen(vars(t))
             own.append((name, (t.shape, t.dtype, t.device, t.requires_grad, *kind)))
             tensors.append(t)
-    for name, child in layer._modules.items():
+    for name, child in children_of(layer).items():
         if child is None:
             attributes.append((name, None))
         else:
@@ -75,24 +78,12 @@ def summary(layer: nn.Module, tensors: list[Tensor]) -> tuple[Any, ...]:
     return type(layer), tuple(attributes), tuple(own), tuple(children)
 
 
-def surroundings(cls: type[nn.Module]) -> tuple[Any, ...]:
-    """A class's attributes, and the globals and enclosed variables that its forward names."""
-    forward = cls.forward
-    values: list[Any] = [forward]
-    for base in cls.__mro__[:-1]:
-        values += () if base.__module__.startswith("torch.") else vars(base).values()
-    if type(forward) is types.FunctionType:
-        values += map(forward.__globals__.get, forward.__code__.co_names)
-        values += [cell.cell_contents for cell in forward.__closure__ or () if cell != _EMPTY]
-    return tuple([value if type(value) in _ATOMS else frozen(value) for value in values])
-
-
 def frozen(value: Any, depth: int = 3) -> Any:
     """A hashable form of a plain value. Of any other object, only the type is kept."""
     kind = type(value)
-    if kind in _ATOMS or isinstance(value, enum.Enum):
+    if kind in ATOMS or isinstance(value, enum.Enum):
         return value
-    if kind in (tuple, list, dict) and len(value) <= _LONGEST and depth:
+    if kind in (tuple, list, dict) and len(value) <= LONGEST and depth:
         if kind is not dict:
             return kind, tuple([frozen(item, depth - 1) for item in value])
         if all(type(key) is str for key in value):
@@ -116,12 +107,12 @@ def stand_in(facts: tuple[Any, ...], draw: Callable[[TensorFacts], Tensor]) -> n
     vars(layer).update(vars(nn.Module()), **{name: thawed(value) for name, value in attributes})
     for name, tensor in tensors:
         own = TensorFacts(*tensor)
-        getattr(layer, own.home)[name] = drawn = draw(own)
+        own.home(layer)[name] = drawn = draw(own)
         vars(drawn).update(thawed(own.attributes))
     for name, child, is_hooked in children:
         if is_hooked or any(attribute == "forward" for attribute, _ in child[1]):
             raise Refusal(f"its {name} has hooks, which a fused call would skip")
-        layer._modules[name] = stand_in(child, draw)
+        children_of(layer)[name] = stand_in(child, draw)
     return layer
 
 
@@ -142,8 +133,7 @@ class _Unknown:
         object.__setattr__(self, "_kind", kind)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        name = object.__getattribute__(self, "_kind").__name__
-        raise Refusal(f"it uses a {name}, which could change unnoticed")
+        raise unnoticed(object.__getattribute__(self, "_kind"))
 
     __getattr__ = __setattr__ = __call__ = __bool__ = __getitem__ = __setitem__ = _refuse
     __eq__ = __ne__ = __iter__ = __len__ = __float__ = __index__ = __str__ = _refuse

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from isonorm._internals.graphs import HARMLESS_CALLS
+from isonorm._internals.graphs import HARMLESS_CALLS, SETS_GRAD_MODE
 
 from .operations import operation_of
 from .stand_in import Refusal
@@ -60,7 +60,7 @@ class Recorder(TorchFunctionMode):
             return self._size(name, *args, **kwargs)
         if name in _READS_VALUES:
             raise Refusal("what it does depends on the values of a tensor")
-        if torch.is_grad_enabled() != self._grad_enabled or name == "_set_grad_enabled":
+        if torch.is_grad_enabled() != self._grad_enabled or name == SETS_GRAD_MODE:
             raise Refusal("it has a backward of its own, or turns gradients off")
 
         args, kwargs = map_aggregate(

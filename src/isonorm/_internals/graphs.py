@@ -5,11 +5,23 @@ from typing import Any
 
 import torch
 
+ASKS_FOR_TRANSFORMS = "_are_functorch_transforms_active"
 # Calls that the compiler leaves in a graph, and that change neither a tensor nor a mode.
 HARMLESS_CALLS = (
     *("_assert", "_assert_async", "_check", "_log_api_usage_once", "Size"),
-    "_are_functorch_transforms_active",
+    ASKS_FOR_TRANSFORMS,
 )
+SETS_GRAD_MODE = "_set_grad_enabled"
+# Where torch's own functions say that they come from.
+TORCH_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
+)
+
+
+def hint(number: float | torch.SymInt | torch.SymFloat) -> Any:
+    """What a number is in the example, without a guard. None if that depends on the data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
 def compiler_backend(name: Any) -> Callable[..., Any]:
