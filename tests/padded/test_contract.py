@@ -303,3 +303,38 @@ def test_a_write_by_a_mask_to_an_expanded_view():
     x = isonorm.pad([torch.tensor([1.0, 3.0, 2.0]), torch.tensor([4.0])])
     x[..., None].expand(-1, -1, 2)[x > 2] = 0
     assert x.tolist() == [[1, 0, 2], [0]]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:, 1:], lambda x: x[:, -1], lambda x: x[:, :, :1], lambda x: x[:, ::2]]
+)
+def test_a_write_to_a_sample_of_a_view_reaches_its_source(view, mode):
+    def program(x, n):
+        sample = view(x)[n]
+        x.add_(1)
+        sample.mul_(2)
+        sample[0] = 7
+        sample.flatten()[-1:].neg_() if sample.dim() == 1 else sample[-1].neg_()
+        return x
+
+    leaves = [torch.randn(n, 2, requires_grad=True) for n in (3, 5)]
+    with mode():
+        batch = program(isonorm.pad(leaves), 1)
+        alone = program(leaves[1].clone()[None], 0)
+    torch.testing.assert_close(batch.unpad(), [leaves[0] + 1, alone[0]])
+    if mode is torch.enable_grad:
+        grads = (torch.autograd.grad(y.square().sum(), leaves[1]) for y in (batch[1], alone))
+        torch.testing.assert_close(*grads)
+
+
+def test_a_sample_of_a_view_serves_as_any_tensor():
+    padded = torch.ones(2, 4, 5)
+    batch = isonorm.as_padded(padded, [3, 5], dim=2)
+    sample = batch[0].mul_(2)
+    assert padded[0, 0].tolist() == [2, 2, 2, 1, 1]
+    with isonorm.use_backend("cpu"):
+        results = sample + 1, isonorm.LayerNorm(3)(sample), pickle.loads(pickle.dumps(sample))
+    assert {type(x) for x in (*results, copy.deepcopy(sample))} == {torch.Tensor}
+    assert repr(sample).startswith("tensor(")
+    assert (batch * sample[:, :1]).unpad()[1].sum() == 40

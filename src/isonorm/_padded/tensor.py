@@ -53,6 +53,7 @@ class Link(Protocol):
     def refresh(self) -> None: ...
     def accept(self, written: Tensor) -> None: ...
     def write_back(self) -> None: ...
+    def tied(self, sample: Tensor, owner: "PaddedTensor") -> Tensor: ...
 
 
 class Total(NamedTuple):
@@ -150,11 +151,14 @@ class PaddedTensor(Tensor):
 
     @never_compiled
     def unpad(self) -> list[Tensor]:
-        """The samples as plain tensors, without the padding and the batch dimension."""
-        d = self._layout.batch_dim
-        if d is None or len(self._layout.dims[d]) > 1:
-            return samples_of(self)
-        return [sample.squeeze(d) for sample in samples_of(self)]
+        """The samples as plain tensors, without the padding and the batch dimension.
+
+        As with `reshape`, they are views where that is possible, and otherwise copies.
+        """
+        d, samples = self._layout.batch_dim, samples_of(self)
+        if d is not None and len(self._layout.dims[d]) == 1:
+            samples = [sample.squeeze(d) for sample in samples]
+        return samples if self._link is None else [sample.clone() for sample in samples]
 
     @never_compiled
     def packed(self) -> tuple[Tensor, Tensor]:
@@ -361,6 +365,11 @@ def batch_in(values: Sequence[Any]) -> Batch:
 def samples_of(x: PaddedTensor, only: int | None = None) -> list[Tensor]:
     """Each sample as it would be alone, with a batch dimension of 1."""
     return unpacked(data_of(x), x._layout, x._batch, x._batch.each_sample(), only=only)
+
+
+def for_caller(sample: Tensor, x: PaddedTensor) -> Tensor:
+    """A sample of `x`. If `x` stands for a view, a write to the sample must reach its source."""
+    return sample if x._link is None else x._link.tied(sample, x)
 
 
 def with_batch_dim(x: PaddedTensor) -> PaddedTensor:

@@ -4,6 +4,7 @@ Such a copy keeps a link to its source. A write to the copy is made in the sourc
 to the source reaches the copy before that is next read. True views of the copy share its link.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from isonorm._core.values import surely
+from isonorm._internals.modes import is_watched, subclasses_ignored
 from isonorm._internals.tensors import PLAIN, has_own_memory, is_alias, version
 
+from .calls import Arguments, Function, Keywords, effects_of, mapped, name_of, replaced, values_in
 from .context import current
 from .errors import refuse
-from .tensor import PaddedTensor, data_of, wrapped
+from .tensor import PaddedTensor, data_of, for_caller, wrapped
 
 View = Callable[[Any], PaddedTensor]  # takes the view again, of a tensor like the source
 _CLONE = "Write to a .clone() of it, or compute the result out of place."
@@ -88,6 +91,60 @@ class _Link:
             refuse("each sample writes to its own part of a plain tensor that all share", _CLONE)
         put(self.source, places._data, self._copy, refuses_repeats=self._overlaps)
         self._version = version_of(stored(self.source))
+
+    def tied(self, sample: Tensor, owner: PaddedTensor) -> Tensor:
+        if type(sample) is not Tensor or is_watched() or not is_alias(sample, self._copy):
+            return sample
+        result = sample.as_subclass(SampleView)
+        result.owner = owner
+        return result
+
+
+class SampleView(Tensor):
+    """A sample of a linked copy, or a view of one. Any other result is a plain tensor."""
+
+    owner: PaddedTensor
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Function, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        owners = [x.owner for x in values_in(args, [*kwargs.values()]) if type(x) is cls]
+        targets = values_in(effects_of(function).written(args, kwargs))
+        written = [x.owner for x in targets if type(x) is cls]
+        for owner in owners:
+            data_of(owner)  # takes up any write to the source
+        for owner in written:
+            before_write(owner)
+        with subclasses_ignored():
+            if name_of(function).startswith("isonorm_"):  # the kernels take no subclass
+                args, kwargs = replaced(_plain, args, kwargs)
+            result = function(*args, **kwargs)
+        for owner in written:
+            after_write(owner)
+        for owner in owners:
+            if isinstance(result, Tensor) or type(result) is tuple:
+                result = mapped(functools.partial(for_caller, x=owner), result)
+        return result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_plain(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _plain(self).__deepcopy__(memo)
+
+
+def _plain(x: Any) -> Any:
+    if type(x) is not SampleView:
+        return x
+    data_of(x.owner)
+    return x.as_subclass(Tensor)
 
 
 def linked(

@@ -1,5 +1,6 @@
 """Run a call as torch would, on batches that have no padding to leave out."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced
 from ..errors import UNPAD, refuse
 from ..packing import packed, unpacked
 from ..size import Size
-from ..tensor import PaddedTensor, batch_in, data_of, described, dims_of, wrapped
+from ..tensor import PaddedTensor, batch_in, data_of, described, dims_of, for_caller, wrapped
 
 _RULE = f"{UNPAD[:-1]}, or give it a rule with isonorm.register_rule."
 
@@ -57,9 +58,9 @@ def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: 
         for x in tensors:
             if result is forms[id(x)]:
                 return x
-        if type(result) not in PLAIN or not keeps_rows or result.is_nested or result.is_sparse:
+        if type(result) not in PLAIN or result.is_nested or result.is_sparse:
             return result
-        for x in tensors:
+        for x in tensors if keeps_rows else ():
             d = None if x._layout.axes else x._layout.batch_dim
             is_alike = d == 0 or (d is not None and result.dim() == x.dim())
             if d is not None and is_alike and result.shape[d : d + 1] == x._data.shape[d : d + 1]:
@@ -68,7 +69,7 @@ def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: 
                 batch = wrapped(result, *described(dims, x._batch))
                 batch._link = x._link if is_alias(result, x._data) else None
                 return batch
-        return result
+        return functools.reduce(for_caller, tensors, result)
 
     is_many = isinstance(results, tuple | list) and not hasattr(results, "_make")
     return type(results)([*map(marked, results)]) if is_many else marked(results)

@@ -18,7 +18,7 @@ from ..executors.stock import as_stock_or_refused
 from ..layout import BATCH, is_ordinary
 from ..plans import Aligned, Composite, Description, Operand
 from ..size import Count, Size
-from ..tensor import PaddedTensor, samples_of
+from ..tensor import PaddedTensor, for_caller, samples_of
 from ..views import linked
 
 
@@ -97,9 +97,9 @@ def _picking(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> 
         if result.dim() < x.dim():
             assert d is not None
             if isinstance(results, Tensor):
-                return samples_of(x, order[0])[0].squeeze(d)
+                return for_caller(samples_of(x, order[0])[0].squeeze(d), x)
             samples[:] = samples or samples_of(x)
-            return samples[order[0]].squeeze(d)
+            return for_caller(samples[order[0]].squeeze(d), x)
         batch = chosen(x, order)
         if is_alias(result, numbers):
             linked(batch, x, lambda y: chosen(y, order), overlaps=len({*order}) < len(order))
