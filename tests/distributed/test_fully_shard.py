@@ -7,7 +7,6 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed._composable import replicate
-from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -19,7 +18,7 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
-from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, distribute_module
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.testing import assert_close
@@ -215,12 +214,8 @@ def zero(parameters):
     return ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1)
 
 
-def local_sgd(parameters):
-    return PostLocalSGDOptimizer(torch.optim.SGD(parameters, 0.1), PeriodicModelAverager(2))
-
-
 @on_ranks(2)
-@pytest.mark.parametrize("optimizer", [zero, local_sgd, torch.optim.Adafactor])
+@pytest.mark.parametrize("optimizer", [zero, torch.optim.Adafactor])
 def test_an_optimizer_that_would_mix_the_shards_changes_nothing(rank, size, optimizer):
     model = Model()
     before = [p.clone() for p in model.parameters()]

@@ -183,15 +183,14 @@ def test_other_classes_and_other_shards_are_refused(rank, size):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("broadcast_buffers", [True, False])
-def test_a_head_that_ddp_manages_raises(rank, size, broadcast_buffers):
+def test_ddp_refuses_a_head_before_it_overwrites_the_shards(rank, size):
     model = Model("linear", classes=12)
-    wrapped = DistributedDataParallel(model, broadcast_buffers=broadcast_buffers)
-    for call in wrapped, model:
-        with pytest.raises(ValueError, match="exclude_from_ddp"):
-            call(*batch(0))
+    before = model.head.full_state_dict()
+    with pytest.raises(ValueError, match="exclude_from_ddp"):
+        DistributedDataParallel(model)
+    assert_close(model.head.full_state_dict(), before, rtol=0, atol=0)
     with pytest.raises(ValueError, match="before wrapping"):
-        exclude_from_ddp(wrapped)
+        exclude_from_ddp(DistributedDataParallel(model.backbone))
 
 
 @on_ranks(3)
@@ -233,6 +232,8 @@ def test_ddp_over_replicas_of_a_whole_head(rank, size):
     wrapped = DistributedDataParallel(Model("linear", process_group=groups[rank]))
     wrapped(*batch(rank)).backward()
     assert torch.equal(*from_all(wrapped.module.head.weight.grad))
+    with pytest.raises(ValueError, match="nothing averages its replicas"):
+        DistributedDataParallel(exclude_from_ddp(Model("linear", process_group=groups[rank])))
 
 
 @on_ranks(2)

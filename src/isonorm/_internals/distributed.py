@@ -1,10 +1,12 @@
 """DDP, FSDP, distributed optimizers and distributed checkpoints."""
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils import _foreach_utils
 
 
 def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
@@ -19,9 +21,7 @@ def ranks_of_fsdp1(wrapper: Any, name: str) -> list[int] | None:
     if name != "_fsdp_wrapped_module":
         return None
     groups = wrapper.process_group, vars(wrapper).get("_inter_node_pg")
-    return [
-        r for g in groups if g is not None for r in torch.distributed.get_process_group_ranks(g)
-    ]
+    return [r for g in groups if g is not None for r in dist.get_process_group_ranks(g)]
 
 
 def is_flattened(module: Any) -> bool:
@@ -30,19 +30,23 @@ def is_flattened(module: Any) -> bool:
     return weight is None or getattr(weight, "_fsdp_flattened", False)
 
 
-def optimizer_across_ranks(stepping: Any) -> tuple[str, Any] | None:
-    """The name and the group of an optimizer that is about to broadcast or average parameters.
+def allow_foreach(kind: type[Tensor]) -> type[Tensor]:
+    """Let torch clip a list that has this subclass in one fused call, as it does for DTensor."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    return kind
 
-    `PostLocalSGDOptimizer` runs no hooks, so it shows only as the caller of the one that it wraps.
-    """
-    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(stepping).__mro__):
-        return "ZeroRedundancyOptimizer", stepping.process_group
-    frame = None if is_dynamo_compiling() else inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "PostLocalSGDOptimizer.step":
-            return "PostLocalSGDOptimizer", frame.f_locals["self"].averager.process_group
-        frame = frame.f_back
-    return None
+
+def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """`register_post_accumulate_grad_hook`, unless the parameter has this hook already."""
+    if hook not in (parameter._post_accumulate_grad_hooks or {}).values():
+        parameter.register_post_accumulate_grad_hook(hook)
+
+
+def group_of_collective(args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
+    """From the arguments of a collective. A functional one has its group's name last."""
+    if args and isinstance(args[-1], str):
+        return dist.distributed_c10d._resolve_process_group(args[-1])  # type: ignore[attr-defined, arg-type]
+    return next((a for a in args if isinstance(a, dist.ProcessGroup)), kwargs.get("group"))
 
 
 def checkpoint_name(model: torch.nn.Module, name: str) -> str:

@@ -15,7 +15,7 @@ from isonorm._internals.autograd import in_backward
 from isonorm._internals.tensors import is_dtensor
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_input, check_operand, check_tensor
-from isonorm._ops.routing import overridable
+from isonorm._ops.overrides import overridable
 
 from .. import _ranking as ranking
 from .. import _shards as shards
@@ -163,7 +163,7 @@ class Head(ShardedModule):
         return batch.own(values.to(geometry.dtype)), batch.own(classes)
 
     def _batch(self, x: Tensor | None, ids: Tensor | None, *checks: Any) -> Batch:
-        return Batch(x, ids, self.process_group, self.batch == "split", *checks)
+        return Batch(x, ids, self.weight, self.process_group, self.batch == "split", *checks)
 
     def _check_features(self, x: Tensor) -> None:
         self._check_placement()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core import collectives
@@ -21,6 +22,7 @@ from .._exchange import FAULTS, Exchange
 from .._joining import join
 
 _PRIME = 16_777_213
+_DIGEST = 8  # the numbers that stand for a batch, and for each of two rows of a weight
 
 
 class Batch:
@@ -29,6 +31,7 @@ class Batch:
     Args:
         x: The features, (*, H), or None if the call has none.
         ids: A class for each row, (*), or None.
+        weight: This rank's shard.
         check: Checks shapes and dtypes, and returns the numbers that the ranks must agree on.
         select: Checks this rank's ids, and says which of their rows count, or None for all.
     """
@@ -37,6 +40,7 @@ class Batch:
         self,
         x: Any,
         ids: Any,
+        weight: Tensor,
         group: Group,
         is_split: bool,
         check: Callable[[], dict[str, float]],
@@ -59,11 +63,18 @@ class Batch:
         except FAULTS as error:
             exchange.error = error
         kept = [rows] if valid is None else valid.sum().view(1)
-        digest = [0] if exchange.error or is_split or x is not None else _digest(self.ids)
-        tables = exchange.gather([rows], kept, digest, [needs_grad(given)], wait=True)
-        all_rows, self.sizes, digests, flags = (t.flatten().long().tolist() for t in tables)
+        digest: Tensor | list[int] = [0] * _DIGEST
+        corner: Tensor | list[int] = [0] * 2 * _DIGEST
+        if exchange.error is None and collectives.world_size(group) > 1:
+            corner = _corner(weight)
+            if not is_split:
+                digest = _digest(self.ids) if x is None else _sketch(self._x, valid)
+        tables = exchange.gather([rows, needs_grad(given)], kept, digest, corner, wait=True)
+        all_rows, flags = tables[0].long().T.tolist()
+        self.sizes = tables[1].flatten().long().tolist()
+        _require_different_shards(tables[3].tolist())
         if not is_split:
-            _require_replicated(all_rows, self.sizes, digests)
+            _require_replicated(all_rows, self.sizes, tables[2].tolist(), x)
         self._needs_grad, rank = any(flags), collectives.rank(group)
         self._own = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
         self._kept = None  # it is found by a sort, which makes the host wait for nothing
@@ -147,17 +158,61 @@ class Batch:
 def _digest(ids: Tensor) -> Tensor:
     """A number that float32 holds, and that other ids or another order would rarely give."""
     places = torch.arange(1, len(ids) + 1, device=ids.device)
-    return ((ids * places % _PRIME).sum() % _PRIME).view(1)
+    return ((ids * places % _PRIME).sum() % _PRIME).expand(_DIGEST)
 
 
-def _require_replicated(rows: list[int], kept: list[int], digests: list[int]) -> None:
+def _sketch(x: Tensor, valid: Tensor | None) -> Tensor:
+    """Weighted sums of the rows that count, which differ by about as much as the features do."""
+    x = x.detach() if valid is None else torch.where(valid[:, None], x.detach(), 0)
+    weights = torch.arange(len(x), device=x.device, dtype=torch.float32).cos().to(x.dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        sums = (weights @ x).to(computed_dtype(x.dtype))
+    return F.pad(sums, (0, -len(sums) % _DIGEST)).view(-1, _DIGEST).sum(0)
+
+
+def _corner(weight: Tensor) -> Tensor:
+    """The first values of the first two rows, or zeros where it has none."""
+    corner = weight.detach()[:2, :_DIGEST].flatten()
+    return corner if len(corner) == 2 * _DIGEST else F.pad(corner, (0, 2 * _DIGEST - len(corner)))
+
+
+def _require_different_shards(corners: list[list[float]]) -> None:
+    """Shards may be alike after a constant initialization, but then their values repeat too."""
+    for rank, corner in enumerate(corners):
+        if (first := corners.index(corner)) == rank:
+            continue
+        sizes = [abs(value) for value in corner if value]
+        if len(set(sizes)) > max(len(sizes) / 2, 2):
+            raise ArgumentError(
+                f"a head's ranks hold different classes: got the same weights on ranks {first} and "
+                f"{rank}. Leave the head out of whatever broadcasts or averages parameters, as "
+                "PostLocalSGDOptimizer does. To initialize it yourself, give load_state_dict the "
+                "weights of all classes."
+            )
+
+
+def _require_replicated(
+    rows: list[int], kept: list[int], digests: list[list[float]], x: Tensor | None
+) -> None:
     """Targets that differ in other ways show later, where the ranks merge their logits."""
     fix = 'Use batch="split".'
     if len(set(rows)) > 1:
         raise ArgumentError(f"a replicated batch has one number of rows: got {rows}. {fix}")
-    if len(set(kept)) > 1 or len(set(digests)) > 1:
+    distance = max(math.dist(digests[0], digest) for digest in digests)
+    if len(set(kept)) > 1 or (x is None and distance > 0):
         raise ArgumentError(
             f"a replicated batch has the same targets and ids on every rank: got others. {fix}"
+        )
+    if x is None or not distance > 0:
+        return
+    # Kernels that add in no fixed order may round differently on each rank.
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    if distance > torch.finfo(dtype).eps ** 0.5 * math.hypot(*digests[0]):
+        raise ArgumentError(
+            "a replicated batch has the same targets and features on every rank: got other "
+            "features in the rows that count. Give the ranks the same seed for dropout, reduce a "
+            'partial sum first, or use batch="split".'
         )
 
 

@@ -116,8 +116,8 @@ def _map_shards(heads: dict[str, Head], optimizer_state: Any, marking: bool) -> 
                     continue
                 if not marking:
                     entry[key] = head._own_rows(f"{key} of {name}", value, parameter)
-                elif value.shape == parameter.shape:
-                    entry[key] = head._as_dtensor(value)
+                elif value.shape in (parameter.shape, head._whole_shape(parameter)):
+                    entry[key] = head._as_stored(value, parameter)
                 else:
                     raise ArgumentError(
                         f"the optimizer's state must be elementwise to be split anew: got {key} of "

@@ -1,44 +1,48 @@
 """Catch what would take a head's shards for copies of one tensor, before it updates them.
 
 A module is not told when it is wrapped, tied or given to an optimizer. So torch's global hooks
-watch for that, from the moment that a head is built on several ranks.
+watch for that, from the moment that a head is built on several ranks. They are never removed:
+the garbage collector could free the last head while torch is looping over them.
 """
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 from torch.nn.modules import module as hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
-from isonorm._internals.distributed import is_flattened, optimizer_across_ranks, ranks_of_fsdp1
+from isonorm._internals.distributed import is_flattened, ranks_of_fsdp1
+
+from . import marks
 
 TIE_FIX = "To tie an embedding to it, drop the embedding and call head.embed(ids)."
 
 _NOT_ELEMENTWISE = optim.Adafactor, optim.LBFGS, optim.Muon
 
+_Shards = list[tuple[Any, Tensor]]
+
 _watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# The optimizers that have our own hooks, with the shards of their last step.
+_optimizers: "weakref.WeakKeyDictionary[optim.Optimizer, _Shards]" = weakref.WeakKeyDictionary()
 
 
 def watch(head: nn.Module) -> None:
-    _install_hooks()
-    _watched.add(head)
+    if head._is_split or collectives.world_size(None) > 1:
+        _install_hooks()
+        _watched.add(head)
 
 
 @functools.cache
 def _install_hooks() -> None:
-    hooks.register_module_module_registration_hook(_note_wrapping)
+    hooks.register_module_module_registration_hook(_refuse_wrapping)
     hooks.register_module_parameter_registration_hook(_refuse_tying)
-    register_optimizer_step_pre_hook(_refuse_mixing_optimizer)
-
-
-def mixes_shards(head: Any, ranks: Iterable[int]) -> bool:
-    """Whether these ranks hold different shards of the head. Replicas of one shard may mix."""
-    return len(set(ranks).intersection(collectives.members(head.process_group))) > 1
+    register_optimizer_step_pre_hook(_uncompiled(_before_step))
 
 
 def _owners(parameters: Iterable[Tensor]) -> Iterator[Any]:
@@ -47,16 +51,29 @@ def _owners(parameters: Iterable[Tensor]) -> Iterator[Any]:
     return (head for head in _watched if not given.isdisjoint(head.parameters()))
 
 
-def _note_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
+def _refuse_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
     if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module":
+        members = collectives.members(parent.process_group)
         managed = (p for n, p in child.named_parameters() if n not in parent.parameters_to_ignore)
-        for head in _owners(managed):
-            head._wrapped_by_ddp |= mixes_shards(head, collectives.members(parent.process_group))
+        averaged = set(_owners(managed))
+        if any(head._split.is_mixed_by(members) for head in averaged):
+            raise ArgumentError(
+                "DistributedDataParallel would mix the shards of a head, which hold different "
+                "classes. Call exclude_from_ddp on the very module that DDP is given, before "
+                "wrapping it."
+            )
+        for head in _watched.intersection(child.modules()) - averaged:
+            if head.weight.requires_grad and not head._split.ranks.issuperset(members):
+                raise ArgumentError(
+                    "a head that is excluded from DDP must span DDP's ranks, or nothing averages "
+                    f"its replicas: got one on {sorted(head._split.ranks)} of {members}. Wrap the "
+                    "backbone alone, and the head in a DDP over the ranks that hold its classes."
+                )
     elif (ranks := ranks_of_fsdp1(parent, name)) is not None:
         for head in _watched.intersection(child.modules()):
-            if is_flattened(head) and mixes_shards(head, ranks):
+            if is_flattened(head) and head._split.is_mixed_by(ranks):
                 raise ArgumentError(
                     "FullyShardedDataParallel would mix the shards of a head, which hold different "
                     "classes. Build the model again, and pass ignored_states=[head]."
@@ -66,25 +83,72 @@ def _note_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
 def _refuse_tying(module: nn.Module, name: str, parameter: Tensor | None) -> None:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and parameter is not None:
         for head in _owners([parameter]):
-            if module.num_embeddings >= head.num_classes:
+            if head._is_split and module.num_embeddings >= head.num_classes:
                 raise ArgumentError(
                     "an embedding needs all classes: got the weight of a head, which has only this "
                     f"rank's. {TIE_FIX}"
                 )
 
 
-def _refuse_mixing_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if isinstance(optimizer, _NOT_ELEMENTWISE):
-        if list(_owners(parameters)):
+def _shards_in(optimizer: optim.Optimizer) -> _Shards:
+    """The optimizer's parameters that are split by class, each after its head."""
+    given = {p for group in optimizer.param_groups for p in group["params"]}
+    heads = (head for head in _watched if head._is_split)
+    return [(head, p) for head in heads for p in head.parameters() if p in given]
+
+
+def _uncompiled(hook: Callable[[Any], None]) -> Callable[..., None]:
+    """As a hook of `step`. Dynamo cannot trace a change of a tensor's class."""
+    return lambda optimizer, *_: (
+        torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook
+    )(optimizer)
+
+
+def _before_step(optimizer: Any) -> None:
+    if not (shards := _shards_in(optimizer)):
+        return
+    kind = type(optimizer)
+    if isinstance(optimizer, _NOT_ELEMENTWISE):  # the mark would stop them only halfway
+        raise ArgumentError(
+            f"{kind.__name__} needs a whole weight, and each rank has only a shard of a head's. "
+            "Give the head's parameters an ordinary optimizer, such as AdamW."
+        )
+    if any(base.__name__ == "ZeroRedundancyOptimizer" for base in kind.__mro__):
+        members = collectives.members(optimizer.process_group)
+        if any(head._split.is_mixed_by(members) for head, _ in shards):
             raise ArgumentError(
-                f"{type(optimizer).__name__} needs a whole weight, and each rank has only a shard "
-                "of a head's. Give the head's parameters an ordinary optimizer, such as AdamW."
+                f"{kind.__name__} would mix the shards of a head, which hold different classes. "
+                "Give the head's parameters an ordinary optimizer: they are sharded already."
             )
-    elif (found := optimizer_across_ranks(optimizer)) is not None:
-        name, ranks = found[0], collectives.members(found[1])
-        if any(mixes_shards(head, ranks) for head in _owners(parameters)):
-            raise ArgumentError(
-                f"{name} would mix the shards of a head, which hold different classes. Give the "
-                "head's parameters an ordinary optimizer: they are sharded already."
-            )
+    if optimizer not in _optimizers:
+        optimizer.register_state_dict_post_hook(_shard_state_dict)
+        optimizer.register_step_post_hook(_uncompiled(_mark_again))
+    _optimizers[optimizer] = shards
+    for head, parameter in shards:
+        state = optimizer.state.get(parameter, {})
+        whole = head._whole_shape(parameter)
+        for key, value in state.items():  # as `load_state_dict` has left it
+            if isinstance(value, Tensor) and value.shape == whole:
+                state[key] = head._own_rows(key, value, parameter)
+        # torch's other optimizers are elementwise, and are faster and compile without the mark.
+        if parameter.grad is not None and kind.__module__.startswith("torch.optim."):
+            marks.unmark(parameter.grad)
+        else:
+            head._split.mark_gradient(parameter)
+
+
+def _mark_again(optimizer: optim.Optimizer) -> None:
+    for head, parameter in _optimizers[optimizer]:
+        head._split.mark_gradient(parameter)
+
+
+def _shard_state_dict(optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Say whose classes the state is for, or a distributed checkpoint would keep one rank's."""
+    groups = zip(optimizer.param_groups, state_dict["param_groups"], strict=True)
+    keys = {
+        p: k for own, saved in groups for p, k in zip(own["params"], saved["params"], strict=True)
+    }
+    entries = state_dict["state"]
+    for head, parameter in _shards_in(optimizer):
+        if (key := keys[parameter]) in entries:
+            entries[key] = {n: head._as_stored(v, parameter) for n, v in entries[key].items()}

@@ -13,7 +13,7 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.values import Require
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_tensor
-from isonorm._ops.routing import overridable
+from isonorm._ops.overrides import overridable
 
 from .base import Head
 from .tiles import Geometry, unit_rows

@@ -4,6 +4,7 @@
 parameter is then a DTensor of this rank's classes.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,45 +13,50 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
+from isonorm._internals.distributed import after_accumulation
 from isonorm._internals.tensors import is_dtensor
 
 from .._dtensor.sharding import Sharding, ranks_of, whole_of, wrapped
 from .._joining import all_cat
 from .._shards import class_range
-from . import guards
+from . import guards, marks
+
+# One object for equal values, so that a parameter's hook compares equal from call to call.
+_split_of = functools.cache(marks.Split)
 
 
 class ShardedModule(nn.Module):
     """Every parameter has a row for each class in `classes`."""
 
-    _wrapped_by_ddp = False
+    _is_cut = False  # whether `fully_shard` has its parameters
 
     def __init__(self, num_classes: int, process_group: collectives.Group) -> None:
         super().__init__()
         self.num_classes, self.process_group = num_classes, process_group
         self.classes = class_range(num_classes, process_group)
         self._place = collectives.rank(process_group), collectives.world_size(process_group)
-        if self._place[1] > 1:
-            guards.watch(self)
+        guards.watch(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._place[1] > 1:
-            guards.watch(self)
+        guards.watch(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`fully_shard` goes around `register_parameter`, unless a module defines this."""
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: Any) -> None:
-        is_cut = is_dtensor(param) and self._place[1] > 1
-        if is_cut and guards.mixes_shards(self, ranks_of(param.device_mesh)):
+        is_cut = is_dtensor(param) and self._is_split
+        if is_cut and self._split.is_mixed_by(ranks_of(param.device_mesh)):
             raise ArgumentError(
                 f"a head's {name} holds different classes on each rank, and cannot be distributed "
                 "across those ranks again. Build the model anew, and pass fully_shard "
                 f"ignored_params=set(head.parameters()). {guards.TIE_FIX}"
             )
         super().register_parameter(name, param)
+        if is_cut:
+            self._is_cut = True
+            self._mark_gradients()
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The parameters of all classes as plain tensors, which `nn.Linear` loads.
@@ -64,6 +70,28 @@ class ShardedModule(nn.Module):
     def _group(self) -> Any:
         return self.process_group or dist.group.WORLD
 
+    @property
+    def _is_split(self) -> bool:
+        return self._place[1] > 1
+
+    @functools.cached_property
+    def _ranks(self) -> frozenset[int]:
+        return frozenset(collectives.members(self.process_group))
+
+    @property
+    def _split(self) -> marks.Split:
+        return _split_of(self._ranks, len(self.classes))
+
+    def _mark_gradients(self) -> None:
+        """Under `fully_shard` only the DTensors' gradients last, and the others are its own."""
+        if not self._is_split:
+            return
+        hook = self._split.mark_gradient
+        for parameter in self.parameters():
+            lasts = parameter.is_leaf and is_dtensor(parameter) == self._is_cut
+            if lasts and parameter.requires_grad:
+                after_accumulation(parameter, hook)
+
     def _check_placement(self) -> None:
         group = self.process_group
         now = collectives.rank(group), collectives.world_size(group)
@@ -71,12 +99,6 @@ class ShardedModule(nn.Module):
             raise ArgumentError(
                 f"this head was built for rank {self._place[0]} of {self._place[1]}, and runs on "
                 f"rank {now[0]} of {now[1]}. Build it after init_process_group."
-            )
-        if self._wrapped_by_ddp:
-            raise ArgumentError(
-                "DistributedDataParallel has overwritten this head's shard with rank 0's, and "
-                "would average different classes. Build the model again, and call exclude_from_ddp "
-                "on the very module that DDP is given, before wrapping it."
             )
         for name, parameter in self.named_parameters(recurse=False):
             if is_dtensor(parameter):
@@ -86,22 +108,39 @@ class ShardedModule(nn.Module):
                     "register_fsdp_forward_method."
                 )
             self._check_rows(name, parameter)
+        self._mark_gradients()  # at each call, since a parameter may be replaced or unfrozen
 
     def _check_rows(self, name: str, parameter: Tensor) -> None:
-        if self._place[1] > 1 and parameter.shape[:1] != (len(self.classes),):
+        if self._is_split and parameter.shape[:1] != (len(self.classes),):
             raise ArgumentError(
                 f"a head's {name} must have a row for each of this rank's {len(self.classes)} "
                 f"classes: got shape {tuple(parameter.shape)}. {guards.TIE_FIX}"
             )
 
+    def _whole_shape(self, shard: Tensor) -> tuple[int, ...]:
+        return self.num_classes, *shard.shape[1:]
+
+    def _as_stored(self, value: object, parameter: Tensor) -> object:
+        """A value of an optimizer's state: a DTensor if it is elementwise, or else marked."""
+        if not isinstance(value, Tensor) or value.dim() == 0:
+            return value
+        value = marks.unmarked(value)
+        if value.shape == self._whole_shape(parameter) and (
+            is_dtensor(value) or not self._is_split
+        ):
+            return value
+        if value.shape == parameter.shape:
+            return self._as_dtensor(value)
+        return marks.mark(value, self._split) if self._is_split else value
+
     def _as_dtensor(self, shard: Any) -> Any:
         """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
-        if self._place[1] == 1:
+        if not self._is_split:
             return shard
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import Shard  # slow to import
 
-        shape, device = (self.num_classes, *shard.shape[1:]), shard.device.type
+        shape, device = self._whole_shape(shard), shard.device.type
         if not is_dtensor(shard):
             return wrapped(shard, DeviceMesh.from_group(self._group, device), [Shard(0)], shape)
         # The head's ranks cut first, and then each one's replicas, which lie at equal distances.
@@ -114,7 +153,7 @@ class ShardedModule(nn.Module):
 
     def _own_rows(self, name: str, stored: Any, parameter: Any) -> Tensor:
         """The inverse of `_as_dtensor`, which also takes a plain tensor of all classes."""
-        shape = (self.num_classes, *parameter.shape[1:])
+        shape = self._whole_shape(parameter)
         if not isinstance(stored, Tensor) or stored.shape != shape:
             raise ArgumentError(
                 f"{name} must have the shape of all classes, {shape}: got "

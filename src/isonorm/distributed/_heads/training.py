@@ -13,6 +13,7 @@ from isonorm._core.collectives import Grid, Group
 from isonorm._core.devices import wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._internals.distributed import ignore_in_ddp
+from isonorm._internals.modes import subclasses_ignored
 from isonorm._internals.tensors import is_dtensor
 
 from .._dtensor.sharding import Sharding, placed
@@ -91,14 +92,14 @@ def clip_grad_norm_(
         meshes.setdefault(getattr(p, "device_mesh", None), []).append(p)
 
     device = parameters[0].device
-    norms = [
-        collectives.gather(_norm(grads, order, device), Grid(groups))
-        for groups, grads in shards.items()
-    ]
+    with subclasses_ignored():  # a head's gradient refuses a norm, which here is of all shards
+        own = {groups: _norm(grads, order, device) for groups, grads in shards.items()}
+    norms = [collectives.gather(norm, Grid(groups)) for groups, norm in own.items()]
     total = torch.linalg.vector_norm(torch.cat(norms), order)
     total = total.to(torch.promote_types(parameters[0].dtype, torch.float32))
     for alike in meshes.values():  # torch's fused multiplication takes one kind at a time
-        nn.utils.clip_grads_with_norm_(alike, max_norm, total)
+        with subclasses_ignored():
+            nn.utils.clip_grads_with_norm_(alike, max_norm, total)
     return total
 
 
