@@ -15,9 +15,8 @@ from isonorm._internals.modules import buffers_of, children_of, has_call_hooks, 
 from isonorm._internals.tensors import is_dtensor, suits_kernels
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-ATOMS: frozenset[type] = frozenset(
-    [bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type]
-) | {types.FunctionType, types.BuiltinFunctionType}
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type)
+ATOMS = frozenset[type]([*_PLAIN, types.FunctionType, types.BuiltinFunctionType])
 LONGEST = 32  # of the lists and dictionaries that are summarized in every call
 
 
