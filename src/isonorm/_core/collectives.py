@@ -122,23 +122,24 @@ def add_up(tensor: Tensor, group: Ranks, call: str) -> Tensor:
     dtype, ranks = wide if tensor.dtype == torch.bool else tensor.dtype, world_size(group)
     if ranks == 1:
         return tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
-    powers = 1 << torch.arange(_DIGEST_BITS, device=tensor.device)
-    bits, count = powers & digest(f"{call} {tensor.dtype}", tensor.shape), tensor.numel()
+    code, count = digest(f"{call} {tensor.dtype}", tensor.shape), tensor.numel()
     sent = _sendable(tensor).new_empty(count + _DIGEST_BITS, dtype=wide)
-    sent[:count].view(tensor.shape).copy_(tensor.detach())
-    sent[count:].copy_(bits)
+    total, tail, on_host = sent[:count].view(tensor.shape), sent[count:], values_at_hand(sent)
+    bits = (1 << torch.arange(_DIGEST_BITS, device=sent.device)) & code
+    total.copy_(tensor.detach())
+    tail.copy_(bits)
     for own in _steps(group):
         dist.all_reduce(sent, group=own)
-    agreed, rule = sent[count:] == bits * ranks, "ranks must agree on the call, shape and dtype"
-    if not values_at_hand(agreed):
-        require(agreed, bits, f"{rule} in {call}", SAME_CALLS)
-    elif not agreed.all():
+    rule = "ranks must agree on the call, shape and dtype"
+    if not on_host:
+        require(tail == bits * ranks, bits, f"{rule} in {call}", SAME_CALLS)
+    elif tail.tolist() != [bit * ranks for bit in bits.tolist()]:
         raise ArgumentError(
             f"{rule}: got {call} of {tuple(tensor.shape)} in {tensor.dtype} on rank "
             f"{rank(group)}, and something else on another. {SAME_CALLS}"
         )
     # Detached, because autograd forbids writes to a view that a Function returns.
-    return sent[:count].view(tensor.shape).to(dtype).detach()
+    return total.to(dtype).detach()
 
 
 def sum_once(
