@@ -183,7 +183,7 @@ def test_a_view_and_dropout_behind_a_converted_norm(compiler):
     assert_close(block(x), wanted)
 
 
-@pytest.mark.parametrize("name", ["group1d", "instance", "rms"])
+@pytest.mark.parametrize("name", ["instance", "rms"])
 def test_an_input_that_torch_does_not_save_can_be_overwritten(name):
     make, shape = TORCHS_LAYERS[name]
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed
+from isonorm._core.recomputation import is_first_forward
 from isonorm._internals.modules import BatchNormBase, InstanceNormBase
 from isonorm._ops import channel
 from isonorm._ops.moments import Moments, normalize, refuse_running
@@ -76,7 +77,8 @@ class _BatchNorm(BatchNormBase, LayerWithRunningStats, GuardsActivation):
         tensors = input, mask, lengths, weight, bias, mean, var, batches if is_tracked else None
         y = self._normalize((*tensors, use_batch, self.momentum, self.__dict__["eps"]), steps)
         if batches is not None and not is_tracked:  # torch counts even without running statistics
-            batches.add_(1)
+            is_first = is_first_forward(batches.device)
+            batches.add_(1 if is_first is None else is_first)
         return y
 
     def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:

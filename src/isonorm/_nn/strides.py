@@ -18,7 +18,9 @@ from isonorm._internals.tensors import is_alias, is_dtensor, suits_kernels
 
 _OPERATORS: dict[str, Callable[[Tensor], Tensor]] = {
     "batch_norm": lambda x: F.batch_norm(x, *x.new_ones(2, x.shape[1])),
-    "instance_norm": lambda x: torch.instance_norm(x, None, None, None, None, True, 0.0, 1.0, False),
+    "instance_norm": lambda x: torch.instance_norm(
+        x, None, None, None, None, True, 0.0, 1.0, False
+    ),
     "group_norm": lambda x: torch.group_norm(x, 1),
     "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
     "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:]),

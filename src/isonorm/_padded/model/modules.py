@@ -232,13 +232,17 @@ def _methods_of(cls: type[nn.Module]) -> Iterator[str]:
             yield name
 
 
-@evaluated_while_compiling
 def _passes_masks(root: nn.Module) -> bool:
     """Whether a model of the user's may give a submodule a mask, and go on with its batches."""
-    names = {*names_in(vars(root)[ATTRIBUTE].options)}
-    inner = {type(module) for module in root.modules() if module is not root}
-    is_users = not type(root).__module__.startswith("transformers.")
-    return is_users and any(names & {*Signature(cls, "forward").declared} for cls in inner)
+    if type(root).__module__.startswith("transformers."):
+        return False
+    inner = [type(module) for module in root.modules() if module is not root]
+    return _takes_any(tuple(names_in(root.__dict__[ATTRIBUTE].options)), *inner)
+
+
+@evaluated_while_compiling
+def _takes_any(names: tuple[str, ...], *classes: type[nn.Module]) -> bool:
+    return any({*names} & {*Signature(cls, "forward").declared} for cls in {*classes})
 
 
 def _splittable(cls: type[nn.Module], name: str) -> Callable[..., Any]:

@@ -237,13 +237,17 @@ def squeeze(call: Call, /, input: Operand, *args: Any, dim: Any = None) -> Descr
     return Composite(squeezed)
 
 
+# How the compiler of torch 2.14 spells `T`, `mT`, `H` and `mH`.
+_AS_OPERATORS = [getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "matrix_H", "mH")]
+
+
 @rule(torch.permute, Tensor.permute, torch.transpose, Tensor.transpose, torch.t, Tensor.t)
 @rule("movedim moveaxis adjoint", torch.swapaxes, Tensor.swapaxes, torch.swapdims, Tensor.swapdims)
-@rule(*getters("T mT H mH"))
+@rule(*getters("T mT H mH"), *_AS_OPERATORS)
 def permutation(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
     """torch's own function tells the order, on a tensor whose sizes number its dimensions."""
     example = torch.empty((), device="cpu").expand([d + 2 for d in range(input.rank)])
-    method = getattr(example, call.name)
+    method = getattr(example, call.name.rpartition("_")[2])
     result = method(*args, **kwargs) if callable(method) else method
     return Aligned([(input, labels_of(input))], [n - 2 - input.rank for n in result.shape])
 
