@@ -134,6 +134,10 @@ def layouts_of(shape, dtype):
     for order in itertools.permutations(range(len(shape))):
         x = torch.empty_permuted(shape, order, dtype=dtype).normal_()
         yield from (x, torch.stack([x, x], order[-1] + 1).select(order[-1] + 1, 0))
+    if shape[0] == 1:  # a single (H, W, C) image, and a crop of one
+        for margin in 0, 2:
+            image = torch.randn(shape[2] + margin, shape[3] + margin, shape[1], dtype=dtype)
+            yield image.permute(2, 0, 1)[None][:, :, margin:, margin:]
     yield torch.randn(1, *shape[1:], dtype=dtype).expand(shape)
 
 
@@ -141,6 +145,9 @@ TORCHS_LAYERS = {
     "batch1d": (lambda: nn.BatchNorm1d(4), (3, 4, 5)),
     "batch2d": (lambda: nn.BatchNorm2d(4), (3, 4, 5, 6)),
     "batch2d-eval": (lambda: nn.BatchNorm2d(4).eval(), (1, 4, 5, 6)),
+    "gray": (lambda: nn.BatchNorm2d(1), (2, 1, 5, 5)),
+    "gray-instance": (lambda: nn.InstanceNorm2d(1), (2, 1, 5, 5)),
+    "pooled": (lambda: nn.RMSNorm([4, 1, 1]), (3, 4, 1, 1)),
     "instance": (lambda: nn.InstanceNorm2d(4, affine=True), (3, 4, 5, 6)),
     "unbatched": (lambda: nn.InstanceNorm1d(4), (4, 5)),
     "group1d": (lambda: nn.GroupNorm(2, 4), (3, 4, 5)),
@@ -152,10 +159,6 @@ TORCHS_LAYERS = {
 }
 
 
-def strides_of(x):
-    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
-
-
 @pytest.mark.parametrize("name", TORCHS_LAYERS)
 def test_a_converted_layer_returns_torchs_strides(name):
     make, shape = TORCHS_LAYERS[name]
@@ -163,7 +166,7 @@ def test_a_converted_layer_returns_torchs_strides(name):
     with isonorm.use_backend("fallback"):
         for x in layouts_of(shape, torch.float32):
             y, wanted = ours(x), theirs(x)
-            assert strides_of(y) == strides_of(wanted), x.stride()
+            assert y.stride() == wanted.stride(), x.stride()
             assert_close(y, wanted, atol=1e-4, rtol=1e-4)
 
 

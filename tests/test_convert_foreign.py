@@ -6,6 +6,7 @@ import random
 import sys
 import types
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -238,13 +239,17 @@ def test_a_global_setting_is_followed_however_it_is_read(read, change, monkeypat
     ours, theirs = pair(Written(lambda m, x: rms(types.SimpleNamespace(eps=read()), x)))
     before = ours(x := torch.randn(ROWS))
     assert kernel_calls(ours, x) == 1
+    frozen = torch.backends.flags_frozen()  # torch's own test helpers freeze them on import
+    thawed = getattr(torch.backends, "__allow_nonbracketed_mutation") if frozen else nullcontext
     try:
-        change(monkeypatch)
+        with thawed():
+            change(monkeypatch)
         assert_close(ours(x), theirs(x))
         assert not torch.allclose(ours(x), before)
     finally:
         torch.set_default_dtype(torch.float32)
-        monkeypatch.undo()
+        with thawed():
+            monkeypatch.undo()
 
 
 def test_a_setting_that_keeps_changing_or_belongs_to_a_thread(monkeypatch):

@@ -1,6 +1,7 @@
 """The fused steps with the rest of torch: modules, errors, autograd, compilers and padding."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -318,3 +319,13 @@ def test_torchs_tools_do_not_drop_an_activation():
         with pytest.raises(ValueError, match="would drop"):
             tool()
     assert [type(tool()) for tool in tools()] == [nn.Conv2d, nn.SyncBatchNorm]
+
+
+def test_tools_that_rebuild_nothing_take_a_layer_with_an_activation():
+    model = nn.Sequential(isonorm.BatchNorm1d(6, activation="relu"), nn.Linear(6, 2)).eval()
+    x = torch.randn(3, 6)
+    assert dict(inspect.getmembers(model[0]))["activation"] == "relu"
+    assert_close(torch.jit.trace(model, x)(x), model(x))
+    torch.ao.quantization.propagate_qconfig_(model, {})
+    with pytest.raises(ValueError, match="would drop"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)

@@ -1,5 +1,6 @@
 """Running statistics survive a batch that overflows, and count a checkpointed step once."""
 
+import copy
 import functools
 
 import pytest
@@ -101,3 +102,16 @@ def test_a_cast_keeps_the_statistics_and_torch_can_take_the_layer_back(kind):
     assert_close(torch.export.export(layer, (x,)).module()(x), wanted)
     assert_close(isonorm.revert(layer)(x), wanted)
     assert layer.running_var.dtype == torch.bfloat16
+
+
+def test_tensors_of_the_callers_are_updated_in_their_own_dtype():
+    ours, theirs = (library.BatchNorm1d(4).bfloat16() for library in (isonorm, nn))
+    state, x = copy.deepcopy(theirs.state_dict()), torch.randn(8, 4).bfloat16() + 3
+    torch.func.functional_call(ours, state, x), theirs(x)
+    assert_close(state, theirs.state_dict())
+
+
+def test_a_converted_layer_is_widened_only_for_training():
+    layer = isonorm.convert(nn.BatchNorm1d(4).bfloat16().eval())
+    assert layer.running_mean.dtype == torch.bfloat16
+    assert layer.train().running_mean.dtype == torch.float32

@@ -300,3 +300,21 @@ def test_a_compiled_model_and_step(rank, size, kind):
     lamb = Momentum(head.parameters(), trust=True)
     with pytest.raises(ValueError, match=WHOLE):
         torch.compile(lamb.step, backend="aot_eager")()
+
+
+@on_ranks(2)
+def test_a_gradient_is_marked_however_it_is_reached(rank, size):
+    def clip(*_):
+        nn.utils.clip_grad_norm_(head.parameters(), 0.1)
+
+    head = build()
+    (grad,) = torch.autograd.grad(head(*batch()), head.weight)
+    raises_alike(grad.norm, WHOLE)
+    optimizer = torch.optim.SGD(with_gradient(head).parameters())
+    optimizer.register_step_pre_hook(clip)
+    raises_alike(optimizer.step, WHOLE)
+    for name, hook in ("register_hook", torch.norm), ("register_post_accumulate_grad_hook", clip):
+        head = build()
+        head.weight = nn.Parameter(head.weight.detach())  # so that the user's hook is the older
+        getattr(head.weight, name)(hook)
+        raises_alike(head(*batch()).backward, WHOLE)

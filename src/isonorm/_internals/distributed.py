@@ -36,10 +36,23 @@ def allow_foreach(kind: type[Tensor]) -> type[Tensor]:
     return kind
 
 
-def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-    """`register_post_accumulate_grad_hook`, unless the parameter has this hook already."""
-    if hook not in (parameter._post_accumulate_grad_hooks or {}).values():
-        parameter.register_post_accumulate_grad_hook(hook)
+def hook_gradient_first(
+    parameter: Tensor, before: Callable[[Tensor], None], after: Callable[[Tensor], None]
+) -> None:
+    """Register hooks for before and after accumulation, once, and ahead of all others."""
+    if after in (parameter._post_accumulate_grad_hooks or {}).values():
+        return
+    for handle in (
+        parameter.register_hook(before),
+        parameter.register_post_accumulate_grad_hook(after),
+    ):
+        hooks = handle.hooks_dict_ref()
+        for key in [key for key in hooks if key != handle.id]:
+            hooks[key] = hooks.pop(key)  # autograd reads the order of the plain dict
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
 
 
 def group_of_collective(args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:

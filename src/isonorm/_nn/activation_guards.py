@@ -1,6 +1,9 @@
 """Stop torch's tools that rebuild a batch norm from its attributes, and so drop its activation."""
 
-from typing import NoReturn, Self
+import weakref
+from typing import NoReturn
+
+import torch
 
 from isonorm._core.errors import ArgumentError
 
@@ -18,29 +21,43 @@ class _Eps(float):
         )
 
 
-class _QConfig:
-    """`convert_sync_batchnorm` reads this from each layer that it rebuilds. It can still be set."""
-
-    def __get__(self, layer: Layer | None, owner: type | None = None) -> Self:
-        if layer is None:
-            return self
-        if layer._option("activation") is None:
-            raise AttributeError("qconfig")
-        raise ArgumentError(
-            "torch cannot rebuild a batch norm with an activation, since it would drop "
-            f"{layer._option('activation')!r}. In place of convert_sync_batchnorm, call "
-            "isonorm.convert(model, sync=True). To quantize around it, set layer.qconfig = None."
-        )
+# By the id of a layer, the `eps` that it gave out last, for as long as something keeps that.
+_kept: "weakref.WeakValueDictionary[int, _Eps]" = weakref.WeakValueDictionary()
 
 
 class GuardsActivation(Layer):
-    qconfig = _QConfig()
-
     @property
     def eps(self) -> float:
         eps = self.__dict__["eps"]
-        return eps if self._option("activation") is None else _Eps(eps)
+        if self._option("activation") is not None and not torch.compiler.is_dynamo_compiling():
+            eps = _kept[id(self)] = _Eps(eps)
+        return eps
 
     @eps.setter
     def eps(self, eps: float) -> None:
         self.__dict__["eps"] = float(eps) if isinstance(eps, _Eps) else eps
+
+    @property
+    def qconfig(self) -> object:
+        """`convert_sync_batchnorm` asks for this after it has built a new layer with our `eps`."""
+        if id(self) in _kept and self._option("activation") is not None:
+            raise ArgumentError(
+                "another layer has taken the eps of a batch norm with an activation, and would "
+                f"drop {self._option('activation')!r}. In place of convert_sync_batchnorm, call "
+                "isonorm.convert(model, sync=True). To keep only the number, use float(layer.eps)."
+            )
+        if "qconfig" not in self.__dict__:
+            raise AttributeError("qconfig")
+        return self.__dict__["qconfig"]
+
+    @qconfig.setter
+    def qconfig(self, qconfig: object) -> None:
+        self.__dict__["qconfig"] = qconfig
+
+    @qconfig.deleter
+    def qconfig(self) -> None:
+        del self.__dict__["qconfig"]
+
+    def __dir__(self) -> list[str]:
+        """Tools that read every attribute, such as `inspect.getmembers`, rebuild nothing."""
+        return [name for name in super().__dir__() if name != "qconfig"]

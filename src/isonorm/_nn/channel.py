@@ -68,9 +68,7 @@ class _BatchNorm(BatchNormBase, LayerWithRunningStats, GuardsActivation):
         (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
         if self.training and self.track_running_stats:
-            mean, var, batches = channel.updated_once(
-                True, *self._running_to_update(), self.num_batches_tracked
-            )
+            mean, var, batches = channel.updated_once(True, mean, var, self.num_batches_tracked)
         elif self.training:
             mean = var = None
         is_tracked, mask = mean is not None, or_packed(mask, offsets)
@@ -190,9 +188,7 @@ class _InstanceNorm(InstanceNormBase, LayerWithRunningStats):
         if self._is_converted:
             input = as_torch_takes("instance_norm", input)
         weight, bias = self._affine()
-        running = self._running()
-        if self.training:
-            running = channel.updated_once(True, *self._running_to_update())
+        running = channel.updated_once(self.training, *self._running())
         if moments is not None:
             refuse_running(*running)
             return normalize(input, mask, lengths, weight, bias, None, self.eps, moments, *steps)

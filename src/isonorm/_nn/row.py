@@ -9,7 +9,7 @@ from isonorm._ops import row
 from isonorm._ops.steps import Activation, steps_of
 
 from .base import Layer, extending
-from .strides import as_torch_takes
+from .strides import as_torch_takes, with_strides_of
 
 
 def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
@@ -140,9 +140,10 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         steps = steps_of(residual, return_residual, scale, shift, gate, activation)
         if self._is_converted:
             input = as_torch_takes("rms_norm", input)
-        return row.rms_norm(
+        y = row.rms_norm(
             input, mask, self.weight, self.normalized_shape, dim, self.eps, offset, *steps
         )
+        return with_strides_of(input, y) if self._is_converted and not steps else y
 
 
 class L2Norm(Layer):

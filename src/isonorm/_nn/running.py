@@ -4,7 +4,7 @@ In bfloat16 a mean of 4 no longer moves at a momentum of 0.01, and float16 ends 
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -22,18 +22,26 @@ class LayerWithRunningStats(Layer):
             return get("running_mean", own["running_mean"]), get("running_var", own["running_var"])
         return self.running_mean, self.running_var
 
-    def _running_to_update(self) -> tuple[Tensor | None, Tensor | None]:
-        """A loader may have assigned 16-bit tensors, as `load_state_dict(assign=True)` does."""
-        running = self._running()
-        if running[0] is not None and running[0].element_size() == 2:
-            self._widen_running()
-        return running
-
     def _widen_running(self) -> None:
-        for buffer in self._running():
+        """A converted layer that only evaluates keeps the dtypes that its program ran with."""
+        for buffer in self._running() if self.training or not self._is_converted else ():
             if buffer is not None and buffer.element_size() == 2:
                 with torch.inference_mode(buffer.is_inference()):
                     buffer.data = buffer.float()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if mode and not torch.compiler.is_compiling():
+            self._widen_running()
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """With `assign=True` the layer takes the very tensors."""
+        for name in "running_mean", "running_var":
+            value, own = state.get(prefix + name), self._buffers.get(name)
+            if isinstance(value, Tensor) and own is not None and value.element_size() == 2:
+                state[prefix + name] = value if own.element_size() == 2 else value.float()
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _narrow_running(self) -> None:
         """torch's layers need them in the dtype of the weight."""

@@ -13,8 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._internals.compiler import evaluated_while_compiling
-from isonorm._internals.tensors import is_alias, is_dtensor, suits_kernels
+from isonorm._core.layouts import has_strides
+from isonorm._core.values import surely
+from isonorm._internals.compiler import evaluated_while_compiling, exporting
+from isonorm._internals.modes import is_watched
+from isonorm._internals.tensors import is_alias
+from isonorm._padded import PaddedTensor
 
 _OPERATORS: dict[str, Callable[[Tensor], Tensor]] = {
     "batch_norm": lambda x: F.batch_norm(x, *x.new_ones(2, x.shape[1])),
@@ -30,47 +34,73 @@ _Shape = tuple[int, ...]
 
 
 def as_torch_takes(operator: str, x: Tensor) -> Tensor:
-    """`x` in the layout of torch's result, since ours has that of the input.
+    """`x` with the strides of torch's result, since ours has those of the input.
 
     It is also copied where torch would save a copy for backward, so that `x += f(norm(x))` works.
     """
-    if not (isinstance(x, Tensor) and (suits_kernels(x) or is_dtensor(x))):
+    if not isinstance(x, Tensor) or type(x) is PaddedTensor or x.is_nested:
         return x
-    if x.is_nested or x.layout is not torch.strided or not x.is_floating_point():
+    is_compiling = torch.compiler.is_compiling()
+    if x.layout is not torch.strided or not x.is_floating_point() or (is_compiling and exporting()):
         return x
-    if x.is_contiguous() and (x.element_size() > 2 or not torch.is_grad_enabled()):
+    shape, has_grad = x.shape, torch.is_grad_enabled()
+    # A dimension of size 1 may have any stride, by which a convolution then picks its layout.
+    has_one = any(surely(size == 1) for size in shape) if is_compiling else 1 in shape
+    if not has_one and x.is_contiguous() and (x.element_size() > 2 or not has_grad):
         return x
-    if (x.dim() < 2 and operator in ("batch_norm", "instance_norm", "group_norm")) or not x.dim():
-        return x
-    shrunk = _shrunk if torch.compiler.is_compiling() else _shrunk_once
-    order, saves_input = _behaviour(operator, *shrunk(x.shape, x.stride()), x.dtype, x.device)
-    needs_copy = not saves_input and operator != "softmax" and torch.is_grad_enabled()
-    if not needs_copy and _is_dense(x, order):
-        return x
-    copy = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return copy.permute([order.index(d) for d in range(x.dim())])
+    find = _strides_of_copy if is_compiling else _strides_found_once
+    strides = find(operator, shape, x.stride(), x.dtype, x.device, has_grad)
+    return x if strides is None else x.new_empty_strided(shape, strides).copy_(x)
 
 
-def _is_dense(x: Tensor, order: _Shape) -> bool:
-    if order == (0, 2, 3, 1):
-        return x.is_contiguous(memory_format=torch.channels_last)
-    return x.permute(order).is_contiguous()
+def with_strides_of(x: Tensor, y: Tensor) -> Tensor:
+    """torch's RMS norm also keeps the strides of dimensions of size 1, and our kernels do not."""
+    is_dense = type(y) is Tensor and not y.is_nested and not is_watched()
+    if is_dense and y.stride() != x.stride() and has_strides(y, x.stride()):
+        return y.as_strided(y.shape, x.stride())
+    return y
+
+
+def _strides_of_copy(
+    operator: str,
+    shape: _Shape,
+    strides: _Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    has_grad: bool,
+) -> _Shape | None:
+    """None if the input serves as it is."""
+    has_channels = operator in ("batch_norm", "instance_norm", "group_norm")
+    if len(shape) <= has_channels or surely(math.prod(shape) == 0):
+        return None
+    sizes, given = _shrunk(shape, strides)
+    wanted, saves_input = _behaviour(operator, sizes, given, dtype, device)
+    if wanted == given and (saves_input or operator == "softmax" or not has_grad):
+        return None
+    pairs = list(zip(shape, wanted, strict=True))
+    return tuple([math.prod([size for size, other in pairs if other < own]) for own in wanted])
+
+
+_strides_found_once = functools.lru_cache(maxsize=1024)(_strides_of_copy)
 
 
 def _shrunk(shape: _Shape, strides: _Shape) -> tuple[_Shape, _Shape]:
-    """Sizes of at most 2, and dense strides in the same order."""
-    sizes = [2 if size > 1 else 1 for size in shape]
-    pairs = list(zip(sizes, strides, strict=True))
-    inner = [math.prod([size for size, other in pairs if 0 < other < own]) for own in strides]
-    return tuple(sizes), tuple([n if own > 0 else 0 for n, own in zip(inner, strides, strict=True)])
+    """Sizes of at most 2, and strides in the same order, with gaps in the same places."""
+    sizes = [1 if surely(size == 1) else 2 for size in shape]
+    ends = [1, *[n * own for n, own in zip(shape, strides, strict=True) if not surely(n == 1)]]
+    dims = list(zip(sizes, strides, strict=True))
+    gaps = [own for own in strides if own > 0 and not any(own == end for end in ends)]
 
+    def shrunk(own: int) -> int:
+        inner = [size for size, other in dims if 0 < other < own]
+        return math.prod(inner) * 2 ** len([gap for gap in gaps if gap <= own])
 
-_shrunk_once = functools.lru_cache(maxsize=256)(_shrunk)
+    return tuple(sizes), tuple([shrunk(own) if own > 0 else 0 for own in strides])
 
 
 @evaluated_while_compiling
 def _behaviour(operator: str, *tensor: object) -> tuple[_Shape, bool]:
-    """The dimensions of the result from the outermost in, and whether the input is saved."""
+    """The strides of the result, and whether the input is saved."""
     return _probed(operator, *tensor)
 
 
@@ -79,12 +109,11 @@ def _probed(
     operator: str, shape: _Shape, strides: _Shape, dtype: torch.dtype, device: torch.device
 ) -> tuple[_Shape, bool]:
     def probe() -> tuple[_Shape, bool]:
-        x = torch.ones(math.prod(shape), dtype=dtype, device=device).as_strided(shape, strides)
+        x = torch.ones(sum(strides) + 1, dtype=dtype, device=device).as_strided(shape, strides)
         saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
             y = _OPERATORS[operator](x.requires_grad_())
-        order = sorted(range(y.dim()), key=lambda d: -y.stride()[d])
-        return tuple(order), any(is_alias(x, other) for other in saved)
+        return y.stride(), any(is_alias(x, other) for other in saved)
 
     with ThreadPoolExecutor(1) as thread:  # has none of the caller's modes, tracers and hooks
         return thread.submit(probe).result()

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
-from isonorm._internals.distributed import is_flattened, ranks_of_fsdp1
+from isonorm._internals.distributed import has_step_pre_hooks, is_flattened, ranks_of_fsdp1
 
 from . import marks
 
@@ -124,14 +124,16 @@ def _before_step(optimizer: Any) -> None:
         optimizer.register_state_dict_post_hook(_shard_state_dict)
         optimizer.register_step_post_hook(_uncompiled(_mark_again))
     _optimizers[optimizer] = shards
+    is_elementwise = kind.__module__.startswith("torch.optim.") and not has_step_pre_hooks(
+        optimizer
+    )
     for head, parameter in shards:
         state = optimizer.state.get(parameter, {})
         whole = head._whole_shape(parameter)
         for key, value in state.items():  # as `load_state_dict` has left it
             if isinstance(value, Tensor) and value.shape == whole:
                 state[key] = head._own_rows(key, value, parameter)
-        # torch's other optimizers are elementwise, and are faster and compile without the mark.
-        if parameter.grad is not None and kind.__module__.startswith("torch.optim."):
+        if parameter.grad is not None and is_elementwise:  # it is faster without the mark
             marks.unmark(parameter.grad)
         else:
             head._split.mark_gradient(parameter)

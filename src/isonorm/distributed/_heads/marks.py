@@ -43,6 +43,10 @@ class Split(NamedTuple):
         """Whether these ranks hold different shards. Replicas of one shard may mix."""
         return len(self.ranks.intersection(ranks)) > 1
 
+    def mark_incoming(self, grad: Tensor) -> None:
+        """For the user's hooks, and for the result of `autograd.grad`."""
+        mark(grad, self)
+
     def mark_gradient(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
             mark(parameter.grad, self)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
-from isonorm._internals.distributed import after_accumulation
+from isonorm._internals.distributed import hook_gradient_first
 from isonorm._internals.tensors import is_dtensor
 
 from .._dtensor.sharding import Sharding, ranks_of, whole_of, wrapped
@@ -86,11 +86,11 @@ class ShardedModule(nn.Module):
         """Under `fully_shard` only the DTensors' gradients last, and the others are its own."""
         if not self._is_split:
             return
-        hook = self._split.mark_gradient
+        hooks = self._split.mark_incoming, self._split.mark_gradient
         for parameter in self.parameters():
             lasts = parameter.is_leaf and is_dtensor(parameter) == self._is_cut
             if lasts and parameter.requires_grad:
-                after_accumulation(parameter, hook)
+                hook_gradient_first(parameter, *hooks)
 
     def _check_placement(self) -> None:
         group = self.process_group
