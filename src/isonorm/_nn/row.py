@@ -9,7 +9,7 @@ from isonorm._ops import row
 from isonorm._ops.steps import Activation, steps_of
 
 from .base import Layer, extending
-from .strides import as_torch_takes, with_strides_of
+from .strides import as_torch_takes
 
 
 def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
@@ -139,11 +139,10 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         activation, dim, offset = self._settings() if self._option_names else (None, None, 0)
         steps = steps_of(residual, return_residual, scale, shift, gate, activation)
         if self._is_converted:
-            input = as_torch_takes("rms_norm", input)
-        y = row.rms_norm(
+            input = as_torch_takes("rms_norm", input, len(self.normalized_shape))
+        return row.rms_norm(
             input, mask, self.weight, self.normalized_shape, dim, self.eps, offset, *steps
         )
-        return with_strides_of(input, y) if self._is_converted and not steps else y
 
 
 class L2Norm(Layer):

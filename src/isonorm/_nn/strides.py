@@ -12,57 +12,52 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from isonorm._core.layouts import has_strides
 from isonorm._core.values import surely
 from isonorm._internals.compiler import evaluated_while_compiling, exporting
-from isonorm._internals.modes import is_watched
 from isonorm._internals.tensors import is_alias
 from isonorm._padded import PaddedTensor
 
-_OPERATORS: dict[str, Callable[[Tensor], Tensor]] = {
-    "batch_norm": lambda x: F.batch_norm(x, *x.new_ones(2, x.shape[1])),
-    "instance_norm": lambda x: torch.instance_norm(
+_OPERATORS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "batch_norm": lambda x, _: F.batch_norm(x, *x.new_ones(2, x.shape[1])),
+    "instance_norm": lambda x, _: torch.instance_norm(
         x, None, None, None, None, True, 0.0, 1.0, False
     ),
-    "group_norm": lambda x: torch.group_norm(x, 1),
-    "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
-    "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:]),
-    "softmax": lambda x: x.softmax(-1),
+    "group_norm": lambda x, _: torch.group_norm(x, 1),
+    "layer_norm": lambda x, _: F.layer_norm(x, x.shape[-1:]),
+    "rms_norm": lambda x, rank: F.rms_norm(x, x.shape[-rank:]),
+    "softmax": lambda x, _: x.softmax(-1),
 }
 _Shape = tuple[int, ...]
 
 
-def as_torch_takes(operator: str, x: Tensor) -> Tensor:
+def as_torch_takes(operator: str, x: Tensor, rank: int = 1) -> Tensor:
     """`x` with the strides of torch's result, since ours has those of the input.
 
     It is also copied where torch would save a copy for backward, so that `x += f(norm(x))` works.
+    `rank` is the number of normalized dimensions.
     """
     if not isinstance(x, Tensor) or type(x) is PaddedTensor or x.is_nested:
         return x
-    is_compiling = torch.compiler.is_compiling()
-    if x.layout is not torch.strided or not x.is_floating_point() or (is_compiling and exporting()):
+    if x.layout is not torch.strided:
         return x
-    shape, has_grad = x.shape, torch.is_grad_enabled()
+    shape, may_be_symbolic = x.shape, is_dynamo_compiling() or type(x) is not Tensor
     # A dimension of size 1 may have any stride, by which a convolution then picks its layout.
-    has_one = any(surely(size == 1) for size in shape) if is_compiling else 1 in shape
-    if not has_one and x.is_contiguous() and (x.element_size() > 2 or not has_grad):
+    has_one = any(surely(size == 1) for size in shape) if may_be_symbolic else 1 in shape
+    if not has_one and x.is_contiguous() and x.itemsize > 2:
         return x
-    find = _strides_of_copy if is_compiling else _strides_found_once
-    strides = find(operator, shape, x.stride(), x.dtype, x.device, has_grad)
+    if may_be_symbolic and exporting():  # the graph gets torch's own operator
+        return x
+    has_grad = torch.is_grad_enabled()
+    find = _strides_of_copy if may_be_symbolic else _strides_found_once
+    strides = find(operator, rank, shape, x.stride(), x.dtype, x.device, has_grad)
     return x if strides is None else x.new_empty_strided(shape, strides).copy_(x)
-
-
-def with_strides_of(x: Tensor, y: Tensor) -> Tensor:
-    """torch's RMS norm also keeps the strides of dimensions of size 1, and our kernels do not."""
-    is_dense = type(y) is Tensor and not y.is_nested and not is_watched()
-    if is_dense and y.stride() != x.stride() and has_strides(y, x.stride()):
-        return y.as_strided(y.shape, x.stride())
-    return y
 
 
 def _strides_of_copy(
     operator: str,
+    rank: int,
     shape: _Shape,
     strides: _Shape,
     dtype: torch.dtype,
@@ -71,10 +66,10 @@ def _strides_of_copy(
 ) -> _Shape | None:
     """None if the input serves as it is."""
     has_channels = operator in ("batch_norm", "instance_norm", "group_norm")
-    if len(shape) <= has_channels or surely(math.prod(shape) == 0):
+    if len(shape) <= has_channels or not dtype.is_floating_point or surely(math.prod(shape) == 0):
         return None
     sizes, given = _shrunk(shape, strides)
-    wanted, saves_input = _behaviour(operator, sizes, given, dtype, device)
+    wanted, saves_input = _behaviour(operator, rank, sizes, given, dtype, device)
     if wanted == given and (saves_input or operator == "softmax" or not has_grad):
         return None
     pairs = list(zip(shape, wanted, strict=True))
@@ -106,13 +101,18 @@ def _behaviour(operator: str, *tensor: object) -> tuple[_Shape, bool]:
 
 @functools.lru_cache(maxsize=1024)
 def _probed(
-    operator: str, shape: _Shape, strides: _Shape, dtype: torch.dtype, device: torch.device
+    operator: str,
+    rank: int,
+    shape: _Shape,
+    strides: _Shape,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> tuple[_Shape, bool]:
     def probe() -> tuple[_Shape, bool]:
         x = torch.ones(sum(strides) + 1, dtype=dtype, device=device).as_strided(shape, strides)
         saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
-            y = _OPERATORS[operator](x.requires_grad_())
+            y = _OPERATORS[operator](x.requires_grad_(), rank)
         return y.stride(), any(is_alias(x, other) for other in saved)
 
     with ThreadPoolExecutor(1) as thread:  # has none of the caller's modes, tracers and hooks
