@@ -70,9 +70,10 @@ def checked_lengths(
         shown = "" if torch.compiler.is_compiling() else f" {size}"
         rule = f"lengths must lie between 0 and the padded size{shown}"
         fix = "After a strided layer, shrink the lengths as the layer shrinks its input."
-        require(column.clamp(0, size) == column, column, rule, fix)
+        ok = column.clamp(0, size) == column
+        require(ok, column, rule, fix)
         if drops_assertions():
-            lengths = lengths + zero_or_error(column.clamp(0, size) == column)
+            lengths = lengths + zero_or_error(ok)
     return lengths
 
 
@@ -216,5 +217,6 @@ def as_bool(mask: Tensor, require: Require = require) -> Tensor:
     if values_at_hand(mask) and torch.equal(mask, valid):
         return valid
     fix = "For an additive mask, pass mask == 0."
-    require((mask == 1) == valid, mask, "a mask must hold only 1 (valid) and 0 (padding)", fix)
-    return valid | zero_or_error((mask == 1) == valid).bool() if drops_assertions() else valid
+    ok = (mask == 1) == valid
+    require(ok, mask, "a mask must hold only 1 (valid) and 0 (padding)", fix)
+    return valid | zero_or_error(ok).bool() if drops_assertions() else valid

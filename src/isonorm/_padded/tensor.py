@@ -155,9 +155,7 @@ class PaddedTensor(Tensor):
 
         As with `reshape`, they are views where that is possible, and otherwise copies.
         """
-        d, samples = self._layout.batch_dim, samples_of(self)
-        if d is not None and len(self._layout.dims[d]) == 1:
-            samples = [sample.squeeze(d) for sample in samples]
+        samples = unbatched(self)
         return samples if self._link is None else [sample.clone() for sample in samples]
 
     @never_compiled
@@ -177,7 +175,7 @@ class PaddedTensor(Tensor):
                 "Flatten the padded dimensions into one, or use unpad()."
             )
         d = padded[0] - (at < padded[0])
-        values = torch.cat([sample.movedim(d, 0) for sample in x.unpad()])
+        values = torch.cat([sample.movedim(d, 0) for sample in unbatched(x)])
         return values, torch.nn.functional.pad(x.lengths.cumsum(0), (1, 0))
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -365,6 +363,14 @@ def batch_in(values: Sequence[Any]) -> Batch:
 def samples_of(x: PaddedTensor, only: int | None = None) -> list[Tensor]:
     """Each sample as it would be alone, with a batch dimension of 1."""
     return unpacked(data_of(x), x._layout, x._batch, x._batch.each_sample(), only=only)
+
+
+def unbatched(x: PaddedTensor) -> list[Tensor]:
+    """Each sample without the batch dimension, only to be read."""
+    d, samples = x._layout.batch_dim, samples_of(x)
+    if d is None or len(x._layout.dims[d]) > 1:
+        return samples
+    return [sample.squeeze(d) for sample in samples]
 
 
 def for_caller(sample: Tensor, x: PaddedTensor) -> Tensor:

@@ -15,7 +15,7 @@ from isonorm._core.collectives import Group, Ranks
 from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
-from isonorm._internals.tensors import arrived, is_dtensor
+from isonorm._internals.tensors import is_dtensor
 from isonorm._ops import stages
 from isonorm._ops.checks import check_input, checked_dim
 from isonorm._ops.overrides import overridable
@@ -51,7 +51,7 @@ def sharded_entropy(
 @overridable
 def _entropy(x: Tensor, mask: Tensor | None, dim: int, group: Ranks) -> Tensor:
     check_has_classes(x)
-    x, dim = arrived(x), checked_dim(x, dim)
+    dim = checked_dim(x, dim)
     if is_dtensor(x):
         logits = Logits(x, dim, group)
         local = cut_operands(logits.sharding, Spec(SOFTMAX, (dim,)), Operands(x, mask))

@@ -26,9 +26,8 @@ def sync_moments(moments: Moments, process_group: Group = None) -> Moments:
 def merged_over(moments: Moments, group: Ranks, shared: bool) -> Moments:
     """The result is `shared` if each rank has its own loss of it, and otherwise counts once."""
     own, rank = torch.stack([wide(t) for t in moments]), collectives.rank(group)
-    tables = [
-        own if r == rank else torch.zeros_like(own) for r in range(collectives.world_size(group))
-    ]
+    tables = [torch.zeros_like(own)] * collectives.world_size(group)
+    tables[rank] = own
     everyone = collectives.sum_once(torch.stack(tables), group, call="the merge of moments")
     count, mean, var = (collectives.share(everyone, group) if shared else everyone).unbind(1)
     return pooled(Moments(count.long(), mean, var), 0)

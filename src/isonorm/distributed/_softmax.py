@@ -50,7 +50,7 @@ def log_softmax(
     if is_dtensor(x) and extra_mass == 0:
         check_group(x, group)
         return softmax(x, mask, dim, None, True)
-    (x,) = autocast(arrived(x), ("cuda", "xpu", "mps"))
+    (x,) = autocast(x, ("cuda", "xpu", "mps"))
     return split_softmax(x, mask, checked_dim(x, dim), True, extra_mass, group)
 
 

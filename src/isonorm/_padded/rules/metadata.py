@@ -17,7 +17,7 @@ from ..expression import least, most
 from ..layout import BATCH, padded_factors
 from ..registry import composite, getters
 from ..size import Size, computed, total_of
-from ..tensor import PaddedTensor, dims_of
+from ..tensor import PaddedTensor, dims_of, unbatched
 from ..views import before_write, stored
 
 _PROPERTIES = """
@@ -117,7 +117,7 @@ def leaving(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> A
     if is_stock([x]):
         return as_stock(function, (x, *args), kwargs)
     if name == "tolist" and x._layout.dims[:1] == ((BATCH,),) and not x._batch.is_traced:
-        return [sample.tolist() for sample in x.unpad()]
+        return [sample.tolist() for sample in unbatched(x)]
     if x._layout.axes or x._layout.width > 1 or name in ("numpy", "__array__", "__dlpack__"):
         if x._layout.axes or not bool((x._data == x._data[:1]).all()):
             refuse(f"{name} would drop the lengths", USE_EXACT)

@@ -21,7 +21,6 @@ from .._dtensor.sharding import Sharding, placed, ranks_of
 from .._exchange import FAULTS, Exchange
 from .._joining import join
 
-_PRIME = 16_777_213
 _DIGEST = 8  # the numbers that stand for a batch, and for each of two rows of a weight
 
 
@@ -67,8 +66,10 @@ class Batch:
         corner: Tensor | list[int] = [0] * 2 * _DIGEST
         if exchange.error is None and collectives.world_size(group) > 1:
             corner = _corner(weight)
-            if not is_split:
-                digest = _digest(self.ids) if x is None else _sketch(self._x, valid)
+            if not is_split and x is None:
+                digest = collectives.digest_of_indices(self.ids).expand(_DIGEST)
+            elif not is_split:
+                digest = _sketch(self._x, valid)
         tables = exchange.gather([rows, needs_grad(given)], kept, digest, corner, wait=True)
         all_rows, flags = tables[0].long().T.tolist()
         self.sizes = tables[1].flatten().long().tolist()
@@ -153,12 +154,6 @@ class Batch:
             for p, own in zip(given, self._sharding.placements, strict=True)
         ]
         return placed(self._sharding.result(results, self._dims), wanted)
-
-
-def _digest(ids: Tensor) -> Tensor:
-    """A number that float32 holds, and that other ids or another order would rarely give."""
-    places = torch.arange(1, len(ids) + 1, device=ids.device)
-    return ((ids * places % _PRIME).sum() % _PRIME).expand(_DIGEST)
 
 
 def _sketch(x: Tensor, valid: Tensor | None) -> Tensor:
