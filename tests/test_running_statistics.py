@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -115,3 +116,9 @@ def test_a_converted_layer_is_widened_only_for_training():
     layer = isonorm.convert(nn.BatchNorm1d(4).bfloat16().eval())
     assert layer.running_mean.dtype == torch.bfloat16
     assert layer.train().running_mean.dtype == torch.float32
+
+
+def test_a_layer_that_was_pickled_with_16_bit_statistics_is_widened():
+    layer = isonorm.BatchNorm1d(4).bfloat16()
+    layer.running_mean = layer.running_mean.bfloat16()
+    assert pickle.loads(pickle.dumps(layer)).running_mean.dtype == torch.float32

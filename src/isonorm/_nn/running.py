@@ -29,6 +29,10 @@ class LayerWithRunningStats(Layer):
                 with torch.inference_mode(buffer.is_inference()):
                     buffer.data = buffer.float()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._widen_running()
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if mode and not torch.compiler.is_compiling():
