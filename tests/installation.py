@@ -16,7 +16,8 @@ import pytest
 
 from .test_docs import ROOT, blocks
 
-NOBODY = 65534
+# Root ignores permissions, unless it gives up that capability.
+OBEYING = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
 PROGRAM = f"""
 import sys, isonorm
 assert isonorm.__file__.startswith(sys.prefix), isonorm.__file__
@@ -39,15 +40,15 @@ def install(folder, requirement):
     return python
 
 
-def run_snippet(python, home, **options):
+def run_snippet(python, home):
     variables = {"HOME": str(home), "NUMBA_DEBUG_CACHE": "1"}
-    return run(python, "-W", "error", "-c", PROGRAM, cwd=home, env=variables, **options)
+    launcher = OBEYING if os.geteuid() == 0 else []
+    return run(*launcher, python, "-W", "error", "-c", PROGRAM, cwd=home, env=variables)
 
 
 @pytest.fixture(scope="module")
 def folder():
-    with tempfile.TemporaryDirectory() as name:
-        os.chmod(name, 0o755)  # pytest's own folders are closed to other users
+    with tempfile.TemporaryDirectory() as name:  # pytest would keep these gigabytes
         yield Path(name)
 
 
@@ -72,18 +73,16 @@ def test_the_archives_hold_what_they_should(dist):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_first_snippet_runs(source, folder, dist):
+def test_the_snippet_runs(source, folder, dist):
     requirement = next(dist.glob("*.whl")) if source == "wheel" else f"git+file://{dist.parent}"
     python, home = install(folder / source, requirement), folder / f"home-of-{source}"
     home.mkdir()
 
-    # Root ignores permissions. Under root, PYTHON must be one that other users may run.
-    user = dict(user=NOBODY, group=NOBODY, extra_groups=[]) if os.geteuid() == 0 else {}
     run("chmod", "-R", "a-w", folder / source, home)
-    assert "[cache]" not in run_snippet(python, home, **user)
-    home.chmod(0o777)
-    assert f"data saved to {home}" in run_snippet(python, home, **user)
-    assert f"data loaded from {home}" in run_snippet(python, home, **user)
+    assert "[cache]" not in run_snippet(python, home)
+    home.chmod(0o755)
+    assert f"data saved to {home}" in run_snippet(python, home)
+    assert f"data loaded from {home}" in run_snippet(python, home)
 
     run("chmod", "-R", "u+w", folder / source)
     shutil.rmtree(home / ".cache")
