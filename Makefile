@@ -19,6 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # make demo FILES="a.wav b.flac" runs it on your own recordings.
 demo: $(VENV)/demo
 	$(BIN)/python examples/demo.py $(FILES)
+	$(BIN)/python examples/transcribe.py $(FILES)
 
 # Reordering would leave the files of a few long compilations to the end, on one core.
 test: $(VENV)/dev

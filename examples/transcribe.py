@@ -2,7 +2,7 @@
 
     python examples/transcribe.py [FILE ...]
 
-The first run downloads the model (380 MB). It needs `pip install '.[demo]' transformers`.
+The first run downloads the model (380 MB). It needs `pip install '.[demo]'`.
 """
 
 import argparse
