@@ -29,7 +29,7 @@ from isonorm._padded import (
     register_rule,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchNorm1d",
