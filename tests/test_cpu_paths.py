@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from isonorm import functional as F
-from isonorm._kernels.cpu.plan import MOST_POWERS
+from isonorm._kernels.cpu.plan import MOST_EXPS
 from isonorm._kernels.cpu.schedule import PART, STRIP
 
 from .support.inputs import each_layout, laid_out, make_mask, threads
@@ -68,7 +68,7 @@ def test_several_strips(norm, kind):
 
 
 @each(SOFTMAXES)
-@pytest.mark.parametrize("shape", [(1, STRIP + 21, 37), (1, 65, MOST_POWERS // 48 + 1)], ids=str)
+@pytest.mark.parametrize("shape", [(1, STRIP + 21, 37), (1, 65, MOST_EXPS // 48 + 1)], ids=str)
 def test_strips_of_softmax_with_and_without_room_for_powers(norm, shape):
     check(norm, laid_out(torch.randn(shape), "last"), make_mask("elements", shape))
 
@@ -111,7 +111,7 @@ def test_split_softmax_of_infinities_and_nan(norm):
 
 def test_a_16_bit_row_with_no_room_for_its_powers():
     with threads(1):
-        check(BY_NAME["softmax"], torch.randn(1, 2, MOST_POWERS + 1).bfloat16())
+        check(BY_NAME["softmax"], torch.randn(1, 2, MOST_EXPS + 1).bfloat16())
 
 
 @each(LAST_DIM)

@@ -1,11 +1,11 @@
 """The activations and their derivatives, with torch's values at the kinks."""
 
 import math
-from typing import Any
 
 from .arguments import Arguments
 from .compiler import inline
 from .simd.functions import at_least, at_most, choose, exp, expm1, magnitude, normal_tail
+from .simd.vectors import Vector
 
 # The activations that cost more to compute again than their result costs to store.
 COSTLY = "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"
@@ -15,7 +15,7 @@ _LINEAR, _CUBIC = 4 * _DENSITY, 4 * _DENSITY * 0.044715  # of twice the argument
 
 
 @inline
-def _sigmoid(z: Any) -> tuple[Any, Any]:
+def _sigmoid(z: Vector) -> tuple[Vector, Vector]:
     """sigmoid(z) and its derivative. Both keep their relative accuracy in both tails."""
     power = exp(0.0 - magnitude(z))
     upper = 1.0 / (power + 1.0)
@@ -24,7 +24,7 @@ def _sigmoid(z: Any) -> tuple[Any, Any]:
 
 
 @inline
-def activated(a: Arguments, z: Any, g: Any) -> tuple[Any, Any]:
+def activated(a: Arguments, z: Vector, g: Vector) -> tuple[Vector, Vector]:
     """f(z), and g times its derivative. Whichever the caller ignores is not computed."""
     if a.activation == "relu":
         return at_least(z, 0.0), choose(z <= 0.0, 0.0, g)
@@ -34,26 +34,26 @@ def activated(a: Arguments, z: Any, g: Any) -> tuple[Any, Any]:
         return choose(z > 0.0, z, z * a.negative_slope), choose(z > 0.0, g, g * a.negative_slope)
     if a.activation == "hardswish":
         inside = g * (z * (1 / 3) + 0.5)
-        share = at_most(at_least(z + 3.0, 0.0), 6.0) * (1 / 6)
-        return z * share, choose(z <= -3.0, 0.0, choose(z >= 3.0, g, inside))
+        factor = at_most(at_least(z + 3.0, 0.0), 6.0) * (1 / 6)
+        return z * factor, choose(z <= -3.0, 0.0, choose(z >= 3.0, g, inside))
     if a.activation == "sigmoid":
-        share, slope = _sigmoid(z)
-        return share, g * slope
+        factor, slope = _sigmoid(z)
+        return factor, g * slope
     if a.activation == "silu":
-        share, slope = _sigmoid(z)
-        return z * share, g * (z * slope + share)
+        factor, slope = _sigmoid(z)
+        return z * factor, g * (z * slope + factor)
     if a.activation == "gelu_tanh":
-        near = at_most(at_least(z, -30.0), 30.0)  # beyond it the sigmoid is 0 or 1
-        square = near * near
-        share, slope = _sigmoid(near * (square * _CUBIC + _LINEAR))
-        return z * share, g * (near * slope * (square * (3 * _CUBIC) + _LINEAR) + share)
+        clamped = at_most(at_least(z, -30.0), 30.0)  # beyond it the sigmoid is 0 or 1
+        square = clamped * clamped
+        factor, slope = _sigmoid(clamped * (square * _CUBIC + _LINEAR))
+        return z * factor, g * (clamped * slope * (square * (3 * _CUBIC) + _LINEAR) + factor)
     if a.activation == "gelu":
         bell = exp(z * z * -0.5)
-        tail = bell * normal_tail(magnitude(z))
-        share = choose(z < 0.0, tail, 1.0 - tail)
-        return z * share, g * (z * bell * _DENSITY + share)
+        tail = bell * normal_tail(magnitude(z))  # P(Z > |z|)
+        factor = choose(z < 0.0, tail, 1.0 - tail)
+        return z * factor, g * (z * bell * _DENSITY + factor)
     if a.activation == "tanh":
-        less = expm1(magnitude(z) * -2.0)
-        negative = less / (less + 2.0)
+        excess = expm1(magnitude(z) * -2.0)
+        negative = excess / (excess + 2.0)  # tanh(−|z|)
         return choose(z < 0.0, negative, 0.0 - negative), g * (_sigmoid(z * 2.0)[1] * 4.0)
     return z, g

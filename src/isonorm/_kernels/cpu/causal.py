@@ -1,6 +1,7 @@
-"""The round between a causal norm's sums and its output, which follows the table through time.
+"""The round between a causal norm's sums and its output, which merges the table along time.
 
-A *sequence* is the frames of one group of one sample. They lie `frame_step` apart in the table.
+A *sequence* is the frames of one group of one sample. The table has a statistic for each frame,
+and those of a sequence lie `frame_step` apart.
 """
 
 from isonorm._core.statistics import COUNT, MEAN, RSTD, STD
@@ -18,12 +19,12 @@ def first_frame(a: Arguments, sequence: int) -> int:
 
 def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
     """From each frame's statistics to those of the frames so far, by Welford's update."""
-    rows, sequences = a.all_statistics, a.all_statistics // a.frames
-    counts, means, stds = a.table + COUNT * rows, a.table + MEAN * rows, a.table + STD * rows
+    stride, sequences = a.all_statistics, a.all_statistics // a.frames
+    counts, means, stds = a.table + COUNT * stride, a.table + MEAN * stride, a.table + STD * stride
     for worker in range(first_worker, last_worker):
         for sequence in share(a, worker, sequences):
             seen = mean = squares = 0.0
-            if a.past and a.past[sequence] > 0.0:
+            if a.past and a.past[sequence] > 0.0:  # the frames of earlier calls
                 seen, mean = a.past[sequence], a.past[sequences + sequence]
                 squares = seen * a.past[2 * sequences + sequence]
             at = first_frame(a, sequence)
@@ -35,7 +36,7 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
                 mean += moved
                 squares += count * stds[at] * stds[at] + moved * before * step
                 counts[at], means[at] = seen, mean
-                a.table[RSTD * rows + at] = 1.0 / sqrt(squares / total + a.eps)
+                a.table[RSTD * stride + at] = 1.0 / sqrt(squares / total + a.eps)
                 at += a.frame_step
 
 
@@ -43,13 +44,14 @@ def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
     """From each frame's projections to those that also have its effect on the later frames.
 
     Frame t adds −rstd · along_ones − rstd² · along_output · (x − mean) to the gradient of every x
-    up to itself. The sum of those lines is kept as a level at the current mean, and a slope.
+    up to itself. That is linear in x, so the sum over the later frames is kept as its `level` at
+    the current mean, and its `slope`.
     """
-    rows = a.all_statistics
-    means, rstds = a.statistics + MEAN * rows, a.statistics + RSTD * rows
-    along_ones, along_output = a.table, a.table + rows
+    stride = a.all_statistics
+    means, rstds = a.statistics + MEAN * stride, a.statistics + RSTD * stride
+    along_ones, along_output = a.table, a.table + stride
     for worker in range(first_worker, last_worker):
-        for sequence in share(a, worker, rows // a.frames):
+        for sequence in share(a, worker, stride // a.frames):
             at = first_frame(a, sequence) + (a.frames - 1) * a.frame_step
             level, slope, mean = 0.0, 0.0, means[at]
             for _ in range(a.frames):

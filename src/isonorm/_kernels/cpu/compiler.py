@@ -6,14 +6,14 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numba
 from llvmlite import binding as llvm
 from numba.extending import overload
 
 from . import disk
-from .arguments import POINTERS, Numbers, Variant
+from .arguments import POINTERS, Arguments, Numbers, Variant
 from .linking import Pipeline
 from .simd import host
 from .simd.arguments import ArgumentsType
@@ -23,7 +23,8 @@ from .simd.rewriting import rewritten
 
 OBSTACLE = "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Kernel: TypeAlias = Callable[[int, int, Arguments], None]
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 # Division follows IEEE 754 rather than raising, and nothing is allocated.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": Pipeline}
@@ -37,9 +38,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def helper(function: _Function, *, forceinline: bool = False) -> _Function:
-    """Make a function callable from kernels. It is compiled for the types that it is given."""
+    """Make a function callable from kernels. It is compiled for the types that it is given.
 
-    def specialized(*kinds: Any) -> Any:
+    If it reads the flags of `a`, that must be its first argument.
+    """
+
+    def specialized(*kinds: numba.types.Type) -> Callable[..., object]:
         return rewritten(function, getattr(kinds[0], "flags", {}))
 
     options = _OPTIONS | {"forceinline": forceinline, "no_cfunc_wrapper": True}
@@ -52,19 +56,20 @@ def inline(function: _Function) -> _Function:
     return helper(function, forceinline=True)
 
 
-def address_of(kernel: Callable[..., None], variant: Variant) -> int:
+def address_of(kernel: Kernel, variant: Variant) -> int:
     """The address of `kernel(first_worker, last_worker, arguments)`, as a C function."""
     with _lock:
         return _engine_for(kernel, variant).get_function_address("kernel")
 
 
 @functools.cache
-def _engine_for(kernel: Callable[..., None], variant: Variant) -> Any:
-    """It owns the machine code. Code from the disk needs no part of Numba to start."""
+def _engine_for(kernel: Kernel, variant: Variant) -> llvm.ExecutionEngine:
+    """The engine owns the machine code. Loading code from the disk does not start Numba."""
     # The variant is kept out of the name, because Windows limits a path to 260 characters.
     name = f"{kernel.__module__.rpartition('.')[2]}-{kernel.__name__}"
     target = variant, host.TRIPLE, host.NAME, host.FEATURES
-    source = numba.__version__, llvm.llvm_version_info, *map(disk.sources_of, _roots(kernel))
+    digests = disk.sources_of(kernel.__module__), disk.sources_of(__name__)
+    source = numba.__version__, llvm.llvm_version_info, digests
     code = disk.cached(name, target, source, lambda: _machine_code(kernel, variant))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -72,11 +77,7 @@ def _engine_for(kernel: Callable[..., None], variant: Variant) -> Any:
     return engine
 
 
-def _roots(kernel: Callable[..., None]) -> tuple[str, str]:
-    return kernel.__module__, __name__
-
-
-def _machine() -> Any:
+def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
@@ -85,7 +86,7 @@ def _machine() -> Any:
     return target.create_target_machine(host.NAME, host.FEATURES, reloc=reloc, jit=True)
 
 
-def _machine_code(kernel: Callable[..., None], variant: Variant) -> bytes:
+def _machine_code(kernel: Kernel, variant: Variant) -> bytes:
     arguments = _arguments_type(variant)
     signature = numba.types.void(numba.int64, numba.int64, arguments)
     with _collector_paused():
@@ -106,13 +107,13 @@ def _machine_code(kernel: Callable[..., None], variant: Variant) -> bytes:
 
 
 def _arguments_type(variant: Variant) -> ArgumentsType:
-    dtypes = variant._asdict() | {"real": COMPUTED[variant.data].name}
+    dtypes = variant._asdict() | {"computed": COMPUTED[variant.data].name}
     fields = {
         name: PointerType(dtypes.get(kind, kind) or variant.data) for name, kind in POINTERS.items()
     }
     for name, kind in Numbers.__annotations__.items():
         fields[name] = numba.float64 if kind is float else numba.int64
-    return ArgumentsType("_".join(map(str, variant)), fields, variant.flags())
+    return ArgumentsType("_".join(map(str, variant)), fields, vars(variant.flags()))
 
 
 @contextlib.contextmanager

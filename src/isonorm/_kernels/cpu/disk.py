@@ -1,4 +1,4 @@
-"""Machine code on the disk. A file is used only if it is whole, and made from today's source.
+"""Machine code on the disk. A file is used only if it is whole, and made from the current source.
 
 Numba's own cache checks neither: it would run a file that a full disk has cut short.
 """
@@ -13,15 +13,15 @@ import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numba
 
-_IMPORT = re.compile(r"^from (\.[\w.]*|isonorm[\w.]*) import (\w*)", re.MULTILINE)
+# The modules of a kernel must import each other in this style, and `from . import` on one line.
+_IMPORT = re.compile(r"^from (\.[\w.]*|isonorm[\w.]*) import ([\w, ]*)", re.MULTILINE)
 
 
 def cached(name: str, target: object, source: object, make: Callable[[], bytes]) -> bytes:
-    """The code of that name for a target. Code from another source is replaced."""
+    """Load the code of that name and target, or `make` and save it if its source has changed."""
     place = hashlib.sha256(repr((target, __file__)).encode()).hexdigest()[:16]
     paths = [folder / f"{name}-{place}.nbc" for folder in _folders()]
 
@@ -82,10 +82,11 @@ def sources_of(module: str) -> str:
     found: dict[str, str] = {}
     waiting = [module]
     while waiting:
-        imported: Any = sys.modules.get(name := waiting.pop())
-        if imported is not None and name not in found:
+        imported = sys.modules.get(name := waiting.pop())
+        if imported is not None and imported.__file__ and name not in found:
             found[name] = Path(imported.__file__).read_text(encoding="utf-8")
-            for origin, first in _IMPORT.findall(found[name]):
+            for origin, names in _IMPORT.findall(found[name]):
                 package = importlib.util.resolve_name(origin, imported.__package__)
-                waiting.append(f"{package}.{first}" if origin == "." else package)
+                submodules = [f"{package}.{part}" for part in names.split(", ")]
+                waiting += submodules if origin == "." else [package]
     return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()

@@ -1,18 +1,21 @@
-"""A strided norm's tables with an entry per lane, and the way to those with one per statistic.
+"""A strided norm's scratch arrays with an entry for each lane.
 
-A group's channels are neighbouring lanes. Where few channels would leave lanes empty, the plan has
-folded `fold` rows into one, whose lanes go through the channels that many times.
+The loops over a strip work lane by lane, but a statistic may have several lanes. So `add_up_lanes`
+adds the sums of each statistic's lanes, and `spread` copies its coefficients back to them.
+
+A group's channels are neighbouring lanes. Where few channels would leave lanes empty, the plan
+views `a.fold` rows as one. Its lanes then go through the channels that many times.
 """
 
 from typing import NamedTuple
 
 from .arguments import Arguments
+from .coefficients import COEFFICIENT_ROWS, Coefficients, coefficients_in
 from .compiler import helper, inline
-from .simd.lanes import spans, whole_spans
-from .simd.pointers import Pointer, filled
+from .simd.pointers import Pointer, vector_like
+from .simd.spans import spans, whole_spans
 from .strips import Strip
 from .tasks import in_vectors
-from .terms import TERM_ROWS, Terms, terms_in
 
 
 class Affine(NamedTuple):
@@ -23,31 +26,29 @@ class Affine(NamedTuple):
     intercept: Pointer
 
 
-# A lane has three sums, in the order of the last rows of `Moments`. The last few blocks of rows add
-# to them as narrow as the data, and `carry` moves that to `line_sums`.
-SUM_ROWS = 3
-LINE_ROWS = TERM_ROWS + len(Affine._fields) + SUM_ROWS
+SUM_ROWS = 3  # the count, Σd and Σd², in the order of the last rows of `Moments`
+LANE_ROWS = COEFFICIENT_ROWS + len(Affine._fields) + SUM_ROWS
 
 
 class LaneTables(NamedTuple):
-    """A worker's. Each row is `line_pitch` long, and has a vector to spare."""
+    """One worker's arrays. Each row is `lane_pitch` long, which leaves a vector to spare."""
 
-    terms: Terms
+    coeffs: Coefficients
     affine: Affine
-    recent: Pointer
-    sums: Pointer
+    recent: Pointer  # the sums of the last few blocks, in the precision of the data
+    sums: Pointer  # float64. `carry` adds the recent sums to these
 
 
 @inline
-def tables_of(a: Arguments, worker: int) -> tuple[Terms, LaneTables]:
-    """A worker's room for the terms of each statistic, and for its lanes."""
-    pitch = a.line_pitch
-    own = a.terms + worker * (TERM_ROWS * a.pitch + LINE_ROWS * pitch)
-    row = own + TERM_ROWS * a.pitch
-    rest, sums = row + TERM_ROWS * pitch, a.line_sums + worker * SUM_ROWS * pitch
+def tables_of(a: Arguments, worker: int) -> tuple[Coefficients, LaneTables]:
+    """A worker's coefficients by statistic, and its lanes' arrays, which may be the same ones."""
+    pitch = a.lane_pitch
+    own = a.coeffs + worker * (COEFFICIENT_ROWS * a.pitch + LANE_ROWS * pitch)
+    row = own + COEFFICIENT_ROWS * a.pitch
+    rest, sums = row + COEFFICIENT_ROWS * pitch, a.lane_sums + worker * SUM_ROWS * pitch
     affine = Affine(rest, rest + pitch, rest + 2 * pitch)
-    lanes = LaneTables(terms_in(row, pitch), affine, rest + 3 * pitch, sums)
-    return terms_in(own if a.lines > 1 else row, a.pitch), lanes
+    lanes = LaneTables(coefficients_in(row, pitch), affine, rest + 3 * pitch, sums)
+    return coefficients_in(own if a.lines > 1 else row, a.pitch), lanes
 
 
 @inline
@@ -57,11 +58,11 @@ def counts_lanes(a: Arguments) -> bool:
 
 
 @helper
-def blank_sums(a: Arguments, strip: Strip, lanes: LaneTables, totals: Pointer) -> Pointer:
-    """Where the lanes are summed: in their statistics' `totals`, if each has its own."""
-    sums = lanes.sums if a.lines > 1 else totals
+def cleared_sums(a: Arguments, strip: Strip, lanes: LaneTables, partials: Pointer) -> Pointer:
+    """Clear the lanes' sums and return them. With a lane per statistic, they are the `partials`."""
+    sums = lanes.sums if a.lines > 1 else partials
     for row in range(0 if counts_lanes(a) else 1, SUM_ROWS):
-        first = row * a.line_pitch
+        first = row * a.lane_pitch
         for at in whole_spans(first, first + in_vectors(strip.lanes)):
             sums[at] = lanes.recent[at] = 0.0
     return sums
@@ -70,19 +71,19 @@ def blank_sums(a: Arguments, strip: Strip, lanes: LaneTables, totals: Pointer) -
 @helper
 def carry(a: Arguments, strip: Strip, recent: Pointer, sums: Pointer) -> None:
     for row in range(0 if counts_lanes(a) else 1, SUM_ROWS):
-        first = row * a.line_pitch
+        first = row * a.lane_pitch
         for at in whole_spans(first, first + in_vectors(strip.lanes)):
             sums[at] += recent[at]
             recent[at] = 0.0
 
 
 @helper
-def gather(a: Arguments, size: int, sums: Pointer, to: Pointer) -> None:
+def add_up_lanes(a: Arguments, size: int, sums: Pointer, to: Pointer) -> None:
     """Add up the lanes of each of `size` statistics, if they have several."""
     for row in range(0 if counts_lanes(a) else 1, SUM_ROWS if a.lines > 1 else 0):
-        lanes, totals = sums + row * a.line_pitch, to + row * a.pitch
+        lanes, totals = sums + row * a.lane_pitch, to + row * a.pitch
         for repeat in range(1, a.fold):
-            for at in spans(0, size * a.group_size, None):
+            for at in spans(0, size * a.group_size):
                 lanes[at] += (lanes + repeat * size * a.group_size)[at]
         for entry in range(size):
             total = 0.0
@@ -93,11 +94,14 @@ def gather(a: Arguments, size: int, sums: Pointer, to: Pointer) -> None:
 
 @helper
 def spread(a: Arguments, size: int, source: Pointer, to: Pointer, rows: int) -> None:
-    """Give each lane its statistic's values. A store may overshoot, since the next corrects it."""
+    """Give each lane its statistic's value, in so many consecutive `rows` of scratch arrays.
+
+    A store may run over into the next statistic's lanes, because the next store corrects them.
+    """
     for row in range(rows):
         values = source + row * a.pitch
         for repeat in range(a.fold):
-            lanes = to + (row * a.line_pitch + repeat * size * a.group_size)
+            lanes = to + (row * a.lane_pitch + repeat * size * a.group_size)
             for at in whole_spans(0, in_vectors(size) if a.group_size == 1 else 0):
                 lanes[at] = values[at]
             for entry in range(size if a.group_size > 1 else 0):
@@ -106,13 +110,13 @@ def spread(a: Arguments, size: int, source: Pointer, to: Pointer, rows: int) -> 
 
 
 @helper
-def apply_parameters(a: Arguments, strip: Strip, terms: Terms, affine: Affine) -> None:
+def apply_parameters(a: Arguments, strip: Strip, coeffs: Coefficients, affine: Affine) -> None:
     channels = strip.lanes // a.fold
     for repeat in range(a.fold):
         first = repeat * channels
-        for at in spans(0, channels, None):
-            weight = (a.weight + strip.parameter)[at] if a.weight else filled(a.x, 1.0)
-            bias = (a.bias + strip.parameter)[at] if a.bias else filled(a.x, 0.0)
+        for at in spans(0, channels):
+            weight = (a.weight + strip.parameter)[at] if a.weight else vector_like(a.x, 1.0)
+            bias = (a.bias + strip.parameter)[at] if a.bias else vector_like(a.x, 0.0)
             (affine.weight + first)[at] = weight
-            (affine.slope + first)[at] = (terms.slope + first)[at] * weight
-            (affine.intercept + first)[at] = (terms.intercept + first)[at] * weight + bias
+            (affine.slope + first)[at] = (coeffs.slope + first)[at] * weight
+            (affine.intercept + first)[at] = (coeffs.intercept + first)[at] * weight + bias

@@ -6,10 +6,10 @@ one no longer applies, Numba does its usual work, and the kernel is the same.
 """
 
 import contextlib
-from types import SimpleNamespace
-from typing import Any
+from types import FunctionType, SimpleNamespace
 
 from numba.core import codegen, compiler
+from numba.core.compiler_machinery import PassManager
 
 # These serve arrays, closures, `with` blocks and other things that no kernel has.
 _NEEDLESS_PASSES = {
@@ -19,7 +19,7 @@ _NEEDLESS_PASSES = {
 
 
 class _Library(getattr(codegen, "JITCodeLibrary", object)):  # type: ignore[misc]
-    def _optimize_functions(self, module: Any) -> None:
+    def _optimize_functions(self, module: object) -> None:
         pass
 
     def _optimize_final_module(self) -> None:
@@ -29,18 +29,18 @@ class _Library(getattr(codegen, "JITCodeLibrary", object)):  # type: ignore[misc
         self._finalized = True
 
     @property
-    def codegen(self) -> Any:
+    def codegen(self) -> SimpleNamespace:
         """Numba would register an environment with the machine code, of which there is none."""
         return SimpleNamespace(set_env=lambda name, environment: None)
 
 
 class Pipeline(compiler.Compiler):
-    def compile_extra(self, function: Any) -> Any:
+    def compile_extra(self, function: FunctionType) -> compiler.CompileResult:
         with contextlib.suppress(AttributeError, TypeError):
             self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
         return super().compile_extra(function)
 
-    def define_pipelines(self) -> Any:
+    def define_pipelines(self) -> list[PassManager]:
         pipelines = super().define_pipelines()
         for pipeline in pipelines:
             with contextlib.suppress(AttributeError, TypeError):

@@ -1,14 +1,15 @@
-"""The backward of `norm_strided`, on the same strips."""
+"""The backward of `norm_strided`, on the same strips. `norm_contiguous_backward` has the names."""
 
 from .arguments import Arguments
+from .coefficients import Coefficients, backward_coefficients, saved_coefficients
 from .compiler import helper, inline
 from .lane_tables import (
     Affine,
     LaneTables,
+    add_up_lanes,
     apply_parameters,
-    blank_sums,
     carry,
-    gather,
+    cleared_sums,
     spread,
     tables_of,
 )
@@ -16,50 +17,86 @@ from .moments import moments_in
 from .norm_strided import affine_of, row_parameters
 from .parameter_grads import clear_totals, totals_of
 from .pointwise import (
-    first_gradient,
+    gradient_for_dx,
+    gradient_for_sums,
     pad_operand_grads,
     pad_output,
-    second_gradient,
     store_gradient,
 )
-from .shares import padding_of, rows_of, share_of, strided_tasks
-from .simd.lanes import fast_spans, in_full, masked, spans, where
-from .simd.pointers import Pointer, filled, prefetch
+from .shares import padding_of, rows_of, strided_tasks, work_of
+from .simd.pointers import Pointer, prefetch, vector_like
+from .simd.spans import as_whole, fast_spans, in_row, spans, where
 from .simd.vectors import both_totals
 from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, strip_of
 from .tasks import MERGE, SUM, WRITE
-from .terms import Terms, find_backward_terms, read_terms
+
+
+def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
+    for worker in range(first_worker, last_worker):
+        by_statistic, lanes = tables_of(a, worker)
+        coeffs, is_shared = lanes.coeffs, a.lines > 1  # several lanes share a statistic
+        clear_totals(a, worker)
+        for number in strided_tasks(a, worker):
+            task, work = work_of(a, worker, number)
+            if not work.stages:
+                continue
+            strip = strip_of(a, task)
+            saved_coefficients(a, task, by_statistic)
+            if a.per_channel:
+                spread(
+                    a, task.size, by_statistic.rescale, coeffs.rescale, 5 * is_shared
+                )  # up to `rstd`
+                apply_parameters(a, strip, coeffs, lanes.affine)
+            for part in work.own if work.stages & SUM else range(0):
+                partials = moments_in(task.partials, part, a.pitch).size  # and the next two rows
+                sums = cleared_sums(a, strip, lanes, partials)
+                sum_gradient(a, strip, rows_of(a, work, part), lanes, sums)
+                if a.per_channel:
+                    weigh_sums(a, worker, strip, lanes, sums)
+                    add_up_lanes(a, task.size, sums, partials)
+            if work.stages & (MERGE | WRITE):
+                backward_coefficients(a, task, work.parts, by_statistic)
+            if work.stages & WRITE:
+                if a.per_channel:
+                    spread(a, task.size, by_statistic.grad_slope, coeffs.grad_slope, 2 * is_shared)
+                for part in work.own:
+                    write_gradient(a, worker, strip, rows_of(a, work, part), coeffs, lanes.affine)
+        if a.packed:
+            padding = padding_of(a, worker)
+            pad_output(a, padding.start, padding.stop)
+            pad_operand_grads(a, padding.start, padding.stop)
 
 
 @inline
 def sum_gradient(a: Arguments, strip: Strip, rows: range, lanes: LaneTables, sums: Pointer) -> None:
-    """Σg and Σg·d, in which a row norm's g has the weight already."""
-    if a.stepped and a.padded:
+    """Σg·w and Σg·w·d of each lane. A channel norm leaves out w, for `weigh_sums` to apply."""
+    if a.has_steps and a.padded:
         for row in rows:
             start = strip.start + row * a.inner
             pad_operand_grads(a, start, start + strip.lanes * is_skipped(strip, row))
-    sum1, sum2 = lanes.recent + a.line_pitch, lanes.recent + 2 * a.line_pitch
+    sum1, sum2 = lanes.recent + a.lane_pitch, lanes.recent + 2 * a.lane_pitch
     block, blocks = next_block(a, strip, rows.start, rows.stop), 0
     while block.start < block.stop:
         first, ahead = strip.start + block.start * a.inner, (block.stop - block.start) * a.inner
         for column in fast_spans(0, strip.lanes, strip.lane_mask):
-            entry, start, x, grad = in_full(column), first, a.x + first, a.grad + first
-            rescale, centre = lanes.terms.rescale[entry], lanes.terms.centre[entry]
-            grad_sum = grad_dot = others = filled(a.x, 0.0)
+            entry, start, x, grad = as_whole(column), first, a.x + first, a.grad + first
+            rescale, centre = lanes.coeffs.rescale[entry], lanes.coeffs.centre[entry]
+            grad_sum = grad_dot = other_dots = vector_like(a.x, 0.0)
             for row in block:
-                at, own = masked(column, row * strip.mask_step), row_parameters(a, strip, row)
+                at = in_row(column, row * strip.mask_step)
+                weight, bias = row_parameters(a, strip, row)
                 prefetch(a, x + ahead, at)
                 prefetch(a, grad + ahead, at)
                 g, deviation = grad[at], x[at] * rescale - centre
-                if a.stepped:
-                    u = affine_of(a, lanes.terms, lanes.affine, at, deviation, own)
-                    g = first_gradient(a, start, at, u, ahead)
-                g = where(at, g if a.per_channel else g * own[0], 0.0)
+                if a.has_steps:
+                    u = affine_of(a, lanes.coeffs, lanes.affine, at, deviation, weight, bias)
+                    g = gradient_for_sums(a, start, at, u, ahead)
+                g = where(at, g if a.per_channel else g * weight, 0.0)
                 grad_sum += g
-                grad_dot, others = others, grad_dot + g * where(at, deviation, 0.0)
+                grad_dot, other_dots = other_dots, grad_dot + g * where(at, deviation, 0.0)
                 start, x, grad = start + a.inner, x + a.inner, grad + a.inner
             sum1[entry] += grad_sum
-            sum2[entry] += grad_dot + others
+            sum2[entry] += grad_dot + other_dots
         block, blocks = next_block(a, strip, block.stop, rows.stop), blocks + 1
         if blocks % CARRIED_BLOCKS == 0 or block.start >= block.stop:
             carry(a, strip, lanes.recent, sums)
@@ -70,84 +107,49 @@ def weigh_sums(a: Arguments, worker: int, strip: Strip, lanes: LaneTables, sums:
     """Add the channels' sums to their parameters' gradients, and multiply them by the weight."""
     channels, (grad_sums, grad_dots) = strip.lanes // a.fold, totals_of(a, a.totals, worker)
     for repeat in range(a.fold):
-        sum1 = sums + (a.line_pitch + repeat * channels)
-        sum2 = sum1 + a.line_pitch
-        for at in spans(0, channels, None):
+        sum1 = sums + (a.lane_pitch + repeat * channels)
+        sum2 = sum1 + a.lane_pitch
+        for at in spans(0, channels):
             grad_sum, grad_dot, weight = sum1[at], sum2[at], lanes.affine.weight[at]
             if a.totals:
                 (grad_sums + strip.parameter)[at] += grad_sum
                 (grad_dots + strip.parameter)[at] += (
-                    grad_dot * lanes.terms.slope[at] + grad_sum * lanes.terms.intercept[at]
+                    grad_dot * lanes.coeffs.slope[at] + grad_sum * lanes.coeffs.intercept[at]
                 )
             sum1[at], sum2[at] = grad_sum * weight, grad_dot * weight
 
 
 @inline
 def write_gradient(
-    a: Arguments, worker: int, strip: Strip, rows: range, terms: Terms, affine: Affine
+    a: Arguments, worker: int, strip: Strip, rows: range, coeffs: Coefficients, affine: Affine
 ) -> None:
-    """Write dx, and add a row's g and g·x̂ to its parameters' gradients: each if it is asked for."""
+    """Write dx if there is an `a.out`. A row norm also adds g and g·x̂ to its totals."""
     ahead, (grad_sums, grad_dots) = rows_ahead(a, strip), totals_of(a, a.totals, worker)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         x, grad = a.x + start, a.grad + start
-        own = row_parameters(a, strip, row)
+        weight, bias = row_parameters(a, strip, row)
         if not a.per_channel:
-            sums = dots = filled(a.x, 0.0)
+            sums = dots = vector_like(a.x, 0.0)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
-            entry = in_full(at)
+            entry = as_whole(at)
             prefetch(a, x + ahead, at)
             prefetch(a, grad + ahead, at)
-            g, deviation = grad[at], x[at] * terms.rescale[entry] - terms.centre[entry]
-            if a.stepped:
-                u = affine_of(a, terms, affine, at, deviation, own)
-                g = second_gradient(a, start, at, u, ahead)
+            g, deviation = grad[at], x[at] * coeffs.rescale[entry] - coeffs.centre[entry]
+            if a.has_steps:
+                u = affine_of(a, coeffs, affine, at, deviation, weight, bias)
+                g = gradient_for_dx(a, start, at, u, ahead)
             if not a.per_channel:
                 sums += where(at, g, 0.0)
-                dots += where(
-                    at, g * (deviation * terms.slope[entry] + terms.intercept[entry]), 0.0
-                )
-            g = g * affine.weight[entry] if a.per_channel else g * own[0]
+                normalized = deviation * coeffs.slope[entry] + coeffs.intercept[entry]
+                dots += where(at, g * normalized, 0.0)
+            g = g * affine.weight[entry] if a.per_channel else g * weight
             if not (a.per_channel and a.frozen):
-                g -= deviation * terms.grad_slope[entry] + terms.grad_intercept[entry]
+                g -= deviation * coeffs.grad_slope[entry] + coeffs.grad_intercept[entry]
             if a.per_channel or a.out:
-                store_gradient(a, start, at, g * terms.rstd[entry])
+                store_gradient(a, start, at, g * coeffs.rstd[entry])
         pad_output(a, start + stop, start + strip.lanes)
         if not a.per_channel and a.totals:
             grad_sum, grad_dot = both_totals(sums, dots)
             grad_sums[strip.parameter + row] += grad_sum
             grad_dots[strip.parameter + row] += grad_dot
-
-
-def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
-    for worker in range(first_worker, last_worker):
-        of_statistics, lanes = tables_of(a, worker)
-        terms, is_shared = lanes.terms, a.lines > 1
-        clear_totals(a, worker)
-        for number in strided_tasks(a, worker):
-            task, work = share_of(a, worker, number)
-            if not work.stages:
-                continue
-            strip = strip_of(a, task)
-            read_terms(a, task, of_statistics)
-            if a.per_channel:
-                spread(a, task.size, of_statistics.rescale, terms.rescale, 5 * is_shared)
-                apply_parameters(a, strip, terms, lanes.affine)
-            for part in work.own if work.stages & SUM else range(0):
-                totals = moments_in(task.partials, part, a.pitch).size
-                sums = blank_sums(a, strip, lanes, totals)
-                sum_gradient(a, strip, rows_of(a, work, part), lanes, sums)
-                if a.per_channel:
-                    weigh_sums(a, worker, strip, lanes, sums)
-                    gather(a, task.size, sums, totals)
-            if work.stages & (MERGE | WRITE):
-                find_backward_terms(a, task, work.parts, of_statistics)
-            if work.stages & WRITE:
-                if a.per_channel:
-                    spread(a, task.size, of_statistics.grad_slope, terms.grad_slope, 2 * is_shared)
-                for part in work.own:
-                    write_gradient(a, worker, strip, rows_of(a, work, part), terms, lanes.affine)
-        if a.packed:
-            padding = padding_of(a, worker)
-            pad_output(a, padding.start, padding.stop)
-            pad_operand_grads(a, padding.start, padding.stop)

@@ -1,30 +1,32 @@
 """The gradients of weight and bias: each worker sums its own, and those are added in order.
 
-`totals` is (slots, 2, channels) in float64. A contiguous row norm adds to them in every element, so
-it keeps its last few rows' sums in `recent`, which is laid out alike but as narrow as the data.
+`a.totals` is (`total_slots`, 2, channels) in float64, with a slot for each worker. A contiguous row
+norm would add to them for every element. So it adds to `a.recent`, which has the same layout in the
+precision of the data, and *carries* that over to the totals after each block of rows.
 """
 
 from isonorm._core.statistics import CENTRED
 
 from .arguments import Arguments
 from .compiler import inline
-from .simd.lanes import fast_spans, in_full, spans
+from .simd.codegen import LANES
 from .simd.pointers import Pointer, clear
-from .simd.vectors import LANES, wide
+from .simd.spans import as_whole, fast_spans, spans
+from .simd.vectors import wide
 from .tasks import BLOCK_STEPS, in_vectors, share
 
 
 @inline
-def totals_of(a: Arguments, room: Pointer, worker: int) -> tuple[Pointer, Pointer]:
-    """A worker's Σg and Σg·x̂. Workers that own different columns share one slot."""
+def totals_of(a: Arguments, slots: Pointer, worker: int) -> tuple[Pointer, Pointer]:
+    """A worker's Σg and Σg·x̂, in `a.totals` or `a.recent`. In a split row norm, all share one."""
     size, slot = in_vectors(a.channels), min(worker, a.total_slots - 1)
-    return room + 2 * slot * size, room + (2 * slot + 1) * size
+    return slots + 2 * slot * size, slots + (2 * slot + 1) * size
 
 
 @inline
 def clear_totals(a: Arguments, worker: int) -> None:
-    """A slot that is shared is added to only in the second round."""
-    if a.totals and not a.resumes and worker < a.total_slots:
+    """Only the first round clears. Workers add to a shared slot only in the second."""
+    if a.totals and not a.second_round and worker < a.total_slots:
         size = 2 * in_vectors(a.channels)
         clear(a.totals, worker * size, (worker + 1) * size)
         if a.recent:
@@ -32,14 +34,14 @@ def clear_totals(a: Arguments, worker: int) -> None:
 
 
 @inline
-def sums_bias(a: Arguments) -> bool:
+def needs_bias_grad(a: Arguments) -> bool:
     """An RMS norm has a bias only if a shift was folded into one."""
     return a.rule == CENTRED or bool(a.bias)
 
 
 @inline
-def is_due(a: Arguments, line: int) -> bool:
-    """Whether the set of parameters that this row has must now be carried."""
+def is_carry_due(a: Arguments, line: int) -> bool:
+    """Whether this row ends a block of the rows that use its set of parameters."""
     uses = line
     if a.channels > a.width:
         uses = line // (a.period * a.channels // a.width) * a.period + line % a.period
@@ -48,27 +50,26 @@ def is_due(a: Arguments, line: int) -> bool:
 
 @inline
 def carry(a: Arguments, worker: int, columns: range) -> None:
-    (last_sums, last_dots), (sums, dots) = (
-        totals_of(a, a.recent, worker),
-        totals_of(a, a.totals, worker),
-    )
-    for at in fast_spans(columns.start, columns.stop, None):
-        if sums_bias(a):
-            sums[at] += last_sums[at]
-        dots[at] += last_dots[at]
-        last_sums[at] = last_dots[at] = 0.0
+    recent_sums, recent_dots = totals_of(a, a.recent, worker)
+    sums, dots = totals_of(a, a.totals, worker)
+    for at in fast_spans(columns.start, columns.stop):
+        if needs_bias_grad(a):
+            sums[at] += recent_sums[at]
+        dots[at] += recent_dots[at]
+        recent_sums[at] = recent_dots[at] = 0.0
 
 
 def collect(first_worker: int, last_worker: int, a: Arguments) -> None:
+    """Add up the slots, with what has not been carried yet, and write the gradients."""
     for worker in range(first_worker, last_worker):
         vectors = share(a, worker, in_vectors(a.channels) // LANES)
-        for at in spans(vectors.start * LANES, min(vectors.stop * LANES, a.channels), None):
+        for at in spans(vectors.start * LANES, min(vectors.stop * LANES, a.channels)):
             grad_sum = grad_dot = wide(0.0)
             for slot in range(a.total_slots):
                 sums, dots = totals_of(a, a.totals, slot)
-                grad_sum, grad_dot = grad_sum + sums[in_full(at)], grad_dot + dots[in_full(at)]
+                grad_sum, grad_dot = grad_sum + sums[as_whole(at)], grad_dot + dots[as_whole(at)]
                 if a.recent:
-                    last_sums, last_dots = totals_of(a, a.recent, slot)
-                    grad_sum += last_sums[in_full(at)]
-                    grad_dot += last_dots[in_full(at)]
+                    recent_sums, recent_dots = totals_of(a, a.recent, slot)
+                    grad_sum += recent_sums[as_whole(at)]
+                    grad_dot += recent_dots[as_whole(at)]
             a.weight_grad[at], a.bias_grad[at] = grad_dot, grad_sum

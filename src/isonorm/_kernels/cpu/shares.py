@@ -1,8 +1,9 @@
-"""A worker's share of a strided task, which in a packed batch is a sample.
+"""A worker's share of strided tasks, with or without a packed batch.
 
-Packed samples are shared out by their rows, so that a long one is cut among the workers. Its parts
-are summed in a first round, and merged and written in a second, which `resumes`. A sample of one
-part needs only the first.
+In a packed batch a task is a sample, and the plan does not know the samples' lengths. So each
+worker takes an equal range of the *cost*, which counts rows, and finds the parts that start in that
+range. A sample of several parts is summed in the first round, and merged and written in the second.
+A sample of one part needs only the first.
 """
 
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from .tasks import PARTIAL_ROWS, SUM, Task, columns_of, parts_of, share, strided
 _OVERHEAD = 8  # a sample costs about as much as so many more rows
 
 
-class Share(NamedTuple):
+class Work(NamedTuple):
+    """What a worker does of one task in this round."""
+
     own: range  # the parts that this worker takes
-    parts: int
+    parts: int  # of the whole task
     rows: int
-    stages: int
+    stages: int  # 0 if there is nothing to do
 
 
 @inline
@@ -28,7 +31,7 @@ def _cost_before(a: Arguments, sample: int) -> int:
 
 @inline
 def _samples_before(a: Arguments, cost: int) -> int:
-    """How many start before so much work is done."""
+    """How many samples start before that cost, by bisection."""
     low, high = 0, a.outer
     while low < high:
         middle = (low + high) // 2
@@ -40,32 +43,31 @@ def _samples_before(a: Arguments, cost: int) -> int:
 def strided_tasks(a: Arguments, worker: int) -> range:
     if not a.packed:
         return tasks_of(a, worker)
-    work = share(a, worker, _cost_before(a, a.outer))
-    return range(max(_samples_before(a, work.start) - 1, 0), _samples_before(a, work.stop))
+    costs = share(a, worker, _cost_before(a, a.outer))
+    return range(max(_samples_before(a, costs.start) - 1, 0), _samples_before(a, costs.stop))
 
 
 @inline
-def share_of(a: Arguments, worker: int, number: int) -> tuple[Task, Share]:
+def work_of(a: Arguments, worker: int, number: int) -> tuple[Task, Work]:
     if not a.packed:
-        return strided_task(a, worker, number), Share(
-            parts_of(a, worker), a.parts, a.width, a.stages
-        )
-    work, start = share(a, worker, _cost_before(a, a.outer)), _cost_before(a, number)
+        task = strided_task(a, worker, number)
+        return task, Work(parts_of(a, worker), a.parts, a.width, a.stages)
+    costs, start = share(a, worker, _cost_before(a, a.outer)), _cost_before(a, number)
     rows, size = a.offsets[number + 1] - a.offsets[number], a.part_width
     parts = max(rows // size, 1)
-    first = min((max(work.start - start, 0) + size - 1) // size, parts)
-    stop = min((max(work.stop - start, 0) + size - 1) // size, parts)
-    slot, stages = worker, 0 if a.resumes else a.stages
+    first = min((max(costs.start - start, 0) + size - 1) // size, parts)
+    stop = min((max(costs.stop - start, 0) + size - 1) // size, parts)
+    slot, stages = worker, 0 if a.second_round else a.stages
     if parts > 1:  # each part has `size` rows or more, so no other sample's can have these slots
         slot = a.workers + a.offsets[number] // size
         stages = SUM if a.stages & SUM else a.stages
     partials = a.partials + slot * PARTIAL_ROWS * a.pitch
-    task = Task(number, 0, a.batch, number * a.batch, partials, first == 0)
-    return task, Share(range(first, stop), parts, rows, stages if first < stop else 0)
+    task = Task(number, 0, a.task_size, number * a.task_size, partials, first == 0)
+    return task, Work(range(first, stop), parts, rows, stages if first < stop else 0)
 
 
 @inline
-def rows_of(a: Arguments, work: Share, part: int) -> range:
+def rows_of(a: Arguments, work: Work, part: int) -> range:
     if not a.packed:
         return columns_of(a, part)
     stop = work.rows if part + 1 == work.parts else (part + 1) * a.part_width
@@ -74,7 +76,7 @@ def rows_of(a: Arguments, work: Share, part: int) -> range:
 
 @inline
 def padding_of(a: Arguments, worker: int) -> range:
-    """A worker's share of the elements past the last offset."""
+    """A worker's share of the elements after the last sample, which are padding."""
     start = a.offsets[a.outer] * a.inner
-    own = share(a, worker, 0 if a.resumes else a.width * a.inner - start)
+    own = share(a, worker, 0 if a.second_round else a.width * a.inner - start)
     return range(start + own.start, start + own.stop)

@@ -1,8 +1,11 @@
-"""Strips: neighbouring lines that lie side by side, with a line in each lane.
+"""A *strip* is the data of a strided task: a matrix of `width` rows, with a line in each column.
 
-A strip is summed a block of rows at a time, a column of vectors after another, so that a column's
-sums stay in registers. The hardware cannot predict that order, so the next block is fetched
-meanwhile.
+Vectors run across the lines, so a column is called a *lane*. In channels-last data, a row is one
+position of a sample, and a lane is a channel.
+
+A strip is summed a block of rows at a time, and within a block one vector of lanes after another,
+so that their sums stay in registers. The hardware cannot predict that order, so the kernels
+prefetch the next block.
 """
 
 from typing import NamedTuple
@@ -10,21 +13,21 @@ from typing import NamedTuple
 from .arguments import Arguments
 from .compiler import inline
 from .padding import strided_mask
+from .simd.codegen import LANES
 from .simd.moves import AHEAD
-from .simd.pointers import Pointer, only_if
-from .simd.vectors import LANES
+from .simd.pointers import IntPointer, only_if
 from .tasks import BLOCK_STEPS, Task, first_parameter
 
 CARRIED_BLOCKS = 8  # a norm adds the sums of so many blocks in float32, and then in float64
 
 
 class Strip(NamedTuple):
-    start: int  # where its first row lies. The rows are `inner` apart
-    parameter: int  # its first line's, or if parameters lie along the lines, its first row's
+    start: int  # the offset of its first row. The rows are `inner` apart
+    parameter: int  # the index in the weight of its first lane, or in a row norm of its first row
     lanes: int
-    lane_mask: Pointer  # if the mask varies from lane to lane
-    row_mask: Pointer  # if it does not
-    mask_step: int
+    lane_mask: IntPointer  # null unless the mask varies from lane to lane
+    row_mask: IntPointer  # null unless the mask has one flag for a whole row
+    mask_step: int  # from one row of either mask to the next
 
 
 @inline
@@ -42,12 +45,13 @@ def strip_of(a: Arguments, task: Task) -> Strip:
 
 @inline
 def is_skipped(strip: Strip, row: int) -> bool:
+    """Whether the whole row is padding."""
     return bool(strip.row_mask) and not strip.row_mask[row * strip.mask_step]
 
 
 @inline
 def next_block(a: Arguments, strip: Strip, start: int, end: int) -> range:
-    """The next few rows from `start` on that are not all padding. At the end it is empty."""
+    """The next block of neighbouring rows that are not skipped. At the `end` it is empty."""
     # Rows that lie a large power of two apart evict each other from the cache.
     most = BLOCK_STEPS if a.inner & (16 * LANES - 1) else BLOCK_STEPS // 2
     while start < end and is_skipped(strip, start):
@@ -61,5 +65,5 @@ def next_block(a: Arguments, strip: Strip, start: int, end: int) -> range:
 
 @inline
 def rows_ahead(a: Arguments, strip: Strip) -> int:
-    """How far ahead to fetch, when the rows are taken one after another."""
+    """How many elements ahead to prefetch, when the rows are taken one after another."""
     return (AHEAD + strip.lanes - 1) // strip.lanes * a.inner

@@ -1,13 +1,13 @@
 """How each dtype is stored, and its conversion to and from the precision it is computed in."""
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
 from . import host
-from .vectors import (
+from .codegen import (
     I1,
     I16,
     I32,
@@ -15,10 +15,10 @@ from .vectors import (
     branch,
     call_llvm,
     constant,
-    hidden,
-    lanes_of,
-    picked,
+    opaque,
+    shuffled,
     suffix,
+    vector_of,
 )
 
 _HALF, _FLOAT = ir.HalfType(), ir.FloatType()
@@ -43,7 +43,7 @@ COMPUTED = {
 }
 
 
-def decode(builder: Any, dtype: str, stored: Any) -> Any:
+def decode(builder: IRBuilder, dtype: str, stored: Value) -> Value:
     """From a stored scalar or vector to the one that is computed with."""
     if dtype == "bool":
         return builder.icmp_unsigned("!=", stored, constant(stored.type, 0))
@@ -55,14 +55,14 @@ def decode(builder: Any, dtype: str, stored: Any) -> Any:
     return stored
 
 
-def encode(builder: Any, dtype: str, value: Any) -> Any:
+def encode(builder: IRBuilder, dtype: str, value: Value) -> Value:
     """The inverse of `decode`, rounding to nearest even."""
     if dtype == "float16" and _CONVERTS_HALF:
         return builder.bitcast(builder.fptrunc(value, _like(value, _HALF)), _like(value, I16))
     if dtype not in ("float16", "bfloat16"):
         return value
 
-    def by_arithmetic() -> Any:
+    def by_arithmetic() -> Value:
         bits = _Bits.of_float(builder, value)
         rounded = _to_half(bits) if dtype == "float16" else _to_bfloat(bits)
         return builder.trunc(rounded.value, _like(value, I16))
@@ -75,23 +75,23 @@ def encode(builder: Any, dtype: str, value: Any) -> Any:
     return by_arithmetic()
 
 
-def _to_bfloat_in_halves(builder: Any, vector: Any) -> Any:
+def _to_bfloat_in_halves(builder: IRBuilder, vector: Value) -> Value:
     """Round the upper 16 bits by the lower ones, in one register where 32 bits would take two.
 
     NaN comes from arithmetic, so it is quiet, and stays NaN as long as the carry saturates.
     """
-    words, kind = builder.bitcast(vector, lanes_of(I16, 2 * LANES)), lanes_of(I16)
+    words, kind = builder.bitcast(vector, vector_of(I16, 2 * LANES)), vector_of(I16)
     # AVX2 shuffles cheaply only within 128 bits, which exchanges the two middle quarters.
     order = [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)]
     apart = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]
-    pair = [hidden(builder, picked(builder, (i + j for j in apart), words)) for i in (0, LANES)]
+    pair = [opaque(builder, shuffled(builder, (i + j for j in apart), words)) for i in (0, LANES)]
     lows = [lane + lane // 4 * 4 for lane in order]
-    low, high = (picked(builder, (lane + step for lane in lows), *pair) for step in (0, 4))
+    low, high = (shuffled(builder, (lane + step for lane in lows), *pair) for step in (0, 4))
     low = builder.or_(low, builder.and_(high, constant(kind, 1)))  # a tie goes to even
     carry = builder.sext(builder.icmp_unsigned(">", low, constant(kind, 0x8000)), kind)
     rounded = call_llvm(builder, f"llvm.ssub.sat.{suffix(kind)}", kind, high, carry)
     rounded = call_llvm(builder, f"llvm.umax.{suffix(kind)}", kind, rounded, high)
-    return picked(builder, order, rounded)
+    return shuffled(builder, order, rounded)
 
 
 class _BFloat(ir.Type):
@@ -101,39 +101,44 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
-def _to_bfloat_by_instruction(builder: Any, vector: Any, otherwise: Callable[[], Any]) -> Any:
+def _to_bfloat_by_instruction(
+    builder: IRBuilder, vector: Value, otherwise: Callable[[], Value]
+) -> Value:
     """One instruction in place of seven. It would flush subnormal numbers to zero."""
 
-    def convert() -> Any:
+    def convert() -> Value:
         name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
-        return builder.bitcast(call_llvm(builder, name, lanes_of(_BFloat()), vector), lanes_of(I16))
+        return builder.bitcast(
+            call_llvm(builder, name, vector_of(_BFloat()), vector), vector_of(I16)
+        )
 
-    subnormal = call_llvm(builder, "llvm.x86.avx512.fpclass.ps.512", lanes_of(I1), vector, I32(32))
+    subnormal = call_llvm(builder, "llvm.x86.avx512.fpclass.ps.512", vector_of(I1), vector, I32(32))
     flags = builder.bitcast(subnormal, ir.IntType(LANES))
     return branch(builder, builder.icmp_unsigned("==", flags, flags.type(0)), convert, otherwise)
 
 
-def _like(value: Any, element: Any) -> Any:
-    return lanes_of(element) if isinstance(value.type, ir.VectorType) else element
+def _like(value: Value, element: ir.Type) -> ir.Type:
+    """`element`, or a vector of it if `value` is a vector."""
+    return vector_of(element) if isinstance(value.type, ir.VectorType) else element
 
 
 class _Bits:
     """32-bit LLVM integers with Python's operators, so that bit tricks read as formulas."""
 
-    def __init__(self, builder: Any, value: Any) -> None:
+    def __init__(self, builder: IRBuilder, value: Value) -> None:
         self.builder, self.value = builder, value
 
     @classmethod
-    def of_float(cls, builder: Any, value: Any) -> "_Bits":
+    def of_float(cls, builder: IRBuilder, value: Value) -> "_Bits":
         return cls(builder, builder.bitcast(value, _like(value, I32)))
 
-    def as_float(self) -> Any:
+    def as_float(self) -> Value:
         return self.builder.bitcast(self.value, _like(self.value, _FLOAT))
 
-    def _operand(self, other: "_Bits | int") -> Any:
+    def _operand(self, other: "_Bits | int") -> Value:
         return other.value if isinstance(other, _Bits) else constant(self.value.type, other)
 
-    def _apply(self, instruction: Any, other: "_Bits | int") -> "_Bits":
+    def _apply(self, instruction: Callable[..., Value], other: "_Bits | int") -> "_Bits":
         return _Bits(self.builder, instruction(self.value, self._operand(other)))
 
     def __add__(self, other: "_Bits | int") -> "_Bits":
@@ -151,14 +156,14 @@ class _Bits:
     def __rshift__(self, other: int) -> "_Bits":
         return self._apply(self.builder.lshr, other)
 
-    def __lt__(self, other: int) -> Any:
+    def __lt__(self, other: int) -> Value:
         return self.builder.icmp_signed("<", self.value, self._operand(other))
 
     def plus_float(self, number: float) -> "_Bits":
         value = self.as_float()
         return self.of_float(self.builder, self.builder.fadd(value, constant(value.type, number)))
 
-    def where(self, condition: Any, other: "_Bits | int") -> "_Bits":
+    def where(self, condition: Value, other: "_Bits | int") -> "_Bits":
         return self._apply(lambda *pair: self.builder.select(condition, *pair), other)
 
 

@@ -1,212 +1,185 @@
-"""Typed pointers into a tensor's memory.
-
-`p[i]` is a scalar and `p[at]` a vector, both in the precision that the dtype is computed in.
-`p + k` moves by k elements. An absent tensor is a null pointer, which is false.
-"""
+"""Typed pointers to a tensor's data, or to scratch memory."""
 
 import operator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol, Self, overload
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, register_model
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
+from numba.extending import models, register_model
 
-from . import lanes, moves
-from .arguments import load_field
+from . import moves
+from .arguments import Fields
+from .codegen import I64, call_llvm, opaque
 from .formats import COMPUTED, STORED, decode, encode
-from .vectors import I64, VectorType, as_vector, call_llvm, define, hidden
+from .moves import Address, Span
+from .primitives import Emitter, Typer, UnpackedType, define, primitive
+from .spans import SpanType
+from .vectors import Vector, VectorType
 
 CACHE_LINE = 64
 
 
 class Pointer(Protocol):
-    def __getitem__(self, index: "int | lanes.Span", /) -> Any: ...
-    def __setitem__(self, index: "int | lanes.Span", value: Any, /) -> None: ...
-    def __add__(self, step: int, /) -> "Pointer": ...
+    """`p[i]` is a scalar and `p[at]` a vector, both in the precision that the dtype is computed in.
+
+    `p + k` moves by k elements. An absent tensor is a null pointer, which is false.
+    """
+
+    @overload
+    def __getitem__(self, index: int, /) -> float: ...
+    @overload
+    def __getitem__(self, index: Span, /) -> Vector: ...
+    def __setitem__(self, index: int | Span, value: Vector | float, /) -> None: ...
+    def __add__(self, step: int, /) -> Self: ...
 
 
-class PointerType(types.Type):
+class IntPointer(Protocol):
+    """A `Pointer` to integers or booleans, which are read one at a time."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+    def __setitem__(self, index: int, value: int, /) -> None: ...
+    def __add__(self, step: int, /) -> Self: ...
+
+
+class PointerType(UnpackedType):
     def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+        self.dtype, self.element = dtype, COMPUTED[dtype]
         super().__init__(f"Pointer[{dtype}]")
 
-    @property
-    def element(self) -> Any:
-        return COMPUTED[self.dtype]
+    def unpack(self, context: BaseContext, builder: IRBuilder, value: Value) -> Address:
+        return Address(value, self.dtype, context.get_abi_sizeof(STORED[self.dtype]))
+
+    def item(self, index: types.Type) -> types.Type:
+        return VectorType(self.element) if isinstance(index, SpanType) else self.element
 
 
 @register_model(PointerType)
 class _PointerModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, pointer: PointerType) -> None:
+    def __init__(self, manager: DataModelManager, pointer: PointerType) -> None:
         super().__init__(manager, pointer, STORED[pointer.dtype].as_pointer())
 
 
-def _indexed(pointer: Any, index: Any) -> Any:
-    if isinstance(pointer, PointerType):
-        return VectorType(pointer.element) if isinstance(index, lanes.SpanType) else pointer.element
-    return None
+def _operator(function: object, typer: Typer) -> Callable[[Emitter], Emitter]:
+    """A decorator that defines one of Python's operators for a pointer as its first operand."""
+
+    def if_pointer(*args: types.Type) -> Signature | None:
+        return typer(*args) if args and isinstance(args[0], PointerType) else None
+
+    def register(emit: Emitter) -> Emitter:
+        define(function, if_pointer, emit, PointerType, types.VarArg(types.Any))
+        return emit
+
+    return register
 
 
-def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    pointer, index = signature.args
-    if isinstance(index, lanes.SpanType):
-        span = lanes.unpack(context, builder, args[1])
-        stored = moves.read(builder, args[0], span, index.whole)
+@_operator(operator.getitem, lambda pointer, index: pointer.item(index)(pointer, index))
+def _load(builder: IRBuilder, pointer: Address, index: Span | Value) -> Value:
+    if isinstance(index, Span):
+        stored = moves.read(builder, pointer.value, index)
     else:
-        stored = builder.load(builder.gep(args[0], [args[1]]))
+        stored = builder.load(builder.gep(pointer.value, [index]))
     return decode(builder, pointer.dtype, stored)
 
 
-def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    pointer, index, given = signature.args
-    if isinstance(index, lanes.SpanType):
-        value = as_vector(context, builder, args[2], given, VectorType(pointer.element))
-        stored = encode(builder, pointer.dtype, value)
-        span = lanes.unpack(context, builder, args[1])
-        moves.write(builder, args[0], span, index.whole, stored)
+@_operator(operator.setitem, lambda pointer, at, _: types.none(pointer, at, pointer.item(at)))
+def _store(builder: IRBuilder, pointer: Address, index: Span | Value, value: Value) -> None:
+    stored = encode(builder, pointer.dtype, value)
+    if isinstance(index, Span):
+        moves.write(builder, pointer.value, index, stored)
     else:
-        value = context.cast(builder, args[2], given, pointer.element)
-        builder.store(encode(builder, pointer.dtype, value), builder.gep(args[0], [args[1]]))
+        builder.store(stored, builder.gep(pointer.value, [index]))
 
 
-def _move(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    moved = builder.gep(
-        args[0], [args[1] if isinstance(args[1], ir.Constant) else hidden(builder, args[1])]
-    )
-    if signature.return_type.dtype == "bool":  # so that every part of an absent mask is absent
-        return builder.select(cgutils.is_null(builder, args[0]), args[0], moved)
+@_operator(operator.add, lambda pointer, step: pointer(pointer, step))
+def _add(builder: IRBuilder, pointer: Address, step: Value) -> Value:
+    step = step if isinstance(step, ir.Constant) else opaque(builder, step)
+    moved = builder.gep(pointer.value, [step])
+    if pointer.dtype == "bool":  # a null mask stays null, so every row of it is absent too
+        return builder.select(cgutils.is_null(builder, pointer.value), pointer.value, moved)
     return moved
 
 
-define(operator.getitem, _indexed, _load, (PointerType, types.Any))
-define(
-    operator.setitem,
-    lambda pointer, index, value: types.none if isinstance(pointer, PointerType) else None,
-    _store,
-    (PointerType, types.Any, types.Any),
-)
-define(
-    operator.add,
-    lambda pointer, step: pointer if isinstance(pointer, PointerType) else None,
-    _move,
-    (PointerType, types.Integer),
-)
-
-
-def _is_present(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """An operand is taken to be likely, which keeps the loop that has it free of jumps."""
-    present = cgutils.is_not_null(builder, args[0])
-    if signature.args[0].dtype == "bool":
+@_operator(bool, lambda pointer: types.boolean(pointer))
+def _is_present(builder: IRBuilder, pointer: Address) -> Value:
+    """LLVM is told to expect any operand but a mask, which keeps the usual loop free of jumps."""
+    present = cgutils.is_not_null(builder, pointer.value)
+    if pointer.dtype == "bool":
         return present
     return call_llvm(builder, "llvm.expect.i1", present.type, present, cgutils.true_bit)
 
 
-def _truth_type(pointer: Any = None) -> Any:
-    return types.boolean if isinstance(pointer, PointerType) else None
+@_operator(operator.not_, lambda pointer: types.boolean(pointer))
+def _is_null(builder: IRBuilder, pointer: Address) -> Value:
+    return builder.not_(_is_present(builder, pointer))
 
 
-define(bool, _truth_type, _is_present, (PointerType,))
-define(operator.not_, _truth_type, lambda *call: call[1].not_(_is_present(*call)), (PointerType,))
-
-
-@intrinsic
-def only_if(_: Any, condition: Any, pointer: Any) -> Any:
+@primitive(lambda condition, pointer: pointer(types.boolean, pointer))
+def only_if(builder: IRBuilder, condition: Value, pointer: Address) -> Value:
     """`pointer`, or null."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(args[0], args[1], args[1].type(None))
-
-    return pointer(types.boolean, pointer), emit
+    return builder.select(condition, pointer.value, pointer.value.type(None))
 
 
-@intrinsic(prefer_literal=True)
-def on_stack(_: Any, like: Any, size: Any) -> Any:
-    """Room for a constant number of values, of the dtype that `like` points to, or else float64.
+@primitive(lambda like, size: like(like, size))
+def on_stack(builder: IRBuilder, like: Address, size: ir.Constant) -> Value:
+    """An array of a constant size, of the dtype that `like` points to. `like` may be null.
 
     It is not initialized, and lasts as long as the function that asks for it.
     """
-    pointer = PointerType("float64") if like == types.none else like
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            room = builder.alloca(STORED[pointer.dtype], size.literal_value)
-        room.align = CACHE_LINE
-        return room
-
-    return pointer(like, size), emit
+    with builder.goto_entry_block():
+        array = builder.alloca(STORED[like.dtype], size.constant)
+    array.align = CACHE_LINE
+    return array
 
 
-def _byte_filler(byte: int) -> Any:
-    def typer(_: Any, pointer: Any, start: Any, stop: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            size = I64(context.get_abi_sizeof(STORED[pointer.dtype]))
-            with builder.if_then(builder.icmp_signed("<", args[1], args[2])):
-                length = builder.mul(builder.sub(args[2], args[1]), size)
-                cgutils.memset(builder, builder.gep(args[0], [args[1]]), length, byte)
-
-        return types.none(pointer, types.int64, types.int64), emit
-
-    return intrinsic(typer)
+def _set_bytes(byte: int, builder: IRBuilder, pointer: Address, start: Value, stop: Value) -> None:
+    with builder.if_then(builder.icmp_signed("<", start, stop)):
+        length = builder.mul(builder.sub(stop, start), I64(pointer.itemsize))
+        cgutils.memset(builder, builder.gep(pointer.value, [start]), length, byte)
 
 
-clear = _byte_filler(0)  # clear(pointer, start, stop) is `pointer[start:stop] = 0`
-set_flags = _byte_filler(1)  # and this is `mask[start:stop] = True`
+# `clear(pointer, start, stop)` is `pointer[start:stop] = 0`, and `set_flags` writes True to a mask.
+_on_slice = primitive(lambda pointer, start, stop: types.none(pointer, types.int64, types.int64))
+clear = _on_slice(lambda *args: _set_bytes(0, *args))
+set_flags = _on_slice(lambda *args: _set_bytes(1, *args))
 
 
-@intrinsic
-def rounded(_: Any, pointer: Any, scalar: Any) -> Any:
-    """A scalar in the precision that `pointer` is computed in."""
-    return pointer.element(pointer, pointer.element), lambda context, builder, _, args: args[1]
+@primitive(lambda pointer, scalar: pointer.element(pointer, pointer.element))
+def scalar_like(builder: IRBuilder, pointer: Address, scalar: Value) -> Value:
+    """A scalar, rounded by the signature to the precision that `pointer` is computed in."""
+    return scalar
 
 
-@intrinsic
-def filled(_: Any, pointer: Any, scalar: Any) -> Any:
+@primitive(lambda pointer, _: VectorType(pointer.element)(pointer, VectorType(pointer.element)))
+def vector_like(builder: IRBuilder, pointer: Address, value: Value) -> Value:
     """A scalar or a vector, as a vector in the precision that `pointer` is computed in."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return as_vector(context, builder, args[1], signature.args[1], signature.return_type)
-
-    return VectorType(pointer.element)(pointer, scalar), emit
+    return value
 
 
-def _is_large(context: Any, builder: Any, kind: Any, a: Any) -> Any:
-    return cgutils.is_not_null(builder, load_field(context, builder, kind, a, "exceeds_cache"))
-
-
-@intrinsic
-def prefetch(_: Any, a: Any, pointer: Any, at: Any) -> Any:
-    """If `a.exceeds_cache`, hint that `pointer[at]` is needed soon. A hint never faults."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.gep(args[1], [lanes.unpack(context, builder, args[2]).index])
-        with builder.if_then(_is_large(context, builder, a, args[0])):
-            moves.prefetch(builder, address)
-
-    return types.none(a, pointer, at), emit
-
-
-@intrinsic
-def store_for_later(_: Any, a: Any, pointer: Any, at: Any, vector: Any) -> Any:
-    """`pointer[at] = vector`. If `a.exceeds_cache`, it bypasses the cache, which saves a read."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        span = lanes.unpack(context, builder, args[2])
-        stored = encode(builder, pointer.dtype, args[3])
-        if at.whole:
-            size = context.get_abi_sizeof(stored.type)
-            is_large = _is_large(context, builder, a, args[0])
-            moves.write_past_cache(builder, args[1], span, stored, size, is_large)
-        else:
-            moves.write(builder, args[1], span, False, stored)
-
-    return types.none(a, pointer, at, vector), emit
-
-
-@intrinsic
-def as_stored(_: Any, pointer: Any, vector: Any) -> Any:
+@primitive(lambda pointer, vector: vector(pointer, vector))
+def as_stored(builder: IRBuilder, pointer: Address, vector: Value) -> Value:
     """What a vector would be if it were stored at `pointer`, and loaded again."""
+    return decode(builder, pointer.dtype, encode(builder, pointer.dtype, vector))
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return decode(builder, pointer.dtype, encode(builder, pointer.dtype, args[1]))
 
-    return vector(pointer, vector), emit
+@primitive(lambda *args: types.none(*args))
+def prefetch(builder: IRBuilder, a: Fields, pointer: Address, at: Span) -> None:
+    """If `a.exceeds_cache`, hint that `pointer[at]` is needed soon. A hint never faults."""
+    address = builder.gep(pointer.value, [at.index])
+    with builder.if_then(cgutils.is_not_null(builder, a("exceeds_cache"))):
+        moves.prefetch(builder, address)
+
+
+@primitive(lambda *args: types.none(*args))
+def store_result(builder: IRBuilder, a: Fields, pointer: Address, at: Span, vector: Value) -> None:
+    """`pointer[at] = vector`. If `a.exceeds_cache`, it bypasses the cache, which saves a read."""
+    stored = encode(builder, pointer.dtype, vector)
+    if at.whole:
+        is_wanted = cgutils.is_not_null(builder, a("exceeds_cache"))
+        moves.write_nontemporal(builder, pointer, at, stored, is_wanted)
+    else:
+        moves.write(builder, pointer.value, at, stored)
