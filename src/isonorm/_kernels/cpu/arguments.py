@@ -8,6 +8,9 @@ from typing import Annotated, NamedTuple
 
 from .simd.pointers import IntPointer, Pointer
 
+# The bits of `a.stages`: find the partial sums, merge them into statistics, and write the output.
+SUM, MERGE, WRITE = 1, 2, 4
+
 
 class Pointers:
     """Each with the dtype that it points to. It is null if the call has no such tensor.
@@ -31,7 +34,7 @@ class Pointers:
     running_mean: Annotated[Pointer, "running"]
     running_var: Annotated[Pointer, "running"]
     batches: Annotated[IntPointer, "int64"]
-    past: Annotated[Pointer, "float64"]
+    past: Annotated[Pointer, "float64"]  # a causal norm's moments of the frames before this call
     stream_grad: Annotated[Pointer, "data"]
     grad: Annotated[Pointer, "output"]
     statistics: Annotated[Pointer, "float64"]  # a table that is given
@@ -49,8 +52,8 @@ class Pointers:
     partials: Annotated[Pointer, "float64"]  # what each part of a task has summed: see `tasks`
     lane_sums: Annotated[Pointer, "float64"]  # see `lane_tables`
     coeffs: Annotated[Pointer, "computed"]  # each strided worker's coefficients
-    totals: Annotated[Pointer, "float64"]  # see `parameter_grads`
-    recent: Annotated[Pointer, "computed"]  # see `parameter_grads`
+    totals: Annotated[Pointer, "float64"]  # see `parameters`
+    recent: Annotated[Pointer, "computed"]  # see `parameters`
     exps: Annotated[Pointer, "computed"]  # a softmax's exponentials, until their sum is known
 
 
@@ -158,7 +161,7 @@ class Numbers(NamedTuple):
     ahead: int = 0  # how many elements ahead a contiguous task prefetches while it writes
     fold: int = 1  # see `lane_tables`
     exps_size: int = 0  # a worker's share of `exps`
-    total_slots: int = 0  # see `parameter_grads`
+    total_slots: int = 0  # see `parameters`
     # Of one round:
     workers: int = 1
     stages: int = 0

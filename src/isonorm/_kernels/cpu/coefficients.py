@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from isonorm._core.statistics import CENTRED, COUNT, MEAN, RSTD, STD
 
-from .arguments import Arguments
+from .arguments import MERGE, Arguments
 from .compiler import helper, inline
 from .moments import finalized, merged, moments_in
 from .simd.functions import (
@@ -29,7 +29,7 @@ from .simd.moves import Span
 from .simd.pointers import Pointer, vector_like
 from .simd.spans import as_whole, spans
 from .simd.vectors import Vector, every, wide
-from .tasks import MERGE, Task
+from .tasks import Task
 
 
 class Coefficients(NamedTuple):
@@ -64,10 +64,8 @@ def _set_coefficients(
     if not every(is_moderate):
         limit = 2.0**1000 if a.is_float64 else 2.0**120
         # A rescale near rstd brings d near 1, but the rescaled mean must stay below the limit.
-        inverse_mean = inverse_power(
-            power_of_two_below(at_most(at_least(magnitude(mean), 1.0), limit))
-        )
-        wanted = at_least(at_most(rstd, inverse_mean * limit), 1.0 / limit)
+        mean_power = power_of_two_below(at_most(at_least(magnitude(mean), 1.0), limit))
+        wanted = at_least(at_most(rstd, inverse_power(mean_power) * limit), 1.0 / limit)
         rescale = choose(is_moderate, 1.0, power_of_two_below(at_most(wanted, limit)))
         # A slope gets this large only where every d is 0.
         slope = at_most(rstd * inverse_power(rescale), limit if a.is_float64 else 2.0**64)

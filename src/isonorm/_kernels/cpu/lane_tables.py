@@ -17,24 +17,17 @@ from .simd.spans import spans, whole_spans
 from .strips import Strip
 from .tasks import in_vectors
 
-
-class Affine(NamedTuple):
-    """Each channel's weight, and its slope and intercept with the weight and bias in them."""
-
-    weight: Pointer
-    slope: Pointer
-    intercept: Pointer
-
-
 SUM_ROWS = 3  # the count, Σd and Σd², in the order of the last rows of `Moments`
-LANE_ROWS = COEFFICIENT_ROWS + len(Affine._fields) + SUM_ROWS
+LANE_ROWS = COEFFICIENT_ROWS + 3 + SUM_ROWS  # of `LaneTables`, from `coeffs` to `recent`
 
 
 class LaneTables(NamedTuple):
     """One worker's arrays. Each row is `lane_pitch` long, which leaves a vector to spare."""
 
     coeffs: Coefficients
-    affine: Affine
+    weight: Pointer  # of a channel norm
+    slope: Pointer  # and its slope and intercept, which include the weight and bias
+    intercept: Pointer
     recent: Pointer  # the sums of the last few blocks, in the precision of the data
     sums: Pointer  # float64. `carry` adds the recent sums to these
 
@@ -46,8 +39,8 @@ def tables_of(a: Arguments, worker: int) -> tuple[Coefficients, LaneTables]:
     own = a.coeffs + worker * (COEFFICIENT_ROWS * a.pitch + LANE_ROWS * pitch)
     row = own + COEFFICIENT_ROWS * a.pitch
     rest, sums = row + COEFFICIENT_ROWS * pitch, a.lane_sums + worker * SUM_ROWS * pitch
-    affine = Affine(rest, rest + pitch, rest + 2 * pitch)
-    lanes = LaneTables(coefficients_in(row, pitch), affine, rest + 3 * pitch, sums)
+    slope, intercept = rest + pitch, rest + 2 * pitch
+    lanes = LaneTables(coefficients_in(row, pitch), rest, slope, intercept, rest + 3 * pitch, sums)
     return coefficients_in(own if a.lines > 1 else row, a.pitch), lanes
 
 
@@ -110,13 +103,14 @@ def spread(a: Arguments, size: int, source: Pointer, to: Pointer, rows: int) -> 
 
 
 @helper
-def apply_parameters(a: Arguments, strip: Strip, coeffs: Coefficients, affine: Affine) -> None:
+def apply_parameters(a: Arguments, strip: Strip, lanes: LaneTables) -> None:
+    """Fill in a channel norm's `weight`, `slope` and `intercept`."""
     channels = strip.lanes // a.fold
     for repeat in range(a.fold):
         first = repeat * channels
         for at in spans(0, channels):
             weight = (a.weight + strip.parameter)[at] if a.weight else vector_like(a.x, 1.0)
             bias = (a.bias + strip.parameter)[at] if a.bias else vector_like(a.x, 0.0)
-            (affine.weight + first)[at] = weight
-            (affine.slope + first)[at] = (coeffs.slope + first)[at] * weight
-            (affine.intercept + first)[at] = (coeffs.intercept + first)[at] * weight + bias
+            (lanes.weight + first)[at] = weight
+            (lanes.slope + first)[at] = (lanes.coeffs.slope + first)[at] * weight
+            (lanes.intercept + first)[at] = (lanes.coeffs.intercept + first)[at] * weight + bias

@@ -52,9 +52,7 @@ def launcher(
     sizes = ((size + CACHE_LINE - 1) & -CACHE_LINE for size in scratch.values())
     *starts, needed = itertools.accumulate(sizes, initial=0)
     uses_spare = 0 < needed <= _SPARE_BYTES
-    runs = [
-        (_runner(kernel, variant, n.workers), _NUMBERS.pack(*n)) for kernel, variant, n in rounds
-    ]
+    runs = [(_runner(*one[:2], one.numbers.workers), _NUMBERS.pack(*one.numbers)) for one in rounds]
 
     def launch(tensors: tuple[Tensor, ...]) -> None:
         addresses = [*map(_data_ptr, tensors)]

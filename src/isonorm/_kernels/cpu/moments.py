@@ -61,11 +61,9 @@ def recalibrate(a: Arguments, moments: Moments[Pointer], size: int) -> bool:
         count, sum1, sum2 = moments.size[at], moments.sum1[at], moments.sum2[at]
         rescale, shift = moments.rescale[at], moments.shift[at]
         squares = sum2 + count * (shift * shift + magnitude(wide(floor)))
-        is_rescaled = (rescale < 1.0) | (rescale > 1.0)  # once is enough for any finite data
+        is_rescaled = (rescale < 1.0) | (rescale > 1.0)  # that is done at most once
         in_range = is_rescaled | ((count * least <= squares) & (squares <= count * most))
-        is_centred = (
-            sum1 * sum1 * 2.0 <= count * sum2
-        )  # the shift is within a deviation of the mean
+        is_centred = sum1 * sum1 * 2.0 <= count * sum2  # that is, |mean − shift| ≤ std
         if not every(in_range & is_centred):
             better = choose(in_range, rescale, choose(squares < count * least, step, 1.0 / step))
             mean = wide(vector_like(a.x, shift + sum1 / count))
@@ -121,5 +119,5 @@ def finalized(a: Arguments, moments: Moments[Vector]) -> tuple[Vector, Vector, V
             denominator = norm + floor
             count = choose(norm == 0.0, 0.0, norm / denominator)
     rstd = at_most(choose(denominator == 0.0, 0.0, rescale / denominator), 2.0**1022)
-    std = sqrt(squares * inverse_count) * inverse_power(rescale) if a.table else count  # or unused
+    std = sqrt(squares * inverse_count) * inverse_power(rescale) if a.table else count
     return count, mean, std, rstd

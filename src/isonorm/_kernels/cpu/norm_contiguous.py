@@ -7,30 +7,19 @@ whole lines of each statistic of a task, or a slice of one long line.
 
 from isonorm._core.statistics import CENTRED
 
-from .arguments import Arguments
+from .arguments import MERGE, SUM, WRITE, Arguments
 from .coefficients import COEFFICIENT_ROWS, Coefficients, coefficients_in, forward_coefficients
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
 from .padding import padded_alike, valid_columns
+from .parameters import first_parameter
 from .pointwise import apply_steps, load_input, pad_output, prefetch_operands, store_output
 from .simd.codegen import LANES
 from .simd.moves import AHEAD, Span
 from .simd.pointers import Pointer, on_stack, only_if, scalar_like, vector_like
 from .simd.spans import count_valid, fast_spans, where
 from .simd.vectors import Vector, both_totals
-from .tasks import (
-    BLOCK,
-    MERGE,
-    PARTIALS_SIZE,
-    SUM,
-    WRITE,
-    Task,
-    columns_of,
-    contiguous_task,
-    first_parameter,
-    parts_of,
-    tasks_of,
-)
+from .tasks import BLOCK, PARTIALS_SIZE, Task, columns_of, contiguous_task, parts_of, tasks_of
 
 COEFFICIENTS_SIZE = COEFFICIENT_ROWS * LANES  # a task has at most one vector of statistics
 
@@ -69,7 +58,7 @@ def sum_moments(
     deviations = squares = other_squares = vector_like(a.x, 0.0)
     size, sum1, sum2, block_left, index = 0, 0.0, 0.0, BLOCK, lines.start
     while index < lines.stop:
-        # Take `count` lines that have the same padding. Without any, they are one long line.
+        # Take `count` lines that have the same padding. Unpadded, they are one long line.
         line, count = line_of(a, task.first + entry, index), 1
         offset, (stop, mask) = line * a.width, valid_columns(a, line, columns)
         if a.per_channel and a.adjacent_lines:

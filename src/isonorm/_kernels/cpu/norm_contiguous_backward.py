@@ -4,7 +4,7 @@ g is the gradient of u = x̂ · weight + bias, w is the weight, and d is defined
 Names with "sum" in them add up g, and names with "dot" its product with d or x̂.
 """
 
-from .arguments import Arguments
+from .arguments import SUM, WRITE, Arguments
 from .coefficients import Coefficients, backward_coefficients, coefficients_in, saved_coefficients
 from .compiler import inline
 from .moments import moments_in
@@ -19,30 +19,14 @@ from .norm_contiguous import (
     runs_of,
 )
 from .padding import padded_alike, valid_columns
-from .parameter_grads import carry, clear_totals, is_carry_due, needs_bias_grad, totals_of
-from .pointwise import (
-    gradient_for_dx,
-    gradient_for_sums,
-    pad_operand_grads,
-    pad_output,
-    store_gradient,
-)
+from .parameters import carry, clear_totals, ends_block, first_parameter, needs_bias_grad, totals_of
+from .pointwise import grad_for_dx, grad_for_sums, pad_operand_grads, pad_output, store_grad
 from .simd.codegen import LANES
 from .simd.moves import AHEAD
 from .simd.pointers import clear, on_stack, only_if, prefetch, scalar_like, vector_like
 from .simd.spans import fast_spans, where
 from .simd.vectors import both_totals
-from .tasks import (
-    BLOCK,
-    PARTIALS_SIZE,
-    SUM,
-    WRITE,
-    Task,
-    contiguous_task,
-    first_parameter,
-    parts_of,
-    tasks_of,
-)
+from .tasks import BLOCK, PARTIALS_SIZE, Task, contiguous_task, parts_of, tasks_of
 
 
 def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
@@ -83,7 +67,7 @@ def sum_gradient(
             stop, mask = valid_columns(a, line, columns)
         channel = first_channel if a.pooled else first_channel + index
         if not a.per_channel:
-            channel = first_parameter(a, line)
+            channel = first_parameter(a, line)  # for a row norm, where its parameters start
         weights, biases = parameters_of(a, channel)
         if a.has_steps:
             slope, intercept = line_affine(a, coeffs, entry, channel)
@@ -96,7 +80,7 @@ def sum_gradient(
                 g, deviation, block_left = grad[at], x[at] * rescale - centre, block_left - LANES
                 if a.has_steps:
                     u = row_affine(a, weights, biases, at, deviation * slope + intercept)
-                    g = gradient_for_sums(a, line * a.width, at, u, AHEAD)
+                    g = grad_for_sums(a, line * a.width, at, u, AHEAD)
                 if not a.per_channel and weights:
                     g *= weights[at]
                 g = where(at, g, 0.0)
@@ -154,7 +138,7 @@ def write_gradient(a: Arguments, worker: int, task: Task, part: int, coeffs: Coe
                     g, deviation = grad[at], x[at] * rescale - centre
                     if a.has_steps:
                         u = row_affine(a, weights, biases, at, deviation * slope + intercept)
-                        g = gradient_for_dx(a, line * a.width, at, u, AHEAD)
+                        g = grad_for_dx(a, line * a.width, at, u, AHEAD)
                     if a.per_channel:
                         g *= weight
                     else:
@@ -167,8 +151,8 @@ def write_gradient(a: Arguments, worker: int, task: Task, part: int, coeffs: Coe
                     if not (a.per_channel and a.frozen):
                         g -= deviation * grad_slope + grad_intercept
                     if a.per_channel or a.out:
-                        store_gradient(a, line * a.width, at, g * rstd)
+                        store_grad(a, line * a.width, at, g * rstd)
                 pad_output(a, line * a.width + stop, line * a.width + columns.stop)
-                if not a.per_channel and a.recent and is_carry_due(a, line):
+                if not a.per_channel and a.recent and ends_block(a, line):
                     carry(a, worker, range(channel + columns.start, channel + columns.stop))
                 entry, member, channel = next_line(a, entry, member, channel)

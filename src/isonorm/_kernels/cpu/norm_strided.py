@@ -8,11 +8,10 @@ import math
 
 from isonorm._core.statistics import CENTRED
 
-from .arguments import Arguments
-from .coefficients import Coefficients, forward_coefficients
+from .arguments import MERGE, SUM, WRITE, Arguments
+from .coefficients import forward_coefficients
 from .compiler import inline
 from .lane_tables import (
-    Affine,
     LaneTables,
     add_up_lanes,
     apply_parameters,
@@ -31,7 +30,7 @@ from .simd.pointers import Pointer, scalar_like, vector_like
 from .simd.spans import as_whole, fast_spans, in_row, where, whole_spans
 from .simd.vectors import Vector
 from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, strip_of
-from .tasks import MERGE, SUM, WRITE, in_vectors
+from .tasks import in_vectors
 
 # Among many channels, some mean is nearly always far from 0, and a shift of 0 would have the whole
 # strip summed twice. So a channel norm first guesses each mean from this many values, which it
@@ -56,9 +55,9 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
                 if a.per_channel:
                     arrays = 4 * (a.lines > 1)  # from `rescale` to `intercept`
                     spread(a, task.size, by_statistic.rescale, lanes.coeffs.rescale, arrays)
-                    apply_parameters(a, strip, lanes.coeffs, lanes.affine)
+                    apply_parameters(a, strip, lanes)
                 for part in work.own:
-                    write_output(a, strip, rows_of(a, work, part), lanes.coeffs, lanes.affine)
+                    write_output(a, strip, rows_of(a, work, part), lanes)
         if a.packed:
             padding = padding_of(a, worker)
             pad_output(a, padding.start, padding.stop)
@@ -137,33 +136,25 @@ def row_parameters(a: Arguments, strip: Strip, row: int) -> tuple[float, float]:
 
 @inline
 def affine_of(
-    a: Arguments,
-    coeffs: Coefficients,
-    affine: Affine,
-    at: Span,
-    deviation: Vector,
-    weight: float,
-    bias: float,
+    a: Arguments, lanes: LaneTables, at: Span, deviation: Vector, weight: float, bias: float
 ) -> Vector:
-    """x̂ · weight + bias. A channel norm has its parameters in `affine`."""
+    """x̂ · weight + bias. A channel norm has its parameters in `lanes`."""
     entry = as_whole(at)
     if a.per_channel:
-        return deviation * affine.slope[entry] + affine.intercept[entry]
-    return (deviation * coeffs.slope[entry] + coeffs.intercept[entry]) * weight + bias
+        return deviation * lanes.slope[entry] + lanes.intercept[entry]
+    return (deviation * lanes.coeffs.slope[entry] + lanes.coeffs.intercept[entry]) * weight + bias
 
 
 @inline
-def write_output(
-    a: Arguments, strip: Strip, rows: range, coeffs: Coefficients, affine: Affine
-) -> None:
+def write_output(a: Arguments, strip: Strip, rows: range, lanes: LaneTables) -> None:
     ahead = rows_ahead(a, strip)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         weight, bias = row_parameters(a, strip, row)
         for at in fast_spans(0, stop, strip.lane_mask + row * strip.mask_step):
             entry, x = as_whole(at), load_input(a, start, at, ahead)
-            deviation = x * coeffs.rescale[entry] - coeffs.centre[entry]
-            y = affine_of(a, coeffs, affine, at, deviation, weight, bias)
+            deviation = x * lanes.coeffs.rescale[entry] - lanes.coeffs.centre[entry]
+            y = affine_of(a, lanes, at, deviation, weight, bias)
             if a.has_steps:
                 prefetch_operands(a, start + ahead, at)
                 y = apply_steps(a, start, at, y)

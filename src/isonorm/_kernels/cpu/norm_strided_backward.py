@@ -1,10 +1,9 @@
-"""The backward of `norm_strided`, on the same strips. `norm_contiguous_backward` has the names."""
+"""The backward of `norm_strided`, on the same strips. See also `norm_contiguous_backward`."""
 
-from .arguments import Arguments
-from .coefficients import Coefficients, backward_coefficients, saved_coefficients
+from .arguments import MERGE, SUM, WRITE, Arguments
+from .coefficients import backward_coefficients, saved_coefficients
 from .compiler import helper, inline
 from .lane_tables import (
-    Affine,
     LaneTables,
     add_up_lanes,
     apply_parameters,
@@ -15,20 +14,13 @@ from .lane_tables import (
 )
 from .moments import moments_in
 from .norm_strided import affine_of, row_parameters
-from .parameter_grads import clear_totals, totals_of
-from .pointwise import (
-    gradient_for_dx,
-    gradient_for_sums,
-    pad_operand_grads,
-    pad_output,
-    store_gradient,
-)
+from .parameters import clear_totals, totals_of
+from .pointwise import grad_for_dx, grad_for_sums, pad_operand_grads, pad_output, store_grad
 from .shares import padding_of, rows_of, strided_tasks, work_of
 from .simd.pointers import Pointer, prefetch, vector_like
 from .simd.spans import as_whole, fast_spans, in_row, spans, where
 from .simd.vectors import both_totals
 from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, strip_of
-from .tasks import MERGE, SUM, WRITE
 
 
 def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
@@ -43,10 +35,9 @@ def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
             strip = strip_of(a, task)
             saved_coefficients(a, task, by_statistic)
             if a.per_channel:
-                spread(
-                    a, task.size, by_statistic.rescale, coeffs.rescale, 5 * is_shared
-                )  # up to `rstd`
-                apply_parameters(a, strip, coeffs, lanes.affine)
+                arrays = 5 * is_shared  # from `rescale` to `rstd`
+                spread(a, task.size, by_statistic.rescale, coeffs.rescale, arrays)
+                apply_parameters(a, strip, lanes)
             for part in work.own if work.stages & SUM else range(0):
                 partials = moments_in(task.partials, part, a.pitch).size  # and the next two rows
                 sums = cleared_sums(a, strip, lanes, partials)
@@ -60,7 +51,7 @@ def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
                 if a.per_channel:
                     spread(a, task.size, by_statistic.grad_slope, coeffs.grad_slope, 2 * is_shared)
                 for part in work.own:
-                    write_gradient(a, worker, strip, rows_of(a, work, part), coeffs, lanes.affine)
+                    write_gradient(a, worker, strip, rows_of(a, work, part), lanes)
         if a.packed:
             padding = padding_of(a, worker)
             pad_output(a, padding.start, padding.stop)
@@ -89,8 +80,8 @@ def sum_gradient(a: Arguments, strip: Strip, rows: range, lanes: LaneTables, sum
                 prefetch(a, grad + ahead, at)
                 g, deviation = grad[at], x[at] * rescale - centre
                 if a.has_steps:
-                    u = affine_of(a, lanes.coeffs, lanes.affine, at, deviation, weight, bias)
-                    g = gradient_for_sums(a, start, at, u, ahead)
+                    u = affine_of(a, lanes, at, deviation, weight, bias)
+                    g = grad_for_sums(a, start, at, u, ahead)
                 g = where(at, g if a.per_channel else g * weight, 0.0)
                 grad_sum += g
                 grad_dot, other_dots = other_dots, grad_dot + g * where(at, deviation, 0.0)
@@ -110,7 +101,7 @@ def weigh_sums(a: Arguments, worker: int, strip: Strip, lanes: LaneTables, sums:
         sum1 = sums + (a.lane_pitch + repeat * channels)
         sum2 = sum1 + a.lane_pitch
         for at in spans(0, channels):
-            grad_sum, grad_dot, weight = sum1[at], sum2[at], lanes.affine.weight[at]
+            grad_sum, grad_dot, weight = sum1[at], sum2[at], lanes.weight[at]
             if a.totals:
                 (grad_sums + strip.parameter)[at] += grad_sum
                 (grad_dots + strip.parameter)[at] += (
@@ -120,11 +111,10 @@ def weigh_sums(a: Arguments, worker: int, strip: Strip, lanes: LaneTables, sums:
 
 
 @inline
-def write_gradient(
-    a: Arguments, worker: int, strip: Strip, rows: range, coeffs: Coefficients, affine: Affine
-) -> None:
+def write_gradient(a: Arguments, worker: int, strip: Strip, rows: range, lanes: LaneTables) -> None:
     """Write dx if there is an `a.out`. A row norm also adds g and g·x̂ to its totals."""
-    ahead, (grad_sums, grad_dots) = rows_ahead(a, strip), totals_of(a, a.totals, worker)
+    coeffs, ahead = lanes.coeffs, rows_ahead(a, strip)
+    grad_sums, grad_dots = totals_of(a, a.totals, worker)
     for row in rows:
         start, stop = strip.start + row * a.inner, 0 if is_skipped(strip, row) else strip.lanes
         x, grad = a.x + start, a.grad + start
@@ -137,17 +127,17 @@ def write_gradient(
             prefetch(a, grad + ahead, at)
             g, deviation = grad[at], x[at] * coeffs.rescale[entry] - coeffs.centre[entry]
             if a.has_steps:
-                u = affine_of(a, coeffs, affine, at, deviation, weight, bias)
-                g = gradient_for_dx(a, start, at, u, ahead)
+                u = affine_of(a, lanes, at, deviation, weight, bias)
+                g = grad_for_dx(a, start, at, u, ahead)
             if not a.per_channel:
                 sums += where(at, g, 0.0)
                 normalized = deviation * coeffs.slope[entry] + coeffs.intercept[entry]
                 dots += where(at, g * normalized, 0.0)
-            g = g * affine.weight[entry] if a.per_channel else g * weight
+            g = g * lanes.weight[entry] if a.per_channel else g * weight
             if not (a.per_channel and a.frozen):
                 g -= deviation * coeffs.grad_slope[entry] + coeffs.grad_intercept[entry]
             if a.per_channel or a.out:
-                store_gradient(a, start, at, g * coeffs.rstd[entry])
+                store_grad(a, start, at, g * coeffs.rstd[entry])
         pad_output(a, start + stop, start + strip.lanes)
         if not a.per_channel and a.totals:
             grad_sum, grad_dot = both_totals(sums, dots)

@@ -17,7 +17,7 @@ from . import (
     norm_strided,
     norm_strided_backward,
     padding,
-    parameter_grads,
+    parameters,
     running,
     schedule,
     softmax_contiguous,
@@ -25,13 +25,13 @@ from . import (
     softmax_strided,
 )
 from .activations import COSTLY
-from .arguments import Numbers, Variant
+from .arguments import MERGE, SUM, WRITE, Numbers, Variant
 from .coefficients import COEFFICIENT_ROWS
 from .compiler import Kernel
 from .lane_tables import LANE_ROWS, SUM_ROWS
 from .launch import Round, launcher
 from .schedule import count_workers
-from .tasks import MERGE, PARTIAL_ROWS, SUM, WRITE, in_vectors
+from .tasks import PARTIAL_ROWS, in_vectors
 
 # The most exponentials that a worker keeps in scratch memory. More would not stay in cache.
 MOST_EXPS = 1 << 17
@@ -155,7 +155,7 @@ class _Program:
             if column_totals and n.inner == 1:
                 self.scratch["recent"] = size * self.computed.itemsize
             variant = Variant(_name(self.computed), self.variant.parameter)
-            self.add(parameter_grads.collect, variant, workers=count_workers(size // 2))
+            self.add(parameters.collect, variant, workers=count_workers(size // 2))
 
     def add_causal_output(self, kernel: Kernel) -> None:
         """Merge the frames' table along time, and then write as if that table had been given."""

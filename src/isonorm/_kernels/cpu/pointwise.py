@@ -78,7 +78,7 @@ def _gradients(a: Arguments, start: int, at: Span, u: Vector) -> tuple[Vector, V
 
 
 @inline
-def gradient_for_sums(a: Arguments, start: int, at: Span, u: Vector, ahead: int) -> Vector:
+def grad_for_sums(a: Arguments, start: int, at: Span, u: Vector, ahead: int) -> Vector:
     """The gradient of u. Those of the scale, shift and gate are written on the way."""
     of_u, of_z, of_gate = _gradients(a, start, at, u)
     prefetch_operands(a, start + ahead, at)
@@ -110,7 +110,7 @@ def pad_operand_grads(a: Arguments, start: int, stop: int) -> None:
 
 
 @inline
-def gradient_for_dx(a: Arguments, start: int, at: Span, u: Vector, ahead: int) -> Vector:
+def grad_for_dx(a: Arguments, start: int, at: Span, u: Vector, ahead: int) -> Vector:
     """The gradient of u again."""
     if a.stashes:
         prefetch(a, a.stash + (start + ahead), at)
@@ -120,7 +120,7 @@ def gradient_for_dx(a: Arguments, start: int, at: Span, u: Vector, ahead: int) -
 
 
 @inline
-def store_gradient(a: Arguments, start: int, at: Span, dx: Vector) -> None:
+def store_grad(a: Arguments, start: int, at: Span, dx: Vector) -> None:
     """Add the gradient of the returned stream, and store dx in one dtype or in both."""
     if a.has_residual and a.stream_grad:
         prefetch(a, a.stream_grad + (start + AHEAD), at)

@@ -8,9 +8,9 @@ A sample of one part needs only the first.
 
 from typing import NamedTuple
 
-from .arguments import Arguments
+from .arguments import SUM, Arguments
 from .compiler import inline
-from .tasks import PARTIAL_ROWS, SUM, Task, columns_of, parts_of, share, strided_task, tasks_of
+from .tasks import PARTIAL_ROWS, Task, columns_of, parts_of, share, strided_task, tasks_of
 
 _OVERHEAD = 8  # a sample costs about as much as so many more rows
 

@@ -7,7 +7,7 @@ the output y.
 
 import math
 
-from .arguments import Arguments
+from .arguments import SUM, WRITE, Arguments
 from .compiler import inline
 from .padding import pad, valid_columns
 from .simd.codegen import LANES
@@ -26,17 +26,7 @@ from .simd.pointers import (
 )
 from .simd.spans import fast_spans, spans, where, whole_spans
 from .simd.vectors import Vector, largest, total, wide
-from .tasks import (
-    BLOCK,
-    PARTIALS_SIZE,
-    SUM,
-    WRITE,
-    Task,
-    columns_of,
-    contiguous_task,
-    parts_of,
-    tasks_of,
-)
+from .tasks import BLOCK, PARTIALS_SIZE, Task, columns_of, contiguous_task, parts_of, tasks_of
 
 
 @inline

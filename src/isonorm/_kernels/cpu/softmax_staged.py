@@ -63,10 +63,8 @@ def apply_contiguous(first_worker: int, last_worker: int, a: Arguments) -> None:
         for row in share(a, worker, rows):
             x, grad, out = a.x + row * a.width, a.grad + row * a.width, a.out + row * a.width
             stop, mask = valid_columns(a, row, range(a.width))
-            peak, scale = (
-                scalar_like(x, a.statistics[row]),
-                scalar_like(x, a.statistics[rows + row]),
-            )
+            peak = scalar_like(x, a.statistics[row])
+            scale = scalar_like(x, a.statistics[rows + row])
             offset = scalar_like(x, a.statistics[2 * rows + row])
             for at in fast_spans(0, stop, mask):
                 value = x[at] - peak if a.log else exp(x[at] - peak) * scale
@@ -82,10 +80,8 @@ def apply_strided(first_worker: int, last_worker: int, a: Arguments) -> None:
             task = strided_task(a, worker, number)
             strip, given = strip_of(a, task), a.statistics + task.statistic
             for column in spans(0, strip.lanes, strip.lane_mask):
-                peak, scale = (
-                    vector_like(a.x, given[column]),
-                    vector_like(a.x, (given + rows)[column]),
-                )
+                peak = vector_like(a.x, given[column])
+                scale = vector_like(a.x, (given + rows)[column])
                 offset = vector_like(a.x, (given + 2 * rows)[column])
                 for row in range(a.width):
                     at, start = in_row(column, row * strip.mask_step), strip.start + row * a.inner

@@ -1,12 +1,12 @@
 """Softmax along a dimension that is not the innermost. A task is a strip: see `strips`.
 
 Only a long sample of a packed batch has several parts. The partials borrow the layout of a norm's
-`Moments`, with the peaks in `shift` and the masses in `sum1`. `softmax_contiguous` has the terms.
+`Moments`, with the peaks in `shift` and the masses in `sum1`. See `softmax_contiguous` for both.
 """
 
 import math
 
-from .arguments import Arguments
+from .arguments import SUM, WRITE, Arguments
 from .compiler import inline
 from .moments import moments_in
 from .padding import pad
@@ -16,7 +16,7 @@ from .simd.pointers import Pointer, clear, prefetch, store_result, vector_like
 from .simd.spans import as_whole, fast_spans, in_row, where, whole_spans
 from .softmax_contiguous import normalizer_of, shift_for
 from .strips import Strip, is_skipped, next_block, rows_ahead, strip_of
-from .tasks import SUM, WRITE, in_vectors
+from .tasks import in_vectors
 
 
 @inline
@@ -40,7 +40,7 @@ def sum_exps(
     while block.start < block.stop:
         for column in fast_spans(0, strip.lanes, strip.lane_mask):
             shift = shifts[as_whole(column)]
-            recent = others = vector_like(a.x, 0.0)
+            recent, others = vector_like(a.x, 0.0), vector_like(a.x, 0.0)
             for row in block:
                 at, start = in_row(column, row * strip.mask_step), strip.start + row * a.inner
                 prefetch(a, a.out + start, at)

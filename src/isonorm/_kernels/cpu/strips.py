@@ -13,10 +13,11 @@ from typing import NamedTuple
 from .arguments import Arguments
 from .compiler import inline
 from .padding import strided_mask
+from .parameters import first_parameter
 from .simd.codegen import LANES
 from .simd.moves import AHEAD
 from .simd.pointers import IntPointer, only_if
-from .tasks import BLOCK_STEPS, Task, first_parameter
+from .tasks import BLOCK_STEPS, Task
 
 CARRIED_BLOCKS = 8  # a norm adds the sums of so many blocks in float32, and then in float64
 

@@ -27,9 +27,6 @@ from .compiler import inline
 from .simd.codegen import LANES
 from .simd.pointers import Pointer
 
-# The stages of a kernel: find the partials, merge them into statistics, and write the output.
-SUM, MERGE, WRITE = 1, 2, 4
-
 BLOCK_STEPS = 16  # the vectors in a block
 BLOCK = BLOCK_STEPS * LANES
 
@@ -81,12 +78,6 @@ def strided_task(a: Arguments, worker: int, number: int) -> Task:
     partials = a.partials + slot * a.parts * PARTIAL_ROWS * a.pitch
     size = min(a.task_size, across - first)
     return Task(outer, first, size, outer * across + first, partials, worker == 0 or not a.split)
-
-
-@inline
-def first_parameter(a: Arguments, outer: int) -> int:
-    """Where a row norm's weight starts. It is 0 unless samples have their own sets of weights."""
-    return outer // a.period * a.width % a.channels if a.channels > a.width else 0
 
 
 @inline

@@ -182,9 +182,8 @@ def valid_lanes(builder: IRBuilder, span: Span) -> Value:
 
     has_mask = cgutils.is_not_null(builder, span.mask)
     if span.whole:
-        return branch(
-            builder, has_mask, lambda: nonzero(flags()), lambda: constant(vector_of(I1), 1)
-        )
+        all_lanes = constant(vector_of(I1), 1)
+        return branch(builder, has_mask, lambda: nonzero(flags()), lambda: all_lanes)
     if _HAS_LANE_MASKS:
         return branch(builder, has_mask, lambda: nonzero(flags()), lambda: _inside(builder, span))
     return nonzero(branch(builder, has_mask, flags, inside))

@@ -1,8 +1,9 @@
-"""The gradients of weight and bias: each worker sums its own, and those are added in order.
+"""Weight and bias: where a row finds its own, and how their gradients are summed.
 
-`a.totals` is (`total_slots`, 2, channels) in float64, with a slot for each worker. A contiguous row
-norm would add to them for every element. So it adds to `a.recent`, which has the same layout in the
-precision of the data, and *carries* that over to the totals after each block of rows.
+Each worker sums gradients in its own slot of `a.totals`, which is (`total_slots`, 2, channels) in
+float64, and `collect` adds the slots in order. A contiguous row norm would add to its totals for
+every element. So it adds to `a.recent`, which has the same layout in the precision of the data, and
+*carries* that over to the totals after each block of rows.
 """
 
 from isonorm._core.statistics import CENTRED
@@ -14,6 +15,12 @@ from .simd.pointers import Pointer, clear
 from .simd.spans import as_whole, fast_spans, spans
 from .simd.vectors import wide
 from .tasks import BLOCK_STEPS, in_vectors, share
+
+
+@inline
+def first_parameter(a: Arguments, outer: int) -> int:
+    """Where a row norm's weight starts. It is 0 unless samples have their own sets of weights."""
+    return outer // a.period * a.width % a.channels if a.channels > a.width else 0
 
 
 @inline
@@ -40,7 +47,7 @@ def needs_bias_grad(a: Arguments) -> bool:
 
 
 @inline
-def is_carry_due(a: Arguments, line: int) -> bool:
+def ends_block(a: Arguments, line: int) -> bool:
     """Whether this row ends a block of the rows that use its set of parameters."""
     uses = line
     if a.channels > a.width:
