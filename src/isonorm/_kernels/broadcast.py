@@ -1,12 +1,11 @@
-"""Bring `weight_offset`, and a `scale` or `shift` that is broadcast, into a form that kernels take.
+"""Rewrite a call that has a `weight_offset`, or a broadcast `scale` or `shift`, for the kernels.
 
-Kernels know parameters, which may differ from sample to sample, and operands of the input's shape.
-So a small operand is folded into the parameters, as weight · scale and bias · scale + shift, and
-their gradients are unfolded again. Any other is expanded, and its gradient is summed.
+Kernels take only operands of the input's shape, and parameters, which may differ between samples.
+So a small scale or shift is *folded* into them, as weight · scale and bias · scale + shift, and its
+gradient is recovered from theirs. Any other is expanded, and its gradient is summed.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ from isonorm._core.statistics import computed_dtype
 
 from .geometry import geometry_of, with_sample_dims
 
-# With fewer positions to a sample, its parameters would cost as much as an expanded operand.
+# If fewer positions share a set of folded parameters, those cost as much as an expanded operand.
 _FEWEST_POSITIONS = 4
 
 
@@ -37,15 +36,15 @@ def is_broadcast(spec: Spec, operands: Operands) -> bool:
 
 
 class Broadcast:
-    """`spec` is the call that kernels run in this one's place. Tensors are passed by name."""
+    """Kernels run `self.spec` on `self.operands(...)`, and `self.results(...)` translates back."""
 
     def __init__(self, spec: Spec, operands: Operands) -> None:
-        x, self._outer = operands.x, spec
+        x, self._original = operands.x, spec
         self._dtype, self._step_grads = computed_dtype(x.dtype), spec.step_grads.split()
         self._is_padded = operands.mask is not None or operands.lengths is not None
         self._folded, dims = _foldable(spec, operands)
-        self._own_shape = shape_along(parameter_dims(spec), x.shape)
-        self._shape = shape_along((*parameter_dims(spec), *dims), x.shape)
+        self._parameter_shape = shape_along(parameter_dims(spec), x.shape)
+        self._folded_shape = shape_along((*parameter_dims(spec), *dims), x.shape)
         self._grad_shape = parameter_shape(spec, x.shape)
         self._changes_parameters = bool(self._folded) or spec.weight_offset != 0
         parameter_grads = spec.parameter_grads
@@ -75,11 +74,11 @@ class Broadcast:
             bias = given["shift"] if bias is None else bias + given["shift"]
         for name, parameter in ("weight", weight), ("bias", bias):
             if parameter is not None:
-                taken[name] = parameter.to(self._dtype).expand(self._shape)
+                taken[name] = parameter.to(self._dtype).expand(self._folded_shape)
         return taken
 
     def results(self, given: dict[str, Tensor], found: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The call's results, from those that the kernels `found`. It may change that dict."""
+        """The original call's results, from what the kernels `found`. It may change that dict."""
         if self._changes_parameters and "weight_grad" in found:
             found |= self._unfolded(given, found.pop("weight_grad"), found.pop("bias_grad"))
         for name in self._step_grads:
@@ -89,32 +88,32 @@ class Broadcast:
             )
         return found
 
-    def _parameters(self, given: dict[str, Tensor]) -> tuple[Any, Any]:
+    def _parameters(self, given: dict[str, Tensor]) -> tuple[Tensor | None, Tensor | None]:
         weight, bias = (
-            given[name].to(self._dtype).reshape(self._own_shape) if name in given else None
+            given[name].to(self._dtype).reshape(self._parameter_shape) if name in given else None
             for name in ("weight", "bias")
         )
-        offset = self._outer.weight_offset
+        offset = self._original.weight_offset
         return weight if weight is None or offset == 0 else weight + offset, bias
 
     def _unfolded(self, given: dict[str, Tensor], dots: Tensor, sums: Tensor) -> dict[str, Tensor]:
-        """From the gradients of the folded weight and bias, which are Σg·x̂ and Σg."""
-        dots, sums, grads = dots.view(self._shape), sums.view(self._shape), {}
+        """The original gradients, from those of the folded weight (Σg·x̂) and bias (Σg)."""
+        dots, sums, grads = dots.view(self._folded_shape), sums.view(self._folded_shape), {}
         scale = given["scale"] if "scale" in self._folded else None
         if "shift" in self._folded and "shift" in self._step_grads:
-            grads["shift_grad"] = sums.clone()  # or it might share its memory with the bias's
+            grads["shift_grad"] = sums.clone()  # or it could share storage with the bias's gradient
         if scale is not None and "scale" in self._step_grads:
             weight, bias = self._parameters(given)
             grad = self._times(dots, weight)
             grads["scale_grad"] = grad if bias is None else grad + self._times(sums, bias)
-        if (dtype := self._outer.parameter_grads) is not None:
+        if (dtype := self._original.parameter_grads) is not None:
             for name, grad in ("weight_grad", dots), ("bias_grad", sums):
-                grad = self._times(grad, scale).sum_to_size(self._own_shape)
+                grad = self._times(grad, scale).sum_to_size(self._parameter_shape)
                 grads[name] = grad.to(dtype).reshape(self._grad_shape)
         return grads
 
     def _times(self, sums: Tensor, factor: Tensor | None) -> Tensor:
-        """A sum over nothing but padding is 0, and its factor may then be NaN."""
+        """sums · factor. Where a sum covers only padding, it stays 0 even if the factor is NaN."""
         if factor is None:
             return sums
         return torch.where(sums == 0, sums, sums * factor) if self._is_padded else sums * factor
@@ -125,11 +124,12 @@ def _foldable(spec: Spec, operands: Operands) -> tuple[list[str], list[int]]:
     x, mask, own = operands.x, operands.mask, parameter_dims(spec)
     names: list[str] = []
     dims: list[int] = []
-    # Batch norm's sums mix the samples. And a group's would take in a padded channel's scale.
+    # Batch norm's gradient sums are not kept apart by sample. And with a mask by channel, a group's
+    # sums would be multiplied by the scale of a padded channel, which may be NaN.
     if spec.family == CHANNEL and (spec.groups is None or (mask is not None and mask.shape[1] > 1)):
         return names, dims
     geometry = geometry_of(spec, x, True)
-    for name in "scale", "shift":  # a shift cannot move in front of a scale
+    for name in "scale", "shift":  # the shift comes after the scale, so it folds only if that does
         if (operand := getattr(operands, name)) is None:
             continue
         wanted = [d for d in range(x.dim()) if d in dims or (d not in own and operand.shape[d] > 1)]

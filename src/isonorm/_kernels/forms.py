@@ -1,4 +1,7 @@
-"""The geometry of a call, and the form in which kernels take each operand and give each result."""
+"""Build a call's `Problem`: its geometry, and the shape, strides and dtype that each tensor needs.
+
+A kernel cannot check a size, so an operand of the wrong size raises here.
+"""
 
 import torch
 from torch import Tensor
@@ -28,7 +31,7 @@ from .geometry import (
     packed_geometry,
     with_sample_dims,
 )
-from .memory import Form, dense_strides
+from .memory import TensorMeta, dense_strides
 from .problem import Problem
 
 BUFFERS = "running_mean", "running_var", "batches"
@@ -43,7 +46,7 @@ def parameter_dtype(operands: Operands) -> torch.dtype:
 
 
 def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
-    """The dtypes of APPLY's results."""
+    """The dtypes of the results of the APPLY stage."""
     x, residual = operands.x, operands.residual
     if spec.backward:
         dtype = _dtype_of("grad", spec, operands)
@@ -54,7 +57,7 @@ def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
 
 
 def problem_of(spec: Spec, operands: Operands) -> Problem:
-    """The problem of a call, with its `forms` still empty."""
+    """The problem of a call, with its `forms` still empty. The other functions here fill those."""
     x, mask, lengths, weight, bias = operands[:5]
     if spec.family in (RUNNING, MERGE):
         statistics = x.shape[1 if spec.family == RUNNING else 2 :].numel()
@@ -68,14 +71,14 @@ def problem_of(spec: Spec, operands: Operands) -> Problem:
             dims = _sample_dims(spec, x, weight)
             geometry = with_sample_dims(geometry, spec, dims) or geometry
     if lengths is not None:
-        return Problem(spec, geometry, mask_layout(geometry, (len(x), 1, *x.shape[2:])), {})
-    return Problem(
-        spec, geometry, MaskLayout() if mask is None else mask_layout(geometry, mask.shape), {}
-    )
+        layout = mask_layout(geometry, (len(x), 1, *x.shape[2:]))
+    else:
+        layout = MaskLayout() if mask is None else mask_layout(geometry, mask.shape)
+    return Problem(spec, geometry, layout, {})
 
 
 def _sample_dims(spec: Spec, x: Tensor, weight: Tensor) -> list[int]:
-    """The dimensions along which a weight from `Broadcast` varies, beside a parameter's own."""
+    """The dimensions along which a weight varies only because of what `Broadcast` folded in."""
     own = parameter_dims(spec)
     dims = [d for d, size in enumerate(weight.shape) if size > 1 and d not in own]
     return dims if weight.shape == shape_along((*own, *dims), x.shape) else []
@@ -84,72 +87,78 @@ def _sample_dims(spec: Spec, x: Tensor, weight: Tensor) -> list[int]:
 def _dtype_of(name: str, spec: Spec, operands: Operands) -> torch.dtype:
     """The dtype in which kernels read an operand of the input's shape: its own, if they can."""
     dtype, own = operands.x.dtype, getattr(operands, name).dtype
-    is_free = spec.family != SOFTMAX and name != "stream_grad"
-    return own if is_free and computed_dtype(own) == computed_dtype(dtype) else dtype
+    may_differ = spec.family != SOFTMAX and name != "stream_grad"
+    return own if may_differ and computed_dtype(own) == computed_dtype(dtype) else dtype
 
 
-def form_of(name: str, problem: Problem, operands: Operands, tables: torch.dtype) -> Form:
-    """The form in which the kernels take an operand. Its size is checked here."""
+def operand_meta(
+    name: str, problem: Problem, operands: Operands, tables: torch.dtype
+) -> TensorMeta:
+    """How the kernels take an operand. `tables` is the dtype of the backend's tables."""
     spec, geometry, _, _ = problem
     x, tensor = operands.x, getattr(operands, name)
     if name == "mask":
-        return mask_form(problem, x)
+        return mask_meta(problem, x)
     if name in _LIKE_INPUT:
         strides = dense_strides(x.shape, geometry.order)
-        form = Form(x.shape, strides, _dtype_of(name, spec, operands), x.device)
-        return _checked(name, tensor, x.shape, form)
-    if name == "past":  # laid out like a table of one frame
+        meta = TensorMeta(x.shape, strides, _dtype_of(name, spec, operands), x.device)
+        return _checked(name, tensor, x.shape, meta)
+    if name == "past":  # a causal norm's earlier statistics, laid out like a table of one frame
         shape = (3, *x.shape[:2], *[1] * (x.dim() - 2))
         strides = dense_strides(shape, (0, *(d + 1 for d in geometry.order)))
-        return _checked(name, tensor, shape, Form(shape, strides, tables, x.device))
+        return _checked(name, tensor, shape, TensorMeta(shape, strides, tables, x.device))
     if name in ("statistics", "projections"):
-        form = _table_form(problem, operands, tables, name == "projections")
+        meta = _table_meta(problem, operands, tables, name == "projections")
         if name == "statistics" and spec.family != SOFTMAX and tables == torch.float32:
+            # A float64 table is converted by `narrowed`, which gives five rows.
             rows = 5 if tensor.dtype != tables else max(len(tensor), 4)
-            form = form._replace(shape=(rows, *form.shape[1:]))
+            meta = meta._replace(shape=(rows, *meta.shape[1:]))
         wide = table_shape(spec, batch_shape(operands), torch.float64, name == "projections")
-        return _checked(name, tensor, form.shape if tensor.dtype == tables else wide, form)
+        return _checked(name, tensor, meta.shape if tensor.dtype == tables else wide, meta)
     size, dtype = geometry.parameters, parameter_dtype(operands)
     if name == "offsets":
         size, dtype = geometry.outer + 1, torch.int64
     elif name in ("lengths", "batches"):
         size, dtype = 1 if name == "batches" else x.shape[0] * (x.dim() - 2), torch.int64
     elif name in BUFFERS:
-        is_same = operands.running_mean.dtype == operands.running_var.dtype  # type: ignore[union-attr]
+        other = getattr(operands, "running_var" if name == "running_mean" else "running_mean")
+        is_same = other.dtype == tensor.dtype
         size, dtype = size // geometry.sets, tensor.dtype if is_same else wide_dtype(x.device)
     elif spec.parameter_grads is not None:
         dtype = spec.parameter_grads
     if tensor.numel() != size:
         raise RuntimeError(f"a kernel needs {size} values: got shape {tuple(tensor.shape)}.")
-    return Form(tensor.shape, dense_strides(tensor.shape), dtype, x.device)
+    return TensorMeta(tensor.shape, dense_strides(tensor.shape), dtype, x.device)
 
 
-def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], form: Form) -> Form:
+def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], meta: TensorMeta) -> TensorMeta:
     if tensor.shape != shape:
         raise RuntimeError(f"{name} must have shape {tuple(shape)}: got {tuple(tensor.shape)}.")
-    return form
+    return meta
 
 
-def mask_form(problem: Problem, x: Tensor) -> Form:
+def mask_meta(problem: Problem, x: Tensor) -> TensorMeta:
     shape = problem.mask.shape
-    return Form(shape, dense_strides(shape, problem.geometry.order), torch.bool, x.device)
+    return TensorMeta(shape, dense_strides(shape, problem.geometry.order), torch.bool, x.device)
 
 
-def _table_form(problem: Problem, operands: Operands, dtype: torch.dtype, backward: bool) -> Form:
-    """A row's statistics lie in the order of the lines."""
+def _table_meta(
+    problem: Problem, operands: Operands, dtype: torch.dtype, backward: bool
+) -> TensorMeta:
+    """A table of rows has the input's memory order, so that a line's number indexes it."""
     shape = table_shape(problem.spec, batch_shape(operands), dtype, backward)
     order = None if not problem.spec.dims else (0, *(d + 1 for d in problem.geometry.order))
-    return Form(shape, dense_strides(shape, order), dtype, operands.x.device)
+    return TensorMeta(shape, dense_strides(shape, order), dtype, operands.x.device)
 
 
-def table_forms(problem: Problem, operands: Operands, dtype: torch.dtype) -> dict[str, Form]:
-    """The forms of the results that are not laid out like the input."""
-    spec, x, forms = problem.spec, operands.x, {}
+def table_metas(problem: Problem, operands: Operands, dtype: torch.dtype) -> dict[str, TensorMeta]:
+    """The results that are not laid out like the input: the table, dweight and dbias."""
+    spec, x, metas = problem.spec, operands.x, {}
     if spec.stages & RECORD:
-        forms["table"] = _table_form(problem, operands, dtype, spec.backward)
+        metas["table"] = _table_meta(problem, operands, dtype, spec.backward)
     if spec.parameter_grads is not None:
         sets, shape = problem.geometry.sets, parameter_shape(spec, x.shape)
         shape = shape if sets == 1 else (sets, *shape)
-        form = Form(shape, dense_strides(shape), spec.parameter_grads, x.device)
-        forms |= {"weight_grad": form, "bias_grad": form}
-    return forms
+        meta = TensorMeta(shape, dense_strides(shape), spec.parameter_grads, x.device)
+        metas |= {"weight_grad": meta, "bias_grad": meta}
+    return metas

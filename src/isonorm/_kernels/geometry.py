@@ -1,8 +1,15 @@
 """Every input as (outer, width, inner), which is how the kernels of both backends see it.
 
-A *line* spans `width`. It is a row of a row norm or softmax, or one channel of one sample. Lines
-are contiguous if `inner` is 1, and otherwise lie side by side. Line `o · inner + i` starts at
-`[o, 0, i]`, so in both layouts channel c of sample n is line n · C + c.
+A *line* is the `width` elements `[o, :, i]`, and its number is o · inner + i. It is a row of a row
+norm or softmax, or one channel of one sample. It is contiguous if `inner` is 1, and else *strided*.
+
+    call                                       outer    width    inner
+    layer norm over C of (N, T, C)             N·T      C        1
+    softmax over C of (N, C, T)                N        C        T
+    group norm of (N, C, H, W)                 N·C      H·W      1
+    group norm of the same in channels-last    N        H·W      C
+
+So in both layouts of a group norm, channel c of sample n is line n · C + c.
 """
 
 import itertools
@@ -22,11 +29,11 @@ class Geometry(NamedTuple):
     outer: int
     width: int
     inner: int
-    channels: int | None = None  # None if parameters lie along the width
+    channels: int | None = None  # None for rows, which have a weight for each index of `width`
     group_size: int = 1  # the neighbouring lines that share a statistic
-    pooled: bool = False  # a channel's lines in all samples share one
-    sets: int = 1  # of weight and bias. Outer index o of a row norm has set o // period % sets
-    period: int = 1
+    pooled: bool = False  # in batch norm, a channel's lines in several samples share a statistic
+    sets: int = 1  # of weight and bias: several if a per-sample scale or shift is folded into them
+    period: int = 1  # in a row norm, outer index o uses set o // period % sets
     packed: bool = False  # then `outer` counts the samples, and `width` the rows of them all
 
     @property
@@ -47,7 +54,7 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(spec: Spec, x: Tensor, has_parameters: bool) -> Geometry:
-    """The geometry of `x` as it is stored if kernels can take it so, and otherwise of a copy."""
+    """The geometry of `x` as it is stored. If kernels cannot take that, `order` is a copy's."""
     shape = tuple(x.shape)
     order = [d for d, size in enumerate(shape) if size != 1]
     if not x.is_contiguous():
@@ -70,7 +77,7 @@ def packed_geometry(spec: Spec, shape: tuple[int, ...], samples: int) -> Geometr
 
 
 def with_sample_dims(geometry: Geometry, spec: Spec, dims: Sequence[int]) -> Geometry | None:
-    """With parameters that also vary along `dims`, if the kernels can find a line's set of them."""
+    """The geometry if the parameters also vary along `dims`, or None if kernels cannot do that."""
     shape, order = geometry[:2]
     if not dims:
         return geometry
@@ -118,7 +125,7 @@ def _of_rows(
 
 
 def has_plain_lengths(geometry: Geometry) -> bool:
-    """Whether a position's place in its sample gives its coordinates, of which there are few."""
+    """Whether there are at most three spatial dimensions, stored in order after the batch's."""
     order = [d for d in geometry.order if d != 1]
     return len(geometry.shape) <= 5 and order == sorted(order)
 
@@ -126,11 +133,12 @@ def has_plain_lengths(geometry: Geometry) -> bool:
 class MaskLayout(NamedTuple):
     """A mask as (rows, `width` or 1, `inner` or 1).
 
-    Outer index o has the row `o // period % heads · tail + o % tail`. So outer dimensions stay
-    broadcast as far as two strides can say, and an attention mask is not copied for every head.
+    Outer index o uses the row `o // period % heads · tail + o % tail`. So the mask can vary along
+    two runs of outer dimensions, and stay broadcast along the others. For attention scores of
+    (N, H, T, S), a mask of (N, 1, T, S) has heads = N, period = H·T and tail = T. It is not copied.
     """
 
-    shape: tuple[int, ...] = ()  # to store it in
+    shape: tuple[int, ...] = ()  # that it is expanded to, or () if there is no padding
     period: int = 1
     heads: int = 1
     tail: int = 1
@@ -149,7 +157,8 @@ def mask_layout(geometry: Geometry, given: Sequence[int]) -> MaskLayout:
     def is_broadcast(d: int) -> bool:
         return given[d] == 1
 
-    # From the inside out: a tail that varies, a run that is broadcast, and heads that vary.
+    # Split the outer dimensions, from the inside out: `tail` varies, `skipped` is broadcast, and
+    # `heads` is the rest but for a broadcast run at the front. The mask is expanded along `heads`.
     runs = [list(run) for _, run in itertools.groupby(reversed(parts[0]), is_broadcast)]
     tail = runs.pop(0) if len(runs) > 1 and not is_broadcast(runs[0][0]) else []
     skipped = runs.pop(0) if runs and is_broadcast(runs[0][0]) else []

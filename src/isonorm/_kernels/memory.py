@@ -1,4 +1,4 @@
-"""Tensors in the form that kernels address through a raw pointer."""
+"""How a kernel needs a tensor to lie in memory, since it gets only the tensor's address."""
 
 import functools
 import math
@@ -12,8 +12,8 @@ from isonorm._core.layouts import has_strides
 from isonorm._core.pages import on_huge_pages
 
 
-class Form(NamedTuple):
-    """All that a kernel assumes of a tensor."""
+class TensorMeta(NamedTuple):
+    """All that a kernel assumes of a tensor. One that does not fit is copied."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -1,7 +1,12 @@
 """A prepared call: all that follows from a spec and from the shapes, strides and dtypes.
 
-This is the part that the backends share. It vouches for every size that a kernel is told, copies
-the operands that no kernel can address as they are, and allocates the results.
+This is the part that the backends share. Making a `Plan` takes three steps:
+
+1. `geometry.py` views the input as (outer, width, inner).
+2. `forms.py` checks each operand's size, and says which strides and dtype kernels need it in.
+3. The backend's `prepare` gets both as a `Problem`, and returns a function that launches kernels.
+
+Running it copies the operands that have other strides or dtypes, allocates results, and launches.
 """
 
 import functools
@@ -33,16 +38,17 @@ from isonorm._core.statistics import narrowed, widened
 from .backends import KERNELS
 from .broadcast import Broadcast, is_broadcast
 from .cache import arranger, picker, remember, variants_of
-from .forms import BUFFERS, form_of, mask_form, output_dtypes, problem_of, table_forms
-from .memory import Form
+from .forms import BUFFERS, mask_meta, operand_meta, output_dtypes, problem_of, table_metas
+from .memory import TensorMeta
 from .problem import Launch
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 Run: TypeAlias = Callable[[Tensors], Tensors]
+_Named: TypeAlias = dict[str, Tensor]
 
 
 def plan_for(spec: Spec, operands: Operands, backend: str) -> "Plan":
-    """The plan for such operands, which are not empty."""
+    """The cached plan for operands like these, which must not be empty."""
     variants = variants_of(
         spec, backend, operands[0].shape, torch.get_num_threads(), *map(type, operands)
     )
@@ -55,67 +61,84 @@ def plan_for(spec: Spec, operands: Operands, backend: str) -> "Plan":
 
 
 def table_dtype(spec: Spec, backend: str, device: torch.device) -> torch.dtype:
-    """What is saved for backward is the backend's own. A stage's table goes to other ranks."""
-    is_own = spec.stages & APPLY or spec.family == MERGE
-    if not is_own:
+    """A table for backward has the backend's dtype. That of REDUCE alone goes to other ranks."""
+    if not (spec.stages & APPLY or spec.family == MERGE):
         return wide_dtype(device)
     return torch.float32 if backend == "fallback" else KERNELS[backend].TABLE_DTYPE
 
 
 class Plan:
-    """Call it with the operands, for the fields of `Results`. It holds no tensor.
+    """Call it with `Operands`, and it returns the fields of `Results`. It holds no tensor.
 
-    `run` is quicker. It takes a tuple of the operands that are present, whose names are `operands`,
-    and returns a tuple of the results whose names are `results`.
+    `run` is quicker, because it leaves out the Nones. It takes the tensors that `operands` names,
+    and returns those that `results` names. `copies` has the operands that each run must copy.
     """
 
     def __init__(self, spec: Spec, operands: Operands, backend: str) -> None:
         given = {name: t for name, t in operands._asdict().items() if t is not None}
         self.operands = list(given)
-        self.copies: dict[str, Form] = {}
-        prepare = self._broadcasting if is_broadcast(spec, operands) else self._launching
-        prepare = _in_plain_torch if backend == "fallback" else prepare
-        self.run, self.results = prepare(spec, given, backend)
+        self.copies: dict[str, TensorMeta] = {}
+        self.results = _result_names(spec, operands)
+        if backend == "fallback":
+            self.run = self._in_torch(spec, operands.x)
+        elif is_broadcast(spec, operands):
+            self.run = self._broadcasting(spec, operands, given, backend)
+        else:
+            self.run = self._launching(spec, operands, given, backend)
         self._present = picker([Operands._fields.index(name) for name in given])
         self._arranged = arranger(self.results, Results._fields)
 
-    def __call__(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(self, operands: Sequence[object]) -> tuple[Any, ...]:
         return self._arranged((*self.run(self._present(operands)), None))
 
-    def _launching(self, spec: Spec, given: dict[str, Any], backend: str) -> tuple[Run, list[str]]:
-        kernels, x, operands = KERNELS[backend], given["x"], Operands(**given)
+    def _launching(self, spec: Spec, operands: Operands, given: _Named, backend: str) -> Run:
+        kernels, x = KERNELS[backend], operands.x
         problem = problem_of(spec, operands)
-        forms = {name: form_of(name, problem, operands, kernels.TABLE_DTYPE) for name in given}
-        self.copies = {name: form for name, form in forms.items() if not form.fits(given[name])}
+        metas = {name: operand_meta(name, problem, operands, kernels.TABLE_DTYPE) for name in given}
+        self.copies = {name: meta for name, meta in metas.items() if not meta.fits(given[name])}
         if "lengths" in given and not kernels.reads_lengths(problem.geometry):
-            self.copies["lengths"] = forms["lengths"] = mask_form(problem, x)
-            forms = {"mask" if name == "lengths" else name: form for name, form in forms.items()}
+            self.copies["lengths"] = metas["lengths"] = mask_meta(problem, x)
+            metas = {"mask" if name == "lengths" else name: meta for name, meta in metas.items()}
         dtypes = output_dtypes(spec, operands) if spec.stages & APPLY else {}
-        outputs = {name: forms["x"]._replace(dtype=dtype) for name, dtype in dtypes.items()}
-        outputs |= {f"{name}_grad": forms[name] for name in spec.step_grads.split()}
-        tables = table_forms(problem, operands, table_dtype(spec, backend, x.device))
+        outputs = {name: metas["x"]._replace(dtype=dtype) for name, dtype in dtypes.items()}
+        outputs |= {f"{name}_grad": metas[name] for name in spec.step_grads.split()}
+        tables = table_metas(problem, operands, table_dtype(spec, backend, x.device))
 
-        launch = kernels.prepare(problem._replace(forms=forms | outputs | tables))
+        launch = kernels.prepare(problem._replace(forms=metas | outputs | tables))
         run = _allocating(launch, x.dtype, outputs, tables, "grad" in self.copies and bool(dtypes))
         if self.copies:
             run = _on_copies(run, spec, self.operands, self.copies, len(dtypes))
-        return run, [*outputs, *tables]
+        return run
 
-    def _broadcasting(
-        self, spec: Spec, given: dict[str, Any], backend: str
-    ) -> tuple[Run, list[str]]:
-        broadcast, operands = Broadcast(spec, Operands(**given)), self.operands
+    def _broadcasting(self, spec: Spec, operands: Operands, given: _Named, backend: str) -> Run:
+        broadcast, present, names = Broadcast(spec, operands), self.operands, self.results
         with torch.no_grad():
             plan = Plan(broadcast.spec, Operands(**broadcast.operands(given)), backend)
-        names = _result_names(spec, Operands(**given))
 
         def run(tensors: Tensors) -> Tensors:
-            given = dict(zip(operands, tensors, strict=True))
+            given = dict(zip(present, tensors, strict=True))
             results = plan.run((*map(broadcast.operands(given).__getitem__, plan.operands),))
             found = broadcast.results(given, dict(zip(plan.results, results, strict=True)))
             return (*map(found.__getitem__, names),)
 
-        return run, names
+        return run
+
+    def _in_torch(self, spec: Spec, x: Tensor) -> Run:
+        """The fallback takes every operand as it is, and allocates its own results."""
+        present, names, dtype = self.operands, self.results, table_dtype(spec, "fallback", x.device)
+        rows = table_shape(spec, x.shape, dtype, spec.backward)[0]
+
+        def run(tensors: Tensors) -> Tensors:
+            operands = Operands(**dict(zip(present, tensors, strict=True)))
+            with reference.as_fallback():
+                found = reference.compute(spec, operands)
+            out = None if found.out is None else laid_out_like(found.out, tensors[0])
+            table = found.table[:rows].to(dtype) if spec.stages & RECORD else None
+            found = found._replace(out=out, table=table)
+            # Autograd would refuse a later write to an output that is a view.
+            return tuple(getattr(found, name).detach() for name in names)
+
+        return run
 
 
 def _result_names(spec: Spec, operands: Operands) -> list[str]:
@@ -125,48 +148,29 @@ def _result_names(spec: Spec, operands: Operands) -> list[str]:
     return names + ["weight_grad", "bias_grad"] * (spec.parameter_grads is not None)
 
 
-def _in_plain_torch(spec: Spec, given: dict[str, Any], backend: str) -> tuple[Run, list[str]]:
-    """The fallback takes every operand as it is, and allocates its own results."""
-    operands, present = Operands(**given), list(given)
-    dtype = table_dtype(spec, backend, operands.x.device)
-    rows = table_shape(spec, operands.x.shape, dtype, spec.backward)[0]
-    names = _result_names(spec, operands)
-
-    def run(tensors: Tensors) -> Tensors:
-        with reference.as_fallback():
-            found = reference.compute(spec, Operands(**dict(zip(present, tensors, strict=True))))
-        out = None if found.out is None else laid_out_like(found.out, tensors[0])
-        table = found.table[:rows].to(dtype) if spec.stages & RECORD else None
-        found = found._replace(out=out, table=table)
-        # Autograd would refuse a later write to an output that is a view.
-        return tuple(getattr(found, name).detach() for name in names)
-
-    return run, names
-
-
 def _allocating(
     launch: Launch,
     dtype: torch.dtype,
-    outputs: dict[str, Form],
-    tables: dict[str, Form],
+    outputs: dict[str, TensorMeta],
+    tables: dict[str, TensorMeta],
     reuses_grad: bool,
 ) -> Run:
-    """`outputs` are laid out like the input, which has this dtype."""
+    """Allocate the results, and launch. `outputs` are laid out like the input, of this dtype."""
     new_outputs: list[Callable[[Tensor], Tensor]] = [
         torch.empty_like
-        if form.dtype == dtype and form.nbytes < LARGE
-        else functools.partial(output_like, dtype=form.dtype)
-        for form in list(outputs.values())[reuses_grad:]
+        if meta.dtype == dtype and meta.nbytes < LARGE
+        else functools.partial(output_like, dtype=meta.dtype)
+        for meta in list(outputs.values())[reuses_grad:]
     ]
-    new_tables = [form.allocator() for form in tables.values()]
+    new_tables = [meta.allocator() for meta in tables.values()]
 
-    def for_output_alone(tensors: Tensors) -> Tensors:
+    def one_output(tensors: Tensors) -> Tensors:
         results = (new_outputs[0](tensors[0]),)
         launch(tensors + results)
         return results
 
-    def for_any(tensors: Tensors) -> Tensors:
-        # A gradient is read before it is overwritten, so its copy has room for the first output.
+    def any_results(tensors: Tensors) -> Tensors:
+        # Kernels read each value of the gradient before they store dx, so dx may reuse our copy.
         results = tensors[-1:] if reuses_grad else ()
         for new in new_outputs:
             results += (new(tensors[0]),)
@@ -174,26 +178,27 @@ def _allocating(
         launch(tensors + results)
         return results
 
-    return for_any if tables or len(outputs) != 1 or reuses_grad else for_output_alone
+    return any_results if tables or len(outputs) != 1 or reuses_grad else one_output
 
 
 def _on_copies(
-    run: Run, spec: Spec, names: list[str], copies: dict[str, Form], outputs: int
+    run: Run, spec: Spec, names: list[str], copies: dict[str, TensorMeta], outputs: int
 ) -> Run:
     """Run on copies of some operands. The first `outputs` results get the input's own layout."""
+    updated = copies.keys() & BUFFERS if spec.stages & TRACK else ()
 
     def on_copies(tensors: Tensors) -> Tensors:
         given = dict(zip(names, tensors, strict=True))
         fitted = dict(given)
-        for name, form in copies.items():
+        for name, meta in copies.items():
             tensor: Any = given[name].detach()
-            if name == "lengths" and form.dtype == torch.bool:
+            if name == "lengths" and meta.dtype == torch.bool:
                 tensor = channel_mask(given["x"], None, tensor)
-            elif name == "statistics" and spec.family != SOFTMAX and tensor.dtype != form.dtype:
+            elif name == "statistics" and spec.family != SOFTMAX and tensor.dtype != meta.dtype:
                 tensor = narrowed(tensor) if tensor.dtype == torch.float64 else widened(tensor)
-            fitted[name] = form.copy_of(tensor)
+            fitted[name] = meta.copy_of(tensor)
         results = run(tuple(fitted.values()))
-        for name in copies.keys() & BUFFERS if spec.stages & TRACK else ():
+        for name in updated:
             given[name].detach().copy_(fitted[name])
         return *(laid_out_like(t, given["x"]) for t in results[:outputs]), *results[outputs:]
 

@@ -8,19 +8,19 @@ from torch import Tensor
 from isonorm._core.spec import Spec
 
 from .geometry import Geometry, MaskLayout
-from .memory import Form
+from .memory import TensorMeta
 
 
 class Problem(NamedTuple):
     spec: Spec
     geometry: Geometry
     mask: MaskLayout
-    forms: dict[str, Form]  # of the operands and results that are present, by name
+    forms: dict[str, TensorMeta]  # of the operands that are present and then the results, by name
 
     @property
     def is_padded(self) -> bool:
         return bool(self.mask.shape)
 
 
-# A backend's `prepare(problem)` returns this. It takes a tensor for each of the forms, in order.
+# A backend's `prepare(problem)` returns this. It takes the tensors of `forms`, in their order.
 Launch: TypeAlias = Callable[[tuple[Tensor, ...]], None]
