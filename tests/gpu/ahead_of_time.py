@@ -24,12 +24,12 @@ from isonorm._kernels.triton import tiles
 
 from .calls import run_all, run_smoke
 
-SIZES = {"LINES", "BLOCK", "ALIGN", "SIZE", "ENTRIES", "RESULTS", "NEGATIVE_SLOPE"}
+SIZES = {"LINES", "COLUMNS", "ALIGN", "GROUP_SIZE", "ENTRIES", "RESULTS", "NEGATIVE_SLOPE"}
 
 
 def data_loads(assembly):
     """The instructions that load tiles, found by the source line that each is labelled with."""
-    lines, first = inspect.getsourcelines(tiles.read.fn)
+    lines, first = inspect.getsourcelines(tiles.load_tile.fn)
     files = re.findall(r'\.file\s+(\d+)\s.*tiles\.py"', assembly)
     loads, reading, inline = set(), False, False
     for line in assembly.splitlines():
@@ -57,8 +57,10 @@ def describe(compiled, arguments):
     facts["flags"] = sorted(flags_in(sizes))
     facts["pointers"] = [f"{k} {x.dtype}" for k, x in data._asdict().items() if x is not None]
     facts["atomics"] = "tt.atomic" in compiled.asm["ttir"]
-    if view := next((a for a in arguments if isinstance(a, tiles.View)), None):
-        facts["view"] = {name: str(getattr(view, name)) for name in view._fields if name.isupper()}
+    if config := next((a for a in arguments if isinstance(a, tiles.Config)), None):
+        facts["config"] = {
+            name: str(getattr(config, name)) for name in config._fields if name.isupper()
+        }
         facts["float64"] = bool(re.search(r"[<x ]f64\b", compiled.asm["ttir"]))
         facts["loads"] = data_loads(compiled.asm.get("ptx") or compiled.asm["amdgcn"])
     if "cubin" not in compiled.asm:
@@ -69,10 +71,10 @@ def describe(compiled, arguments):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
-        if view and view.FULL and view.RULE == CENTRED:  # straight code, which runs once
+        if config and config.FULL and config.RULE == CENTRED:  # straight code, which runs once
             code = subprocess.check_output([command[0], "-sass", cubin.name], text=True)
             instructions = len(re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP)\S", code))
-            elements = view.LINES.value * view.BLOCK.value * len(view.PIECES)
+            elements = config.LINES.value * config.COLUMNS.value * len(config.PIECES)
             facts["per element"] = instructions * 32 * compiled.metadata.num_warps / elements
     facts["spills"] = int(re.search(r"STACK:(\d+)", usage)[1])
     facts["registers"] = int(re.search(r"REG:(\d+)", usage)[1])

@@ -52,7 +52,7 @@ def test_shared_memory_fits_any_gpu(variants):
 
 
 def test_aligned_data_is_loaded_16_bytes_at_a_time(variants):
-    aligned = [variant for variant in variants if "view" in variant and variant.get("aligned")]
+    aligned = [variant for variant in variants if "config" in variant and variant.get("aligned")]
     assert aligned
     for variant in aligned:
         assert variant["loads"], variant

@@ -11,7 +11,7 @@ from isonorm import functional as F
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 from isonorm._kernels.plan import Plan
 from isonorm._kernels.triton import launch, plan, tiling
-from isonorm._kernels.triton.arguments import Data
+from isonorm._kernels.triton.arguments import Pointers, encoded
 
 from ..support.inputs import each_layout, fresh_plans, laid_out, make_mask, permuted
 from ..support.norms import BY_NAME, CHANNEL_NORMS, NORMS, ROW_NORMS, SOFTMAXES, each
@@ -126,10 +126,13 @@ def test_more_programs_than_one_launch_takes(norm, monkeypatch):
 def test_offsets_past_32_bits(shape, dim, monkeypatch):
     """Only the last program runs, so only the memory of its tile is ever touched."""
 
-    def last_program(names, scratch, rounds, device):
-        ((kernel, programs, warps, view, *_),) = rounds
+    def last_program(names, scratch, calls, device):
+        ((kernel, programs, warps, config, *_),) = calls
         return lambda tensors: kernel[(1,)](
-            programs - 1, view, Data(**dict(zip(names, tensors, strict=True))), num_warps=warps
+            programs - 1,
+            encoded(config),
+            Pointers(**dict(zip(names, tensors, strict=True))),
+            num_warps=warps,
         )
 
     if torch.get_default_device().type == "cuda":

@@ -33,14 +33,14 @@ def is_fused(x: Tensor, route: Route | None) -> bool:
 
 
 def _fits(x: Tensor, route: Route | None) -> bool:
-    """A compiler fuses the torch operations by itself."""
+    """Under `torch.compile` the route is an op, and the compiler fuses the torch version itself."""
     if route is None or route.as_op or route.backend != "triton":
         return False
     return x.is_contiguous() or x.movedim(shards.class_dim(x), -1).is_contiguous()
 
 
 def _compare(device: torch.device, dtype: torch.dtype) -> None:
-    """On this rank alone, against torch's loss in float64."""
+    """The self-check: on this rank alone, compare the fused loss with torch's in float64."""
     logits = (selfcheck.noise(4, 24) * 3).to(dtype)
     target = torch.tensor([3, 23, -100, 0], device="cpu")
     wide, x = logits.double().requires_grad_(), logits.to(device).requires_grad_()
@@ -51,20 +51,27 @@ def _compare(device: torch.device, dtype: torch.dtype) -> None:
     selfcheck.assert_near([loss, grads[0]], [wanted, grads[1]], dtype)
 
 
-def _launch(name: str, x: Tensor, options: Options, ranks: int, /, **tensors: Any) -> None:
+def _launch(name: str, x: Tensor, options: Options, ranks: int, /, **given: Tensor | None) -> None:
+    """Run a kernel of `_triton_loss`, which is imported late because it imports Triton."""
     kernels, dim = importlib.import_module(f"{__package__}._triton_loss"), shards.class_dim(x)
     width, positions = x.shape[dim], math.prod(x.shape[dim + 1 :])
-    strides = (positions, 1) if x.is_contiguous() else (1, width)
-    sizes = x.numel() // width, positions, width, width * positions, *strides, *options[:2], ranks
-    kernels.launch(getattr(kernels, name), (*sizes, *options[2:4]), **tensors)
+    logits = x.numel() // width, positions, width, x.is_contiguous()
+    tensors = {pointer: t for pointer, t in given.items() if t is not None}
+    key = logits, options, ranks, tuple(tensors), tuple(t.dtype for t in tensors.values()), x.device
+    kernels.launcher_for(getattr(kernels, name), *key)(tuple(tensors.values()))
 
 
 class FusedLoss(torch.autograd.Function):
-    """It sends what the unfused loss sends, which a rank with a fault or no classes uses."""
+    """A rank with a fault or no classes runs the unfused loss, so both send the same tables."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, weight: Any, exchange: Exchange, options: Options
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        exchange: Exchange,
+        options: Options,
     ) -> Tensor:
         x, route, dim = logits.resolve_neg(), Route("triton", False), shards.class_dim(logits)
         width, ranks = x.shape[dim], collectives.world_size(exchange.group)
@@ -84,7 +91,7 @@ class FusedLoss(torch.autograd.Function):
         shared = dict(gathered=gathered, sums=picked.new_empty(target.numel() + 3), loss=loss)
         _launch("merge_ranks", x, options, ranks, **shared, terms=terms)
         _launch("finish", x, options, ranks, **shared, share=share, ok=ok)
-        if values_at_hand(ok) and not ok:  # find out what is wrong, to say so
+        if values_at_hand(ok) and not ok:  # run the host's checks, which raise a precise error
             found, _, everyones, _ = exchange.received(gathered, tables)
             shards.check_targets(everyones[:, 0], shards.count_classes(found), options.ignore_index)
         assert_async(ok, "a rank has a bad target, class_offset or argument.")

@@ -8,21 +8,20 @@ import triton.language as tl
 from . import launch
 
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
-_INFINITY = tl.constexpr(math.inf)
+INF, NEG_INF = tl.constexpr(math.inf), tl.constexpr(-math.inf)
 
 
 @triton.jit
-def widened(stored: tl.tensor) -> tl.tensor:
-    if stored.dtype == tl.bfloat16:  # Triton's own takes more instructions
-        stored = (stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
-            tl.float32, bitcast=True
-        )
+def to_float32(stored: tl.tensor) -> tl.tensor:
+    if stored.dtype == tl.bfloat16:  # Triton's own conversion takes more instructions
+        bits = stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        stored = bits.to(tl.float32, bitcast=True)
     return stored.to(tl.float32)
 
 
 @triton.jit
-def narrowed(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter truncates
+def rounded_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate, and not round
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16, 0x7FC0)
         value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -30,7 +29,7 @@ def narrowed(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def summed(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def tree_sum(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     if INTERPRETED and AXIS == 0:  # a GPU adds in a tree, but NumPy adds one row after another
         while values.shape[0] > 16:
             values = tl.sum(tl.reshape(values, [16, values.shape[0] // 16, values.shape[1]]), 0)
@@ -38,7 +37,7 @@ def summed(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def added(pieces: tl.tuple) -> tl.tensor:
+def sum_pieces(pieces: tl.tuple) -> tl.tensor:
     sums = pieces[0]
     for index in tl.static_range(1, len(pieces)):
         sums += pieces[index]
@@ -46,28 +45,28 @@ def added(pieces: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def ratio(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+def safe_div(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """The quotient, or 0 for a divisor of 0. In float32 a GPU may be two ulps off."""
     return tl.where(divisor == 0.0, 0.0, dividend / divisor)
 
 
 @triton.jit
-def reciprocal_root(square: tl.tensor) -> tl.tensor:
+def safe_rsqrt(square: tl.tensor) -> tl.tensor:
     """1 / sqrt(x), or 0 for 0. In float32, a Newton step takes the estimate to within an ulp."""
     if square.dtype == tl.float64:
-        return ratio(1.0, tl.sqrt(square))
+        return safe_div(1.0, tl.sqrt(square))
     else:
-        is_tiny = square < 2.0**-100  # the estimate takes a subnormal number for 0
+        is_tiny = square < 2.0**-100  # `tl.rsqrt` treats a subnormal number as 0
         scaled = tl.where(is_tiny, square * 2.0**64, square)
         estimate = tl.rsqrt(scaled)
         better = estimate + 0.5 * estimate * (1.0 - scaled * estimate * estimate)
         better = tl.where(is_tiny, better * 2.0**32, better)
-        return tl.where((square == 0.0) | (square == _INFINITY), 0.0, better)
+        return tl.where((square == 0.0) | (square == INF), 0.0, better)
 
 
 @triton.jit
 def rescale_for(size: tl.tensor) -> tl.tensor:
-    """The power of two that takes a float32 into [1, 2), or as near as a normal number can."""
+    """The power of two that scales a float32 into [1, 2), clamped so that it is not subnormal."""
     exponent = tl.minimum(tl.maximum(size.to(tl.int32, bitcast=True) >> 23 & 255, 1), 253)
     return ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 
@@ -79,5 +78,5 @@ def inverse_power(power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def program(first: tl.tensor) -> tl.tensor:
+def program_id(first: tl.tensor) -> tl.tensor:
     return first + tl.program_id(0).to(tl.int64)

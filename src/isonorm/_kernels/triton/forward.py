@@ -1,83 +1,89 @@
-"""A norm's forward: one kernel if its statistics fit in registers, and otherwise three.
+"""A norm's forward: `normalize` in one pass, or else `sum_moments`, a merge, and `write_output`.
 
 Loops are `while` loops throughout: with NumPy 2.4, Triton 3.6 cannot interpret `range(tensor)`.
 """
 
 import triton.language as tl
 
-from .arguments import Data, View
-from .arithmetic import added, program
+from .arguments import Config, Pointers
+from .arithmetic import program_id, sum_pieces
 from .launch import kernel
-from .moments import SMALL, deviations, estimates, moments_about
-from .pointwise import read_stream, write_outputs
+from .lines import block_and_part, lines_at, store_partials, sum_group, tile_range, tile_sum
+from .moments import SMALL, deviations, moments_about, rescale_and_pivot
+from .pointwise import load_stream, store_outputs
 from .running import count_batch
-from .terms import finalized, frozen, record, recorded, standardized, table_rows, terms_of
-from .tiles import blank, lines_at, over_group, place, steps_of, tile_at, total, write_partials
+from .table import coefficients_of, finalized, load_stats, standardized, store_stats, table_stride
+from .tiles import tile_at, zero_tile
 
 
 @kernel
-def normalize(first: tl.int64, view: View, data: Data) -> None:
-    """Whole statistics, which stay in registers from the load to the store."""
-    block, step = place(first, view, True)
-    lines = lines_at(view, data, block)
-    tiles = [tile_at(view, data, lines, step + piece) for piece in view.PIECES]
-    values = [read_stream(view, data, tile) for tile in tiles]
+def normalize(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """One pass: the input stays in registers from its load to the store of the output."""
+    block, index = block_and_part(first, config, True)
+    lines = lines_at(config, ptrs, block)
+    tiles = [tile_at(config, ptrs, lines, index + piece) for piece in config.PIECES]
+    values = [load_stream(config, ptrs, tile) for tile in tiles]
 
     peaks = tl.abs(values[0])
     for piece in tl.static_range(1, len(values)):
         peaks = tl.maximum(peaks, tl.abs(values[piece]))
-    count = over_group(view, added([tile.size for tile in tiles]))
-    rescale, shift = estimates(view, count, peaks, added([value * SMALL for value in values]))
-    shifted = [deviations(view, tiles[i], values[i], rescale, shift) for i in view.PIECES]
-    sum1, sum2 = total(view, added(shifted)), total(view, added([d * d for d in shifted]))
-    moments = moments_about(view, count, rescale, shift, sum1, sum2)
+    count = sum_group(config, sum_pieces([tile.numel for tile in tiles]))
+    sums = sum_pieces([value * SMALL for value in values])
+    rescale, pivot = rescale_and_pivot(config, count, peaks, sums)
+    shifted = [deviations(config, tiles[i], values[i], rescale, pivot) for i in config.PIECES]
+    sum1 = tile_sum(config, sum_pieces(shifted))
+    sum2 = tile_sum(config, sum_pieces([d * d for d in shifted]))
+    moments = moments_about(config, count, rescale, pivot, sum1, sum2)
 
-    found, terms = finalized(view, moments)
-    record(view, data, lines, found, True)
+    stats, coefs = finalized(config, moments)
+    store_stats(config, ptrs, lines, stats, True)
     for piece in tl.static_range(len(tiles)):
-        normalized = standardized(view, values[piece], terms)
-        write_outputs(view, data, lines, tiles[piece], values[piece], normalized)
+        x_hat = standardized(config, values[piece], coefs)
+        store_outputs(config, ptrs, lines, tiles[piece], values[piece], x_hat)
 
 
 @kernel
-def sum_moments(first: tl.int64, view: View, data: Data) -> None:
-    """The moments of a part of each line. It is small enough to be read again from the cache."""
-    block, part = place(first, view)
-    lines = lines_at(view, data, block)
-    start, stop = steps_of(view, part)
-    count, peaks, sums, step = tl.zeros([view.LINES], tl.float32), blank(view), blank(view), start
-    counts = blank(view)  # a sum across warps for each tile would double the time
-    while step < stop:
-        tile = tile_at(view, data, lines, step)
-        values = read_stream(view, data, tile)
+def sum_moments(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """Store the `Moments` of a part of each line. Its second loop finds the part in the cache."""
+    block, part = block_and_part(first, config)
+    lines = lines_at(config, ptrs, block)
+    start, stop = tile_range(config, part)
+    count, peaks, sums = tl.zeros([config.LINES], tl.float32), zero_tile(config), zero_tile(config)
+    # With padding, `tile.numel` is a sum across warps, and one for each tile would double the time.
+    index, counts = start, zero_tile(config)
+    while index < stop:
+        tile = tile_at(config, ptrs, lines, index)
+        values = load_stream(config, ptrs, tile)
         peaks, sums = tl.maximum(peaks, tl.abs(values)), sums + values * SMALL
-        count, counts, step = count + tile.size, counts + tile.valid.to(tl.float32), step + 1
-    if data.mask is not None or data.lengths is not None:
-        count = total(view, counts)
-    rescale, shift = estimates(view, count, peaks, sums)
-    sum1, sum2, step = blank(view), blank(view), start
-    while step < stop:
-        tile = tile_at(view, data, lines, step)
-        deviation = deviations(view, tile, read_stream(view, data, tile), rescale, shift)
-        sum1, sum2, step = sum1 + deviation, sum2 + deviation * deviation, step + 1
-    moments = moments_about(view, count, rescale, shift, total(view, sum1), total(view, sum2))
-    write_partials(view, data, lines, part, moments)
+        count, counts, index = count + tile.numel, counts + tile.valid.to(tl.float32), index + 1
+    if ptrs.mask is not None or ptrs.lengths is not None:
+        count = tile_sum(config, counts)
+    rescale, pivot = rescale_and_pivot(config, count, peaks, sums)
+
+    sum1, sum2, index = zero_tile(config), zero_tile(config), start
+    while index < stop:
+        tile = tile_at(config, ptrs, lines, index)
+        deviation = deviations(config, tile, load_stream(config, ptrs, tile), rescale, pivot)
+        sum1, sum2, index = sum1 + deviation, sum2 + deviation * deviation, index + 1
+    total1, total2 = tile_sum(config, sum1), tile_sum(config, sum2)
+    moments = moments_about(config, count, rescale, pivot, total1, total2)
+    store_partials(config, ptrs, lines, part, moments)
 
 
 @kernel
-def write_output(first: tl.int64, view: View, data: Data) -> None:
-    """By a table of statistics, or by running statistics."""
-    block, part = place(first, view)
-    lines = lines_at(view, data, block)
-    step, stop = steps_of(view, part)
-    found = frozen(view, data, lines) if data.statistics is None else recorded(view, data, lines)
-    terms = terms_of(found)
-    record(view, data, lines, found, part == 0)
-    if data.batches is not None:
-        if program(first) == 0:
-            count_batch(data.batches, data.statistics, table_rows(view))
-    while step < stop:
-        tile = tile_at(view, data, lines, step)
-        values = read_stream(view, data, tile)
-        write_outputs(view, data, lines, tile, values, standardized(view, values, terms))
-        step += 1
+def write_output(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """Normalize a part of each line by statistics that are already known."""
+    block, part = block_and_part(first, config)
+    lines = lines_at(config, ptrs, block)
+    index, stop = tile_range(config, part)
+    stats = load_stats(config, ptrs, lines)
+    coefs = coefficients_of(stats)
+    store_stats(config, ptrs, lines, stats, part == 0)
+    if ptrs.batches is not None:
+        if program_id(first) == 0:
+            count_batch(ptrs.batches, ptrs.statistics, table_stride(config))
+    while index < stop:
+        tile = tile_at(config, ptrs, lines, index)
+        values = load_stream(config, ptrs, tile)
+        store_outputs(config, ptrs, lines, tile, values, standardized(config, values, coefs))
+        index += 1

@@ -1,7 +1,7 @@
-"""Launch kernels on their tensors' device, and on the current stream of that.
+"""Launch kernels on their tensors' device, and on its current stream.
 
-Triton's launcher works out anew in every call which compiled kernel it needs. A plan knows, so only
-its first call goes that way, and later ones hand addresses straight to the compiled kernel.
+Triton's launcher works out anew in every call which compiled kernel it needs. For a plan that never
+changes, so only its first call goes that way. Later ones pass addresses to the compiled kernel.
 """
 
 import contextlib
@@ -10,74 +10,84 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 import torch
 import triton
 from torch import Tensor
 
-from ..cache import arranger
+from ..cache import Picker, arranger
 from ..problem import Launch
-from .arguments import Data
+from .arguments import Pointers, encoded
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # CUDA takes 2³¹ programs in a launch, but HIP only 2³² threads, and a program has up to 2¹⁰.
 MOST_PROGRAMS = 1 << 21
-WARP = 32  # threads, in the warps that callers count
+WARP = 32  # the threads of a warp in `KernelCall`, whatever the GPU has
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` for a launchable function. It starts with the `first` program's number."""
+def kernel(function: Callable[..., None]) -> triton.JITFunction:
+    """`triton.jit` for a function of (first, scalars, pointers) that the host launches.
+
+    A long grid takes several launches, and `first` is the number of each one's first program.
+    """
     return triton.jit(function, do_not_specialize=["first"])
 
 
-class Round(NamedTuple):
-    """One kernel over one grid."""
-
-    kernel: Any
+class KernelCall(NamedTuple):
+    kernel: triton.JITFunction
     programs: int
     warps: int
-    sizes: tuple[Any, ...]
-    pointers: str  # the fields of `Data` that it gets, if they exist: "name" or "field=name"
+    scalars: tuple[object, ...]  # not yet `encoded`
+    # The pointers to pass, such as "out statistics=table": `out` is the tensor of that name, and
+    # `statistics` is the tensor named "table". A pointer whose tensor does not exist is None.
+    pointers: str
     registers: int = 128  # of a thread, so that 16 warps fit on a multiprocessor
+
+
+# A compiled kernel's launcher, its programs, its other arguments, and a picker for its pointers.
+_DirectLaunch = tuple[Callable[..., None], int, tuple[object, ...], Picker]
 
 
 def launcher(
     names: list[str],
     scratch: dict[str, int],
-    rounds: list[Round],
+    calls: list[KernelCall],
     device: torch.device,
-    record: Any = Data,
+    pointers_type: type[NamedTuple] = Pointers,
 ) -> Launch:
-    """For given tensors of these names, and float32 scratch of these sizes.
+    """A function that takes tensors of these names, allocates float32 scratch, and makes the calls.
 
-    The caller vouches for each size, dtype and device.
+    It checks nothing, so the caller must know that each tensor's size, dtype and device are right.
     """
-    names = [*names, *scratch]
+    names, index = [*names, *scratch], device.index or 0
     allocators = [
         functools.partial(torch.empty, size, dtype=torch.float32, device=device)
         for size in scratch.values()
     ]
-    grids = [
-        (one, first, min(one.programs - first, MOST_PROGRAMS), _pointers_of(one, names, record))
-        for one in rounds
-        for first in range(0, one.programs, MOST_PROGRAMS)
+    prepared = [
+        (call, encoded(call.scalars), _pointer_picker(call, names, pointers_type)) for call in calls
     ]
-    direct: list[Any] = []
+    direct: list[_DirectLaunch] = []
 
-    def through_triton(tensors: tuple[Tensor, ...]) -> list[Any]:
-        """Launch the slow way, and return the same launches, ready to be made directly."""
-        ready = []
-        with _like_a_gpu() if INTERPRETED else torch.cuda.device(device.index):
-            for one, first, programs, pointers_of in grids:
-                data = record(*pointers_of((*tensors, None)))
-                compiled = one.kernel[(programs,)](first, one.sizes, data, **_options(one, device))
-                if hasattr(compiled, "packed_metadata"):
-                    head = compiled.function, compiled.packed_metadata, None, None, None
-                    ready.append((compiled.run, programs, (*head, first, one.sizes), pointers_of))
-        return ready
+    def through_triton(tensors: tuple[Tensor, ...]) -> list[_DirectLaunch]:
+        """Launch the slow way, and return what it takes to repeat those launches directly."""
+        launches: list[_DirectLaunch] = []
+        with _quiet_numpy() if INTERPRETED else torch.cuda.device(device.index):
+            for call, scalars, pointers_of in prepared:
+                pointers = pointers_type._make(pointers_of((*tensors, None)))
+                options = _options(call, device)
+                for first in range(0, call.programs, MOST_PROGRAMS):
+                    programs = min(call.programs - first, MOST_PROGRAMS)
+                    compiled = call.kernel[(programs,)](first, scalars, pointers, **options)
+                    if hasattr(compiled, "packed_metadata"):
+                        # The Nones are the metadata for launch hooks, and the two hooks.
+                        head = compiled.function, compiled.packed_metadata, None, None, None
+                        arguments = *head, first, scalars
+                        launches.append((compiled.run, programs, arguments, pointers_of))
+        return launches
 
     def launch(tensors: tuple[Tensor, ...]) -> None:
         tensors += (*map(operator.call, allocators),)
@@ -90,27 +100,25 @@ def launcher(
         ):
             stream = driver.get_current_stream(index)
             addresses.append(None)  # type: ignore[arg-type]
-            for run, programs, head, pointers_of in direct:
-                run(programs, 1, 1, stream, *head, pointers_of(addresses))
-        elif (ready := through_triton(tensors)) and is_aligned:
-            direct[:] = ready
+            for run, programs, arguments, pointers_of in direct:
+                run(programs, 1, 1, stream, *arguments, pointers_of(addresses))
+        elif (launches := through_triton(tensors)) and is_aligned:
+            direct[:] = launches
 
-    index = device.index or 0
     return launch
 
 
-def _pointers_of(one: Round, names: list[str], record: Any) -> Callable[[Any], Any]:
-    """From the values of the names and then a None, to the fields of the record."""
-    sources = {entry.split("=")[0]: entry.split("=")[-1] for entry in one.pointers.split()}
-    return arranger(names, [sources.get(field) for field in record._fields])
+def _pointer_picker(call: KernelCall, names: list[str], pointers_type: type[NamedTuple]) -> Picker:
+    sources = {entry.split("=")[0]: entry.split("=")[-1] for entry in call.pointers.split()}
+    return arranger(names, [sources.get(field) for field in pointers_type._fields])
 
 
-def _options(one: Round, device: torch.device) -> dict[str, Any]:
-    options = {"num_warps": one.warps, "enable_fp_fusion": True}
-    if torch.version.hip is None:  # or NVIDIA's assembler may spill in order to use fewer
-        options["maxnreg"] = one.registers
-    elif not INTERPRETED:  # with more threads than planned, each would load under 16 bytes
-        options["num_warps"] = max(one.warps * WARP // _wave_size(device), 1)
+def _options(call: KernelCall, device: torch.device) -> dict[str, int]:
+    options = {"num_warps": call.warps, "enable_fp_fusion": True}
+    if torch.version.hip is None:  # without a limit, NVIDIA's assembler may spill to use fewer
+        options["maxnreg"] = call.registers
+    elif not INTERPRETED:  # AMD's warps are wider. With more threads, each loads under 16 bytes
+        options["num_warps"] = max(call.warps * WARP // _wave_size(device), 1)
     return options
 
 
@@ -121,8 +129,8 @@ def _wave_size(device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def _like_a_gpu() -> Iterator[None]:
-    """The interpreter computes with NumPy, which warns of each inf that is then selected away."""
+def _quiet_numpy() -> Iterator[None]:
+    """The interpreter computes with NumPy, which warns of each inf that a `where` then drops."""
     with numpy.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         yield

@@ -4,73 +4,75 @@ import triton
 import triton.language as tl
 
 from .activations import activated
-from .arguments import Data, View
-from .arithmetic import narrowed, widened
-from .tiles import Lines, Tile, parameter, read, weighted, write_to
+from .arguments import Config, Pointers
+from .arithmetic import rounded_to, to_float32
+from .lines import Lines
+from .tiles import Tile, load_parameter, load_tile, store_tile, weighted
 
 
 @triton.jit
-def read_stream(view: View, data: Data, tile: Tile) -> tl.tensor:
-    values = read(view, tile, data.x)
-    if data.residual is not None:
-        values += read(view, tile, data.residual)
-        values = widened(narrowed(values, data.residual.dtype.element_ty))
+def load_stream(config: Config, ptrs: Pointers, tile: Tile) -> tl.tensor:
+    """What the norm normalizes: x + residual, rounded to the dtype in which that is stored."""
+    values = load_tile(config, tile, ptrs.x)
+    if ptrs.residual is not None:
+        values += load_tile(config, tile, ptrs.residual)
+        values = to_float32(rounded_to(values, ptrs.residual.dtype.element_ty))
     return values
 
 
 @triton.jit
-def _modulated(view: View, data: Data, lines: Lines, tile: Tile, normalized: tl.tensor) -> tl.tuple:
+def _affine(config: Config, ptrs: Pointers, lines: Lines, tile: Tile, x_hat: tl.tensor) -> tl.tuple:
     """u = x̂ · weight + bias, and z = u · scale + shift."""
-    u = weighted(view, data, lines, tile, normalized)
-    if data.bias is not None:
-        u += parameter(view, lines, tile, data.bias)
+    u = weighted(config, ptrs, lines, tile, x_hat)
+    if ptrs.bias is not None:
+        u += load_parameter(config, lines, tile, ptrs.bias)
     z = u
-    if data.scale is not None:
-        z *= read(view, tile, data.scale)
-    if data.shift is not None:
-        z += read(view, tile, data.shift)
+    if ptrs.scale is not None:
+        z *= load_tile(config, tile, ptrs.scale)
+    if ptrs.shift is not None:
+        z += load_tile(config, tile, ptrs.shift)
     return u, z
 
 
 @triton.jit
-def write_outputs(
-    view: View, data: Data, lines: Lines, tile: Tile, stream: tl.tensor, normalized: tl.tensor
+def store_outputs(
+    config: Config, ptrs: Pointers, lines: Lines, tile: Tile, stream: tl.tensor, x_hat: tl.tensor
 ) -> None:
-    z = _modulated(view, data, lines, tile, normalized)[1]
-    if data.gate is not None:
-        z *= activated(view, read(view, tile, data.gate), z)[0]
+    z = _affine(config, ptrs, lines, tile, x_hat)[1]
+    if ptrs.gate is not None:
+        z *= activated(config, load_tile(config, tile, ptrs.gate), z)[0]
     else:
-        z = activated(view, z, z)[0]
-    write_to(data.stream, data, tile, stream)
-    write_to(data.out, data, tile, z)
+        z = activated(config, z, z)[0]
+    store_tile(ptrs.stream, ptrs, tile, stream)
+    store_tile(ptrs.out, ptrs, tile, z)
 
 
 @triton.jit
-def read_gradient(
-    view: View, data: Data, lines: Lines, tile: Tile, normalized: tl.tensor
+def load_gradient(
+    config: Config, ptrs: Pointers, lines: Lines, tile: Tile, x_hat: tl.tensor
 ) -> tl.tensor:
-    """The gradient of u. Those of the operands are written on the way, if the launch has them."""
-    g = read(view, tile, data.grad)
-    if view.STEPPED:
-        u, z = _modulated(view, data, lines, tile, normalized)
-        if data.gate is not None:
-            share, of_gate = activated(view, read(view, tile, data.gate), g * z)
-            write_to(data.gate_grad, data, tile, of_gate)
-            g *= share
+    """The gradient of u in `_affine`. On the way it stores those of gate, shift and scale."""
+    g = load_tile(config, tile, ptrs.grad)
+    if config.HAS_STEPS:
+        u, z = _affine(config, ptrs, lines, tile, x_hat)
+        if ptrs.gate is not None:
+            gate, gate_grad = activated(config, load_tile(config, tile, ptrs.gate), g * z)
+            store_tile(ptrs.gate_grad, ptrs, tile, gate_grad)
+            g *= gate
         else:
-            g = activated(view, z, g)[1]
-        write_to(data.shift_grad, data, tile, g)
-        write_to(data.scale_grad, data, tile, g * u)
-        if data.scale is not None:
-            g *= read(view, tile, data.scale)
+            g = activated(config, z, g)[1]
+        store_tile(ptrs.shift_grad, ptrs, tile, g)
+        store_tile(ptrs.scale_grad, ptrs, tile, g * u)
+        if ptrs.scale is not None:
+            g *= load_tile(config, tile, ptrs.scale)
         g = tl.where(tile.valid, g, 0.0)
     return g
 
 
 @triton.jit
-def write_input_gradient(view: View, data: Data, tile: Tile, dx: tl.tensor) -> None:
-    """The stream's own gradient joins it, and it may be wanted in the stream's dtype too."""
-    if data.stream_grad is not None:
-        dx += read(view, tile, data.stream_grad)
-    write_to(data.stream, data, tile, dx)
-    write_to(data.out, data, tile, dx)
+def store_input_gradient(config: Config, ptrs: Pointers, tile: Tile, dx: tl.tensor) -> None:
+    """Add the stream's own gradient. `stream` takes a copy, if the residual has another dtype."""
+    if ptrs.stream_grad is not None:
+        dx += load_tile(config, tile, ptrs.stream_grad)
+    store_tile(ptrs.stream, ptrs, tile, dx)
+    store_tile(ptrs.out, ptrs, tile, dx)

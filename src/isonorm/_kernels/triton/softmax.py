@@ -1,180 +1,167 @@
-"""Softmax and its logarithm. A row that is all padding or −inf has no probability anywhere.
+"""Softmax and log-softmax. A row that is all padding or −inf has no probability anywhere.
 
-Whole rows take one launch. Longer ones take three: for their tiles, the merge, and the output.
+A row's *peak* is its maximum, and its *mass* is Σ exp(x − peak). A row that fits in registers takes
+one launch. A longer one takes three: for the sums of its tiles, their merge, and the output.
 """
-
-import math
 
 import triton
 import triton.language as tl
 
-from .arguments import Data, View, size
-from .arithmetic import program
+from .arguments import Config, Pointers, decode
+from .arithmetic import NEG_INF, program_id
 from .launch import kernel
-from .merging import Merge, blank, entries_from, most_entries, read_table, results_of, summed_table
-from .terms import table_rows
-from .tiles import (
-    Lines,
-    Tile,
-    by_line,
-    largest,
-    lines_at,
-    place,
-    read,
-    tile_at,
-    total,
-    weighted,
-    write_partials,
-    write_to,
+from .lines import Lines, block_and_part, by_line, lines_at, store_partials, tile_max, tile_sum
+from .merging import (
+    Merge,
+    entries_from,
+    load_entries,
+    most_entries,
+    results_of,
+    sum_entries,
+    zero_entries,
 )
-
-_NOTHING = tl.constexpr(-math.inf)
-
-
-@triton.jit
-def _own_tile(
-    first: tl.tensor, view: View, data: Data, WHOLE: tl.constexpr
-) -> tuple[Lines, Tile, tl.tensor]:
-    block, part = place(first, view, WHOLE)
-    lines = lines_at(view, data, block)
-    return lines, tile_at(view, data, lines, part), part
+from .table import table_stride
+from .tiles import Tile, load_tile, store_tile, tile_at, weighted
 
 
 @triton.jit
-def _logits(view: View, data: Data, tile: Tile) -> tl.tensor:
-    return tl.where(tile.valid, read(view, tile, data.x), _NOTHING)
+def _own_tile(first: tl.tensor, config: Config, ptrs: Pointers, ONE_PASS: tl.constexpr) -> tl.tuple:
+    """This program's lines, tile and part. In a softmax, a part is a single tile."""
+    block, part = block_and_part(first, config, ONE_PASS)
+    lines = lines_at(config, ptrs, block)
+    return lines, tile_at(config, ptrs, lines, part), part
 
 
 @triton.jit
-def _shift(peak: tl.tensor) -> tl.tensor:
-    return tl.where(peak == _NOTHING, 0.0, peak)
+def _load_logits(config: Config, ptrs: Pointers, tile: Tile) -> tl.tensor:
+    return tl.where(tile.valid, load_tile(config, tile, ptrs.x), NEG_INF)
 
 
 @triton.jit
-def _mass(view: View, powers: tl.tensor) -> tl.tensor:
+def _finite(peak: tl.tensor) -> tl.tensor:
+    """0 for a peak of −inf, because −inf − (−inf) is NaN."""
+    return tl.where(peak == NEG_INF, 0.0, peak)
+
+
+@triton.jit
+def _mass(config: Config, powers: tl.tensor) -> tl.tensor:
     """A GPU chooses the order of a sum, and the peak's 1 could swallow every term after it.
 
-    So the terms are rounded to multiples of 2⁻¹⁴, which add up exactly in any order, and what that
-    leaves of them is summed apart.
+    So the terms are rounded to multiples of 2⁻¹⁴, which add up exactly in any order, and their
+    rounding errors are summed apart.
     """
     coarse = (powers + 512.0) - 512.0
-    return total(view, coarse) + total(view, powers - coarse)
+    return tile_sum(config, coarse) + tile_sum(config, powers - coarse)
 
 
 @triton.jit
-def _given(view: View, data: Data, lines: Lines, ROW: tl.constexpr) -> tl.tensor:
-    return tl.load(data.statistics + ROW * table_rows(view) + lines.statistic, lines.present)
+def _load_stat(config: Config, ptrs: Pointers, lines: Lines, ROW: tl.constexpr) -> tl.tensor:
+    return tl.load(ptrs.statistics + ROW * table_stride(config) + lines.statistic, lines.present)
 
 
 @kernel
-def softmax_forward(first: tl.int64, view: View, data: Data) -> None:
-    """Whole rows, or else tiles of rows whose statistics are given."""
-    lines, tile, _ = _own_tile(first, view, data, data.statistics is None)
-    logits = _logits(view, data, tile)
-    peak = largest(view, logits) if data.statistics is None else _given(view, data, lines, 0)
-    logits -= by_line(view, _shift(peak))
+def softmax_forward(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """Whole rows in one pass, or else one tile of rows whose peak and mass are in `statistics`."""
+    ONE_PASS: tl.constexpr = ptrs.statistics is None
+    lines, tile, _ = _own_tile(first, config, ptrs, ONE_PASS)
+    logits = _load_logits(config, ptrs, tile)
+    peak = tile_max(config, logits) if ONE_PASS else _load_stat(config, ptrs, lines, 0)
+    logits -= by_line(config, _finite(peak))
     powers = tl.exp(logits)
-    mass = _mass(view, powers) if data.statistics is None else _given(view, data, lines, 1)
+    mass = _mass(config, powers) if ONE_PASS else _load_stat(config, ptrs, lines, 1)
     mass = tl.where(mass == 0.0, 1.0, mass)
-    if view.LOG:
-        write_to(data.out, data, tile, logits - by_line(view, tl.log(mass)), _NOTHING)
+    if config.LOG:
+        store_tile(ptrs.out, ptrs, tile, logits - by_line(config, tl.log(mass)), NEG_INF)
     else:
-        write_to(
-            data.out,
-            data,
-            tile,
-            powers * by_line(view, tl.div_rn(tl.full([1], 1.0, tl.float32), mass)),
-        )
+        inverse = tl.div_rn(tl.full([1], 1.0, tl.float32), mass)
+        store_tile(ptrs.out, ptrs, tile, powers * by_line(config, inverse))
 
 
 @kernel
-def softmax_backward(first: tl.int64, view: View, data: Data) -> None:
-    """dx = y · (g − Σg·y), or for the logarithm dx = g − exp(y) · Σg.
+def softmax_backward(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """dx = y · (g − Σg·y), or for log-softmax dx = g − exp(y) · Σg.
 
-    Tiles of rows take two launches: to write `partials`, and to use their sums as `statistics`.
-    Those also count the outputs above −inf.
+    Long rows launch it twice: to store `partials`, and then with their merged sums as `statistics`.
+    The second sum counts the outputs above −inf, since a row without any has no gradient.
     """
-    lines, tile, part = _own_tile(
-        first, view, data, data.statistics is None and data.partials is None
-    )
-    g, output = read(view, tile, data.grad), read(view, tile, data.x)
-    if data.statistics is not None:
-        grad_sum, count = _given(view, data, lines, 0), _given(view, data, lines, 1)
+    ONE_PASS: tl.constexpr = ptrs.statistics is None and ptrs.partials is None
+    lines, tile, part = _own_tile(first, config, ptrs, ONE_PASS)
+    g, y = load_tile(config, tile, ptrs.grad), load_tile(config, tile, ptrs.x)
+    if ptrs.statistics is not None:
+        grad_sum, count = _load_stat(config, ptrs, lines, 0), _load_stat(config, ptrs, lines, 1)
     else:
-        grad_sum = total(view, g if view.LOG else g * output)
-        count = grad_sum
-        if view.LOG:
-            count = total(view, (tile.valid & ~(output == _NOTHING)).to(tl.float32))
-    if data.partials is not None:
-        write_partials(view, data, lines, part, (grad_sum, count))
-    elif view.LOG:
-        dx = g - tl.exp(output) * by_line(view, grad_sum)
-        write_to(data.out, data, tile, tl.where(by_line(view, count == 0.0), 0.0, dx))
+        grad_sum = tile_sum(config, g if config.LOG else g * y)
+        count = grad_sum  # a placeholder: only log-softmax uses it
+        if config.LOG:
+            count = tile_sum(config, (tile.valid & ~(y == NEG_INF)).to(tl.float32))
+    if ptrs.partials is not None:
+        store_partials(config, ptrs, lines, part, (grad_sum, count))
+    elif config.LOG:
+        dx = g - tl.exp(y) * by_line(config, grad_sum)
+        store_tile(ptrs.out, ptrs, tile, tl.where(by_line(config, count == 0.0), 0.0, dx))
     else:
-        write_to(data.out, data, tile, output * (g - by_line(view, grad_sum)))
+        store_tile(ptrs.out, ptrs, tile, y * (g - by_line(config, grad_sum)))
 
 
 @kernel
-def merge_sums(first: tl.int64, merge: Merge, data: Data) -> None:
-    row, inside = results_of(program(first), merge)
-    for table in tl.static_range(2):
-        sums = summed_table(merge, data, data.partials, row, table)
-        tl.store(data.table + table * size(merge.results).to(tl.int64) + row, sums, inside)
+def merge_sums(first: tl.int64, merge: Merge, ptrs: Pointers) -> None:
+    row, inside = results_of(program_id(first), merge)
+    for kind in tl.static_range(2):
+        sums = sum_entries(merge, ptrs, ptrs.partials, row, kind)
+        tl.store(ptrs.table + kind * decode(merge.results).to(tl.int64) + row, sums, inside)
 
 
 @kernel
-def sum_masses(first: tl.int64, view: View, data: Data) -> None:
-    """Of each tile: the peak and Σ exp(x − peak), then Σ weight · (peak − x) and Σ weight."""
-    lines, tile, part = _own_tile(first, view, data, False)
-    logits = _logits(view, data, tile)
-    peak = largest(view, logits)
-    logits -= by_line(view, _shift(peak))
+def sum_masses(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """Store each tile's peak and mass, and for label smoothing Σ weight · (peak − x), Σ weight."""
+    lines, tile, part = _own_tile(first, config, ptrs, False)
+    logits = _load_logits(config, ptrs, tile)
+    peak = tile_max(config, logits)
+    logits -= by_line(config, _finite(peak))
     gaps, weights = tl.zeros_like(peak), tl.zeros_like(peak)
-    if view.GAPS:
-        ones = weighted(view, data, lines, tile, tl.full([1, 1], 1.0, tl.float32))
-        gaps = total(view, tl.where(tile.valid, -logits * ones, 0.0))
-        weights = total(view, tl.where(tile.valid, ones, 0.0))
-    write_partials(view, data, lines, part, (peak, _mass(view, tl.exp(logits)), gaps, weights))
+    if config.GAPS:
+        weight = weighted(config, ptrs, lines, tile, tl.full([1, 1], 1.0, tl.float32))
+        gaps = tile_sum(config, tl.where(tile.valid, -logits * weight, 0.0))
+        weights = tile_sum(config, tl.where(tile.valid, weight, 0.0))
+    store_partials(config, ptrs, lines, part, (peak, _mass(config, tl.exp(logits)), gaps, weights))
 
 
 @kernel
-def merge_masses(first: tl.int64, merge: Merge, data: Data) -> None:
-    row, inside = results_of(program(first), merge)
-    peaks, start = blank(merge) + _NOTHING, merge.entries * 0
-    stop = most_entries(merge, data, row)
+def merge_masses(first: tl.int64, merge: Merge, ptrs: Pointers) -> None:
+    """Find each row's peak, and then add its tiles' sums, each moved from its own peak to that."""
+    row, inside = results_of(program_id(first), merge)
+    peaks, start = zero_entries(merge) + NEG_INF, merge.entries * 0
+    stop = most_entries(merge, ptrs, row)
     while start < stop:
-        peaks = tl.maximum(
-            peaks, read_table(entries_from(merge, data, data.partials, row, start), 0, _NOTHING)
-        )
+        entries = entries_from(merge, ptrs, ptrs.partials, row, start)
+        peaks = tl.maximum(peaks, load_entries(entries, 0, NEG_INF))
         start += merge.ENTRIES
     peak = tl.max(peaks, 0)
-    masses, gaps, start = blank(merge), blank(merge), merge.entries * 0
+    masses, gaps, start = zero_entries(merge), zero_entries(merge), merge.entries * 0
     while start < stop:
-        entries = entries_from(merge, data, data.partials, row, start)
-        peaks = read_table(entries, 0, _NOTHING)
-        masses += read_table(entries, 1) * tl.exp((peaks - _shift(peak)).to(tl.float32)).to(
-            tl.float64
-        )
-        weights = read_table(entries, 3)
-        gaps += read_table(entries, 2) + tl.where(
-            weights == 0.0, 0.0, (_shift(peak) - _shift(peaks)) * weights
-        )
+        entries = entries_from(merge, ptrs, ptrs.partials, row, start)
+        peaks, mass = load_entries(entries, 0, NEG_INF), load_entries(entries, 1)
+        masses += mass * tl.exp((peaks - _finite(peak)).to(tl.float32)).to(tl.float64)
+        weights, gap = load_entries(entries, 3), load_entries(entries, 2)
+        gaps += gap + tl.where(weights == 0.0, 0.0, (_finite(peak) - _finite(peaks)) * weights)
         start += merge.ENTRIES
-    rows = size(merge.results).to(tl.int64)
-    tl.store(data.table + row, peak, inside)
-    tl.store(data.table + rows + row, tl.sum(masses, 0), inside)
-    tl.store(data.table + 2 * rows + row, tl.sum(gaps, 0), inside)
+    stride = decode(merge.results).to(tl.int64)
+    tl.store(ptrs.table + row, peak, inside)
+    tl.store(ptrs.table + stride + row, tl.sum(masses, 0), inside)
+    tl.store(ptrs.table + 2 * stride + row, tl.sum(gaps, 0), inside)
 
 
 @kernel
-def write_shares(first: tl.int64, view: View, data: Data) -> None:
-    """From (peak, scale, offset): exp(x − peak) · scale − offset · weight + grad, or for the
-    logarithm x − peak − offset."""
-    lines, tile, _ = _own_tile(first, view, data, False)
-    values = read(view, tile, data.x) - by_line(view, _given(view, data, lines, 0))
-    if not view.LOG:
-        values = tl.exp(values) * by_line(view, _given(view, data, lines, 1))
-    values -= weighted(view, data, lines, tile, by_line(view, _given(view, data, lines, 2)))
-    if data.grad is not None:
-        values += read(view, tile, data.grad)
-    write_to(data.out, data, tile, values, _NOTHING if view.LOG else 0.0)
+def write_probabilities(first: tl.int64, config: Config, ptrs: Pointers) -> None:
+    """The APPLY stage alone. `statistics` has each row's peak, scale and offset.
+
+    It stores exp(x − peak) · scale − offset · weight + grad, or for log-softmax x − peak − offset.
+    """
+    lines, tile, _ = _own_tile(first, config, ptrs, False)
+    y = load_tile(config, tile, ptrs.x) - by_line(config, _load_stat(config, ptrs, lines, 0))
+    if not config.LOG:
+        y = tl.exp(y) * by_line(config, _load_stat(config, ptrs, lines, 1))
+    y -= weighted(config, ptrs, lines, tile, by_line(config, _load_stat(config, ptrs, lines, 2)))
+    if ptrs.grad is not None:
+        y += load_tile(config, tile, ptrs.grad)
+    store_tile(ptrs.out, ptrs, tile, y, NEG_INF if config.LOG else 0.0)
