@@ -18,9 +18,8 @@ from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import MEAN, RSTD, STD, computed_dtype, widened
 from isonorm._core.values import require
 from isonorm._nn.channel import BatchNorm1d
-from isonorm._ops import stages
+from isonorm._ops import routing, stages
 from isonorm._ops.checks import check_input, check_operand, checked_eps
-from isonorm._ops.routing import Route, route
 from isonorm.distributed import _norms, _ranking, _shards, _softmax
 from isonorm.distributed._exchange import Exchange
 
@@ -56,7 +55,7 @@ class MaskedBatchNorm1d(BatchNorm1d):
         return super().forward(inp, mask)
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if not (self.distributed_sync and self.training):  # or one rank might raise alone
+        if not (self.distributed_sync and self.training):  # the synced norm raises on all ranks
             super()._check_input_dim(input)
 
     def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
@@ -71,7 +70,7 @@ def all_cat(inputs: Tensor, dim: int = 0, rank: int = 0, world_size: int = 1) ->
     >>> all_cat(torch.ones(2))
     tensor([1., 1.])
     """
-    _check_place(inputs, rank=rank, world_size=world_size)
+    _check_rank(inputs, rank=rank, world_size=world_size)
     return distributed.all_cat(inputs, dim)
 
 
@@ -125,7 +124,7 @@ def shard_target_and_mask(
     (tensor([1, 3]), tensor([True, True]))
     """
     exchange = Exchange(target, None, "shard_target_and_mask")
-    exchange.error, exchange.shape = _wrong_place(rank=rank), (target.numel(),)
+    exchange.error, exchange.shape = _rank_error(rank=rank), (target.numel(),)
     exchange.settings = {"the shards' width (sharded_nll_loss takes uneven ones)": output_features}
     (targets,) = exchange.gather(target)
     require(
@@ -172,11 +171,11 @@ def shard_topk_correct_predictions(
     >>> shard_topk_correct_predictions(torch.tensor([0, 0]), torch.eye(2), 2)
     2
     """
-    _check_place(logits, world_size=world_size)
+    _check_rank(logits, world_size=world_size)
     return int(_ranking.count_correct(logits, target.reshape(-1), (k,), -100, None, None)[0])
 
 
-def _wrong_place(**given: int) -> ArgumentError | None:
+def _rank_error(**given: int) -> ArgumentError | None:
     true = {"rank": collectives.rank(None), "world_size": collectives.world_size(None)}
     for name, value in given.items():
         if value != true[name]:
@@ -187,10 +186,10 @@ def _wrong_place(**given: int) -> ArgumentError | None:
     return None
 
 
-def _check_place(x: Tensor, **given: int) -> None:
-    """For a call that begins by exchanging sizes, which is where the others get the error."""
+def _check_rank(x: Tensor, **given: int) -> None:
+    """Raise on every rank. The other ranks get the error in their next exchange of sizes."""
     exchange = Exchange(x, None)
-    exchange.error = _wrong_place(**given)
+    exchange.error = _rank_error(**given)
     if exchange.error is not None:
         exchange.sizes(0)
 
@@ -207,9 +206,9 @@ def instance_norm(
     (tensor([[3.]]), tensor([[0.5000]]))
     """
     x = _as_nchw(input, order, scale=scale, bias=bias)
-    chosen, dtype = _route(x, scale, bias), computed_dtype(x.dtype)
-    statistics = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
-    y = stages.apply(chosen, Operands(x, weight=scale, bias=bias, statistics=statistics))
+    route, dtype = _route(x, scale, bias), computed_dtype(x.dtype)
+    statistics = stages.moments(route, Operands(x), _instance_spec(x, epsilon))
+    y = stages.apply(route, Operands(x, weight=scale, bias=bias, statistics=statistics))
     mean, inv_stdev = (statistics[row].to(dtype, copy=True) for row in (MEAN, RSTD))
     return y.movedim(1, order.index("C")), mean, inv_stdev
 
@@ -242,10 +241,10 @@ def instance_norm_gradient(
         )
     given = {name: t for name, t in (("mean", mean), ("inv_stdev", inv_stdev)) if t is not None}
     _check_shapes(input, x.shape[:2], **given)
-    grad, chosen = output_grad.movedim(order.index("C"), 1), _route(x, scale, output_grad)
+    grad, route = output_grad.movedim(order.index("C"), 1), _route(x, scale, output_grad)
 
     if mean is None or inv_stdev is None:
-        measured = stages.moments(chosen, Operands(x), _instance_spec(x, epsilon))
+        measured = stages.moments(route, Operands(x), _instance_spec(x, epsilon))
         statistics = widened(measured, wide_dtype(x.device))
     else:  # only the count is left to fill in
         count = x.shape[2] * x.shape[3]
@@ -259,8 +258,8 @@ def instance_norm_gradient(
 
     statistics[STD] = 0.0  # in a float32 table, backward would read it as the mean's remainder
     operands = Operands(x, weight=scale, grad=grad, statistics=statistics)
-    sums: Any = stages.grad_sums(chosen, operands)
-    dx = stages.grad_apply(chosen, operands._replace(projections=sums.table))
+    sums: Any = stages.grad_sums(route, operands)
+    dx = stages.grad_apply(route, operands._replace(projections=sums.table))
     return (
         dx.movedim(1, order.index("C")),
         sums.weight_grad.to(scale.dtype),
@@ -272,9 +271,9 @@ def _instance_spec(x: Tensor, epsilon: float) -> Spec:
     return Spec(CHANNEL, groups=x.shape[1], eps=checked_eps(epsilon))
 
 
-def _route(x: Tensor, *others: Tensor) -> Route | None:
-    """A backend's stages exchange float64 tables."""
-    return route(CHANNEL, x, *others) if wide_dtype(x.device) == torch.float64 else None
+def _route(x: Tensor, *others: Tensor) -> routing.Route | None:
+    """The kernels' stages need float64 tables, so a device without float64 gets the reference."""
+    return routing.route(CHANNEL, x, *others) if wide_dtype(x.device) == torch.float64 else None
 
 
 def _as_nchw(input: Tensor, order: str, **parameters: Tensor) -> Tensor:

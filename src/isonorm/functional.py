@@ -388,6 +388,6 @@ def log_softmax(
     return _softmax(input, or_packed(mask, offsets), dim, dtype, True)
 
 
-def _hashable(sizes: Any) -> Any:
-    """A call is prepared once only if its settings can be looked up."""
+def _hashable(sizes: object) -> object:
+    """A call is cached only if its settings are hashable."""
     return tuple(sizes) if type(sizes) is list else sizes

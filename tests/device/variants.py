@@ -8,10 +8,11 @@ import torch
 
 from isonorm import BatchNorm1d, use_backend
 from isonorm import functional as F
-from isonorm._core.spec import ACTIVATIONS, CHANNEL, Operands, Spec
+from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import MEAN, RSTD
 from isonorm._ops import stages
 from isonorm._ops.routing import route
+from isonorm._reference.steps import ACTIVATIONS
 from isonorm.distributed import sharded_cross_entropy, sharded_entropy, sharded_log_softmax
 
 from ..support.inputs import laid_out, make_mask

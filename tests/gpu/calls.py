@@ -6,7 +6,6 @@ from unittest import mock
 import torch
 
 from isonorm._core.spec import (
-    ACTIVATIONS,
     APPLY,
     CHANNEL,
     MERGE,
@@ -26,6 +25,7 @@ from isonorm._kernels import backends
 from isonorm._ops import routing, selfcheck, stages
 from isonorm._ops.backward import run
 from isonorm._ops.routing import Route
+from isonorm._reference.steps import ACTIVATIONS
 from isonorm.distributed import _fused_loss
 from isonorm.distributed._exchange import Exchange
 from isonorm.distributed._fused_loss import FusedLoss, Options

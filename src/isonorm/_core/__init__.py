@@ -1,1 +1,1 @@
-"""What every layer above shares: specs, statistics, masks, collectives and torch's hooks."""
+"""What every layer above shares: specs, statistics, masks, layouts and collectives."""

@@ -9,7 +9,7 @@ import copy
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,10 +29,11 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 class Grid(NamedTuple):
     """The ranks along some dimensions of a device mesh. A collective takes one step along each."""
 
-    groups: tuple[Any, ...]
+    groups: tuple["dist.ProcessGroup", ...]
 
 
 Ranks: TypeAlias = "Group | Grid"
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 # torch 2.13 renamed it.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -57,10 +58,10 @@ def world_size(group: Ranks) -> int:
 
 
 def rank(group: Ranks) -> int:
-    place = 0
-    for own in _steps(group):
-        place = place * dist.get_world_size(own) + dist.get_rank(own)
-    return place
+    index = 0
+    for own in _groups_with_peers(group):
+        index = index * dist.get_world_size(own) + dist.get_rank(own)
+    return index
 
 
 def members(group: Group) -> list[int]:
@@ -85,8 +86,8 @@ def _checksum(text: str) -> int:
     return zlib.crc32(text.encode()) % _PRIME
 
 
-def _steps(group: Ranks) -> list[Any]:
-    """The process groups that have anything to send."""
+def _groups_with_peers(group: Ranks) -> list[Group]:
+    """The process groups that have more than one rank."""
     groups = group.groups if isinstance(group, Grid) else (group,)
     return [own for own in groups if world_size(own) > 1]
 
@@ -103,7 +104,7 @@ def _sendable(tensor: Tensor) -> Tensor:
 def gather(tensor: Tensor, group: Ranks) -> Tensor:
     """Every rank's tensor, stacked in rank order. Shapes must agree. It is not differentiable."""
     gathered = tensor.detach().unsqueeze(0)
-    for own in reversed(_steps(group)):
+    for own in reversed(_groups_with_peers(group)):
         sent, ranks = _sendable(gathered).contiguous(), dist.get_world_size(own)
         received = sent.new_empty(ranks * sent.numel())
         getattr(dist, _GATHER)(received, sent.view(-1), group=own)
@@ -114,8 +115,8 @@ def gather(tensor: Tensor, group: Ranks) -> Tensor:
 def add_up(tensor: Tensor, group: Ranks, call: str) -> Tensor:
     """The sum over ranks, in a new tensor. Narrow types are summed wide and rounded once.
 
-    It raises on all ranks unless they agree on `call`, the shape and the dtype. Each appends the
-    bits of its digest: a bit's sum is this rank's times the ranks only if all have the same.
+    It raises on all ranks unless they agree on `call`, the shape and the dtype. For that, each
+    rank appends the bits of its digest. They sum to `bits * ranks` only if all digests are equal.
     """
     inexact = tensor.is_floating_point() or tensor.is_complex()
     wide = torch.promote_types(tensor.dtype, torch.float32 if inexact else torch.int64)
@@ -128,7 +129,7 @@ def add_up(tensor: Tensor, group: Ranks, call: str) -> Tensor:
     bits = (1 << torch.arange(_DIGEST_BITS, device=sent.device)) & code
     total.copy_(tensor.detach())
     tail.copy_(bits)
-    for own in _steps(group):
+    for own in _groups_with_peers(group):
         dist.all_reduce(sent, group=own)
     rule = "ranks must agree on the call, shape and dtype"
     if not on_host:
@@ -169,25 +170,32 @@ def sum_gradient(grad: Tensor, group: Ranks, forward: str) -> Tensor:
     return add_up(grad, group, call)
 
 
+class _Context(Protocol):
+    group: Ranks
+    call: str
+
+
 class _SumOnce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Ranks, known: Tensor | None, call: str) -> Tensor:
+    def forward(
+        ctx: _Context, local: Tensor, group: Ranks, known: Tensor | None, call: str
+    ) -> Tensor:
         ctx.group = group
         return function_output(add_up(local, group, call)) if known is None else known.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return share(grad, ctx.group), None, None, None
 
 
 class _Share(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replicated: Tensor, group: Ranks) -> Tensor:
+    def forward(ctx: _Context, replicated: Tensor, group: Ranks) -> Tensor:
         ctx.group = group
         return replicated.view_as(replicated)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
         return sum_once(grad, ctx.group, call="the backward of a shared value"), None
 
 
@@ -195,12 +203,12 @@ class _SumShared(torch.autograd.Function):
     """`share(sum_once(local))` in one step, so that the result is no view and may be modified."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Ranks, call: str) -> Tensor:
+    def forward(ctx: _Context, local: Tensor, group: Ranks, call: str) -> Tensor:
         ctx.group, ctx.call = group, call
         return function_output(add_up(local, group, call))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
         return sum_gradient(grad, ctx.group, ctx.call), None, None
 
 
@@ -209,8 +217,8 @@ def tracked(tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def copy_sharing_group(module: Any, memo: dict[int, Any]) -> Any:
-    """A deep copy of a module that has a `process_group`. A connection cannot be copied."""
+def copy_sharing_group(module: _Module, memo: dict[int, object]) -> _Module:
+    """A deep copy of a module that has a `process_group`. A process group cannot be copied."""
     memo[id(module.process_group)] = module.process_group
     twin = memo[id(module)] = object.__new__(type(module))
     twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))

@@ -1,4 +1,4 @@
-"""Dimensions, and how a tensor lies in memory."""
+"""Dimensions and strides."""
 
 import operator
 
@@ -21,7 +21,7 @@ def axis(dim: int, rank: int) -> int:
 
 
 def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
-    """Whether it has these strides, where a stride matters."""
+    """Whether it has these strides, except in dimensions of size 1."""
     own = tensor.stride()
     return own == strides or all(
         size == 1 or i == j for size, i, j in zip(tensor.shape, own, strides, strict=True)

@@ -1,4 +1,4 @@
-"""Check the masks and lengths that users give, and bring each to one form."""
+"""Check the masks and lengths that users give, and convert them to what `Operands` holds."""
 
 import functools
 from collections.abc import Sequence
@@ -132,9 +132,9 @@ def checked_padding(
             f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
             "To leave out whole samples, give a mask of shape (N,)."
         )
-    is_eager = values_at_hand(x) and not dispatch_mode_active()  # which might make a fake tensor
-    if is_eager and (quick := good_lengths(lengths, x.shape)) is not None:
-        return None, quick
+    is_eager = values_at_hand(x) and not dispatch_mode_active()  # a mode may make fake tensors
+    if is_eager and (cached := cached_lengths(lengths, x.shape)) is not None:
+        return None, cached
     lengths = checked_lengths(lengths, x.shape[2:], "cpu", require)
     if lengths.shape[0] != x.shape[0]:
         raise ArgumentError(
@@ -149,8 +149,8 @@ def checked_padding(
     return None, sent(lengths.flatten().clone(), x.device)
 
 
-def good_lengths(lengths: Lengths, shape: torch.Size) -> Tensor | None:
-    """A flat copy of valid lengths that are on the host, or None to check them with torch."""
+def cached_lengths(lengths: Lengths, shape: torch.Size) -> Tensor | None:
+    """Lengths on the host, checked with NumPy and flattened. None leaves them to the full check."""
     if shape[0] > _FEW_SAMPLES or (isinstance(lengths, Tensor) and not lengths.is_cpu):
         return None
     try:
@@ -211,6 +211,7 @@ def checked_mask(
 
 
 def as_bool(mask: Tensor, require: Require = require) -> Tensor:
+    """The mask as bool, after checking that it holds only 0 and 1."""
     if mask.dtype == torch.bool:
         return mask
     valid = mask.bool()

@@ -16,17 +16,17 @@ Offsets: TypeAlias = Tensor | Sequence[int]
 
 
 class Packed(NamedTuple):
-    """What an entry point takes in the place of its mask, before any check."""
+    """Unchecked offsets, which an entry point takes in the place of its mask."""
 
-    offsets: Any
-    mask: Any
+    offsets: Offsets
+    mask: Tensor | None  # the checks raise unless this is None
 
 
 def or_packed(mask: Tensor | None, offsets: Offsets | None) -> Any:
     return mask if offsets is None else Packed(offsets, mask)
 
 
-def samples_of(x: Tensor, mask: Any) -> int:
+def samples_of(x: Tensor, mask: object) -> int:
     """The number of samples, before any check. `mask` is what an entry point was given."""
     if not isinstance(mask, Packed) or not isinstance(mask.offsets, Tensor | list | tuple):
         return x.shape[0]
@@ -34,7 +34,7 @@ def samples_of(x: Tensor, mask: Any) -> int:
 
 
 def checked_offsets(offsets: Offsets, x: Tensor, dim: int, require: Require) -> Tensor:
-    """An int64 copy on the input's device. Whatever it was given, a kernel can trust it."""
+    """An int64 copy on the input's device. It is in range even if a check fails asynchronously."""
     if not isinstance(offsets, Tensor | list | tuple):
         raise TypeError(f"offsets must be a tensor or a list: got {type(offsets).__name__}.")
     given = offsets if isinstance(offsets, Tensor) else torch.tensor(offsets, device="cpu")
@@ -64,6 +64,7 @@ def checked_offsets(offsets: Offsets, x: Tensor, dim: int, require: Require) -> 
 
 
 def along(dim: int, rank: int, values: Tensor) -> Tensor:
+    """A vector, viewed so that it broadcasts along `dim` of a tensor of this rank."""
     return values.view([-1 if d == dim else 1 for d in range(rank)])
 
 
@@ -75,7 +76,7 @@ def within(offsets: Tensor, x: Tensor, dim: int) -> Tensor:
 class Segments:
     """Reductions over each sample, in plain torch, and over `dims` too.
 
-    What lies past the last offset counts as one further sample, so results have N + 1 entries.
+    Positions after the last offset count as one further sample, so results have N + 1 entries.
     """
 
     def __init__(self, offsets: Tensor, total: int, dim: int = 0, dims: tuple[int, ...] = ()):
@@ -85,20 +86,20 @@ class Segments:
         )
         self.index = starts[:total].cumsum(0)  # each position's sample
 
-    def _blank(self, x: Tensor, value: float) -> Tensor:
+    def _full(self, x: Tensor, value: float) -> Tensor:
         shape = [self.samples + 1 if d == self.dim else size for d, size in enumerate(x.shape)]
         return x.new_full(shape, value)
 
     def total(self, x: Tensor) -> Tensor:
         x = x.sum(self.dims, keepdim=True) if self.dims else x
-        return self._blank(x, 0).index_add(self.dim, self.index, x)
+        return self._full(x, 0).index_add(self.dim, self.index, x)
 
     def largest(self, x: Tensor) -> Tensor:
         x = x.amax(self.dims, keepdim=True) if self.dims else x
         index = along(self.dim, x.dim(), self.index).expand_as(x)
-        return self._blank(x, -torch.inf).scatter_reduce(self.dim, index, x, "amax")
+        return self._full(x, -torch.inf).scatter_reduce(self.dim, index, x, "amax")
 
     def spread(self, values: Tensor) -> Tensor:
-        """Each position's value. If there are only N, the padding gets 0."""
-        padding = self._blank(values, 0).narrow(self.dim, 0, 1)
+        """From a value per sample to one per position. If there are only N, the padding gets 0."""
+        padding = self._full(values, 0).narrow(self.dim, 0, 1)
         return torch.cat([values, padding], self.dim).index_select(self.dim, self.index)

@@ -21,11 +21,6 @@ APPLY = 2  # write the output, or in backward the input's gradient
 RECORD = 4  # return what REDUCE found
 TRACK = 8  # update the running statistics, or without those, record all that an update needs
 
-ACTIVATIONS = (
-    *("relu", "relu6", "leaky_relu", "hardswish"),
-    *("gelu", "gelu_tanh", "silu", "sigmoid", "tanh"),
-)
-
 
 class Spec(NamedTuple):
     """What to compute."""
@@ -33,8 +28,8 @@ class Spec(NamedTuple):
     family: str
     dims: tuple[int, ...] = ()  # that a row or a softmax spans, ascending and non-negative
     groups: int | None = None  # of a channel norm. None is a statistic per channel of the batch
-    rule: int = CENTRED
-    eps: float = 0  # a compiler makes a float symbolic, and cannot share one between Functions
+    rule: int = CENTRED  # for the denominator: see `statistics.py`
+    eps: float = 0  # not 0.0, which Dynamo would make symbolic and fail to share among Functions
     stages: int = REDUCE | APPLY
     frozen: bool = False  # the statistics are given, or the running ones, and do not depend on x
     momentum: float | None = None  # None is a cumulative average over `batches`
@@ -54,6 +49,7 @@ class Operands(NamedTuple):
     """A call's tensors. `mask`, `lengths` or `offsets` give the valid data, or it is all of `x`.
 
     The *stream* is `x + residual`, in the residual's dtype. It is what a norm normalizes.
+    Before `checked_extent`, `mask` and `lengths` are the user's, and `mask` may be a `Packed`.
     """
 
     x: Tensor  # in backward, a norm's stream if it has one, and a softmax's output
@@ -70,8 +66,8 @@ class Operands(NamedTuple):
     scale: Tensor | None = None
     shift: Tensor | None = None
     gate: Tensor | None = None
-    statistics: Any = None
-    projections: Tensor | None = None
+    statistics: Any = None  # a table, as in `statistics.py`
+    projections: Tensor | None = None  # likewise, for backward's APPLY
     stream_grad: Tensor | None = None
     grad: Tensor | None = None
 
@@ -92,8 +88,8 @@ OUTPUT_STEPS = "scale", "shift", "gate"
 _Record = TypeVar("_Record", Spec, Operands)
 
 
-def replaced(record: _Record, **changes: Any) -> _Record:
-    """`record._replace(**changes)`, which the compiler cannot follow."""
+def replaced(record: _Record, **changes: object) -> _Record:
+    """`record._replace(**changes)`, which Dynamo cannot trace."""
     fields = zip(record._fields, record, strict=True)
     values: list[Any] = [changes.get(name, value) for name, value in fields]
     return type(record)(*values)
@@ -104,7 +100,7 @@ def packed_dim(spec: Spec) -> int:
 
 
 def batch_shape(operands: Operands) -> tuple[int, ...]:
-    """The input's shape for `table_shape`. A packed one has its samples first, not its rows."""
+    """The input's shape for `table_shape`. For a packed batch, the first size is N."""
     x, offsets = operands.x, operands.offsets
     return x.shape if offsets is None else (offsets.shape[0] - 1, *x.shape[1:])
 

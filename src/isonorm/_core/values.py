@@ -14,11 +14,12 @@ from isonorm._internals.tensors import suits_kernels, unwrapped
 from .devices import has_assertions
 from .errors import ArgumentError
 
+# `require`, or a synced call's version of it, which raises on all ranks.
 Require: TypeAlias = Callable[[Tensor, Tensor, str, str], None]
 
 
 def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
-    """Require `ok` everywhere: at once if it can be read, and otherwise on the device."""
+    """Raise unless all of `ok` is True. On a GPU or in a graph, that is an asynchronous assert."""
     if torch.compiler.is_compiling() or graph_being_recorded():
         if not transform_active():  # the assertion has no rule for vmap
             assert_async(ok.all(), f"{rule}. {fix}")
@@ -34,13 +35,13 @@ def require(ok: Tensor, values: Tensor, rule: str, fix: str) -> None:
 
 
 def zero_or_error(ok: Tensor) -> Tensor:
-    """A check for graphs that drop assertions: every runtime refuses an index out of range."""
+    """0 if all of `ok` is True, and else an index error. For graphs that drop assertions."""
     zeros = torch.zeros(1, dtype=torch.int64, device=ok.device)
     return zeros.index_select(0, (~ok).long().sum().clamp(max=1)[None])[0]
 
 
 def drops_assertions() -> bool:
-    """ONNX and TorchScript graphs do, and so do transforms under the compiler."""
+    """Whether the graph being traced would lose an assert: ONNX, TorchScript, compiled `vmap`."""
     if torch.compiler.is_dynamo_compiling():
         return exporting() or transform_active()
     return graph_being_recorded()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import eq
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ from isonorm._reference.common import nonzero, select, working_dtype
 from . import registered
 from .routing import Route
 
+Gradients: TypeAlias = tuple[Tensor | None, ...]
+
 _DIFFERENTIABLE = "x", "weight", "bias", "residual", *OUTPUT_STEPS, "statistics"
 # What backward may need saved, beside the input and the statistics.
 _SAVED = "mask", "lengths", "weight", "bias", "offsets", "past", *OUTPUT_STEPS
@@ -41,43 +43,44 @@ _SAVED = "mask", "lengths", "weight", "bias", "offsets", "past", *OUTPUT_STEPS
 class Backward(NamedTuple):
     """All that backward knows of its forward, beside the saved tensors."""
 
-    spec: Spec
-    route: Route
-    dtype: torch.dtype  # the output's
-    sources: dict[str, str]  # for each operand that gets a gradient, the result that holds it
-    shapes: dict[str, torch.Size]  # of the parameters among those
-    saved: list[str]  # the operands that the saved tensors are to it
-    inputs: list[str | None]  # the names of forward's arguments
-    variants: tuple[Variants, Variants]  # see `_Norm.backward`
+    spec: Spec  # of the backward call, whose `out` is the input's gradient
+    route: Route  # of forward
+    dtype: torch.dtype  # of the output
+    # For each operand that gets a gradient, the field of `Results` that holds it. "grad" stands for
+    # the output's gradient, which is passed on as it is.
+    sources: dict[str, str]
+    shapes: dict[str, torch.Size]  # of weight and bias, if they get a gradient
+    saved: list[str]  # for each saved tensor, its field in backward's `Operands`
+    inputs: Sequence[str | None]  # for each of forward's arguments, its field in `Operands`
+    plans: tuple[Variants, Variants]  # cached, for calls without and with a gradient of the stream
 
 
 def backward_of(
-    spec: Spec, operands: Any, route: Route, inputs: list[Any]
+    spec: Spec, operands: Operands, route: Route, inputs: Sequence[str | None]
 ) -> tuple[Backward, list[str]]:
-    """A call's backward, and the names of the operands and results that it needs saved."""
-    x, residual, shift = operands.x, operands.residual, operands.shift
-    given = {name: t for name, t in operands._asdict().items() if t is not None}
+    """A call's backward, and the names of the operands and results that forward must save."""
+    x, given = operands.x, {name: t for name, t in operands._asdict().items() if t is not None}
     needed = [name for name in _DIFFERENTIABLE if name in given and given[name].requires_grad]
     sources = {name: "out" if name == "x" else f"{name}_grad" for name in needed}
     if "residual" in sources:
-        sources["residual"] = "out" if residual.dtype == x.dtype else "stream"
+        sources["residual"] = "out" if given["residual"].dtype == x.dtype else "stream"
     is_linear = spec.activation is None and "gate" not in given
     is_padded = any(name in given for name in ("mask", "lengths", "offsets"))
-    if "shift" in sources and is_linear and not is_padded and _are_alike(shift, x):
-        sources["shift"] = "grad"  # that of the output, as for any sum
-    shapes: Any = {name: given[name].shape for name in ("weight", "bias") if name in sources}
+    if "shift" in sources and is_linear and not is_padded and _are_alike(given["shift"], x):
+        sources["shift"] = "grad"
+    shapes = {name: given[name].shape for name in sources if name in ("weight", "bias")}
     step_grads = [name for name in OUTPUT_STEPS if sources.get(name) == f"{name}_grad"]
 
+    # From a field of backward's `Operands` to the operand or result of forward that fills it.
+    if spec.family == SOFTMAX:  # as in torch: the next operation usually saves the output too
+        saved = {"x": "out"}
+    else:
+        saved = {"x": "stream" if "residual" in given else "x"}
     unused = ["bias"] if is_linear and "scale" not in step_grads else []
     unused += ["shift"] if is_linear and "shift" not in step_grads else []
-    saved = [name for name in _SAVED if name in given and name not in unused]
-    # As in torch, a softmax saves its output: what comes next usually saves it too.
-    first = "out" if spec.family == SOFTMAX else "x" if residual is None else "stream"
-    tables = (
-        {}
-        if spec.family == SOFTMAX
-        else {"statistics": "statistics" if "statistics" in given else "table"}
-    )
+    saved |= {name: name for name in _SAVED if name in given and name not in unused}
+    if spec.family != SOFTMAX:
+        saved["statistics"] = "statistics" if "statistics" in given else "table"
 
     applies = "x" in sources or "residual" in sources
     reduces = bool(shapes or step_grads) or "statistics" in sources or not spec.frozen
@@ -89,9 +92,8 @@ def backward_of(
         returns_stream=False,
         step_grads=" ".join(step_grads),
     )
-    names = ["x", *saved, *tables]
-    backward = Backward(spec, route, x.dtype, sources, shapes, names, inputs, ([], []))
-    return backward, [first, *saved, *tables.values()]
+    backward = Backward(spec, route, x.dtype, sources, shapes, list(saved), inputs, ([], []))
+    return backward, list(saved.values())
 
 
 def _are_alike(one: Tensor, other: Tensor) -> bool:
@@ -99,9 +101,9 @@ def _are_alike(one: Tensor, other: Tensor) -> bool:
 
 
 def gradients(
-    backward: Backward, saved: tuple[Any, ...], grad: Tensor | None, stream_grad: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """A gradient for each of forward's arguments. Backward's `out` is that of the input."""
+    backward: Backward, saved: Sequence[Tensor], grad: Tensor | None, stream_grad: Tensor | None
+) -> Gradients:
+    """A gradient for each of forward's arguments."""
     spec, sources = backward.spec, backward.sources
     grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else arrived(grad)
     stream_grad = None if stream_grad is None else arrived(stream_grad)
@@ -110,8 +112,8 @@ def gradients(
     route = backward_route(backward.route, grad)
     route = route if stream_grad is None else backward_route(route, stream_grad)
     if all(source == "grad" for source in sources.values()):
-        found: dict[str, Any] = {}
-    elif route is None and spec.family != SOFTMAX:
+        found: dict[str, Tensor] = {}
+    elif route is None and spec.family != SOFTMAX:  # a softmax's backward is itself differentiable
         found = _differentiate_reference(backward, operands)
     else:
         found = dict(zip(Results._fields, run(spec, operands, route), strict=True))
@@ -120,7 +122,7 @@ def gradients(
         if "statistics" in sources:
             found["statistics_grad"] = _statistics_gradient(operands.statistics, found["table"])
         elif route is not None and not route.as_op:
-            _remember_plan(backward, plan_for(spec, operands, route.backend), operands)
+            _cache_plan(backward, plan_for(spec, operands, route.backend), operands)
     found["grad"] = grad
     return tuple(found[sources[name]] if name in sources else None for name in backward.inputs)
 
@@ -128,17 +130,17 @@ def gradients(
 def _statistics_gradient(statistics: Tensor, projections: Tensor) -> Tensor:
     """A table that is given has counts of 1, so the projections are Σg·w and Σg·w·x̂."""
     rstd, (sums, dots) = statistics[RSTD], projections.unbind()
-    none = torch.zeros_like(rstd)
-    return torch.stack([none, -rstd * sums, none, dots / nonzero(rstd)])
+    zeros = torch.zeros_like(rstd)
+    return torch.stack([zeros, -rstd * sums, zeros, dots / nonzero(rstd)])
 
 
-def _differentiate_reference(backward: Backward, operands: Any) -> dict[str, Any]:
-    """The results of backward, by name, from differentiable operations."""
+def _differentiate_reference(backward: Backward, operands: Operands) -> dict[str, Tensor]:
+    """The results of backward by name, from autograd on the reference's forward."""
     spec, x = backward.spec, operands.x
     forward = spec._replace(stages=APPLY if spec.frozen else REDUCE | APPLY, backward=False)
     statistics = widened(operands.statistics, working_dtype(x)) if spec.frozen else None
     operands = operands._replace(statistics=statistics)
-    if operands.bias is None and "bias" in backward.shapes:  # no gradient depends on it
+    if operands.bias is None and "bias" in backward.shapes:  # its value was not needed
         bias = x.new_zeros(backward.shapes["bias"], dtype=spec.parameter_grads)
         operands = operands._replace(bias=bias)
     names = ["x"] * bool(spec.stages & APPLY) + [*backward.shapes, *spec.step_grads.split()]
@@ -151,7 +153,7 @@ def _differentiate_reference(backward: Backward, operands: Any) -> dict[str, Any
 
     inputs = [getattr(operands, name) for name in names]
     grads = differentiate(norm, inputs, [True] * len(names), operands.grad)
-    found: dict[str, Any] = {f"{name}_grad": grad for name, grad in zip(names, grads, strict=True)}
+    found = {f"{name}_grad": g for name, g in zip(names, grads, strict=True) if g is not None}
     if "x" in names:
         dx = found["x_grad"]
         if operands.stream_grad is not None:
@@ -160,17 +162,18 @@ def _differentiate_reference(backward: Backward, operands: Any) -> dict[str, Any
     return found
 
 
-def _remember_plan(backward: Backward, plan: Plan, operands: Operands) -> None:
+def _cache_plan(backward: Backward, plan: Plan, operands: Operands) -> None:
+    """For `_Norm.backward`, unless a parameter's gradient must be reshaped afterwards."""
     shape = parameter_shape(backward.spec, operands.x.shape)
     if all(own == shape for own in backward.shapes.values()):
         wanted = [None if name is None else backward.sources.get(name) for name in backward.inputs]
         kept = plan.run, arranger([*plan.results, "grad"], wanted)
         tensors = [tensor for tensor in operands if tensor is not None]
-        remember(backward.variants[operands.stream_grad is not None], tensors, kept)
+        remember(backward.plans[operands.stream_grad is not None], tensors, kept)
 
 
-def run(spec: Spec, operands: Operands, route: Route | None) -> Any:
-    """The `Results` of a call that is not itself differentiated."""
+def run(spec: Spec, operands: Operands, route: Route | None) -> Sequence[Any]:
+    """The fields of `Results`, for a call that is not itself differentiated."""
     if route is None:
         return reference.compute(spec, operands)
     if route.as_op:
@@ -179,10 +182,10 @@ def run(spec: Spec, operands: Operands, route: Route | None) -> Any:
 
 
 def backward_route(forward: Route | None, grad: Tensor) -> Route | None:
-    """Where its forward ran, if a kernel can take this gradient.
+    """The route of forward, or None if this backward needs the reference.
 
-    A kernel's result is a constant to autograd, so it must not be differentiated again. Compiled
-    autograd, or a dispatch mode, may watch a backward whose forward ran unwatched.
+    A kernel's result has no `grad_fn`, so no kernel runs in a backward that builds a graph. Under
+    compiled autograd or a dispatch mode, backward is a registered op even if forward was not.
     """
     if forward is None or torch.is_grad_enabled() or transform_active():
         return None
@@ -199,14 +202,24 @@ def shaped(gradient: Tensor, shape: torch.Size) -> Tensor:
 
 
 def differentiate(
-    function: Callable[..., Any], inputs: Sequence[Tensor | None], needed: Sequence[bool], grad: Any
+    function: Callable[..., Tensor | Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grad: Tensor | Sequence[Tensor] | None,
 ) -> list[Tensor | None]:
     """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on."""
     if func_transform_active():
-        return _differentiate_under_transform(function, inputs, needed, grad)
+        # For `vmap` or `jvp` over `autograd.grad`. Only then, since `vjp` fails under a checkpoint.
+        def of_needed(tensors: dict[int, Tensor]) -> Tensor | Sequence[Tensor]:
+            return function(*(tensors.get(i, tensor) for i, tensor in enumerate(inputs)))
+
+        primals = {i: tensor for i, tensor in enumerate(inputs) if needed[i]}
+        (by_index,) = torch.func.vjp(of_needed, primals)[1](grad)
+        return [by_index.get(i) for i in range(len(inputs))]
+
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Fresh aliases: if one input was computed from another, that path is not ours to follow.
+        # New views, so that autograd stops here even if one input was computed from another.
         aliases = [
             tensor.view_as(tensor).requires_grad_() if need and tensor is not None else tensor
             for tensor, need in zip(inputs, needed, strict=True)
@@ -215,16 +228,3 @@ def differentiate(
         output = function(*aliases)
     grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
     return [next(grads) if need else None for need in needed]
-
-
-def _differentiate_under_transform(
-    function: Callable[..., Any], inputs: Sequence[Tensor | None], needed: Sequence[bool], grad: Any
-) -> list[Tensor | None]:
-    """For `vmap` or `jvp` over `autograd.grad`. This way fails under checkpointing's hooks."""
-
-    def of_wanted(wanted: dict[int, Tensor]) -> Tensor:
-        return function(*(wanted.get(i, tensor) for i, tensor in enumerate(inputs)))
-
-    wanted = {i: tensor for i, tensor in enumerate(inputs) if needed[i]}
-    (grads,) = torch.func.vjp(of_wanted, wanted)[1](grad)
-    return [grads.get(i) for i in range(len(inputs))]

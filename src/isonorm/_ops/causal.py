@@ -12,24 +12,25 @@ from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.layouts import laid_out_like
-from isonorm._core.masks import valid_mask
+from isonorm._core.masks import Lengths, valid_mask
 from isonorm._core.offsets import Packed
-from isonorm._core.spec import APPLY, FRAME_DIM, ROW, Operands, Spec
+from isonorm._core.spec import APPLY, FRAME_DIM, ROW, Operands, Spec, replaced
 from isonorm._core.statistics import computed_dtype
 from isonorm._internals.modes import is_watched
 from isonorm._reference.causal import so_far
-from isonorm._reference.channel import grouped
+from isonorm._reference.norm import grouped
+from isonorm._reference.standardize import table_of
 from isonorm._reference.steps import stream_of
 
 from . import channel
 from .autograd import needs_grad
-from .call import Call, execute
+from .call import CheckedCall, execute
 from .extents import checked_extent
 from .measure import measure
-from .moments import Moments, check_moments, shapes_for, table_of
+from .moments import Moments, check_moments, shapes_for
 from .overrides import overridable
 from .routing import chosen
-from .steps import Options, Steps, finish, with_steps
+from .steps import Options, Output, Steps, finish, with_steps
 
 NO_STEPS = Steps(None, None, None, None, Options())
 
@@ -37,8 +38,8 @@ NO_STEPS = Steps(None, None, None, None, Options())
 @overridable
 def group_norm(
     x: Tensor,
-    mask: Any,
-    lengths: Any,
+    mask: Tensor | None,
+    lengths: Lengths | None,
     weight: Tensor | None,
     bias: Tensor | None,
     groups: int,
@@ -50,12 +51,13 @@ def group_norm(
     steps = Steps(*tail) if tail else NO_STEPS
     operands, checked = checked_extent(spec, operands, steps if tail else None, x)
     steps = checked or steps
-    if _kernels_merge(spec, operands, past):
-        return normalized(spec, operands, steps, past)
-    return normalized(spec, operands, steps, merge=lambda own: so_far(own, past, operands.offsets))
+    if not _kernels_can_merge(spec, operands, past):
+        return normalized(spec, operands, steps, lambda own: so_far(own, past, operands.offsets))
+    rows, frames, stream = _as_row_norm(spec, operands, steps, past)
+    return _output(execute(rows, frames), stream, operands, steps)
 
 
-def checked_call(operands: Operands, groups: int, eps: float, past: Moments | None) -> Call:
+def checked_call(operands: Operands, groups: int, eps: float, past: Moments | None) -> CheckedCall:
     call, (x, mask, *_) = channel.checked_group_norm(operands, groups, eps), operands
     if x.dim() < 3 and not isinstance(mask, Packed):
         raise ArgumentError(
@@ -66,8 +68,8 @@ def checked_call(operands: Operands, groups: int, eps: float, past: Moments | No
     return call
 
 
-def _kernels_merge(spec: Spec, operands: Operands, past: Moments | None) -> bool:
-    """Their backward divides by rstd, which only an eps of 0 makes 0, and has none for `past`."""
+def _kernels_can_merge(spec: Spec, operands: Operands, past: Moments | None) -> bool:
+    """Their backward divides by rstd, which can be 0 without eps, and gives `past` no gradient."""
     return (
         not is_watched()
         and operands.x.is_cpu
@@ -79,37 +81,42 @@ def _kernels_merge(spec: Spec, operands: Operands, past: Moments | None) -> bool
 
 
 def normalized(
-    spec: Spec,
-    operands: Operands,
-    steps: Steps,
-    past: Moments | None = None,
-    merge: Callable[[Moments], tuple[Tensor, Tensor]] | None = None,
-) -> Any:
-    """A checked call. `merge` takes each frame's moments to the mean and variance so far.
+    spec: Spec, operands: Operands, steps: Steps, merge: Callable[[Moments], tuple[Tensor, Tensor]]
+) -> Output:
+    """Run a checked call. `merge` takes each frame's moments to the mean and variance so far."""
+    rows, frames, stream = _as_row_norm(spec, operands, steps, None)
+    mean, var = merge(Moments(*measure(Spec(ROW, rows.dims), Operands(frames.x, frames.mask))))
+    rows = replaced(rows, eps=0, stages=APPLY, frozen=True, causal=False)
+    y = execute(rows, replaced(frames, statistics=table_of(mean, var, spec.eps)))
+    return _output(y, stream, operands, steps)
 
-    Without one, the kernels do that, from `past`.
-    """
+
+def _as_row_norm(
+    spec: Spec, operands: Operands, steps: Steps, past: Moments | None
+) -> tuple[Spec, Operands, Tensor]:
+    """The call as a causal row norm of (N, G, C / G, T, *S), and its stream."""
     x, groups = operands.x, spec.groups
     valid = valid_mask(spec, operands)
     stream = x if steps.residual is None else stream_of(x, steps.residual, valid)
-    frames, mask = _in_rows(grouped(stream, groups)), grouped(valid, groups)
-    dims = (2, *range(FRAME_DIM + 1, x.dim() + 1))
+    data = grouped(stream, groups)
+    if x.dim() > 3:  # make each frame contiguous once, or every kernel would copy it
+        data = data.movedim(FRAME_DIM, 1).contiguous().movedim(1, FRAME_DIM)
     weight, bias, scale, shift = operands.weight, operands.bias, steps.scale, steps.shift
     if groups != 1 or x.dim() != 3 or scale is not None or shift is not None:
-        scale, shift = (grouped(t, groups) for t in _with_parameters(operands, steps, valid))
+        scale, shift = (grouped(t, groups) for t in _as_scale_and_shift(operands, steps, valid))
         weight = bias = None
 
-    if merge is None:
-        rows = Spec(ROW, dims, eps=spec.eps, causal=True)
-        given = Operands(frames, mask, None, weight, bias, past=_table_of_past(past, frames))
-    else:
-        mean, var = merge(Moments(*measure(Spec(ROW, dims), Operands(frames, mask))))
-        rows = Spec(ROW, dims, stages=APPLY, frozen=True)
-        given = Operands(frames, mask, None, weight, bias, statistics=table_of(mean, var, spec.eps))
+    rows = Spec(ROW, (2, *range(FRAME_DIM + 1, x.dim() + 1)), eps=spec.eps, causal=True)
+    mask, table = grouped(valid, groups), _table_of_past(past, data)
+    frames = Operands(data, mask, None, weight, bias, past=table)
     if steps is not NO_STEPS or scale is not None or shift is not None:
-        own = Steps(None, scale, shift, grouped(steps.gate, groups), steps.options)
-        rows, given = with_steps(rows, given, own)
-    y = laid_out_like(execute(rows, given).flatten(1, 2).to(x.dtype), x)
+        row_steps = Steps(None, scale, shift, grouped(steps.gate, groups), steps.options)
+        rows, frames = with_steps(rows, frames, row_steps)
+    return rows, frames, stream
+
+
+def _output(y: Tensor, stream: Tensor, operands: Operands, steps: Steps) -> Output:
+    y = laid_out_like(y.flatten(1, 2).to(operands.x.dtype), operands.x)
     if steps is NO_STEPS:
         return y
     return finish((y, None if steps.residual is None else stream), operands, steps)
@@ -123,13 +130,10 @@ def _table_of_past(past: Moments | None, frames: Tensor) -> Tensor | None:
     return table if past.count.dim() == 2 else table.expand(3, len(frames), *table.shape[2:])
 
 
-def _in_rows(x: Tensor) -> Tensor:
-    """A frame with dimensions of its own is brought together once, and not by each kernel."""
-    return x if x.dim() <= 4 else x.movedim(3, 1).contiguous().movedim(1, 3)
-
-
-def _with_parameters(operands: Operands, steps: Steps, valid: Tensor | None) -> tuple[Any, Any]:
-    """A scale and a shift that hold weight and bias too, since those differ from row to row."""
+def _as_scale_and_shift(
+    operands: Operands, steps: Steps, valid: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Fold weight and bias into scale and shift. A row norm has one weight for all its rows."""
     x, dtype = operands.x, computed_dtype(operands.x.dtype)
     weight, bias = (
         None if t is None else t.to(dtype).reshape(1, x.shape[1], *[1] * (x.dim() - 2))
@@ -137,11 +141,11 @@ def _with_parameters(operands: Operands, steps: Steps, valid: Tensor | None) -> 
     )
     scale, shift = steps.scale, steps.shift
     if scale is not None:
-        if valid is not None:  # what only padding uses must not reach the parameters' gradients
+        if valid is not None:  # NaN in the scale's padding must not reach the parameters' gradients
             shared = [d for d, size in enumerate(scale.shape) if size == 1]
             scale = torch.where(valid.any(shared, keepdim=True) if shared else valid, scale, 0.0)
-        weight, bias = (
-            scale if weight is None else weight * scale,
-            None if bias is None else bias * scale,
-        )
-    return weight, bias if shift is None else shift if bias is None else bias + shift
+        weight = scale if weight is None else weight * scale
+        bias = None if bias is None else bias * scale
+    if shift is not None:
+        bias = shift if bias is None else bias + shift
+    return weight, bias

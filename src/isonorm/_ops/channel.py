@@ -1,4 +1,8 @@
-"""Check the arguments of batch, instance and group norm, and describe each call."""
+"""Check the arguments of batch, instance and group norm, and describe each call.
+
+The functions under `@prepared` compute nothing. They return a spec and its operands, and the
+decorator in `call.py` checks the mask or lengths and runs the call.
+"""
 
 import math
 import numbers
@@ -9,19 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
+from isonorm._core.masks import Lengths
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import groups_of
 from isonorm._core.values import surely
 from isonorm._internals.autograd import in_backward
 from isonorm._internals.modes import dispatch_modes_disabled, lowering
 
-from .call import Call, Torchs, prepared
+from .call import CheckedCall, TorchFallback, prepared
 from .checks import (
     autocast,
     check_input,
     check_operand,
     checked_eps,
-    exports_as_torchs,
+    exports_to_torch_ops,
     only_torch_takes,
 )
 
@@ -30,7 +35,7 @@ from .checks import (
 def batch_norm(
     x: Tensor,
     mask: Tensor | None,
-    lengths: Any,
+    lengths: Lengths | None,
     weight: Tensor | None,
     bias: Tensor | None,
     running_mean: Tensor | None,
@@ -39,30 +44,28 @@ def batch_norm(
     training: bool,
     momentum: float | None,
     eps: float,
-) -> Call | Torchs:
-    def torchs(x: Tensor) -> Tensor:
+) -> CheckedCall | TorchFallback:
+    def by_torch(x: Tensor) -> Tensor:
         if batches is not None:
             batches.add_(1)
-        rate = momentum or 0.0
-        return F.batch_norm(
-            x, running_mean, running_var, *_like(running_var, weight, bias), training, rate, eps
-        )
+        parameters, rate = _cast_like(running_var, weight, bias), momentum or 0.0
+        return F.batch_norm(x, running_mean, running_var, *parameters, training, rate, eps)
 
     if not training and lengths is None and only_torch_takes(x, mask):
-        return torchs
+        return by_torch
     if isinstance(x, Tensor) and x.dim() == 1 and x.numel() == 0:  # torch lets this one through
         return Tensor.clone
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var, batches)
     call = checked_batch_norm(operands, training, momentum, eps)
     if training and _is_unpadded(operands) and surely(x.shape[0] * math.prod(x.shape[2:]) == 1):
         raise too_few("value per channel", x.size())
-    is_cumulative = momentum is None and batches is not None  # no graph of torch's own has that
-    return torchs if exports_as_torchs(mask, lengths) and not is_cumulative else call
+    is_cumulative = momentum is None and batches is not None  # torch's op cannot do that
+    return by_torch if exports_to_torch_ops(mask, lengths) and not is_cumulative else call
 
 
 def checked_batch_norm(
     operands: Operands, training: bool, momentum: float | None, eps: float
-) -> Call:
+) -> CheckedCall:
     check_channels(operands.x, weight=operands.weight, bias=operands.bias)
     x, weight, bias = autocast(operands.x, ("mps",), operands.weight, operands.bias)
     if checked_eps(eps) <= 0 and training:
@@ -70,14 +73,14 @@ def checked_batch_norm(
     if eps < 0:
         raise ArgumentError(f"batch_norm eps must be non-negative, but got {eps}")
     operands = Operands(x, operands.mask, operands.lengths, weight, bias, *operands[5:])
-    return _with_running(operands, None, float(eps), training, momentum), operands
+    return _running_spec(operands, None, float(eps), training, momentum), operands
 
 
 @prepared
 def instance_norm(
     x: Tensor,
     mask: Tensor | None,
-    lengths: Any,
+    lengths: Lengths | None,
     weight: Tensor | None,
     bias: Tensor | None,
     running_mean: Tensor | None,
@@ -85,15 +88,15 @@ def instance_norm(
     use_input_stats: bool,
     momentum: float,
     eps: float,
-) -> Call | Torchs:
+) -> CheckedCall | TorchFallback:
     check_channels(x, weight=weight, bias=bias)
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var)
     groups = x.shape[1] if use_input_stats and x.shape[1] > 0 else None
-    spec = _with_running(operands, groups, checked_eps(eps), use_input_stats, momentum, True)
+    spec = _running_spec(operands, groups, checked_eps(eps), use_input_stats, momentum, True)
     if use_input_stats and _is_unpadded(operands) and surely(math.prod(x.shape[2:]) == 1):
         raise too_few("spatial element", x.size())
-    if exports_as_torchs(mask, lengths):
-        weight, bias = _like(running_var, weight, bias)
+    if exports_to_torch_ops(mask, lengths):
+        weight, bias = _cast_like(running_var, weight, bias)
         settings = use_input_stats, momentum, eps
         return lambda x: F.instance_norm(x, running_mean, running_var, weight, bias, *settings)
     return spec, operands
@@ -103,47 +106,21 @@ def instance_norm(
 def group_norm(
     x: Tensor,
     mask: Tensor | None,
-    lengths: Any,
+    lengths: Lengths | None,
     weight: Tensor | None,
     bias: Tensor | None,
     groups: int,
     eps: float,
-) -> Call | Torchs:
+) -> CheckedCall | TorchFallback:
     spec, operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), groups, eps)
     if _is_unpadded(operands) and surely(x.numel() == groups):
         raise too_few("value per channel", [1, groups, *x.shape[2:]])
-    if exports_as_torchs(mask, lengths):
+    if exports_to_torch_ops(mask, lengths):
         return lambda x: F.group_norm(x, groups, weight, bias, eps)
     return spec, operands
 
 
-@prepared
-def given_norm(
-    x: Tensor,
-    mask: Tensor | None,
-    lengths: Any,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
-) -> Call:
-    """Normalize by a table of statistics, which must fit the input, and which gets a gradient."""
-    operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), 1, 0.0)[1]
-    spec = Spec(CHANNEL, groups=groups_of(statistics), stages=APPLY, frozen=True)
-    return spec, replaced(operands, statistics=statistics)
-
-
-NORMS = batch_norm, instance_norm, group_norm, given_norm
-
-
-def updated_once(training: bool, *running: Any) -> tuple[Any, ...]:
-    """The running statistics to train with. A checkpoint's second forward gets copies."""
-    if not (training and in_backward()) or lowering.active:  # a graph asks each time it runs
-        return running
-    with dispatch_modes_disabled():  # a selective checkpoint expects the first forward's ops
-        return tuple(t.clone() if isinstance(t, Tensor) else t for t in running)
-
-
-def checked_group_norm(operands: Operands, groups: int, eps: float) -> Call:
+def checked_group_norm(operands: Operands, groups: int, eps: float) -> CheckedCall:
     x, mask, lengths, weight, bias = operands[:5]
     check_input(x)
     x, weight, bias = autocast(x, ("cuda", "xpu", "mps"), weight, bias)
@@ -153,6 +130,35 @@ def checked_group_norm(operands: Operands, groups: int, eps: float) -> Call:
         groups = int(groups)
     spec = Spec(CHANNEL, groups=groups, eps=checked_eps(eps))
     return spec, Operands(x, mask, lengths, weight, bias)
+
+
+@prepared
+def given_norm(
+    x: Tensor,
+    mask: Tensor | None,
+    lengths: Lengths | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+) -> CheckedCall:
+    """Normalize by a table of statistics, which must fit the input, and which gets a gradient."""
+    operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), 1, 0.0)[1]
+    spec = Spec(CHANNEL, groups=groups_of(statistics), stages=APPLY, frozen=True)
+    return spec, replaced(operands, statistics=statistics)
+
+
+NORMS = batch_norm, instance_norm, group_norm, given_norm
+
+
+def updated_once(training: bool, *running: Tensor | None) -> tuple[Any, ...]:
+    """The running statistics to update, or copies of them while a checkpoint recomputes forward.
+
+    A compiled graph gets the originals, and asks `is_first_forward` each time it runs.
+    """
+    if not (training and in_backward()) or lowering.active:
+        return running
+    with dispatch_modes_disabled():  # a selective checkpoint must see the same ops both times
+        return tuple(t.clone() if isinstance(t, Tensor) else t for t in running)
 
 
 def check_groups(groups: int, channels: int) -> None:
@@ -171,7 +177,7 @@ def too_few(what: str, size: object) -> ArgumentError:
     return ArgumentError(f"Expected more than 1 {what} when training, got input size {size}")
 
 
-def _like(
+def _cast_like(
     running: Tensor | None, weight: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """torch's functions need the parameters in the dtype of the running statistics."""
@@ -205,7 +211,7 @@ def check_channels(x: Tensor, any_float: bool = False, **operands: Tensor | None
             )
 
 
-def _with_running(
+def _running_spec(
     operands: Operands,
     groups: int | None,
     eps: float,

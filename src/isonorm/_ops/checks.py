@@ -21,8 +21,8 @@ def only_torch_takes(x: Tensor, mask: object) -> bool:
     return isinstance(x, Tensor) and (x.is_nested or x.is_mkldnn) and mask is None
 
 
-def exports_as_torchs(mask: object, lengths: object = None) -> bool:
-    """Runtimes, and the passes that fold and quantize, know torch's operators and not ours."""
+def exports_to_torch_ops(mask: object, lengths: object = None) -> bool:
+    """Whether this is an export without padding. Runtimes and quantizers know only torch's ops."""
     is_exported = exporting() or (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export())  # type: ignore[attr-defined]
     return is_exported and mask is None and lengths is None
 
@@ -53,7 +53,7 @@ def check_jagged_channels(x: Tensor) -> None:
 
 
 def check_operand(name: str, operand: Tensor, x: Tensor, any_float: bool = False) -> None:
-    """A parameter or a buffer lies with the input, and has its dtype or a float32 master copy."""
+    """A parameter or a buffer has the input's device, and its dtype or for 16 bits float32."""
     if not isinstance(operand, Tensor):
         raise TypeError(f"{name} must be a tensor or None: got {type(operand).__name__}.")
     if operand.layout is not torch.strided or not (
@@ -102,7 +102,7 @@ def checked_dims(x: Tensor, dim: int | Sequence[int] | None) -> tuple[int, ...]:
 
 
 def autocast(x: Tensor, devices: tuple[str, ...], *others: Tensor | None) -> tuple[Any, ...]:
-    """Raise 16-bit tensors to float32, if autocast does so for torch's layer on these `devices`."""
+    """Cast 16-bit tensors to float32 under autocast, as torch's layer does on these `devices`."""
     tensors = (x, *others)
     if x.is_cpu or x.device.type not in devices or not torch.is_autocast_enabled(x.device.type):
         return tensors

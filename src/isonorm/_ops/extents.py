@@ -1,6 +1,4 @@
-"""Check where a call's valid data is, by a mask, lengths or offsets, and its fused steps."""
-
-from typing import Any
+"""The checks that all norms share: of the mask, lengths or offsets, and of the fused steps."""
 
 from torch import Tensor
 
@@ -24,10 +22,10 @@ def implied_dims(spec: Spec) -> tuple[int, ...]:
 def checked_extent(
     spec: Spec, operands: Operands, steps: Steps | None, given: Tensor, require: Require = require
 ) -> tuple[Operands, Steps | None]:
-    """`given` is the input as the caller gave it."""
+    """The operands and steps as kernels take them. `given` is the input before autocast."""
     x, mask, lengths, *others = operands
     if isinstance(mask, Packed):
-        operands, steps = _checked_packing(spec, operands, steps, require)
+        operands, steps = _checked_packing(spec, operands, mask, steps, require)
     elif mask is not None or lengths is not None:
         padding = checked_padding(x, mask, lengths, implied_dims(spec), require)
         operands = Operands(x, *padding, *others)
@@ -37,17 +35,17 @@ def checked_extent(
 
 
 def _checked_packing(
-    spec: Spec, operands: Any, steps: Steps | None, require: Require
+    spec: Spec, operands: Operands, packed: Packed, steps: Steps | None, require: Require
 ) -> tuple[Operands, Steps | None]:
-    x, (offsets, mask), dim = operands.x, operands.mask, packed_dim(spec)
-    if mask is not None or operands.lengths is not None:
+    x, dim = operands.x, packed_dim(spec)
+    if packed.mask is not None or operands.lengths is not None:
         raise ArgumentError("give one of mask, lengths and offsets: got two. Drop one of them.")
     if spec.family == CHANNEL and x.dim() != 2:
         raise ArgumentError(
             f"with offsets the input must be (total, C): got shape {tuple(x.shape)}. "
             "For a padded batch, pass lengths."
         )
-    offsets = checked_offsets(offsets, x, dim, require)
+    offsets = checked_offsets(packed.offsets, x, dim, require)
     if steps is not None:
         steps = by_position(steps, offsets, x)
     if spec.family == CHANNEL and spec.groups is None:  # samples make no difference to a batch norm
@@ -59,7 +57,7 @@ def by_position(steps: Steps, offsets: Tensor, x: Tensor) -> Steps:
     """The steps, with each sample's scale and shift spread over its positions in a packed input."""
     samples = offsets.shape[0] - 1
 
-    def spread(name: str, operand: Any) -> Any:
+    def spread(name: str, operand: Tensor | None) -> Tensor | None:
         if not isinstance(operand, Tensor):
             return operand
         shape, sizes = (samples, *x.shape[1:]), operand.shape
@@ -70,9 +68,9 @@ def by_position(steps: Steps, offsets: Tensor, x: Tensor) -> Steps:
                 f"{name} of a packed batch must have shape {shape}, with a row for each sample, "
                 f"where any size may be 1: got {tuple(sizes)}."
             )
-        if sizes[0] == 1 or operand.device != x.device:  # the latter is refused next
+        if sizes[0] == 1 or operand.device != x.device:  # `checked_steps` refuses the latter
             return operand
-        wide = operand.float() if operand.dtype.itemsize < 4 else operand  # for its gradient's sum
+        wide = operand.float() if operand.dtype.itemsize < 4 else operand  # backward sums in this
         return Segments(offsets, x.shape[0]).spread(wide)
 
     scale, shift = spread("scale", steps.scale), spread("shift", steps.shift)

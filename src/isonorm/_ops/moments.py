@@ -1,5 +1,6 @@
 """Statistics as values: measure them, merge them, and normalize by them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from isonorm._core.offsets import Offsets, or_packed, samples_of
 from isonorm._core.spec import CHANNEL, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged, wide
 from isonorm._internals.tensors import is_jagged
-from isonorm._reference.common import inverse_root, nonzero
+from isonorm._reference.common import nonzero
+from isonorm._reference.standardize import table_of
 
 from . import channel
 from .checks import check_jagged_channels, checked_eps
@@ -76,10 +78,13 @@ torch.serialization.add_safe_globals([Moments])
 
 
 def pooled(moments: Moments, dim: int) -> Moments:
+    """Merge the moments along a dimension."""
     return Moments(*merged(moments.count, wide(moments.mean), wide(moments.var), dim))
 
 
-def check_moments(name: str, moments: Any, device: torch.device, shapes: list[Any]) -> None:
+def check_moments(
+    name: str, moments: object, device: torch.device, shapes: Sequence[Sequence[int]]
+) -> None:
     if not (isinstance(moments, Moments) and all(isinstance(t, Tensor) for t in moments)):
         raise TypeError(f"{name} must be isonorm.Moments of tensors: got {type(moments).__name__}.")
     if not any(all(t.shape == shape and t.device == device for t in moments) for shape in shapes):
@@ -91,13 +96,15 @@ def check_moments(name: str, moments: Any, device: torch.device, shapes: list[An
         )
 
 
-def shapes_for(x: Tensor, mask: Any, groups: int) -> list[tuple[int, ...]]:
+def shapes_for(x: Tensor, mask: object, groups: int) -> list[tuple[int, ...]]:
     """The shapes that moments may have: for each sample, or for a whole batch."""
     return [(samples_of(x, mask), groups), (groups,)]
 
 
 @overridable
-def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: bool) -> Moments:
+def moments(
+    x: Tensor, mask: Tensor | None, lengths: Lengths | None, groups: int | None, per_sample: bool
+) -> Moments:
     channel.check_channels(x)
     groups = checked_groups(x, groups)
     spec = Spec(CHANNEL, groups=groups if per_sample else None)
@@ -109,26 +116,20 @@ def moments(x: Tensor, mask: Any, lengths: Any, groups: int | None, per_sample: 
     return pooled(Moments(*(t.view(groups, -1) for t in found)), 1)
 
 
-def table_of(mean: Tensor, var: Tensor, eps: float) -> Tensor:
-    """The statistics to normalize by. With a count of 1, backward's projections are plain sums."""
-    mean, rstd = wide(mean), inverse_root(wide(var) + eps)
-    return torch.stack([torch.ones_like(mean), mean, torch.zeros_like(mean), rstd])
-
-
 def _by_channel(values: Tensor, channels: int) -> Tensor:
     return values.repeat_interleave(channels // values.shape[-1], -1)
 
 
 def normalize(
     x: Tensor,
-    mask: Any,
-    lengths: Any,
+    mask: Tensor | None,
+    lengths: Lengths | None,
     weight: Tensor | None,
     bias: Tensor | None,
     groups: int | None,
     eps: float,
     given: Moments,
-    *steps: Any,
+    *steps: object,
 ) -> Any:
     """Group norm by the given moments. No `groups` is a group per channel."""
     _groups_for(x, mask, groups, given)
@@ -137,8 +138,8 @@ def normalize(
     return channel.given_norm(x, mask, lengths, weight, bias, table, *steps)
 
 
-def _groups_for(x: Tensor, mask: Any, groups: int | None, given: Moments) -> int:
-    """The rest of the input is checked by the call, once it is known not to be jagged or padded."""
+def _groups_for(x: Tensor, mask: object, groups: int | None, given: Moments) -> int:
+    """Check that the moments fit `x`. It may be jagged or padded, so the call checks the rest."""
     if not isinstance(x, Tensor) or x.dim() < 2:
         channel.check_channels(x)
     if is_jagged(x):

@@ -1,7 +1,8 @@
-"""How a type of tensor takes over a call of an entry point.
+"""How a tensor subclass takes over a call of an entry point.
 
-Most subclasses do so through `__torch_function__`. We cannot add to that of torch's own subclasses,
-so the functions for those are registered with `implements`.
+An *entry point* is the function behind a public one and its module, with all arguments by position.
+Most subclasses see it through `__torch_function__`. We cannot extend that of DTensor or of jagged
+tensors, so their overrides are registered with `implements`.
 """
 
 import functools
@@ -22,16 +23,16 @@ def overridden(entry: Entry, args: tuple[object, ...], kwargs: Mapping[str, obje
     """The call's result if a type takes it over, and otherwise `NotImplemented`."""
     if has_torch_function(args) and not is_jagged(args[0]):
         return handle_torch_function(entry, args, *args, **kwargs)
-    if any(map(is_pending, args)):  # as a layer of tensor parallelism returns it
+    if any(map(is_pending, args)):  # tensor-parallel layers return `AsyncCollectiveTensor`s
         return entry(*map(arrived, args), **kwargs)
     override = entry.overrides.get(type(args[0]).__name__)  # type: ignore[attr-defined]
     return NotImplemented if override is None else override(entry, *args, **kwargs)
 
 
 def implements(type_name: str, *entries: Entry) -> Callable[[_Override], _Override]:
-    """Register a function of an entry point and its arguments, for an input of that type.
+    """Register `override(entry, *args)` for calls of these entry points on an input of that type.
 
-    The function returns `NotImplemented` to leave the call to the entry point. Types go by name,
+    It may return `NotImplemented` to leave the call to the entry point. Types are given by name,
     because DTensor's package is slow to import.
     """
 
@@ -55,7 +56,7 @@ def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
 
 def as_entry(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Some subclasses recognize torch's functions by name, and would expect torch's arguments."""
+    """It is renamed, or subclasses that dispatch by name would take it for torch's function."""
     function.__name__ = f"isonorm_{function.__name__}"
     function.overrides = {}  # type: ignore[attr-defined]
     return function

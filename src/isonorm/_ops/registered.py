@@ -37,12 +37,13 @@ def call(spec: Spec, operands: Operands, backend: str) -> Results:
 
 
 def unpacked(arguments: Sequence[Any]) -> tuple[Spec, Operands, str]:
+    """The spec, the operands and the backend, from an op's flat arguments."""
     family, dims, *others, backend = arguments[len(Operands._fields) :]
     operands = Operands(*arguments[: len(Operands._fields)])
     return Spec(family, tuple(dims), *others), operands, backend
 
 
-def _blank_results(*arguments: Any) -> tuple[Tensor, ...]:
+def _empty_results(*arguments: object) -> tuple[Tensor, ...]:
     spec, operands, backend = unpacked(arguments)
     x, results = operands.x, {}
     if spec.stages & APPLY:
@@ -62,11 +63,11 @@ def _blank_results(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(results[name] if name in results else x.new_empty(0) for name in Results._fields)
 
 
-def _run(*arguments: Any) -> tuple[Tensor, ...]:
+def _run(*arguments: object) -> tuple[Tensor, ...]:
     spec, operands, backend = unpacked(arguments)
     x = operands.x
     if x.numel() == 0:  # a compiled graph may learn this only as it runs
-        out, table, *others = (t.zero_() for t in _blank_results(*arguments))
+        out, table, *others = (t.zero_() for t in _empty_results(*arguments))
         if spec.family == SOFTMAX and spec.stages & RECORD:
             table[0] = -torch.inf
         return out, table, *others
@@ -80,7 +81,7 @@ def _run(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _register(name: str) -> Any:
     op = torch.library.custom_op(f"isonorm::{name}", _run, mutates_args=(), schema=_SCHEMA)
-    op.register_fake(_blank_results)
+    op.register_fake(_empty_results)
     return op
 
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,9 +20,12 @@ from isonorm._kernels.backends import obstacle_for
 from .selfcheck import fault_of
 
 _BACKENDS = ("reference", "cpu", "triton", "fallback")
+_warned: set[torch.device] = set()
 
 
 class _Choice(threading.local):
+    """The backend that `use_backend` has named on this thread."""
+
     def __init__(self) -> None:
         self.backend: str | None = None
 
@@ -64,13 +67,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 class Route(NamedTuple):
     backend: str
-    as_op: bool  # a compiler or a dispatch mode is watching, and must see a registered op
+    as_op: bool  # the kernel runs as a registered op, which a compiler or a dispatch mode can see
 
 
-def route(family: str, x: Tensor, *others: Any, obstacle: str | None = None) -> Route | None:
+def route(
+    family: str, x: Tensor, *others: Tensor | None, obstacle: str | None = None
+) -> Route | None:
     """The backend for a call of this family on these tensors, or None for the reference.
 
-    `obstacle` is the caller's own reason, if it has one, why no kernel can serve.
+    An *obstacle* is a reason why no kernel can run a call. The caller may know of one.
     """
     name, compiling = chosen.backend, torch.compiler.is_dynamo_compiling()
     if name == "reference":
@@ -100,7 +105,7 @@ def route_for(spec: Spec, operands: Operands) -> Route | None:
 def _backend_for(
     name: str | None, family: str, device: torch.device, dtype: torch.dtype
 ) -> tuple[str, str | None]:
-    """The backend of that name or else the device's own, and why it cannot serve if it cannot."""
+    """The backend of that name, or else the default for the device, and its obstacle if any."""
     backend = name or ("cpu" if device.type == "cpu" else "triton")
     obstacle = obstacle_for(backend, device, dtype)
     if backend == "triton" and obstacle is None:
@@ -112,9 +117,6 @@ def _backend_for(
         message = f"isonorm runs {device} in plain torch, which is slower than Triton: {obstacle}."
         warnings.warn(message, stacklevel=2)
     return "fallback", None
-
-
-_warned: set[torch.device] = set()
 
 
 def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:

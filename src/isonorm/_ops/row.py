@@ -1,7 +1,7 @@
 """Check the arguments of layer, RMS and L2 norm, and describe each call."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,14 +17,14 @@ from isonorm._internals.operators import autocast_devices
 from isonorm._internals.tensors import is_dtensor
 from isonorm._reference import row as reference
 
-from .call import Call, Torchs, prepared
+from .call import CheckedCall, TorchFallback, prepared
 from .checks import (
     autocast,
     check_input,
     check_operand,
     checked_dims,
     checked_eps,
-    exports_as_torchs,
+    exports_to_torch_ops,
     only_torch_takes,
 )
 from .routing import route
@@ -42,19 +42,9 @@ def layer_norm(
     dim: int | None,
     eps: float,
     weight_offset: float,
-) -> Call | Torchs:
-    def torchs(x: Tensor, shape: list[int], weight: Tensor | None) -> Tensor:
-        is_widened = bias is not None and weight_offset != 0 and weight is not None
-        return F.layer_norm(x, shape, weight, bias.to(x.dtype) if is_widened else bias, eps)  # type: ignore[union-attr]
-
-    if only_torch_takes(x, mask):
-        return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
+) -> CheckedCall | TorchFallback:
     operands = Operands(x, mask, weight=weight, bias=bias)
-    spec, operands = checked_row_norm(CENTRED, operands, normalized_shape, dim, eps, weight_offset)
-    if exports_as_torchs(mask):
-        bias, eps = operands.bias, spec.eps  # `torchs` reads the checked ones
-        return _left_to(torchs, operands.weight, normalized_shape, dim, spec.weight_offset)
-    return spec, operands
+    return _row_norm(CENTRED, operands, normalized_shape, dim, eps, weight_offset)
 
 
 @prepared
@@ -66,28 +56,49 @@ def rms_norm(
     dim: int | None,
     eps: float | None,
     weight_offset: float,
-) -> Call | Torchs:
-    def torchs(x: Tensor, shape: list[int], weight: Tensor | None) -> Tensor:
-        return F.rms_norm(x, shape, weight, eps)
-
-    if only_torch_takes(x, mask):
-        return _left_to(torchs, weight, normalized_shape, dim, weight_offset)
+) -> CheckedCall | TorchFallback:
     operands = Operands(x, mask, weight=weight)
-    spec, operands = checked_row_norm(RMS, operands, normalized_shape, dim, eps, weight_offset)
-    if exports_as_torchs(mask):
-        eps = spec.eps  # `torchs` reads the checked one
-        return _left_to(torchs, operands.weight, normalized_shape, dim, spec.weight_offset)
-    return spec, operands
+    return _row_norm(RMS, operands, normalized_shape, dim, eps, weight_offset)
+
+
+def _row_norm(
+    rule: int, operands: Operands, shape: Sequence[int], dim: int | None, eps: Any, offset: float
+) -> CheckedCall | TorchFallback:
+    if not only_torch_takes(operands.x, operands.mask):
+        spec, operands = checked_row_norm(rule, operands, shape, dim, eps, offset)
+        if not exports_to_torch_ops(operands.mask):
+            return spec, operands
+        eps, offset = spec.eps, spec.weight_offset
+
+    def by_torch(x: Tensor) -> Tensor:
+        """torch's norms have neither `dim` nor `weight_offset`."""
+        weight, bias, dtype = operands.weight, operands.bias, x.dtype
+        sizes = [shape] if isinstance(shape, int) else list(shape)
+        if weight is not None and offset != 0:
+            weight = weight.to(computed_dtype(weight.dtype)) + offset
+            x, bias = x.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
+        is_last = dim is None or axis(dim, x.dim()) == x.dim() - len(sizes)
+        if not is_last:
+            dims, last = _normalized_dims(x, sizes, dim)[0], tuple(range(-len(sizes), 0))
+            x = x.movedim(dims, last)
+        if rule == CENTRED:
+            y = F.layer_norm(x, sizes, weight, bias, eps)
+        else:
+            y = F.rms_norm(x, sizes, weight, eps)
+        y = y if is_last else y.movedim(last, dims)
+        return y if weight is None or offset == 0 else y.to(dtype)
+
+    return by_torch
 
 
 def checked_row_norm(
     rule: int, operands: Operands, shape: Sequence[int], dim: int | None, eps: Any, offset: float
-) -> Call:
-    """A layer norm if the rule is CENTRED, and otherwise an RMS norm."""
+) -> CheckedCall:
+    """A layer norm if the rule is CENTRED, and otherwise an RMS norm, whose eps may be None."""
     check_input(operands.x)
     devices = ("cuda", "xpu", "mps") if rule == CENTRED else _RMS_AUTOCAST
     x, weight, bias = autocast(operands.x, devices, operands.weight, operands.bias)
-    dims, shape = normalized_dims(x, shape, dim)
+    dims, shape = _normalized_dims(x, shape, dim)
     _check_parameter("weight", weight, x, shape, any_float=rule == RMS)
     _check_parameter("bias", bias, x, shape)
     if rule == RMS and eps is None:
@@ -95,24 +106,6 @@ def checked_row_norm(
     eps, offset = checked_eps(eps), checked_weight_offset(offset, weight is not None)
     spec = Spec(ROW, dims, rule=rule, eps=eps, weight_offset=offset)
     return spec, Operands(x, operands.mask, weight=weight, bias=bias)
-
-
-def _left_to(
-    norm: Callable[..., Tensor], weight: Tensor | None, shape: Any, dim: int | None, offset: float
-) -> Torchs:
-    """torch's `norm(x, shape, weight)`, which knows neither `dim` nor an offset."""
-
-    def torchs(x: Tensor) -> Tensor:
-        sizes = [shape] if isinstance(shape, int) else list(shape)
-        if weight is not None and offset != 0:
-            wide = weight.to(computed_dtype(weight.dtype)) + offset
-            return _left_to(norm, wide, sizes, dim, 0)(x.to(wide.dtype)).to(x.dtype)
-        if dim is None or axis(dim, x.dim()) == x.dim() - len(sizes):
-            return norm(x, sizes, weight)
-        dims, last = normalized_dims(x, sizes, dim)[0], tuple(range(-len(sizes), 0))
-        return norm(x.movedim(dims, last), sizes, weight).movedim(last, dims)
-
-    return torchs
 
 
 @prepared
@@ -123,11 +116,11 @@ def normalize(
     dim: int | Sequence[int] | None,
     eps: float,
     eps_mode: str,
-) -> Call | Torchs:
+) -> CheckedCall | TorchFallback:
     check_input(x, complex_too=True)
     (x,) = autocast(x, ("cuda", "xpu", "mps"))
     dims, rule, eps = checked_dims(x, dim), checked_eps_mode(eps_mode), checked_eps(eps)
-    if rule == L2_CLAMP and eps > 0 and exports_as_torchs(mask):
+    if rule == L2_CLAMP and eps > 0 and exports_to_torch_ops(mask):
         return lambda _: F.normalize(x, p, dim, eps)  # type: ignore[arg-type]
     if x.dim() > 0 and p in (2, "fro", None) and not x.is_complex():
         return Spec(ROW, dims, rule=rule, eps=eps), Operands(x, mask)
@@ -137,6 +130,7 @@ def normalize(
     if x.dim() == 0:
         mask = None if mask is None else mask[None]
         return lambda _: normalize(x[None], mask, p, 0, eps, eps_mode)[0]
+    # This raises inside `use_backend`, if that names kernels.
     route(ROW, x, obstacle=f"they normalize real input with p=2, not {x.dtype} with p={p}")
     return lambda _: reference.normalize(x, mask, dims, rule, eps, p)
 
@@ -167,7 +161,7 @@ def check_first_dim(dim: int | None) -> None:
         raise TypeError(f"dim must be the first normalized dimension, or None: got {dim!r}.")
 
 
-def normalized_dims(
+def _normalized_dims(
     x: Tensor, normalized_shape: Sequence[int], dim: int | None
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The dimensions, and their sizes."""

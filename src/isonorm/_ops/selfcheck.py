@@ -18,7 +18,7 @@ from isonorm._kernels.plan import plan_for
 _faults: dict[Hashable, str | None] = {}
 
 
-def fault_in(subject: str, check: Callable[[], None]) -> str | None:
+def _fault_in(subject: str, check: Callable[[], None]) -> str | None:
     """What is wrong with `subject`, if its check raises."""
 
     def run() -> None:
@@ -29,7 +29,7 @@ def fault_in(subject: str, check: Callable[[], None]) -> str | None:
     # A new thread is free of whatever modes, hooks and transforms the caller is under.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         error = pool.submit(run).exception()
-    if isinstance(error, torch.OutOfMemoryError):  # which says nothing about the next try
+    if isinstance(error, torch.OutOfMemoryError):  # no fault of the kernel, so it is not cached
         raise error
     if isinstance(error, AssertionError):
         return f"{subject} differed from the reference: {error}"
@@ -37,10 +37,10 @@ def fault_in(subject: str, check: Callable[[], None]) -> str | None:
 
 
 def passes(subject: str, check: Callable[..., None], device: torch.device, *args: Hashable) -> bool:
-    """Whether a faster way is right on this device. If not, it warns once."""
+    """Whether a fast path passes `check(device, *args)`, which runs once. If not, it warns."""
     key = check, device, *args
     if key not in _faults and not is_capturing(device):
-        _faults[key] = fault_in(f"its {subject}", functools.partial(check, device, *args))
+        _faults[key] = _fault_in(f"its {subject}", functools.partial(check, device, *args))
         if _faults[key] is not None:
             message = f"isonorm takes a slower way on {device}, because {_faults[key]}"
             warnings.warn(message, stacklevel=2)
@@ -54,7 +54,7 @@ def noise(*shape: int, phase: int = 0) -> Tensor:
 
 
 def assert_near(found: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """Each within the rounding of `dtype`, of its largest value and element by element."""
+    """Within a few roundings of `dtype`: relative to the largest value, and to each value."""
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
     for x, exact in zip(found, wanted, strict=True):
         x, exact = x.cpu().double(), exact.double()
@@ -65,7 +65,7 @@ def assert_near(found: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.
 def fault_of(family: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a family's Triton kernels cannot be trusted on this device, if they cannot."""
     key = family, device, dtype
-    if key not in _faults and not is_capturing(device):  # a graph can hold no check, and no wait
+    if key not in _faults and not is_capturing(device):  # a CUDA graph's capture cannot sync
         _faults[key] = difference(*key, "triton")
     return _faults.get(key)
 
@@ -79,7 +79,7 @@ def difference(family: str, device: torch.device, dtype: torch.dtype, backend: s
             for _ in range(2):  # only a plan's first call goes through Triton's own launcher
                 assert_near(_on_kernels(spec, operands, device, backend), wanted, dtype)
 
-    return fault_in(f"its {family} kernels for {dtype}", check)
+    return _fault_in(f"its {family} kernels for {dtype}", check)
 
 
 def _cases(family: str, dtype: torch.dtype) -> Iterator[tuple[Spec, Operands]]:

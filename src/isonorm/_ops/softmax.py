@@ -11,14 +11,14 @@ from isonorm._core.masks import checked_mask
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 
-from .call import Call, Torchs, prepared
-from .checks import autocast, check_input, checked_dim, exports_as_torchs, only_torch_takes
+from .call import CheckedCall, TorchFallback, prepared
+from .checks import autocast, check_input, checked_dim, exports_to_torch_ops, only_torch_takes
 
 
 @prepared
 def softmax(
     x: Tensor, mask: Tensor | None, dim: int | None, dtype: torch.dtype | None, log: bool
-) -> Call | Torchs:
+) -> CheckedCall | TorchFallback:
     if only_torch_takes(x, mask):
         return lambda x: (F.log_softmax if log else F.softmax)(x, dim, dtype=dtype)
     if dtype is not None:
@@ -30,18 +30,18 @@ def softmax(
         raise ArgumentError("with offsets, dim must name the packed dimension: got None.")
     if dim is None:
         dim = _implicit_dim(x, log)
-        return lambda _: softmax(x, mask, dim, dtype, log)  # never prepared, so it warns each time
+        return lambda _: softmax(x, mask, dim, dtype, log)  # never cached, so it warns each time
     dim = checked_dim(x, dim)
     if x.dim() == 0:
         mask = None if mask is None else checked_mask(x, mask)[None]
         return lambda _: softmax(x[None], mask, 0, x.dtype, log)[0]
-    if exports_as_torchs(mask):
+    if exports_to_torch_ops(mask):
         return lambda _: _exported(x, dim, log)
     return Spec(SOFTMAX, (dim,), log=log), Operands(x, mask)
 
 
 def _exported(x: Tensor, dim: int, log: bool) -> Tensor:
-    """torch's own gives NaN for a row of nothing but −inf."""
+    """torch's softmax, except that a row of nothing but −inf does not give NaN."""
     is_empty = (x == -torch.inf).all(dim, keepdim=True)
     y = (F.log_softmax if log else F.softmax)(x.masked_fill(is_empty, 0.0), dim)
     return y.masked_fill(is_empty, -torch.inf if log else 0.0)

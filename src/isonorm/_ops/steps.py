@@ -1,7 +1,7 @@
-"""Check the steps around a norm, and finish those that no kernel takes.
+"""Check a norm's fused steps (residual, scale, shift, gate, activation), and run the unfused ones.
 
-A norm's entry point takes them after its own arguments, as the fields of `Steps`. They are not one
-argument, because a tensor subclass among them must be able to see the call.
+An entry point takes them after its own arguments, as the five fields of `Steps`. Inside a tuple,
+a tensor subclass among them would be hidden from `__torch_function__`.
 """
 
 import math
@@ -21,6 +21,8 @@ from isonorm._reference.common import finished, select
 from .checks import check_operand
 
 Activation: TypeAlias = str | Callable[[Tensor], Tensor] | None
+# What a norm returns: y, or with `return_residual`, y and the stream.
+Output: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 _NEGATIVE_SLOPE = 0.01
 _NAMES = {
@@ -38,9 +40,9 @@ _NAMES = {
 
 class Options(NamedTuple):
     return_residual: bool = False
-    activation: str | None = None
+    activation: str | None = None  # the name of one that kernels fuse
     negative_slope: float = 0
-    unfused: Callable[[Tensor], Tensor] | None = None
+    unfused: Callable[[Tensor], Tensor] | None = None  # any other activation
 
 
 class Steps(NamedTuple):
@@ -52,16 +54,21 @@ class Steps(NamedTuple):
 
 
 def steps_of(
-    residual: Any, return_residual: bool, scale: Any, shift: Any, gate: Any, activation: Activation
+    residual: Tensor | None,
+    return_residual: bool,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    gate: Tensor | None,
+    activation: Activation,
 ) -> tuple[Any, ...]:
     """The arguments to add to a norm's own: none at all, if it has no steps."""
-    if residual is scale is shift is gate is activation is None and not return_residual:
+    if residual is scale is shift is gate is None and activation is None and not return_residual:
         return ()
     return residual, scale, shift, gate, _options_of(bool(return_residual), activation)
 
 
-def _options_of(return_residual: bool, activation: Any) -> Options:
-    """What is no known activation is left for `check_activation`, so that it raises in the call."""
+def _options_of(return_residual: bool, activation: Activation) -> Options:
+    """It never raises. `checked_steps` does, where a synced norm can tell the other ranks."""
     if activation is None or isinstance(activation, str):
         slope = _NEGATIVE_SLOPE if activation == "leaky_relu" else 0
         return Options(return_residual, activation, slope)
@@ -83,7 +90,7 @@ def split(args: Sequence[Any]) -> tuple[Sequence[Any], Steps | None]:
     return args, None
 
 
-def check_activation(activation: Any) -> None:
+def check_activation(activation: object) -> None:
     if isinstance(activation, str) and activation not in reference.ACTIVATIONS:
         raise ArgumentError(
             f"activation must be one of {', '.join(reference.ACTIVATIONS)}: got {activation!r}. "
@@ -99,7 +106,7 @@ def check_activation(activation: Any) -> None:
 
 
 def checked_steps(steps: Steps, x: Tensor) -> Steps:
-    """`x` is the input as the caller gave it."""
+    """`x` is the input as the caller gave it, before autocast."""
     check_activation(steps.options.activation)
     check_activation(steps.options.unfused)
     for name, operand in zip(Steps._fields[:4], steps[:4], strict=True):
@@ -124,8 +131,8 @@ def checked_steps(steps: Steps, x: Tensor) -> Steps:
     return steps
 
 
-def _is_from_autocast(operand: Any, x: Tensor) -> bool:
-    """Under autocast, a linear layer's result is narrow beside a float32 input."""
+def _is_from_autocast(operand: object, x: Tensor) -> bool:
+    """Under autocast, a linear layer's result has 16 bits even if the norm's input is float32."""
     device = x.device.type
     return (
         isinstance(operand, Tensor)
@@ -137,7 +144,7 @@ def _is_from_autocast(operand: Any, x: Tensor) -> bool:
 
 
 def with_steps(spec: Spec, operands: Operands, steps: Steps) -> tuple[Spec, Operands]:
-    """A call with all its steps that kernels take."""
+    """Add the steps to a call. The gate of an unfused activation is left for `finish`."""
     residual, scale, shift, gate, options = steps
     spec = replaced(
         spec,
@@ -154,12 +161,12 @@ def needs_finishing(steps: Steps) -> bool:
     return options.unfused is not None or (options.return_residual and steps.residual is None)
 
 
-def finish(result: Any, operands: Operands, steps: Steps) -> Any:
-    """The steps that `with_steps` left out. `result` is the output, or that and the stream."""
+def finish(result: Tensor | tuple[Tensor, Tensor | None], operands: Operands, steps: Steps) -> Any:
+    """The `Output`, after the steps that `with_steps` left out. `result` is y, or y and stream."""
     y, stream = result if isinstance(result, tuple) else (result, None)
     mask, options = valid_mask(Spec(ROW), operands), steps.options
     if options.unfused is not None:
-        # Unpadded, the gate is copied because the function may work in place.
+        # The activation may work in place, so it gets a copy of the gate. `select` makes one too.
         gate = steps.gate if steps.gate is None or mask is not None else steps.gate.clone()
         z = options.unfused(y) if gate is None else y * options.unfused(select(mask, gate))
         y = z if y.is_nested else finished(z, y, mask)
@@ -172,7 +179,7 @@ def mixes_dtypes(steps: Steps, x: Tensor) -> bool:
     return not x.is_nested and any(isinstance(t, Tensor) and t.dtype != x.dtype for t in steps[:4])
 
 
-def around_torch(norm: Callable[[Tensor], Tensor], x: Tensor, steps: Steps) -> Any:
+def around_torch(norm: Callable[[Tensor], Tensor], x: Tensor, steps: Steps) -> Output:
     """The steps as plain operations, around one of torch's own functions."""
     steps = checked_steps(steps, x)
     spec, operands = with_steps(Spec(ROW), Operands(x), steps)

@@ -1,85 +1,56 @@
-"""The steps that all norms are made of.
+"""Precision, padding and temporaries, for every norm in plain torch.
 
 Padding is selected away with `where`, never multiplied by 0, so NaN in it reaches no value and no
 gradient. A `mask` is bool and of the input's rank, or None.
+
+The specification and the fallback are the same code. `as_fallback` switches it from float64 with
+autograd to float32 with `out=` buffers.
 """
 
 import contextlib
-import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from isonorm._core.layouts import laid_out_like
-from isonorm._core.offsets import Segments
 from isonorm._core.pages import output_like
 from isonorm._core.statistics import computed_dtype
-from isonorm._core.values import surely
 from isonorm._internals.compiler import exporting
-
-# What a statistic spans: some dimensions, or in a packed batch the positions of a sample too.
-Span: TypeAlias = tuple[int, ...] | Segments
-
-
-def total(x: Tensor, span: Span) -> Tensor:
-    return span.total(x) if isinstance(span, Segments) else _reduced(torch.sum, x, span)
-
-
-def _reduced(function: Callable[..., Tensor], x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """Over dimensions that lie apart in memory, one call would add value after value."""
-    if _mode.is_fallback and len(dims) > 1:
-        are_neighbours = max(dims) - min(dims) < len(dims)
-        if not (are_neighbours and x.is_contiguous()):
-            x, dims = function(x, dims[1:], keepdim=True), dims[:1]
-    return function(x, dims, keepdim=True)
-
-
-def spread(values: Tensor, span: Span) -> Tensor:
-    """A value of each statistic, so that it broadcasts against the input."""
-    return span.spread(values) if isinstance(span, Segments) else values
 
 
 class _Mode(threading.local):
     is_fallback = False
 
 
-_mode = _Mode()
+mode = _Mode()
 
 
 @contextlib.contextmanager
 def as_fallback() -> Iterator[None]:
     """Compute in float32, and in place. As for a kernel, autograd sees only the whole call."""
-    previous, _mode.is_fallback = _mode.is_fallback, True
+    previous, mode.is_fallback = mode.is_fallback, True
     try:
         with torch.no_grad():
             yield
     finally:
-        _mode.is_fallback = previous
+        mode.is_fallback = previous
 
 
-def spare(temporary: Tensor) -> Tensor | None:
-    """The `out` of a step that is the last to read this temporary."""
-    return temporary if _mode.is_fallback else None
+def reuse(temporary: Tensor) -> Tensor | None:
+    """`out=` for the last operation that reads this temporary. Autograd does not allow one."""
+    return temporary if mode.is_fallback else None
 
 
 def fresh(like: Tensor) -> Tensor | None:
-    """The `out` of a step that makes a temporary."""
-    return output_like(like) if _mode.is_fallback else None
-
-
-def unit_for(size: Tensor) -> Tensor:
-    """A divisor near this size. In the fallback it is a power of two, so that nothing rounds."""
-    if not _mode.is_fallback:  # an exported graph cannot read a float's bits
-        return nonzero(size)
-    return (nonzero(size).clamp_min(2.0**-126).view(torch.int32) & 0x7F800000).view(torch.float32)
+    """`out=` for an operation that makes a new temporary, so that it is put on huge pages."""
+    return output_like(like) if mode.is_fallback else None
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
     """Float64, except where the device lacks it, or the runtime of an exported graph might."""
-    is_narrow = _mode.is_fallback or exporting() or x.device.type not in ("cpu", "cuda")
+    is_narrow = mode.is_fallback or exporting() or x.device.type not in ("cpu", "cuda")
     return computed_dtype(x.dtype) if is_narrow else torch.float64
 
 
@@ -88,41 +59,15 @@ def select(mask: Tensor | None, x: Tensor, fill: float = 0.0) -> Tensor:
 
 
 def widened(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x` in the working precision, with zeros in its padding."""
     return select(mask, x.to(torch.promote_types(x.dtype, working_dtype(x))))
 
 
 def finished(
     y: Tensor, x: Tensor, mask: Tensor | None, fill: float = 0.0, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """`y` with its padding filled, in the layout of `x`, and by default in its dtype."""
+    """`y` with its padding filled, with the strides of `x`, and by default in its dtype."""
     return laid_out_like(select(mask, y, fill).to(dtype or x.dtype), x)
-
-
-def count_valid(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
-    """How many values each statistic has. They are counted as integers."""
-    if mask is None and _mode.is_fallback and not isinstance(dims, Segments):
-        return x.new_full((1,) * x.dim(), math.prod(x.shape[d] for d in dims))
-    valid = x.new_ones((1,) * x.dim(), dtype=torch.bool) if mask is None else mask
-    if isinstance(dims, Segments):
-        return dims.total(valid.expand(x.shape).long()).to(x.dtype)
-    shape = [x.shape[d] if d in dims else valid.shape[d] for d in range(x.dim())]
-    return valid.expand(shape).sum(dims, keepdim=True).to(x.dtype)
-
-
-def largest(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
-    """The largest valid value, or the lowest finite number. It is a constant to autograd."""
-    lowest = torch.finfo(x.dtype).min
-    if isinstance(dims, Segments):
-        return dims.largest(select(mask, x.detach(), -torch.inf)).clamp_min(lowest)
-    if any(surely(x.shape[d] == 0) for d in dims):
-        return x.detach().sum(dims, keepdim=True) + lowest
-    return _reduced(torch.amax, select(mask, x.detach(), -torch.inf), dims).clamp_min(lowest)
-
-
-def smallest(x: Tensor, mask: Tensor | None, dims: Span) -> Tensor:
-    if mask is not None or isinstance(dims, Segments) or surely(x.numel() == 0):
-        return -largest(-x.detach(), mask, dims)
-    return _reduced(torch.amin, x.detach(), dims)
 
 
 def nonzero(x: Tensor) -> Tensor:
@@ -137,6 +82,6 @@ def inverse(x: Tensor) -> Tensor:
 
 
 def inverse_root(x: Tensor) -> Tensor:
-    """The derivative of `rsqrt` takes a cube, which leaves the range long before x does."""
+    """1 / sqrt(x), or 0 for 0. The derivative of `rsqrt` takes a cube, which would overflow."""
     is_zero = x == 0
     return x.masked_fill(is_zero, 1.0).sqrt().reciprocal().masked_fill(is_zero, 0.0)

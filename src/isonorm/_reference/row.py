@@ -1,48 +1,14 @@
-"""Layer, RMS and L2 norm, and the other p-norms."""
-
-from collections.abc import Sequence
-from typing import Any
+"""`normalize` for any p, and for complex input."""
 
 import torch
 from torch import Tensor
 
-from isonorm._core.spec import ROW, Spec, shape_along
-from isonorm._core.statistics import CENTRED, L2_CLAMP
+from isonorm._core.spec import ROW, Spec
 
-from .channel import Channels, scaled
-from .common import finished, largest, nonzero, select, widened, working_dtype
-from .standardize import Standardized, to_unit_length
-
-
-class Rows(Channels):
-    """The same stages for a row norm, whose parameters lie along the statistic."""
-
-    def __init__(self, x: Tensor, mask: Tensor | None, spec: Spec) -> None:
-        super().__init__(x, mask, None)
-        self.span = self.own = spec.dims
-        self.rule, self.weight_offset = spec.rule, spec.weight_offset
-
-    def standardize(self, eps: float) -> Standardized:
-        if self.rule == CENTRED:
-            return super().standardize(eps)
-        return to_unit_length(self._grouped(self.x), self.mask, self.own, self.rule, eps)
-
-    def _rows(self, stacked: Tensor) -> Tensor:
-        return stacked
-
-    def _spread(self, table: Tensor) -> Sequence[Tensor]:
-        return self._narrowed(table).unbind()
-
-    def _weight(self, weight: Tensor | None) -> Tensor | None:
-        weight = self._parameter(weight)
-        return weight if weight is None or self.weight_offset == 0 else weight + self.weight_offset
-
-    def _parameter(self, values: Tensor | None) -> Tensor | None:
-        shape = shape_along(self.own, self.x.shape)
-        return None if values is None else values.to(working_dtype(self.x)).reshape(shape)
-
-    def _affine(self, z: Tensor, slope: Tensor, intercept: Any, weight: Any, bias: Any) -> Tensor:
-        return scaled(scaled(z, slope, intercept), self._weight(weight), self._parameter(bias))
+from .common import finished, nonzero, select, widened
+from .norm import StagedNorm
+from .reductions import largest
+from .standardize import l2_denominator
 
 
 def normalize(
@@ -50,7 +16,7 @@ def normalize(
 ) -> Tensor:
     """x over its p-norm."""
     if p == 2 and not x.is_complex():
-        rows = Rows(x, mask, Spec(ROW, dims, rule=rule))
+        rows = StagedNorm(Spec(ROW, dims, rule=rule), x, mask)
         return rows.normalize(rows.standardize(eps), None, None)
     wide = widened(x, mask)
     peak = largest(wide.abs(), None, dims).clamp_min(0.0)
@@ -62,5 +28,5 @@ def normalize(
     unit = nonzero(peak.clamp_min(eps))
     norm = relative * ((peak.sign() if p == 0 else peak) / unit)  # p=0 counts, in any unit
     floor = torch.ones_like(unit) * eps / unit
-    denominator = torch.where(norm < floor, floor, norm) if rule == L2_CLAMP else norm + floor
+    denominator = l2_denominator(norm, floor, rule)
     return finished(torch.where(denominator == 0, 0.0, wide / unit / nonzero(denominator)), x, mask)

@@ -4,32 +4,22 @@ import torch
 from torch import Tensor
 
 from isonorm._core.offsets import along
+from isonorm._core.spec import Operands
 
-from .common import (
-    Span,
-    finished,
-    fresh,
-    largest,
-    nonzero,
-    select,
-    spare,
-    spread,
-    total,
-    widened,
-    working_dtype,
-)
+from .common import finished, fresh, nonzero, reuse, select, widened, working_dtype
+from .reductions import Span, largest, spread, total
 
 
 def normalize(x: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     logits = select(mask, x.to(working_dtype(x)), -torch.inf)
     peak = spread(largest(logits, None, span), span)
     shifted = torch.sub(logits, peak, out=fresh(logits))
-    powers = torch.exp(shifted, out=None if log else spare(shifted))
+    powers = torch.exp(shifted, out=None if log else reuse(shifted))
     mass = spread(total(powers, span), span)
     if log:
         y = torch.where(mass == 0, -torch.inf, shifted - nonzero(mass).log())
         return finished(y, x, mask, -torch.inf)
-    return finished(torch.div(powers, nonzero(mass), out=spare(powers)), x, mask)
+    return finished(torch.div(powers, nonzero(mass), out=reuse(powers)), x, mask)
 
 
 def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
@@ -38,11 +28,11 @@ def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool
     if log:
         is_empty = spread(largest(output, None, span) == torch.finfo(output.dtype).min, span)
         dx = output.exp()
-        dx = torch.addcmul(g, dx, spread(total(g, span), span), value=-1, out=spare(dx))
+        dx = torch.addcmul(g, dx, spread(total(g, span), span), value=-1, out=reuse(dx))
         dx = torch.where(is_empty, 0.0, dx)
     else:
         dx = torch.mul(g, output, out=fresh(output))
-        dx = torch.addcmul(dx, output, spread(total(dx, span), span), value=-1, out=spare(dx))
+        dx = torch.addcmul(dx, output, spread(total(dx, span), span), value=-1, out=reuse(dx))
     return select(mask, dx).to(y.dtype)
 
 
@@ -66,27 +56,17 @@ def reduce(
     return torch.stack([peak, shifted.exp().sum(dim, keepdim=True), gaps])
 
 
-def subtract(x: Tensor, mask: Tensor | None, peak: Tensor, log_mass: Tensor) -> Tensor:
-    """The log-softmax, from a peak and a mass for each row."""
-    return finished(widened(x, mask) - peak - log_mass, x, mask, -torch.inf)
+def apply(operands: Operands, mask: Tensor | None, dim: int, log: bool) -> Tensor:
+    """APPLY alone, from a table with three values for each row. `weight` has one for each class.
 
-
-def distribute(
-    x: Tensor,
-    mask: Tensor | None,
-    dim: int,
-    peak: Tensor,
-    scale: Tensor,
-    offset: Tensor,
-    weight: Tensor | None,
-    grad: Tensor | None,
-) -> Tensor:
-    """exp(x − peak) · scale − offset · weight + grad: the form of every gradient of the family.
-
-    `peak`, `scale` and `offset` have a value per row, and `weight` has one per class.
+    It is exp(x − peak) · scale − offset · weight + grad, or if `log`, x − peak − offset.
     """
+    x, grad = operands.x, operands.grad
+    peak, scale, offset = operands.statistics.to(working_dtype(x))
+    if log:
+        return finished(widened(x, mask) - peak - offset, x, mask, -torch.inf)
     dx = (widened(x, mask) - peak).exp() * scale
-    dx = dx - _weighted(offset, weight, dim)
+    dx = dx - _weighted(offset, operands.weight, dim)
     return finished(dx if grad is None else dx + grad, x, mask)
 
 

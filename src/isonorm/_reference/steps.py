@@ -1,13 +1,12 @@
 """The steps around a norm: the residual before it, and scale, shift, gate and activation after."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.spec import Spec
+from isonorm._core.spec import Operands, Spec
 
 from .common import finished, select
 
@@ -39,43 +38,49 @@ def stream_of(x: Tensor, residual: Tensor, mask: Tensor | None) -> Tensor:
     return finished(x + residual, x, mask, dtype=residual.dtype)
 
 
-def activated(spec: Spec, z: Tensor) -> Tensor:
+def _activated(spec: Spec, z: Tensor) -> Tensor:
     return z if spec.activation is None else ACTIVATIONS[spec.activation][0](z, spec.negative_slope)
 
 
-def _back_through(spec: Spec, g: Tensor, z: Tensor) -> Tensor:
+def _activation_grad(spec: Spec, g: Tensor, z: Tensor) -> Tensor:
     if spec.activation is None:
         return g
     return ACTIVATIONS[spec.activation][1](g, z, spec.negative_slope)
 
 
-def _modulated(t: Any, u: Tensor, mask: Tensor | None) -> tuple[Tensor, Any, Any]:
-    """z, the scale and the gate, in the precision of u."""
-    scale, shift, gate = (
-        None if operand is None else select(mask, operand.to(u.dtype))
-        for operand in (t.scale, t.shift, t.gate)
+def _modulated(operands: Operands, u: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """z = u · scale + shift, and the scale in the precision of u."""
+    scale, shift = (
+        None if t is None else select(mask, t.to(u.dtype)) for t in (operands.scale, operands.shift)
     )
     z = u if scale is None else u * scale
-    return z if shift is None else z + shift, scale, gate
+    return z if shift is None else z + shift, scale
 
 
-def output(spec: Spec, t: Any, u: Tensor, mask: Tensor | None) -> Tensor:
-    """y, from a norm's result u and the operands in `t`. The caller must fill its padding."""
-    z, _, gate = _modulated(t, u, mask)
-    return activated(spec, z) if gate is None else z * activated(spec, gate)
+def output(spec: Spec, operands: Operands, u: Tensor, mask: Tensor | None) -> Tensor:
+    """The steps after a norm, whose result is u. The caller must fill the padding."""
+    z, _ = _modulated(operands, u, mask)
+    if operands.gate is None:
+        return _activated(spec, z)
+    return z * _activated(spec, select(mask, operands.gate.to(u.dtype)))
 
 
 def gradients(
-    spec: Spec, t: Any, u: Tensor, mask: Tensor | None
+    spec: Spec, operands: Operands, grad: Tensor, u: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The gradient of u, and those that the spec asks for by their names in `Results`."""
-    (z, scale, gate), g = _modulated(t, u, mask), select(mask, t.grad.to(u.dtype))
-    grads = {}
-    if "gate" in spec.step_grads:
-        grads["gate_grad"] = select(mask, _back_through(spec, g * z, gate)).to(t.gate.dtype)
-    g = select(mask, _back_through(spec, g, z) if gate is None else g * activated(spec, gate))
-    if "shift" in spec.step_grads:
-        grads["shift_grad"] = g.sum_to_size(t.shift.shape).to(t.shift.dtype, copy=True)
-    if "scale" in spec.step_grads:
-        grads["scale_grad"] = select(mask, g * u).sum_to_size(t.scale.shape).to(t.scale.dtype)
-    return g if scale is None else g * scale, grads
+    (z, wide_scale), g = _modulated(operands, u, mask), select(mask, grad.to(u.dtype))
+    scale, shift, gate, grads = operands.scale, operands.shift, operands.gate, {}
+    if gate is None:
+        g = select(mask, _activation_grad(spec, g, z))
+    else:
+        wide_gate = select(mask, gate.to(u.dtype))
+        if "gate" in spec.step_grads:
+            gate_grad = _activation_grad(spec, g * z, wide_gate)
+            grads["gate_grad"] = select(mask, gate_grad).to(gate.dtype)
+        g = select(mask, g * _activated(spec, wide_gate))
+    if shift is not None and "shift" in spec.step_grads:
+        grads["shift_grad"] = g.sum_to_size(shift.shape).to(shift.dtype, copy=True)
+    if scale is not None and "scale" in spec.step_grads:
+        grads["scale_grad"] = select(mask, g * u).sum_to_size(scale.shape).to(scale.dtype)
+    return g if wide_scale is None else g * wide_scale, grads
