@@ -37,7 +37,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def stream_of(device: torch.device) -> Hashable:
-    """The key for a cached tensor, which only the stream that made it may use without waiting."""
+    """The current stream, as a cache key: another could not use the tensor without a sync."""
     if device.type == "cpu" or not _is_accelerator(device):
         return device
     _refuse_capture(device)
@@ -45,7 +45,7 @@ def stream_of(device: torch.device) -> Hashable:
 
 
 def sent(values: Tensor, device: torch.device) -> Tensor:
-    """`values`, which nothing may write to later, on `device`, without waiting for it.
+    """Copy `values` to `device` without a sync. The caller must not write to them afterwards.
 
     CUDA may wait unless the memory is pinned. MPS reads the memory later, when it may have been
     freed, unless the copy blocks (pytorch/pytorch#139550).
@@ -59,7 +59,7 @@ def sent(values: Tensor, device: torch.device) -> Tensor:
 
 
 def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Their values on the host, for one wait."""
+    """Copy tensors to the host, with one sync for all of them."""
     if len(tensors) < 2 or tensors[0].is_cpu or len({x.device for x in tensors}) > 1:
         return [x.detach().cpu() for x in tensors]
     flat = [x.detach().clone(memory_format=torch.contiguous_format).view(-1) for x in tensors]

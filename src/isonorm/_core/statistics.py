@@ -5,11 +5,10 @@
 - A norm's projections, in backward: the means of g·w and of g·w·x̂.
 - A softmax's statistics: the peak, Σ exp(x − peak), and Σ weight · (peak − x).
 
-They hold a deviation because a variance can overflow. Ranks exchange them in float64: a float32
-mean of 1e4 would already cost 6e-4 of a unit deviation. So a backend that keeps a norm's statistics
-in float32 has the REMAINDER of the mean in the place of STD, which backward does not need. For
-running statistics it adds a fifth row, NARROW_STD. On a device without float64, every table from a
-backend is of that kind.
+STD is stored because a variance can overflow. Ranks exchange tables in float64: rounding a mean of
+1e4 to float32 would already shift unit-variance data by 6e-4. So in a float32 table, the REMAINDER
+of the mean takes the place of STD, which backward does not need. Running statistics do, and get it
+from a fifth row, NARROW_STD. On a device without float64, every backend's table is a float32 one.
 """
 
 import math
@@ -61,7 +60,7 @@ def widened(statistics: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
 
 
 def merged(counts: Tensor, means: Tensor, variances: Tensor, dim: int) -> tuple[Tensor, ...]:
-    """Moments along a dimension, as one. Measured from one of them, equal means merge exactly."""
+    """Merge moments along `dim`. Means are taken relative to one of them, so equal ones stay so."""
     count = counts.sum(dim, keepdim=True)
     shares = counts.to(means.dtype) / count.clamp_min(1)
     anchor = means.detach().gather(dim, counts.argmax(dim, keepdim=True))
@@ -75,23 +74,13 @@ def merged(counts: Tensor, means: Tensor, variances: Tensor, dim: int) -> tuple[
 def merged_moments(tables: Tensor, eps: float) -> Tensor:
     """The statistics of several tables' data together. They are stacked on the first dimension."""
     counts, means, deviations, _ = tables.unbind(1)
-    # In a power of two near the largest value, nothing overflows, and nothing is rounded.
+    # Divide by a power of two near the largest value: nothing overflows, and nothing is rounded.
     size = torch.maximum(means.abs(), deviations).amax(0).clamp_min(2.0**-1022)
     unit = (size.view(torch.int64) & 0x7FF << 52).view(torch.float64)
     count, mean, var = merged(counts, means / unit, (deviations / unit).square(), 0)
     std = var.sqrt() * unit
     root = std.hypot(torch.full_like(std, eps**0.5)) if eps >= 0 else (std * std + eps).sqrt()
     return torch.stack([count, mean * unit, std, torch.where(root == 0, 0.0, 1 / root)])
-
-
-def by_length(statistics: Tensor, rule: int, eps: float) -> Tensor:
-    """An L2 norm's table, from that of an RMS norm of the same data."""
-    count, mean, std, _ = statistics.unbind()
-    length = std * count.sqrt()
-    denominator = length.clamp_min(eps) if rule == L2_CLAMP else length + eps
-    rstd = torch.where(denominator == 0, 0.0, 1 / denominator)
-    divisor = (length >= eps).to(length.dtype) if rule == L2_CLAMP else length * rstd
-    return torch.stack([divisor, mean, std, rstd])
 
 
 def merged_exponentials(peaks: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
