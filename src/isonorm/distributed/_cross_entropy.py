@@ -1,6 +1,6 @@
 """The cross entropy of each row from the tables of all ranks, and its gradient in one shard."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,13 +10,17 @@ from isonorm._core.spec import Operands
 from isonorm._core.statistics import merged_exponentials, wide
 from isonorm._ops import stages
 from isonorm._ops.backward import backward_route
+from isonorm._ops.routing import Route
 from isonorm._reference.common import nonzero, select
 
 from ._softmax import probabilities
 
 
 class Terms(NamedTuple):
-    """The gradient of a row is whole · softmax − at_target · one_hot − spread · weight."""
+    """The gradient of a row is whole · softmax − at_target · one_hot − spread · weight.
+
+    The softmax is exp(logit − peak) / mass, and `spread` comes from label smoothing.
+    """
 
     peak: Tensor
     mass: Tensor
@@ -29,7 +33,7 @@ class Terms(NamedTuple):
         return grad * self.whole / nonzero(self.mass), grad * self.spread
 
     def target_gradient(self, grad: Tensor, logit: Tensor, weight: Tensor | float = 1.0) -> Tensor:
-        """That of the target's own logit, given the weight of its class."""
+        """The gradient of the target's own logit, given the weight of its class."""
         scale, offset = self.factors(grad)
         return (logit - self.peak).exp() * scale - offset * weight - grad * self.at_target
 
@@ -56,24 +60,30 @@ def cross_entropy_of_rows(
     return losses, Terms(peak, mass, at_target + spread * weights.sum(), at_target, spread)
 
 
+# The dimension of the classes, whether labels are smoothed, forward's route, and the ranks.
+Settings: TypeAlias = tuple[int, bool, Route | None, collectives.Ranks]
+# The logits, the class weights, the rows that are not ignored, `Picked`'s fields, and the terms.
+Saved: TypeAlias = tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor, Terms]
+
+
 class CrossEntropy(torch.autograd.Function):
-    """Attach the losses of the rows, which are known, to the logits."""
+    """Give the rows' losses, which were computed without autograd, a `grad_fn`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, losses: Tensor, *rest: Any) -> Tensor:
-        ctx.save_for_backward(x, *rest[:-1])
-        ctx.settings = rest[-1]
+    def forward(ctx: Any, settings: Settings, losses: Tensor, *saved: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*saved)
+        ctx.settings = settings
         return losses.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        saved = *tensors[:6], Terms(*tensors[6:])
-        return logits_gradient(grad, saved, ctx.settings), *[None] * 12
+        x, weight, valid, index, owned, logit, *terms = ctx.saved_tensors
+        saved = x, weight, valid, index, owned, logit, Terms(*terms)
+        return None, None, logits_gradient(grad, saved, ctx.settings), *[None] * 10
 
 
-def logits_gradient(grad: Tensor, saved: tuple[Any, ...], settings: tuple[Any, ...]) -> Tensor:
-    """From the gradient of each row's loss."""
+def logits_gradient(grad: Tensor, saved: Saved, settings: Settings) -> Tensor:
+    """The gradient of this rank's logits, from that of each row's loss."""
     (x, weight, valid, index, owned, logit, terms), (dim, smoothed, chosen, group) = saved, settings
     peak, _, whole, at_target, spread = terms
     grad = collectives.share(grad, group)
@@ -90,7 +100,7 @@ def logits_gradient(grad: Tensor, saved: tuple[Any, ...], settings: tuple[Any, .
     scale, offset = terms.factors(grad)
     operands = Operands(x, valid, weight=weight if smoothed else None)
     dx = stages.distribute(chosen, operands, dim, peak, scale, offset if smoothed else None)
-    if x.shape[dim] > 0:  # the target's entry is a difference, so it is rounded only once
+    if x.shape[dim] > 0:  # the target's entry has terms that cancel, so compute it in float64
         own_weight = 1.0 if weight is None else weight.take(index)
         entry = terms.target_gradient(grad, logit, own_weight).to(x.dtype)
         dx.scatter_(dim, index, torch.where(owned, entry, dx.gather(dim, index)))

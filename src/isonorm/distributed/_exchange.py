@@ -1,14 +1,13 @@
 """Collectives that also carry faults, so that bad input on one rank raises on all of them.
 
-A rank that raised by itself would leave the others waiting. So it keeps its error, takes part in
-the collective with a blank table, and sends the message along. The same header says which call
-the rank is making, since a backend pairs up any two collectives of one size in bytes.
+A rank that raised by itself would leave the others waiting. So it keeps its error, joins the
+collective with tables of zeros, and sends the message in a header. The header also says which call
+the rank is making, since a backend pairs up any two collectives of the same size in bytes.
 """
 
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +24,9 @@ from isonorm._ops.checks import check_tensor
 # What checking a call's arguments can raise.
 FAULTS = (TypeError, ValueError, IndexError, RuntimeError)
 
-# A header has facts that all ranks must share: 1 if the rank has no fault, the digests of the call
-# and of its shape, the input's dtype, and the settings. Then comes the text for an error message.
+# A header has HEADER numbers. The first FACTS must be equal on all ranks: 1 if the rank has no
+# fault, the digests of the call and of its shape, the input's dtype, and the settings. The others
+# hold the bytes of a text for error messages.
 FACTS, HEADER = 24, 72
 _MAX_DIMS = 16
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
@@ -34,29 +34,29 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
 class Exchange:
-    """One call's traffic.
+    """What the ranks send each other in one call, which error messages name as `call`.
 
     Set `error` to what checking this rank's arguments raised. Or else set `settings` and `shape`
     to what all ranks must agree on, with the sizes that vary from step to step in `shape`.
     """
 
-    def __init__(self, x: Tensor, group: collectives.Ranks, call: str = "a head") -> None:
+    def __init__(self, x: Tensor, group: collectives.Ranks, call: str = "a call") -> None:
         check_tensor(x)
         self.x, self.group, self.call = x, group, call
         self.error: Exception | None = None
         self.settings: dict[str, float] = {}
         self.shape: Sequence[int] = ()
-        self._ok: Tensor | None = None  # the checks that could not be read
+        self._ok: Tensor | None = None  # the result of the checks that the host cannot read
 
     def require(self, ok: Tensor, culprits: Tensor, rule: str, fix: str) -> None:
-        """`values.require`, except that a check which cannot be read now travels as a flag."""
+        """`values.require`, except that a result which the host cannot read goes in the header."""
         if values_at_hand(ok):
             values.require(ok, culprits, rule, fix)
         else:
             self._ok = ok.all() if self._ok is None else ok.all() & self._ok
 
     def gather(self, *tables: Tensor | Sequence[float], wait: bool = False) -> list[Tensor]:
-        """All ranks' tables in one collective, each wide and with the rank as a new first dim.
+        """All ranks' tables in one collective, in `wide_dtype` and stacked along a new first dim.
 
         Raises if any rank has an error or disagrees. Off the CPU that is an asynchronous
         assertion, unless the caller will `wait` for the tables to reach the CPU.
@@ -67,8 +67,8 @@ class Exchange:
 
     def pieces(self, *tables: Tensor | Sequence[float], wait: bool = False) -> list[Tensor]:
         """The header, and the tables as tensors."""
-        place, device = _copied if wait else _constant, self.x.device
-        pieces = [wide(t.detach()) if isinstance(t, Tensor) else place(t, device) for t in tables]
+        upload, device = _copied if wait else _constant, self.x.device
+        pieces = [wide(t.detach()) if isinstance(t, Tensor) else upload(t, device) for t in tables]
         return [self._header(wait), *pieces]
 
     def _header(self, wait: bool) -> Tensor:
@@ -76,19 +76,19 @@ class Exchange:
         ok, call = self.error is None, collectives.digest(self.call)
         rest = [_DTYPE_CODES[x.dtype], *self.settings.values()]
         if wait or not ok or values_at_hand(x):
-            return self._with_text([ok, call, shape, *rest])
+            return self._header_with_text([ok, call, shape, *rest])
         header = _constant([ok, call, 0, *rest, *[0] * (HEADER - 3 - len(rest))], x.device)
         if len(self.shape) == 0 or collectives.world_size(self.group) == 1:
             return header
-        # The shape goes as a kernel's argument, or every new one would be copied to the device.
+        # Add the shape's digest as a scalar, or each new shape would need a copy to the device.
         slot = _constant([0, 0, 1, *[0] * (HEADER - 3)], x.device)
         if torch.compiler.is_compiling():
             return header + slot * shape
         return header.add(slot, alpha=shape)
 
     @never_compiled
-    def _with_text(self, facts: list[float]) -> Tensor:
-        """One that the host may read, so it has the error's message or describes the call."""
+    def _header_with_text(self, facts: list[float]) -> Tensor:
+        """A header that the host will read. Its text is the error, or else describes the call."""
         call = f"{self.call} with shape {tuple(self.x.shape)}"
         text, dtype = call if self.error is None else str(self.error), wide_dtype(self.x.device)
         code = "d" if dtype == torch.float64 else "f"
@@ -97,13 +97,14 @@ class Exchange:
         return sent(torch.frombuffer(bytearray(packed), dtype=dtype), self.x.device)
 
     def send(self, pieces: list[Tensor]) -> Tensor:
-        """(ranks, all their numbers), unchecked."""
-        header, *tables = (piece.flatten() for piece in pieces)
-        is_unread = self._ok is not None and self.error is None
-        start = [self._ok.view(1), header[1:]] if is_unread else [header]  # type: ignore[union-attr]
-        return collectives.gather(torch.cat([*start, *tables]), self.group)
+        """Gather the pieces as one row for each rank, without checking the headers."""
+        flat = [piece.flatten() for piece in pieces]
+        if self._ok is not None and self.error is None:
+            flat = [self._ok.view(1), flat[0][1:], *flat[1:]]
+        return collectives.gather(torch.cat(flat), self.group)
 
     def received(self, gathered: Tensor, pieces: list[Tensor], wait: bool = False) -> list[Tensor]:
+        """Check the headers in what `send` returned, and split the rest into tables."""
         is_read = wait or values_at_hand(gathered) or not has_assertions(gathered.device)
         if is_read or self.error is not None:
             self._check(gathered)
@@ -112,7 +113,7 @@ class Exchange:
             assert_async(
                 ok, "a rank has a bad mask, length or argument, or another call, shape or dtype."
             )
-            gathered = torch.where(ok, gathered, 0.0)  # so that no state changes meanwhile
+            gathered = torch.where(ok, gathered, 0.0)  # no update before the assertion fires
         columns = gathered.split([piece.numel() for piece in pieces], dim=1)
         return [c.view(len(c), *p.shape) for c, p in zip(columns[1:], pieces[1:], strict=True)]
 
@@ -139,17 +140,18 @@ class Exchange:
             return
         oks, calls, _, dtypes, *settings = zip(*facts, strict=True)
         texts = [
-            bytes(room.view(torch.uint8).tolist()).rstrip(b"\0").decode(errors="ignore")
-            for room in gathered[:, FACTS:HEADER]
+            bytes(text.view(torch.uint8).tolist()).rstrip(b"\0").decode(errors="ignore")
+            for text in gathered[:, FACTS:HEADER]
         ]
         if not all(oks):
             rank = oks.index(0)
             message = texts[rank] or "a bad mask, length or target."
             raise ArgumentError(f"on rank {rank}: {message}") from self.error
         if len(set(calls)) == 1:
-            _require_equal("the input's dtype", [_DTYPES[int(code)] for code in dtypes])
-            for name, column in zip(self.settings, settings, strict=False):
-                _require_equal(name, column)
+            columns = [[_DTYPES[int(code)] for code in dtypes], *settings]
+            for name, column in zip(["the input's dtype", *self.settings], columns, strict=False):
+                if len(set(column)) > 1:
+                    raise ArgumentError(f"ranks must agree on {name}: got {list(column)}.")
         other = next(rank for rank, theirs in enumerate(facts) if theirs != facts[0])
         raise ArgumentError(
             f"ranks must agree on the call, and on the sizes that they do not split: got "
@@ -173,7 +175,7 @@ def _constant(numbers: Sequence[float], device: torch.device) -> Tensor:
         return _copied(numbers, device)
     tensor = _kept(tuple(numbers), device)
     if is_capturing(device):
-        _captured[id(tensor)] = tensor  # a graph keeps its address, and not the tensor
+        _captured[id(tensor)] = tensor  # a CUDA graph keeps only the address, so keep it alive
     return tensor
 
 
@@ -185,8 +187,3 @@ def _copied(numbers: Sequence[float], device: torch.device, waits: bool = False)
 # A later call may be on another stream, so this copy must be complete.
 _kept = functools.lru_cache(maxsize=1024)(functools.partial(_copied, waits=True))
 _captured: dict[int, Tensor] = {}
-
-
-def _require_equal(name: str, found: Sequence[Any]) -> None:
-    if len(set(found)) > 1:
-        raise ArgumentError(f"ranks must agree on {name}: got {list(found)}.")

@@ -1,4 +1,4 @@
-"""Differentiable concatenation and summation across ranks."""
+"""Differentiable sums, concatenations and merged moments across ranks."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.collectives import Group
+from isonorm._core.collectives import Group, Ranks
 from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import wide
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.checks import check_tensor, checked_dim
+from isonorm._ops.moments import Moments, check_moments, pooled
 
 from ._exchange import FAULTS, Exchange
 
@@ -51,15 +53,12 @@ def all_cat(input: Tensor, dim: int = 0, process_group: Group = None) -> Tensor:
     sizes, any_needs_grad = exchange.sizes(dim, needs_grad(input))
     if any_needs_grad and torch.is_grad_enabled():
         input = collectives.tracked(input)
-    return join(input, dim, sizes, process_group)
+    return Cat.apply(input, dim, sizes, process_group)
 
 
-def join(x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
-    """`all_cat`, once the sizes are known."""
-    return _Cat.apply(x, dim, sizes, group)
+class Cat(torch.autograd.Function):
+    """`all_cat`, once all ranks' sizes are known."""
 
-
-class _Cat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
         rank = collectives.rank(group)
@@ -79,3 +78,27 @@ class _Cat(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         total = collectives.sum_gradient(grad, ctx.group, "all_cat")
         return total.narrow(*ctx.slice), None, None, None
+
+
+def sync_moments(moments: Moments, process_group: Group = None) -> Moments:
+    """Merge the moments of all ranks, in one collective. Every rank gets the same bits.
+
+    Gradients are as for `all_sum`. Shapes must agree.
+
+    >>> from isonorm.functional import moments
+    >>> sync_moments(moments(torch.tensor([[[1.0, 3.0]]]))).mean.item()
+    2.0
+    """
+    like = moments.mean if isinstance(getattr(moments, "mean", None), Tensor) else torch.empty(0)
+    check_moments("moments", moments, like.device, [like.shape])
+    return merged_over(moments, process_group, shared=True)
+
+
+def merged_over(moments: Moments, group: Ranks, shared: bool) -> Moments:
+    """With `shared`, backward sums the ranks' gradients. Otherwise they are one and the same."""
+    own, rank = torch.stack([wide(t) for t in moments]), collectives.rank(group)
+    tables = [torch.zeros_like(own)] * collectives.world_size(group)
+    tables[rank] = own
+    everyone = collectives.sum_once(torch.stack(tables), group, call="the merge of moments")
+    count, mean, var = (collectives.share(everyone, group) if shared else everyone).unbind(1)
+    return pooled(Moments(count.long(), mean, var), 0)

@@ -1,5 +1,7 @@
 """Losses over classes that are split across ranks. Every rank gets the same loss, counted once."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,16 @@ from ._exchange import FAULTS, Exchange
 from ._fused_loss import FusedLoss, Options, is_fused
 
 _REDUCTIONS = ("none", "mean", "sum")
-_NAMES = {True: "sharded_cross_entropy", False: "sharded_nll_loss"}
+_NAMES = {True: "sharded_cross_entropy", False: "sharded_nll_loss"}  # by `of_logits`
+
+
+class _Loss(NamedTuple):
+    """Which loss to compute. The values are the caller's, and not yet checked."""
+
+    of_logits: bool  # the cross entropy, or else the negative log-likelihood
+    ignore_index: int
+    reduction: str
+    smoothing: float
 
 
 def sharded_nll_loss(
@@ -46,8 +57,8 @@ def sharded_nll_loss(
     >>> sharded_nll_loss(torch.tensor([[-1.0, -2.0]]), torch.tensor([1]))
     tensor(2.)
     """
-    options = ignore_index, reduction, 0.0, class_offset, process_group
-    return _loss(input, target, weight, False, *options)
+    loss = _Loss(False, ignore_index, reduction, 0.0)
+    return _loss(input, target, weight, loss, class_offset, process_group)
 
 
 def sharded_cross_entropy(
@@ -85,78 +96,57 @@ def sharded_cross_entropy(
     >>> sharded_cross_entropy(torch.zeros(2, 80_000).half(), torch.tensor([7, -100]))
     tensor(11.2891, dtype=torch.float16)
     """
-    options = ignore_index, reduction, label_smoothing, class_offset, process_group
-    return _loss(input, target, weight, True, *options)
+    loss = _Loss(True, ignore_index, reduction, label_smoothing)
+    return _loss(input, target, weight, loss, class_offset, process_group)
 
 
 @overridable
 def _loss(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    of_logits: bool,
-    ignore_index: int,
-    reduction: str,
-    smoothing: float,
-    class_offset: int | None,
-    group: Group,
+    x: Tensor, target: Tensor, weight: Tensor | None, loss: _Loss, offset: int | None, group: Group
 ) -> Tensor:
-    """The cross entropy `of_logits`, or else the negative log-likelihood."""
-    options = of_logits, ignore_index, reduction, smoothing
     if is_dtensor(x):
-        return _loss_of_dtensor(x, target, weight, *options, group)
-    return _loss_of_shard(x, target, weight, *options, class_offset, group)
+        return _loss_of_dtensor(x, target, weight, loss, group)
+    return _loss_of_shard(x, target, weight, loss, offset, group)
 
 
 def _loss_of_dtensor(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    of_logits: bool,
-    ignore_index: int,
-    reduction: str,
-    smoothing: float,
-    group: Group,
+    x: Tensor, target: Tensor, weight: Tensor | None, loss: _Loss, group: Group
 ) -> Tensor:
+    of_logits, ignore_index, reduction, smoothing = loss
     logits = Logits(x, shards.class_dim(x), group)
-    target = logits.cut_target(target, ignore_index)
+    target = logits.local_target(target, ignore_index)
     if weight is not None:
         _check_weight(x, logits.dim, weight)
-    own_weight = logits.sharding.cut("weight", weight, {logits.dim: 0})
+    local = logits.shard, target, logits.sharding.local_part("weight", weight, {logits.dim: 0})
+    if reduction == "none" or not logits.rows.groups:
+        result = _loss_of_shard(*local, loss, logits.offset, logits.classes)
+        return logits.per_row(result) if reduction == "none" else logits.replicated(result)
 
-    def loss(reduction: str, dtype: torch.dtype | None = None) -> Tensor:
-        options = of_logits, ignore_index, reduction, smoothing, logits.offset, logits.classes
-        return _loss_of_shard(logits.shard, target, own_weight, *options, dtype)
+    # The rows are sharded too, so add up the ranks' losses and weights before dividing.
+    all_weights = logits.sharding.local_part("weight", weight, {}) if reduction == "mean" else None
 
-    if reduction == "none":
-        return logits.per_row(loss("none"))
-    if not logits.rows.groups:
-        return logits.whole(loss(reduction))
-    all_weights = logits.sharding.cut("weight", weight, {}) if reduction == "mean" else None
+    def sums() -> tuple[Tensor, dict[str, float]]:
+        summed, dtype = _Loss(of_logits, ignore_index, "sum", smoothing), computed_dtype(x.dtype)
+        total = _loss_of_shard(*local, summed, logits.offset, logits.classes, dtype)
+        valid = target != ignore_index
+        weights = valid if all_weights is None else wide(all_weights)[target * valid] * valid
+        settings = checked_options(ignore_index, reduction, smoothing)
+        return torch.stack([wide(total), wide(weights.sum())]), settings
 
-    def sums() -> Tensor:
-        total, valid = loss("sum", computed_dtype(x.dtype)), target != ignore_index
-        shares = valid if all_weights is None else wide(all_weights)[target * valid] * valid
-        return torch.stack([wide(total), wide(shares.sum())])
-
-    total, total_weight = logits.over_rows(
-        _NAMES[of_logits], sums, 2, lambda: checked_options(ignore_index, reduction, smoothing)
-    )
-    return logits.whole(reduced(total, total_weight, reduction).to(loss_dtype(x)))
+    total, total_weight = logits.sum_over_rows(_NAMES[of_logits], sums, 2)
+    return logits.replicated(_reduced(total, total_weight, reduction).to(shards.loss_dtype(x)))
 
 
 def _loss_of_shard(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    of_logits: bool,
-    ignore_index: int,
-    reduction: str,
-    smoothing: float,
+    loss: _Loss,
     class_offset: int | None,
     group: Ranks,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    of_logits, ignore_index, reduction, smoothing = loss
     exchange, dim, chosen = Exchange(x, group, _NAMES[of_logits]), shards.class_dim(x), None
     exchange.shape = shards.row_shape(x, dim)
     try:
@@ -176,10 +166,9 @@ def _loss_of_shard(
         target, weight, chosen = x.new_zeros(rows, dtype=torch.int64), None, None
         ignore_index, smoothing = 0, 0.0
 
+    dtype = dtype or shards.loss_dtype(x)
     if is_fused(x, chosen):
-        options = Options(
-            int(offset), int(ignore_index), float(smoothing), reduction, dtype or loss_dtype(x)
-        )
+        options = Options(int(offset), int(ignore_index), float(smoothing), reduction, dtype)
         return FusedLoss.apply(x, target, weight, exchange, options)
 
     valid, width = target != ignore_index, x.shape[dim]
@@ -192,10 +181,10 @@ def _loss_of_shard(
         local += stages.reduce(chosen, x.detach(), valid, dim, weight, smoothing > 0).unbind()
 
     all_weight = [width] if weight is None else wide(weight).sum(0, keepdim=True)
-    found, weights, targets, values, target_weights, *softmax = exchange.gather(
+    ranges, weights, targets, values, target_weights, *softmax = exchange.gather(
         [offset, width], all_weight, *local
     )
-    classes = shards.count_classes(found)
+    classes = shards.count_classes(ranges)
     shards.check_targets(targets, classes, ignore_index)
 
     value, target_weight = values.sum(0), target_weights.sum(0)
@@ -205,27 +194,21 @@ def _loss_of_shard(
         losses, terms = cross_entropy_of_rows(
             value, target_weight, weights, classes, smoothing, *softmax
         )
-        if needs_grad(x) or transform_active():  # which raises, where a constant would give zeros
-            losses = CrossEntropy.apply(
-                x, losses, weight, valid, *picked, *terms, (dim, smoothing > 0, chosen, group)
-            )
+        # Under torch.func the Function raises. Without it, the gradient would silently be zero.
+        if needs_grad(x) or transform_active():
+            settings = dim, smoothing > 0, chosen, group
+            losses = CrossEntropy.apply(settings, losses, x, weight, valid, *picked, *terms)
     losses = select(valid, losses).squeeze(dim)
     if reduction != "none":
-        losses = reduced(losses, target_weight.sum(), reduction)
-    return losses.to(dtype or loss_dtype(x))
+        losses = _reduced(losses, target_weight.sum(), reduction)
+    return losses.to(dtype)
 
 
-def reduced(losses: Tensor, total_weight: Tensor, reduction: str) -> Tensor:
+def _reduced(losses: Tensor, total_weight: Tensor, reduction: str) -> Tensor:
     """The sum, or the mean, which is 0 if nothing has any weight."""
     if reduction == "sum":
         return losses.sum()
     return torch.where(total_weight == 0, 0.0, losses.sum() / nonzero(total_weight))
-
-
-def loss_dtype(x: Tensor) -> torch.dtype:
-    """As for torch's losses: the input's, except that autocast raises it to float32."""
-    raised = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return computed_dtype(x.dtype) if raised else x.dtype
 
 
 def checked_options(ignore_index: int, reduction: str, smoothing: float) -> dict[str, float]:

@@ -10,7 +10,7 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.masks import Lengths
 from isonorm._core.offsets import Offsets, or_packed, samples_of
-from isonorm._core.spec import Operands, Spec
+from isonorm._core.spec import Operands
 from isonorm._core.statistics import CENTRED, RMS
 from isonorm._internals.tensors import is_dtensor
 from isonorm._ops import channel, jagged, row
@@ -19,7 +19,7 @@ from isonorm._ops.overrides import implements, overridable
 from isonorm._ops.steps import Activation, Steps, steps_of
 
 from ._dtensor.sharding import check_group
-from ._synced import Peers, synced
+from ._synced import Checked, Output, Peers, synced
 
 
 def sync_batch_norm(
@@ -57,7 +57,7 @@ def sync_batch_norm(
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
     mask = or_packed(mask, offsets)
     running = channel.updated_once(training, running_mean, running_var, None)
-    # Only the modules take None. As NaN, it fails the check that tells the other ranks.
+    # Only the modules take momentum=None. Pass NaN, so that the check raises on all ranks.
     rate = math.nan if momentum is None else momentum
     return batch_norm(
         input, mask, lengths, weight, bias, *running, training, rate, eps, process_group, *steps
@@ -92,17 +92,8 @@ def sync_group_norm(
     tensor([[[-1.0000,  1.0000]]])
     """
     steps = steps_of(residual, return_residual, scale, shift, gate, activation)
-    return group_norm(
-        input,
-        or_packed(mask, offsets),
-        lengths,
-        weight,
-        bias,
-        num_groups,
-        eps,
-        process_group,
-        *steps,
-    )
+    mask = or_packed(mask, offsets)
+    return group_norm(input, mask, lengths, weight, bias, num_groups, eps, process_group, *steps)
 
 
 def sync_layer_norm(
@@ -177,26 +168,26 @@ def batch_norm(
     momentum: float | None,
     eps: float,
     group: Group,
-    *tail: Any,
-) -> Any:
-    if not training or _is_whole(x, group, of_samples=True):
+    *steps: object,
+) -> Output:
+    if not training or _needs_no_sync(x, group, or_world=True):
         return channel.batch_norm(
-            x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps, *tail
+            x, mask, lengths, weight, bias, mean, var, batches, training, momentum, eps, *steps
         )
 
-    def check() -> tuple[Spec, Operands, dict[str, float]]:
+    def check() -> Checked:
         operands = Operands(x, mask, lengths, weight, bias, mean, var, batches)
         spec, operands = channel.checked_batch_norm(operands, True, momentum, eps)
         rate = 0.0 if mean is None else -1.0 if spec.momentum is None else spec.momentum
         return spec, operands, {"eps": spec.eps, "momentum": rate}
 
     def count() -> int:
-        """The others expect a row per channel of the layer, whatever this rank's input has."""
+        """The layer's channels, by a vote: any one of this rank's tensors may be the wrong one."""
         counts = [t.numel() for t in (weight, bias, mean, var) if isinstance(t, Tensor)]
         counts += x.shape[1:2]
         return max(counts, key=counts.count, default=0)
 
-    return synced(x, check, _steps(tail), Peers(group), count)
+    return synced(x, check, _as_steps(steps), Peers(group), count)
 
 
 @overridable
@@ -209,12 +200,12 @@ def group_norm(
     groups: int,
     eps: float,
     group: Group,
-    *tail: Any,
-) -> Any:
-    if _is_whole(x, group):
-        return channel.group_norm(x, mask, lengths, weight, bias, groups, eps, *tail)
+    *steps: object,
+) -> Output:
+    if _needs_no_sync(x, group):
+        return channel.group_norm(x, mask, lengths, weight, bias, groups, eps, *steps)
 
-    def check() -> tuple[Spec, Operands, dict[str, float]]:
+    def check() -> Checked:
         operands = Operands(x, mask, lengths, weight, bias)
         spec, operands = channel.checked_group_norm(operands, groups, eps)
         return spec, operands, {"eps": spec.eps, "num_groups": groups, "the channels": x.shape[1]}
@@ -223,7 +214,7 @@ def group_norm(
         samples = samples_of(x, mask) if x.dim() > 0 else 0
         return max(samples, 0) * max(groups, 0) if isinstance(groups, int) else 0
 
-    return synced(x, check, _steps(tail), Peers(group), count)
+    return synced(x, check, _as_steps(steps), Peers(group), count)
 
 
 @overridable
@@ -234,20 +225,20 @@ def row_norm(
     bias: Tensor | None,
     rule: int,
     group: Group,
-    shape: Any,
+    shape: Sequence[int],
     dim: int | None,
     eps: float | None,
     offset: float,
-    *tail: Any,
-) -> Any:
-    """Layer and RMS norm. From `shape` on, the arguments are those of the local ones."""
+    *steps: object,
+) -> Output:
+    """Layer and RMS norm. From `shape` on, the arguments are those of `row.layer_norm`."""
     shape = tuple(shape) if isinstance(shape, list) else shape
-    if _is_whole(x, group):
+    if _needs_no_sync(x, group):
         if rule == RMS:
-            return row.rms_norm(x, mask, weight, shape, dim, eps, offset, *tail)
-        return row.layer_norm(x, mask, weight, bias, shape, dim, eps, offset, *tail)
+            return row.rms_norm(x, mask, weight, shape, dim, eps, offset, *steps)
+        return row.layer_norm(x, mask, weight, bias, shape, dim, eps, offset, *steps)
 
-    def check() -> tuple[Spec, Operands, dict[str, float]]:
+    def check() -> Checked:
         operands = Operands(x, mask, weight=weight, bias=bias)
         spec, operands = row.checked_row_norm(rule, operands, shape, dim, eps, offset)
         return spec, operands, {"eps": spec.eps}
@@ -255,24 +246,25 @@ def row_norm(
     def count() -> int:
         return math.prod(x.shape[: -max(len(shape), 1) if isinstance(shape, tuple) else -1])
 
-    return synced(x, check, _steps(tail), Peers(group), count)
+    return synced(x, check, _as_steps(steps), Peers(group), count)
 
 
 implements(jagged.JAGGED, batch_norm, group_norm)(jagged.channel_norm)
 implements(jagged.JAGGED, row_norm)(jagged.row_norm)
 
 
-def _steps(tail: tuple[Any, ...]) -> Steps | None:
-    return Steps(*tail) if tail else None
+def _as_steps(fields: tuple[Any, ...]) -> Steps | None:
+    return Steps(*fields) if fields else None
 
 
-def _is_whole(x: Any, group: Group, of_samples: bool = False) -> bool:
-    """Whether the local norm has it all: there is one rank, or a DTensor knows the others.
+def _needs_no_sync(x: Tensor, group: Group, or_world: bool = False) -> bool:
+    """Whether the ordinary norm will do: on one rank, or for a DTensor, which it syncs itself.
 
-    Samples may lie on any rank of the world, so their mesh must span it even without a group.
+    A batch norm passes `or_world`. Its samples may lie on any rank of the world, so their mesh must
+    span the world if no group is given.
     """
     if not is_dtensor(x):
         check_tensor(x)
         return collectives.world_size(group) == 1
-    check_group(x, group, or_world=of_samples)
+    check_group(x, group, or_world=or_world)
     return True

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +19,8 @@ from isonorm._ops.overrides import overridable
 from . import _shards as shards
 from ._dtensor.logits import Logits
 from ._exchange import FAULTS, Exchange
+
+_NO_CLASS = 2**52  # fills up a shard of fewer than k classes, and loses every tie
 
 
 def sharded_topk(
@@ -85,12 +86,8 @@ def _topk(
         exchange.error, k = error, k if isinstance(k, int) else 0
     offset = shards.resolve_offset(exchange, dim, class_offset)
     values, classes, total, _ = _best(exchange, dim, k, offset)
-    require(
-        total >= k,
-        torch.full_like(total, k),
-        "k must not exceed the classes of all ranks",
-        "Lower k.",
-    )
+    rule = "k must not exceed the classes of all ranks"
+    require(total >= k, torch.full_like(total, k), rule, "Lower k.")
     own = shards.pick(x, dim, classes, offset).value
     return collectives.sum_once(own, group, values.to(x.dtype)), classes
 
@@ -104,19 +101,17 @@ def count_correct(
     class_offset: int | None,
     group: Ranks,
 ) -> tuple[Tensor, Tensor]:
-    """How many targets are among the best k, for each k, and how many targets count."""
+    """How many targets are among the best k, for each k, and how many are not ignored."""
     if is_dtensor(x):
-        logits, count = Logits(x, shards.class_dim(x), group), len(_listed(topk))
-        own = logits.shard, logits.cut_target(target, ignore_index), topk, ignore_index
+        logits, listed = Logits(x, shards.class_dim(x), group), _listed(topk)
+        local = logits.shard, logits.local_target(target, ignore_index), topk, ignore_index
 
-        def counts() -> Tensor:
-            correct, counted = count_correct(*own, logits.offset, logits.classes)
-            return wide(torch.cat([correct, counted[None]]))
+        def counts() -> tuple[Tensor, dict[str, float]]:
+            correct, counted = count_correct(*local, logits.offset, logits.classes)
+            return wide(torch.cat([correct, counted[None]])), _settings(listed, ignore_index)
 
-        totals = logits.over_rows(
-            "sharded_accuracy", counts, count + 1, lambda: _settings(_listed(topk), ignore_index)
-        ).long()
-        return logits.whole(totals[:-1]), logits.whole(totals[-1])
+        totals = logits.sum_over_rows("sharded_accuracy", counts, len(listed) + 1).long()
+        return logits.replicated(totals[:-1]), logits.replicated(totals[-1])
     exchange, dim = Exchange(x, group, "sharded_accuracy"), shards.class_dim(x)
     ks: list[int] = []
     try:
@@ -145,11 +140,8 @@ def _settings(ks: list[int], ignore_index: int) -> dict[str, float]:
     }
 
 
-def _listed(topk: Any) -> list[int]:
+def _listed(topk: Sequence[int] | int) -> list[int]:
     return [operator.index(k) for k in (topk if isinstance(topk, Sequence) else [topk])]
-
-
-_NO_CLASS = 2**52  # fills up a shard of fewer than k classes, and loses every tie
 
 
 def _best(
@@ -159,14 +151,17 @@ def _best(
     x, width = exchange.x.detach(), 0 if exchange.error else exchange.x.shape[dim]
     local = candidates(x, dim, k, offset, blank=exchange.error is not None)
     exchange.shape = local[0].shape
-    found, values, classes, *rest = exchange.gather([offset, width], *local, *extra)
-    return *best_of(values, classes, dim, k), shards.count_classes(found), rest
+    ranges, values, classes, *rest = exchange.gather([offset, width], *local, *extra)
+    return *best_of(values, classes, dim, k), shards.count_classes(ranges), rest
 
 
 def candidates(
     x: Tensor, dim: int, k: int, offset: int, blank: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The k largest values of a shard or a tile, widened, and their classes, in no order."""
+    """The k largest values of a shard or a tile, in `wide_dtype`, and their classes, unsorted.
+
+    A rank with a fault sends `blank` ones, which lose to any real class.
+    """
     shape = (*x.shape[:dim], max(k, 0), *x.shape[dim:][1:])
     values = torch.full(shape, -torch.inf, dtype=wide_dtype(x.device), device=x.device)
     classes = torch.full_like(values, _NO_CLASS, dtype=torch.int64)
@@ -187,7 +182,11 @@ def best_of(values: Tensor, classes: Tensor, dim: int, k: int) -> tuple[Tensor, 
 
 
 def _local_best(x: Tensor, dim: int, k: int) -> Tensor:
-    """The indices of the k largest. `torch.topk` finds the last, but breaks ties at will."""
+    """The indices of the k largest values.
+
+    `torch.topk` breaks ties arbitrarily. So it finds only the k-th value, and a second `topk` takes
+    all larger ones and then the earliest that tie with it.
+    """
     last, width = x.topk(k, dim).values.narrow(dim, k - 1, 1), x.shape[dim]
     tied = (x == last) | (x.isnan() & last.isnan())
     ahead = ~(x <= last) & ~last.isnan()

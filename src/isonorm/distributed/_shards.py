@@ -1,4 +1,4 @@
-"""Which classes each rank holds, and which rank holds each target."""
+"""What all calls on sharded classes need: each rank's classes, and the checks of the targets."""
 
 import numbers
 import operator
@@ -10,15 +10,17 @@ from torch import Tensor
 from isonorm._core import collectives
 from isonorm._core.collectives import Group
 from isonorm._core.errors import ArgumentError
+from isonorm._core.statistics import computed_dtype
 from isonorm._core.values import Require, require
 from isonorm._ops.checks import check_input, check_tensor
 
 from ._exchange import Exchange
 
-# Ranks exchange targets as floats, and float32 counts this far.
-MOST_NARROW_CLASSES = 1 << 24
-NARROW_RULE = f"a device without float64 takes up to {MOST_NARROW_CLASSES} classes"
+# Ranks exchange targets as floats, and float32 holds integers exactly only up to this.
+MAX_FLOAT32_CLASSES = 1 << 24
+FLOAT32_RULE = f"a device without float64 takes up to {MAX_FLOAT32_CLASSES} classes"
 
+# The number of logits in a tile.
 _CPU_TILE, _KEPT_CPU_TILE, _DEVICE_TILE = 480 * 1024, 4 * 1024 * 1024, 16 * 1024 * 1024
 _FEWEST_CLASSES = 256  # narrower matmuls are slow
 
@@ -31,9 +33,16 @@ def class_range(num_classes: int, process_group: Group = None) -> range:
     """
     if operator.index(num_classes) < 0:
         raise ArgumentError(f"num_classes must not be negative: got {num_classes}.")
-    width = -(-num_classes // collectives.world_size(process_group))
-    start = min(collectives.rank(process_group) * width, num_classes)
-    return range(start, min(start + width, num_classes))
+    ranks, rank = collectives.world_size(process_group), collectives.rank(process_group)
+    start, size = chunk(0, num_classes, ranks, rank)
+    return range(start, start + size)
+
+
+def chunk(start: int, size: int, count: int, index: int) -> tuple[int, int]:
+    """The start and size of one of the `count` parts that `torch.chunk` makes of a range."""
+    width = -(-size // count)
+    first = min(index * width, size)
+    return start + first, min(width, size - first)
 
 
 def check_offset(class_offset: int | None) -> None:
@@ -64,6 +73,12 @@ def row_shape(x: Tensor, dim: int) -> tuple[int, ...]:
     return (*x.shape[:dim], 1, *x.shape[dim + 1 :])
 
 
+def loss_dtype(x: Tensor) -> torch.dtype:
+    """As for torch's losses: the input's, except that autocast raises it to float32."""
+    raised = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return computed_dtype(x.dtype) if raised else x.dtype
+
+
 def check_has_classes(x: Tensor) -> None:
     check_tensor(x)
     if x.dim() == 0:
@@ -78,7 +93,7 @@ def checked_target(x: Tensor, target: Tensor) -> Tensor:
 
 
 def check_target(x: Tensor, target: Tensor, dim: int) -> None:
-    """There is a class index for each row of `x` along `dim`."""
+    """Require a class index for each row of `x`, whose classes lie along `dim`."""
     check_input(x)
     if x.dim() == 0:
         raise ArgumentError("the input must have shape (C,), (N, C) or (N, C, *): got a scalar.")
@@ -107,9 +122,9 @@ def resolve_offset(exchange: Exchange, dim: int, class_offset: int | None) -> in
 
 
 def count_classes(shards: Tensor) -> Tensor:
-    """The number of classes, from each rank's (offset, width). Those must fit together."""
+    """The number of classes, from each rank's (offset, width). They must not overlap or skip."""
     offset, width = shards.long().unbind(1)
-    # Whatever starts at or before a shard must fill the classes up to its end.
+    # The widths of the shards that start at or before a shard must add up to where it ends.
     filled = (width * (offset <= offset[:, None])).sum(1)
     require(
         (width == 0) | (filled == offset + width),
@@ -119,7 +134,7 @@ def count_classes(shards: Tensor) -> Tensor:
     )
     total = width.sum()
     if shards.dtype != torch.float64:
-        require(total <= MOST_NARROW_CLASSES, total, NARROW_RULE, "Use the CPU.")
+        require(total <= MAX_FLOAT32_CLASSES, total, FLOAT32_RULE, "Use the CPU.")
     return total
 
 
@@ -167,10 +182,10 @@ def pick(x: Tensor, dim: int, classes: Tensor, offset: int, valid: Tensor | None
 
 
 def tile_width(x: Tensor, rows: int, kept: bool = False) -> int:
-    """How many classes of so many rows to take at a time.
+    """The number of classes in a tile of logits with `rows` rows.
 
-    On a CPU a tile should stay in cache. Tiles that are `kept` leave it anyway, so fewer and larger
-    ones are faster. Elsewhere a tile must be large enough to fill the device.
+    On a CPU a tile should stay in cache. Tiles that are `kept` for a second pass leave the cache
+    anyway, so larger ones are faster. Elsewhere a tile must be large enough to fill the device.
     """
     budget = _DEVICE_TILE if not x.is_cpu else _KEPT_CPU_TILE if kept else _CPU_TILE
     return max(budget // max(rows, 1) // 64 * 64, _FEWEST_CLASSES)

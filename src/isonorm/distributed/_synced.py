@@ -30,21 +30,26 @@ from ._exchange import FAULTS, Exchange, summed_in_order
 _TENSORS = "x", "mask", "lengths", "weight", "bias", "offsets", *OUTPUT_STEPS, "statistics"
 _ROW_NORMS = "a layer norm", "an RMS norm", "normalize", "normalize with eps added"  # by rule
 
-# Checks a call but for its padding and steps, and adds the numbers that the ranks must agree on.
-Check: TypeAlias = Callable[[], tuple[Spec, Operands, dict[str, float]]]
+# A call that is checked except for its padding and steps, and the settings that ranks must share.
+Checked: TypeAlias = tuple[Spec, Operands, dict[str, float]]
+Output: TypeAlias = Tensor | tuple[Tensor, Tensor]  # the pair is for `return_residual`
 # Updates running statistics from a spec, the table of all ranks, and whether none had padding.
 Track: TypeAlias = Callable[[Spec, Tensor, bool], None]
 
 
 class Pieces(NamedTuple):
-    """Groups of channels that the ranks cut, as equal pieces, of which this rank holds a run."""
+    """How a group norm runs if the boundary of a shard falls inside a group of channels.
+
+    Each of the `groups` is divided into `per_group` equal pieces, which kernels treat as groups.
+    This rank has `held` consecutive pieces, starting at `first`.
+    """
 
     first: int
     held: int
     per_group: int
     groups: int
 
-    def placed(self, values: Tensor) -> Tensor:
+    def by_group(self, values: Tensor) -> Tensor:
         """(*, held) as (*, groups, per_group), with zeros for the pieces of other ranks."""
         after = self.groups * self.per_group - self.first - self.held
         return F.pad(values, (self.first, after)).unflatten(-1, (self.groups, self.per_group))
@@ -55,27 +60,30 @@ class Pieces(NamedTuple):
 
 
 class Peers(NamedTuple):
-    """The ranks that hold the rest of this rank's statistics."""
+    """The ranks that hold the other values behind this rank's statistics."""
 
     group: Ranks
     pieces: Pieces | None = None
 
     def total(self, sums: Tensor, over_ranks: Callable[[Tensor, Ranks], Tensor]) -> Tensor:
-        """From this rank's sums to those of the whole statistics."""
+        """Add the other ranks' sums to this rank's, and also those of a group's other pieces."""
         if self.pieces is None:
             return over_ranks(sums, self.group)
-        return self.pieces.own(over_ranks(self.pieces.placed(sums).sum(-1), self.group))
+        return self.pieces.own(over_ranks(self.pieces.by_group(sums).sum(-1), self.group))
 
 
 def synced(
     x: Tensor,
-    check: Check,
+    check: Callable[[], Checked],
     steps: Steps | None,
     peers: Peers,
     count: Callable[[], int],
     track: Track | None = None,
-) -> Any:
-    """Any norm, in one collective each way. A rank with a fault sends `count()` blanks."""
+) -> Output:
+    """Run any norm across ranks, with one collective in forward and one in backward.
+
+    If `check` raises, this rank sends zeros for `count()` statistics, as many as the others expect.
+    """
     exchange, pieces, is_padded = Exchange(x, peers.group, "a norm"), peers.pieces, False
     if wide_dtype(x.device) != torch.float64:
         raise ArgumentError(
@@ -89,7 +97,7 @@ def synced(
         spec, operands, steps, chosen = _prepared(exchange, spec, operands, steps)
         local = stages.moments(chosen, operands, spec)
         if pieces is not None:
-            local = merged_moments(pieces.placed(local).movedim(-1, 0), spec.eps)
+            local = merged_moments(pieces.by_group(local).movedim(-1, 0), spec.eps)
         exchange.call, exchange.shape = _described(spec, local)
         exchange.settings = settings
     except FAULTS as error:
@@ -103,11 +111,14 @@ def synced(
     if is_batch_norm and unmasked and statistics[COUNT, :1].tolist() == [1]:
         raise channel.too_few("value per channel", "1 over all ranks")
 
-    joined = replaced(operands, x=_joining_backward(operands.x, wanted), statistics=statistics)
-    y = _Norm.apply((spec, chosen, peers), *(getattr(joined, name) for name in _TENSORS))
+    x = operands.x
+    if torch.is_grad_enabled() and not x.requires_grad and values_at_hand(wanted) and wanted.any():
+        x = collectives.tracked(x)  # another rank needs this one to take part in backward
+    merged = replaced(operands, x=x, statistics=statistics)
+    y = _Norm.apply((spec, chosen, peers), *(getattr(merged, name) for name in _TENSORS))
     if steps is not None:
-        stream = None if steps.residual is None else joined.x.to(steps.residual.dtype)
-        y = finish((y.to(dtype), stream), joined, steps)
+        stream = None if steps.residual is None else x.to(steps.residual.dtype)
+        y = finish((y.to(dtype), stream), merged, steps)
     if spec.stages & TRACK and track is not None:
         track(spec, statistics, unmasked)
     elif spec.stages & TRACK:
@@ -116,7 +127,7 @@ def synced(
 
 
 def _described(spec: Spec, table: Tensor) -> tuple[str, tuple[int, ...]]:
-    """The name and the shape for ranks to compare. A batch norm's size says all about its shape."""
+    """The name and the shape that ranks compare. A batch norm's shape follows from its bytes."""
     if spec.family != CHANNEL:
         return _ROW_NORMS[spec.rule], table.shape
     return ("a batch norm", ()) if spec.groups is None else ("a group norm", table.shape)
@@ -138,26 +149,20 @@ def _prepared(
     return spec, operands, steps, route_for(spec, untracked)
 
 
-def _joining_backward(x: Tensor, wanted: Tensor) -> Tensor:
-    """If any rank wants its input's gradient, a placeholder here must be in the graph too."""
-    if torch.is_grad_enabled() and not x.requires_grad and values_at_hand(wanted) and wanted.any():
-        return collectives.tracked(x)
-    return x
-
-
-def _for(chosen: Route | None, operands: Operands) -> Operands:
+def _for_route(chosen: Route | None, operands: Operands) -> Operands:
+    """The reference takes only float64 statistics."""
     return operands if chosen else replaced(operands, statistics=widened(operands.statistics))
 
 
 class _Norm(torch.autograd.Function):
-    """Its input is the stream, and its statistics are those of all ranks."""
+    """Normalize by the merged statistics. The residual has already been added to `x`."""
 
     @staticmethod
     def forward(ctx: Any, settings: tuple[Spec, Route | None, Peers], *tensors: Any) -> Tensor:
         spec, chosen, _ = ctx.settings = settings
         given = dict(zip(_TENSORS, tensors, strict=True))
         ctx.bias_shape = None if given["bias"] is None else given["bias"].shape
-        operands = _for(chosen, Operands(**given))
+        operands = _for_route(chosen, Operands(**given))
         if not reference.has_output_steps(spec, operands):
             given["bias"] = None
         ctx.save_for_backward(*given.values())
@@ -170,18 +175,16 @@ class _Norm(torch.autograd.Function):
         operands = Operands(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)), grad=grad)
         needs = dict(zip(_TENSORS, ctx.needs_input_grad[1:], strict=True))
         if torch.is_grad_enabled():
-            if needs["bias"] and operands.bias is None:  # no gradient depends on it
+            if needs["bias"] and operands.bias is None:  # forward did not need to save it
                 bias = operands.x.new_zeros(ctx.bias_shape, dtype=torch.float64)
                 operands = replaced(operands, bias=bias)
             found = _differentiate_reference(spec, operands, needs | {"x": True}, peers)
         else:
             chosen = backward_route(chosen, grad)
-            operands = _for(chosen, operands)
+            operands = _for_route(chosen, operands)
             step_grads = " ".join(name for name in OUTPUT_STEPS if needs[name])
             sums = stages.grad_sums(chosen, operands, spec, step_grads)
-            found = {
-                name: getattr(sums, f"{name}_grad") for name in ("weight", "bias", *OUTPUT_STEPS)
-            }
+            found = {name: getattr(sums, f"{name}_grad") for name in OUTPUT_STEPS}
 
             def added(table: Tensor, group: Ranks) -> Tensor:
                 return summed_in_order(table, group, *_described(spec, table))
@@ -191,19 +194,20 @@ class _Norm(torch.autograd.Function):
                 found["x"] = stages.grad_apply(
                     chosen, replaced(operands, projections=projections), spec
                 )
-            if needs["weight"]:
-                found["weight"] = shaped(found["weight"], operands.weight.shape)  # type: ignore[union-attr]
-            if needs["bias"]:
-                found["bias"] = shaped(found["bias"], ctx.bias_shape)
+            if needs["weight"] and operands.weight is not None and sums.weight_grad is not None:
+                found["weight"] = shaped(sums.weight_grad, operands.weight.shape)
+            if needs["bias"] and sums.bias_grad is not None:
+                found["bias"] = shaped(sums.bias_grad, ctx.bias_shape)
         return None, *(found[name] if needs[name] else None for name in _TENSORS)
 
 
 def _differentiate_reference(
     spec: Spec, operands: Operands, needs: dict[str, bool], peers: Peers
-) -> dict[str, Any]:
+) -> dict[str, Tensor | None]:
+    """The gradients for `create_graph=True`, from differentiable operations and collectives."""
     mask, statistics = valid_mask(spec, operands), widened(operands.statistics)
 
-    def call(*tensors: Tensor) -> Any:
+    def call(*tensors: Tensor) -> Tensor | None:
         t = Operands(**dict(zip(needs, tensors, strict=True)))
 
         def norm(x: Tensor) -> tuple[Tensor, None]:
@@ -214,6 +218,5 @@ def _differentiate_reference(
         return reference.around(norm, spec, t, mask).out
 
     inputs = [getattr(operands, name) for name in needs]
-    return dict(
-        zip(needs, differentiate(call, inputs, list(needs.values()), operands.grad), strict=True)
-    )
+    grads = differentiate(call, inputs, list(needs.values()), operands.grad)
+    return dict(zip(needs, grads, strict=True))

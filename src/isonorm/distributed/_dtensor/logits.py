@@ -1,7 +1,6 @@
 """DTensor logits, for the functions that give a result for each row, or for all rows together."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +15,11 @@ from .sharding import Sharding, check_group
 
 
 class Logits:
-    """`classes` are the ranks that hold the rest of this rank's rows, and `rows` the other rows."""
+    """A DTensor with its classes along `dim`.
+
+    `classes` are the ranks that hold this rank's rows, each with other classes. `rows` are the
+    ranks that hold this rank's classes, each with other rows.
+    """
 
     def __init__(self, x: Tensor, dim: int, group: Ranks) -> None:
         shards.check_has_classes(x)
@@ -27,29 +30,32 @@ class Logits:
         self.rows = self.sharding.grid([d for d in range(x.dim()) if d != dim])
         self._plain_target: Tensor | None = None
 
-    def cut_target(self, target: Tensor, ignore_index: int) -> Tensor:
+    def local_target(self, target: Tensor, ignore_index: int) -> Tensor:
         sharding = self.sharding
         shards.check_target(sharding.x, target, self.dim)
-        if self.rows.groups and not is_dtensor(target):  # also the rows of other ranks
+        if self.rows.groups and not is_dtensor(target):  # check the other ranks' rows too
             ignored = shards.checked_ignore_index(ignore_index)
             shards.check_target_range(target.long(), sharding.shape[self.dim], ignored)
             self._plain_target = target
-        return sharding.cut("target", target, sharding.without(self.dim)).long()
+        return sharding.local_part("target", target, sharding.without(self.dim)).long()
 
-    def per_row(self, local: Tensor, keepdim: bool = False) -> Any:
+    def per_row(self, local: Tensor, keepdim: bool = False) -> Tensor:
         dims = self.sharding.without(self.dim)
-        return self.sharding.result(local, {d: d for d in dims} if keepdim else dims)
+        return self.sharding.wrap(local, {d: d for d in dims} if keepdim else dims)
 
-    def whole(self, local: Tensor) -> Any:
-        return self.sharding.result(local, {})
+    def replicated(self, local: Tensor) -> Tensor:
+        return self.sharding.wrap(local, {})
 
-    def over_rows(
-        self, call: str, sums: Callable[[], Tensor], count: int, settings: Callable[[], Any]
+    def sum_over_rows(
+        self, call: str, sums: Callable[[], tuple[Tensor, dict[str, float]]], count: int
     ) -> Tensor:
-        """Add the `count` numbers of `sums()` over the ranks of `rows`. A fault raises on all."""
+        """Add up `count` numbers over the ranks of `rows`.
+
+        `sums` returns this rank's, and the settings to compare. If it raises, all the ranks do.
+        """
         exchange = Exchange(self.shard, self.rows, call)
         try:
-            local, exchange.settings = sums(), settings()
+            local, exchange.settings = sums()
         except FAULTS as error:
             exchange.error, local = error, self.shard.new_zeros(count)
         plain = self._plain_target

@@ -1,7 +1,7 @@
 """Let autograd see that a DTensor was written in place after a kernel saved its shard.
 
-Such a write counts against the DTensor's version alone. Backward would read the new values from the
-shard, where for a plain tensor it raises.
+Such a write raises only the DTensor's version, and not its shard's. Backward would silently read
+the new values, whereas for a plain tensor it raises.
 """
 
 import torch
@@ -11,7 +11,7 @@ from isonorm._internals.tensors import version, version_holder
 
 
 class Writes:
-    """The writes to the DTensors of one call."""
+    """Watches the versions of the DTensors of one call."""
 
     def __init__(self) -> None:
         self._watched: list[tuple[Tensor, int, Tensor]] = []
@@ -20,12 +20,12 @@ class Writes:
         if _is_recording() and not dtensor.is_inference():
             self._watched.append((version_holder(dtensor), version(dtensor), version_holder(shard)))
 
-    def pass_on_before(self, result: Tensor) -> None:
-        """Before the backward of `result`, count them against the shards too."""
+    def check_before_backward(self, result: Tensor) -> None:
+        """Before the backward of `result`, raise the version of each written DTensor's shard."""
         if _is_recording() and result.requires_grad:
-            result.register_hook(self._pass_on)
+            result.register_hook(self._invalidate_shards)
 
-    def _pass_on(self, grad: Tensor) -> None:
+    def _invalidate_shards(self, grad: Tensor) -> None:
         for dtensor, before, shard in self._watched:
             if version(dtensor) != before:
                 torch.autograd.graph.increment_version(shard)

@@ -1,1 +1,1 @@
-"""Classification heads whose classes are split across ranks, and whose logits are never held."""
+"""Classification heads whose classes are split across ranks, with logits computed in tiles."""

@@ -1,8 +1,7 @@
-"""What all heads share: the checks, the traffic of a batch, the loss and the ranking."""
+"""What all heads share: the settings and their checks, the loss and top-k."""
 
 import functools
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +19,19 @@ from isonorm._ops.overrides import overridable
 from .. import _ranking as ranking
 from .. import _shards as shards
 from .._exchange import Exchange
-from .._losses import checked_options, loss_dtype
+from .._losses import checked_options
 from . import randomness
 from .batches import Batch
 from .loss import TiledLoss
-from .storage import ShardedModule, held_like
-from .tiles import Geometry, Problem, sample_with_targets, tiles
+from .storage import ShardedModule, sharded_like
+from .tiles import LogitFormula, LossSetup, sample_with_targets, tiles
 
 
 class Head(ShardedModule):
+    """A subclass says how its weights are drawn, and how they and the features make logits."""
+
     bias: nn.Parameter | None
-    _embedded_for: int | None = None  # the replicas by which `embed` last divided a gradient
+    _embedded_for: int | None = None  # the `Batch.replicas` of the last `embed`, until the loss
 
     def __init__(
         self,
@@ -63,18 +64,18 @@ class Head(ShardedModule):
 
     def reset_parameters(self) -> None:
         """Draw the parameters, and the sampler's seed, from one number of torch's generator."""
-        self._seed, self._steps = randomness.new_seed(), 0
+        self._seed, self._steps = int(torch.randint(2**62, (), device="cpu")), 0
         for name, parameter in self.named_parameters(recurse=False):
-            is_cut = is_dtensor(parameter) and not parameter.is_meta
-            rows = parameter.to_local().new_empty(parameter.shape) if is_cut else parameter  # type: ignore[attr-defined]
+            has_fsdp = is_dtensor(parameter) and not parameter.is_meta
+            rows = parameter.to_local().new_empty(parameter.shape) if has_fsdp else parameter  # type: ignore[attr-defined]
             randomness.initialize(rows, self.classes, self._draw, self._seed, name)
-            if is_cut:
-                parameter.detach().copy_(held_like(parameter.detach(), rows))
+            if has_fsdp:
+                parameter.detach().copy_(sharded_like(parameter.detach(), rows))
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         raise NotImplementedError
 
-    def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Geometry]:
+    def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, LogitFormula]:
         """The features as they are multiplied, and how logits are made of them."""
         raise NotImplementedError
 
@@ -89,51 +90,6 @@ class Head(ShardedModule):
             return torch.compiler.disable(loss_of)(input, target, self)
         return loss_of(input, target, self)
 
-    def _loss(self, input: Tensor, target: Tensor) -> Tensor:
-        samples = self.training and self.sample_rate < 1
-
-        def check() -> dict[str, float]:
-            self._check_features(input)
-            shards.check_target(input, target, input.dim() - 1)
-            if samples and in_backward():
-                raise ArgumentError(
-                    "a head that samples cannot be checkpointed: it would draw other classes the "
-                    "second time. It saves no logits, so leave it outside the checkpoint."
-                )
-            return self._agreed(-1, samples)
-
-        def counting(own: Tensor, require: Require) -> Tensor:
-            shards.check_target_range(own, self.num_classes, self.ignore_index, require)
-            return own != self.ignore_index
-
-        batch = self._batch(input, target, check, counting)
-        embedded_for, self._embedded_for = self._embedded_for, None
-        if embedded_for not in (None, batch.replicas):
-            raise ArgumentError(
-                "in a split batch, the ids of embed and the features of the loss must both be "
-                f"plain, or both be on one mesh: got them from {embedded_for} and "
-                f"{batch.replicas} replicas of the backbone. Pass both as DTensors."
-            )
-        x, geometry = self._prepare(batch.features(), self._matmul_dtype(input))
-        index = (targets := batch.all_ids()) - self.classes.start
-        index = torch.where((index >= 0) & (index < len(self.classes)), index, -1)
-        sample = None
-        if samples and self.classes:
-            drawn = randomness.sample(
-                self.classes, self.sample_rate, x.device, self._seed, self._steps
-            )
-            sample = sample_with_targets(drawn, index)
-
-        problem = Problem(geometry, self.label_smoothing, self.process_group, index, sample)
-        inputs, compared = (x, self.weight, self.bias), targets if batch.is_split else batch.ids
-        summed = self.training and self.reduction != "none" and needs_grad(*inputs)
-        losses = batch.watched(TiledLoss.apply(*inputs, problem, compared, summed))
-        self._steps += samples
-        if self.reduction == "none":
-            return batch.own(losses).to(loss_dtype(input))
-        count = max(len(losses), 1) if self.reduction == "mean" else 1
-        return (losses.sum() / count).to(loss_dtype(input))
-
     @torch.no_grad()
     def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest logits of each of this rank's rows over all classes, and their classes.
@@ -141,29 +97,6 @@ class Head(ShardedModule):
         There is no margin, no sampling and no gradient. Ties go to the lowest class.
         """
         return topk_of(input, k, self)
-
-    def _topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        def check() -> dict[str, float]:
-            self._check_features(input)
-            if not 0 <= operator.index(k) <= self.num_classes:
-                raise ArgumentError(f"k must be from 0 to {self.num_classes}: got {k}.")
-            return self._agreed(k)
-
-        batch = self._batch(input, None, check)
-        x, geometry = self._prepare(batch.features(), self._matmul_dtype(input))
-        best, start = ranking.candidates(x[:, :0], 1, k, 0), self.classes.start
-        with torch.autocast(x.device.type, enabled=False):
-            for tile in tiles(x, self.weight.detach(), self.bias, geometry):
-                found = ranking.candidates(tile.logits, 1, k, start)
-                values, classes = map(torch.stack, zip(best, found, strict=True))
-                best = ranking.best_of(values, classes, 1, k)
-                start += len(tile.weight)
-        values, classes = Exchange(x, self.process_group).gather(*best)
-        values, classes = ranking.best_of(values, classes, 1, k)
-        return batch.own(values.to(geometry.dtype)), batch.own(classes)
-
-    def _batch(self, x: Tensor | None, ids: Tensor | None, *checks: Any) -> Batch:
-        return Batch(x, ids, self.weight, self.process_group, self.batch == "split", *checks)
 
     def _check_features(self, x: Tensor) -> None:
         self._check_placement()
@@ -174,15 +107,16 @@ class Head(ShardedModule):
                 f"place of N: got {tuple(x.shape)}."
             )
         check_operand("weight", self.weight, x, torch.is_autocast_enabled(x.device.type))
-        if wide_dtype(x.device) != torch.float64 and self.num_classes > shards.MOST_NARROW_CLASSES:
-            raise ArgumentError(f"{shards.NARROW_RULE}: got {self.num_classes}. Use the CPU.")
+        if wide_dtype(x.device) != torch.float64 and self.num_classes > shards.MAX_FLOAT32_CLASSES:
+            raise ArgumentError(f"{shards.FLOAT32_RULE}: got {self.num_classes}. Use the CPU.")
 
-    def _agreed(self, call: int, samples: bool = False) -> dict[str, float]:
+    def _call_settings(self, call: int, samples: bool = False) -> dict[str, float]:
+        """What the ranks compare in a call. `call` tells topk, forward and embed apart."""
         own = {"k (-1 in forward, -2 in embed)": call, "sampling": samples}
         return own | {"in_features": self.in_features} | self._checked_settings()
 
     def _checked_settings(self) -> dict[str, float]:
-        """What the ranks must agree on, as numbers."""
+        """The head's attributes, checked, as numbers for the ranks to compare."""
         if self.batch not in ("split", "replicated"):
             raise ArgumentError(f'batch must be "split" or "replicated": got {self.batch!r}.')
         if not 0 < self.sample_rate <= 1:
@@ -208,11 +142,71 @@ class Head(ShardedModule):
 
 @overridable
 def loss_of(input: Tensor, target: Tensor, head: Head) -> Tensor:
+    """`head.forward`, as a function that a `PaddedTensor` can take over."""
     check_tensor(input)
-    return head._loss(input, target)
+    samples = head.training and head.sample_rate < 1
+
+    def check() -> dict[str, float]:
+        head._check_features(input)
+        shards.check_target(input, target, input.dim() - 1)
+        if samples and in_backward():
+            raise ArgumentError(
+                "a head that samples cannot be checkpointed: it would draw other classes the "
+                "second time. It saves no logits, so leave it outside the checkpoint."
+            )
+        return head._call_settings(-1, samples)
+
+    def not_ignored(own: Tensor, require: Require) -> Tensor:
+        shards.check_target_range(own, head.num_classes, head.ignore_index, require)
+        return own != head.ignore_index
+
+    batch = Batch(head, input, target, check, not_ignored)
+    embedded_for, head._embedded_for = head._embedded_for, None
+    if embedded_for not in (None, batch.replicas):
+        raise ArgumentError(
+            "in a split batch, the ids of embed and the features of the loss must both be "
+            f"plain, or both be on one mesh: got them from {embedded_for} and "
+            f"{batch.replicas} replicas of the backbone. Pass both as DTensors."
+        )
+    x, formula = head._prepare(batch.features(), head._matmul_dtype(input))
+    index = (targets := batch.all_ids()) - head.classes.start
+    index = torch.where((index >= 0) & (index < len(head.classes)), index, -1)
+    sample = None
+    if samples and head.classes:
+        drawn = randomness.sample(head.classes, head.sample_rate, x.device, head._seed, head._steps)
+        sample = sample_with_targets(drawn, index)
+
+    setup = LossSetup(formula, head.label_smoothing, head.process_group, index, sample)
+    inputs = x, head.weight, head.bias
+    compared = targets if batch.is_split else batch.ids  # for the ranks to check that they agree
+    summed = head.training and head.reduction != "none" and needs_grad(*inputs)
+    losses = batch.watched(TiledLoss.apply(*inputs, setup, compared, summed))
+    head._steps += samples
+    if head.reduction == "none":
+        return batch.own(losses).to(shards.loss_dtype(input))
+    count = max(len(losses), 1) if head.reduction == "mean" else 1
+    return (losses.sum() / count).to(shards.loss_dtype(input))
 
 
 @overridable
 def topk_of(input: Tensor, k: int, head: Head) -> tuple[Tensor, Tensor]:
     check_tensor(input)
-    return head._topk(input, k)
+
+    def check() -> dict[str, float]:
+        head._check_features(input)
+        if not 0 <= operator.index(k) <= head.num_classes:
+            raise ArgumentError(f"k must be from 0 to {head.num_classes}: got {k}.")
+        return head._call_settings(k)
+
+    batch = Batch(head, input, None, check)
+    x, formula = head._prepare(batch.features(), head._matmul_dtype(input))
+    best, start = ranking.candidates(x[:, :0], 1, k, 0), head.classes.start
+    with torch.autocast(x.device.type, enabled=False):
+        for tile in tiles(x, head.weight.detach(), head.bias, formula):
+            found = ranking.candidates(tile.logits, 1, k, start)
+            values, classes = map(torch.stack, zip(best, found, strict=True))
+            best = ranking.best_of(values, classes, 1, k)
+            start += len(tile.weight)
+    values, classes = Exchange(x, head.process_group, "a head").gather(*best)
+    values, classes = ranking.best_of(values, classes, 1, k)
+    return batch.own(values.to(formula.dtype)), batch.own(classes)

@@ -1,4 +1,4 @@
-"""The state of a run with sharded heads, in a form that loads on any number of ranks."""
+"""The state of a run with sharded heads, which loads on any number of ranks."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def get_state(
     return {
         "format": _FORMAT,
         "model": model_state,
-        "optimizer": _map_shards(heads, optimizer_state, marking=True),
+        "optimizer": _map_shards(heads, optimizer_state, saving=True),
         "stepped": stepped,
         "samplers": {name: torch.tensor([h._seed, h._steps]) for name, h in heads.items()},
     }
@@ -75,7 +75,7 @@ def set_state(
     for prefix, head in heads.items():
         for name, parameter in head.named_parameters(prefix):
             head._own_rows(name, state["model"].get(name), parameter)
-    optimizer_state = _map_shards(heads, state["optimizer"], marking=False)
+    optimizer_state = _map_shards(heads, state["optimizer"], saving=False)
     set_state_dict(
         model, optimizer, model_state_dict=dict(state["model"]), optim_state_dict=optimizer_state
     )
@@ -88,7 +88,7 @@ def set_state(
 def _named_heads(
     model: nn.Module, optimizer: torch.optim.Optimizer, group: Group
 ) -> dict[str, Head]:
-    """The heads by their names in a checkpoint, where their shards must have no other name."""
+    """The heads by their names in a checkpoint. No other module may own their parameters."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"pass one optimizer at a time: got {type(optimizer).__name__}.")
     heads = heads_of(model, group)
@@ -103,8 +103,8 @@ def _named_heads(
     return {checkpoint_name(model, name): head for name, head in heads.items()}
 
 
-def _map_shards(heads: dict[str, Head], optimizer_state: Any, marking: bool) -> dict[str, Any]:
-    """The optimizer's state, with what it holds per class marked as sharded, or unmarked."""
+def _map_shards(heads: dict[str, Head], optimizer_state: Any, saving: bool) -> dict[str, Any]:
+    """The optimizer's state, with the heads' entries as DTensors if `saving`, or as shards."""
     entries = dict(optimizer_state["state"])
     for prefix, head in heads.items():
         for name, parameter in head.named_parameters(prefix):
@@ -114,7 +114,7 @@ def _map_shards(heads: dict[str, Head], optimizer_state: Any, marking: bool) -> 
             for key, value in entry.items():
                 if not isinstance(value, Tensor) or value.dim() == 0:
                     continue
-                if not marking:
+                if not saving:
                     entry[key] = head._own_rows(f"{key} of {name}", value, parameter)
                 elif value.shape in (parameter.shape, head._whole_shape(parameter)):
                     entry[key] = head._as_stored(value, parameter)

@@ -8,7 +8,7 @@ tensor's class: it is set and removed in place, and leaves the storage and autog
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from isonorm._internals.distributed import allow_foreach, group_of_collective
 from isonorm._internals.modes import subclasses_ignored
 from isonorm._internals.tensors import is_dtensor
 
-# By the position of their `dim` argument.
+# Reductions, each with the position of its `dim` argument.
 _REDUCTIONS = {
     **dict.fromkeys(["sum", "nansum", "mean", "nanmean", "prod", "logsumexp", "median"], 1),
     **dict.fromkeys(["std", "var", "std_mean", "var_mean", "cumsum"], 1),
@@ -32,19 +32,22 @@ _OF_WHOLE_TENSORS = {
     *("mv", "addmv", "mm", "addmm", "bmm", "baddbmm", "matmul", "__matmul__", "__rmatmul__"),
     *("svd", "linalg_svd", "linalg_svdvals", "linalg_qr", "linalg_matrix_norm"),
 }
+# The collectives that would combine or overwrite different classes.
 _MIXING = "all_reduce", "broadcast", "reduce", "reduce_scatter"
 
 
 class Split(NamedTuple):
-    ranks: frozenset[int]  # those that hold different classes, as the world numbers them
-    rows: int  # this rank's classes
+    """How a head's classes are split."""
+
+    ranks: frozenset[int]  # the global ranks that hold different classes
+    rows: int  # the number of this rank's classes
 
     def is_mixed_by(self, ranks: Iterable[int]) -> bool:
         """Whether these ranks hold different shards. Replicas of one shard may mix."""
         return len(self.ranks.intersection(ranks)) > 1
 
     def mark_incoming(self, grad: Tensor) -> None:
-        """For the user's hooks, and for the result of `autograd.grad`."""
+        """Mark a gradient before it is accumulated, for the user's hooks and `autograd.grad`."""
         mark(grad, self)
 
     def mark_gradient(self, parameter: Tensor) -> None:
@@ -53,22 +56,26 @@ class Split(NamedTuple):
 
 
 class HeadShard(Tensor):
-    """The base of the marks. There is one for each `Split`, of plain tensors and of DTensors."""
+    """The base of the marks. Each `Split` has one subclass for tensors and one for DTensors."""
 
     _split: Split
     _unmarked: type[Tensor]
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
         return run(cls._split, func, args, kwargs or {})
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return unmarked(self).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return mark(copy.deepcopy(unmarked(self), memo), self._split)
 
     def __create_write_items__(self, name: str, tensor: Tensor) -> None:
@@ -81,7 +88,8 @@ class HeadShard(Tensor):
 
 @functools.cache
 def _marked_class(base: type[Tensor], split: Split) -> type[Tensor]:
-    name, bases = ("HeadShard", ()) if base is Tensor else (base.__name__, (base,))  # is_dtensor
+    # A marked DTensor keeps its class's name, which is what `is_dtensor` goes by.
+    name, bases = ("HeadShard", ()) if base is Tensor else (base.__name__, (base,))
     return allow_foreach(type(name, (HeadShard, *bases), {"_split": split, "_unmarked": base}))
 
 
@@ -101,12 +109,15 @@ def unmark(tensor: Tensor) -> Tensor:
 
 
 def unmarked(tensor: Tensor) -> Tensor:
-    """An alias."""
+    """An unmarked tensor on the same storage."""
     with subclasses_ignored():
         return unmark(tensor.detach())
 
 
-def _run(split: Split, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(
+    split: Split, func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """Check and run a call on marked tensors, and mark what it returns or writes."""
     name = func.__name__.partition(".")[0]  # without an operator's overload
     operation, given = name.removeprefix("_foreach_"), list(_tensors([*args, *kwargs.values()]))
     with subclasses_ignored():
@@ -120,7 +131,8 @@ def _run(split: Split, func: Callable[..., Any], args: Any, kwargs: dict[str, An
             # The lists hold other parameters' tensors too, each at its own index.
             lists = [each for each in args if isinstance(each, list | tuple)]
             columns = zip(*filter(None, lists), strict=False)
-            pairs = zip(written or result or (), columns, strict=False)
+            outputs: Any = written or result or ()
+            pairs = zip(outputs, columns, strict=False)
             made = [t for t, column in pairs if any(isinstance(c, HeadShard) for c in column)]
         else:
             new = (t for t in _tensors([result]) if not any(t is own for own in given))
@@ -139,7 +151,7 @@ def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _check(split: Split, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+def _check(split: Split, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     if name.removesuffix("_coalesced").removesuffix("_tensor").removesuffix("_single") in _MIXING:
         if split.is_mixed_by(collectives.members(group_of_collective(args, kwargs))):
             raise ArgumentError(
@@ -157,8 +169,10 @@ def _check(split: Split, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         )
 
 
-def _reduces_classes(split: Split, position: int, args: Any, kwargs: dict[str, Any]) -> bool:
-    x = args[0] if args else kwargs["input"]
+def _reduces_classes(
+    split: Split, position: int, args: tuple[object, ...], kwargs: dict[str, object]
+) -> bool:
+    x: Any = args[0] if args else kwargs["input"]
     dim = args[position] if len(args) > position else kwargs.get("dim", kwargs.get("axis"))
     if isinstance(dim, Tensor):  # the elementwise max or min of two
         return False

@@ -16,7 +16,8 @@ from isonorm._ops.checks import check_tensor
 from isonorm._ops.overrides import overridable
 
 from .base import Head
-from .tiles import Geometry, unit_rows
+from .batches import Batch
+from .tiles import LogitFormula, unit_rows
 
 
 class ShardedLinearHead(Head):
@@ -55,46 +56,45 @@ class ShardedLinearHead(Head):
         >>> torch.equal(head.embed(torch.tensor([[3, 999]]))[0, 1], head.weight[999])
         True
         """
-        if torch.compiler.is_compiling():  # the ranks exchange sizes
+        if torch.compiler.is_compiling():  # exchanging sizes would break the graph anyway
             return torch.compiler.disable(embedding_of)(ids, self)
         return embedding_of(ids, self)
-
-    def _embed(self, ids: Tensor) -> Tensor:
-        def check() -> dict[str, float]:
-            self._check_placement()
-            if ids.dtype not in (torch.int64, torch.int32) or ids.device != self.weight.device:
-                raise ArgumentError(
-                    f"ids must be int64 or int32, on {self.weight.device}: got {ids.dtype} on "
-                    f"{ids.device}."
-                )
-            return self._agreed(-2)
-
-        def check_range(own: Tensor, require: Require) -> None:
-            rule = f"an id must be from 0 to {self.num_classes - 1}"
-            require((own >= 0) & (own < self.num_classes), own, rule, "Pad with a real class.")
-
-        batch, weight = self._batch(None, ids, check, check_range), self.weight
-        index = batch.all_ids() - self.classes.start
-        owned = (index >= 0) & (index < len(weight))
-        table = weight if len(weight) > 0 else weight.sum(0, keepdim=True)
-        # As a product, it shows an overflow in the gradient to every rank's `GradScaler`.
-        rows = F.embedding(index * owned, table) * owned[:, None]
-        if batch.is_split and needs_grad(weight):
-            self._embedded_for = batch.replicas
-        return batch.own(collectives.sum_once(rows, self.process_group), averaged=True)
 
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         bound = self.in_features**-0.5
         return block.uniform_(-bound, bound, generator=generator)
 
-    def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Geometry]:
-        return x, Geometry(dtype, normalized=False, target_logit=lambda logit: logit)
+    def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, LogitFormula]:
+        return x, LogitFormula(dtype, normalized=False, target_logit=lambda logit: logit)
 
 
 @overridable
 def embedding_of(ids: Tensor, head: ShardedLinearHead) -> Tensor:
+    """`head.embed`, as a function that a `PaddedTensor` can take over."""
     check_tensor(ids)
-    return head._embed(ids)
+
+    def check() -> dict[str, float]:
+        head._check_placement()
+        if ids.dtype not in (torch.int64, torch.int32) or ids.device != head.weight.device:
+            raise ArgumentError(
+                f"ids must be int64 or int32, on {head.weight.device}: got {ids.dtype} on "
+                f"{ids.device}."
+            )
+        return head._call_settings(-2)
+
+    def check_range(own: Tensor, require: Require) -> None:
+        rule = f"an id must be from 0 to {head.num_classes - 1}"
+        require((own >= 0) & (own < head.num_classes), own, rule, "Pad with a real class.")
+
+    batch, weight = Batch(head, ids, None, check, check_range, has_features=False), head.weight
+    index = batch.all_ids() - head.classes.start
+    owned = (index >= 0) & (index < len(weight))
+    table = weight if len(weight) > 0 else weight.sum(0, keepdim=True)
+    # Multiplying, unlike `where`, lets an infinite gradient reach every rank's `GradScaler`.
+    rows = F.embedding(index * owned, table) * owned[:, None]
+    if batch.is_split and needs_grad(weight):
+        head._embedded_for = batch.replicas
+    return batch.own(collectives.sum_once(rows, head.process_group), averaged=True)
 
 
 class ShardedMarginHead(Head):
@@ -142,18 +142,18 @@ class ShardedMarginHead(Head):
     def _draw(self, block: Tensor, generator: torch.Generator) -> Tensor:
         return block.normal_(0.0, 0.01, generator=generator)
 
-    def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Geometry]:
+    def _prepare(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, LogitFormula]:
         margin = functools.partial(
             _with_margin, self.scale, self.angular_margin, self.cosine_margin
         )
-        # In float64, or a cosine near ±1 would have no sine left.
-        return unit_rows(x) * self.scale, Geometry(dtype, True, margin)
+        # In float64, or the sine that follows from a cosine near ±1 would be all rounding error.
+        return unit_rows(x) * self.scale, LogitFormula(dtype, True, margin)
 
 
 def _with_margin(scale: float, angle: float, offset: float, logit: Tensor) -> Tensor:
     cosine = logit / scale
     square = (1 - cosine) * (1 + cosine)
-    inside = square > 0  # at 0 a root has no finite slope
+    inside = square > 0  # the gradient of sqrt is infinite at 0
     sine = torch.where(inside, torch.where(inside, square, 1.0).sqrt(), 0.0)
     turned = cosine * math.cos(angle) - sine * math.sin(angle)
     beyond = cosine - angle * math.sin(angle)

@@ -15,14 +15,10 @@ from isonorm._core.devices import sent
 _INITIAL_BLOCK, _SAMPLED_BLOCK = 1024, 65_536
 
 
-def new_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
-
-
 def _blocks(
     classes: range, size: int, *key: object
 ) -> Iterator[tuple[torch.Generator, slice, int]]:
-    """Each block's generator, the part of it in `classes`, and where that part starts in them."""
+    """Each block's generator, its slice that lies in `classes`, and where that starts in them."""
     # A CPU generator uses 32 bits of its seed. Counting up from a hash, no two blocks share one.
     base = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
     for first in range(classes.start - classes.start % size, classes.stop, size):

@@ -1,11 +1,13 @@
-"""A module whose parameters are split by class: where they may lie, and its state dict.
+"""A module whose parameters are split by class: the checks of their placement, and its state dict.
 
-`fully_shard` may cut a shard further, across ranks that hold replicas of it. Outside forward the
+`fully_shard` may split a shard further, across ranks that hold replicas of it. Outside forward the
 parameter is then a DTensor of this rank's classes.
 """
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 import torch.distributed as dist
@@ -16,10 +18,13 @@ from isonorm._core.errors import ArgumentError
 from isonorm._internals.distributed import hook_gradient_first
 from isonorm._internals.tensors import is_dtensor
 
-from .._dtensor.sharding import Sharding, ranks_of, whole_of, wrapped
+from .._dtensor.sharding import Sharding, dtensor_from, full_tensor, mesh_ranks
 from .._joining import all_cat
 from .._shards import class_range
 from . import guards, marks
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
 
 # One object for equal values, so that a parameter's hook compares equal from call to call.
 _split_of = functools.cache(marks.Split)
@@ -28,7 +33,8 @@ _split_of = functools.cache(marks.Split)
 class ShardedModule(nn.Module):
     """Every parameter has a row for each class in `classes`."""
 
-    _is_cut = False  # whether `fully_shard` has its parameters
+    weight: nn.Parameter
+    _is_cut = False  # whether `fully_shard` has made DTensors of the parameters
 
     def __init__(self, num_classes: int, process_group: collectives.Group) -> None:
         super().__init__()
@@ -37,24 +43,24 @@ class ShardedModule(nn.Module):
         self._place = collectives.rank(process_group), collectives.world_size(process_group)
         guards.watch(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         guards.watch(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """`fully_shard` goes around `register_parameter`, unless a module defines this."""
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
+        """`fully_shard` bypasses `register_parameter`, unless a module defines this."""
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: Any) -> None:
-        is_cut = is_dtensor(param) and self._is_split
-        if is_cut and self._split.is_mixed_by(ranks_of(param.device_mesh)):
+        has_fsdp = is_dtensor(param) and self._is_split
+        if has_fsdp and self._split.is_mixed_by(mesh_ranks(param.device_mesh)):
             raise ArgumentError(
                 f"a head's {name} holds different classes on each rank, and cannot be distributed "
                 "across those ranks again. Build the model anew, and pass fully_shard "
                 f"ignored_params=set(head.parameters()). {guards.TIE_FIX}"
             )
         super().register_parameter(name, param)
-        if is_cut:
+        if has_fsdp:
             self._is_cut = True
             self._mark_gradients()
 
@@ -64,7 +70,7 @@ class ShardedModule(nn.Module):
         Every rank must call it, and gets all of them.
         """
         parameters = self.named_parameters(recurse=False)
-        return {n: all_cat(whole_of(p.detach()), 0, self.process_group) for n, p in parameters}
+        return {n: all_cat(full_tensor(p.detach()), 0, self.process_group) for n, p in parameters}
 
     @property
     def _group(self) -> Any:
@@ -83,13 +89,13 @@ class ShardedModule(nn.Module):
         return _split_of(self._ranks, len(self.classes))
 
     def _mark_gradients(self) -> None:
-        """Under `fully_shard` only the DTensors' gradients last, and the others are its own."""
+        """Hook the parameters. Leave out the temporary copies that `fully_shard` gathers."""
         if not self._is_split:
             return
         hooks = self._split.mark_incoming, self._split.mark_gradient
         for parameter in self.parameters():
-            lasts = parameter.is_leaf and is_dtensor(parameter) == self._is_cut
-            if lasts and parameter.requires_grad:
+            is_stored = parameter.is_leaf and is_dtensor(parameter) == self._is_cut
+            if is_stored and parameter.requires_grad:
                 hook_gradient_first(parameter, *hooks)
 
     def _check_placement(self) -> None:
@@ -121,7 +127,7 @@ class ShardedModule(nn.Module):
         return self.num_classes, *shard.shape[1:]
 
     def _as_stored(self, value: object, parameter: Tensor) -> object:
-        """A value of an optimizer's state: a DTensor if it is elementwise, or else marked."""
+        """A value of an optimizer's state, for saving: a DTensor if elementwise, or else marked."""
         if not isinstance(value, Tensor) or value.dim() == 0:
             return value
         value = marks.unmarked(value)
@@ -133,8 +139,8 @@ class ShardedModule(nn.Module):
             return self._as_dtensor(value)
         return marks.mark(value, self._split) if self._is_split else value
 
-    def _as_dtensor(self, shard: Any) -> Any:
-        """A tensor of this rank's rows, as one of all classes: a DTensor on the same memory."""
+    def _as_dtensor(self, shard: Any) -> Tensor:
+        """A tensor of this rank's rows, as one of all classes: a DTensor on the same storage."""
         if not self._is_split:
             return shard
         from torch.distributed.device_mesh import DeviceMesh
@@ -142,16 +148,18 @@ class ShardedModule(nn.Module):
 
         shape, device = self._whole_shape(shard), shard.device.type
         if not is_dtensor(shard):
-            return wrapped(shard, DeviceMesh.from_group(self._group, device), [Shard(0)], shape)
-        # The head's ranks cut first, and then each one's replicas, which lie at equal distances.
+            return dtensor_from(
+                shard, DeviceMesh.from_group(self._group, device), [Shard(0)], shape
+            )
+        # Stack the `fully_shard` meshes of the head's ranks. Each is this rank's plus an offset.
         inner = shard.device_mesh
         ranks = [inner.mesh + rank - dist.get_rank() for rank in collectives.members(self._group)]
         groups = [self._group, *inner.get_all_groups()]
         names = tuple(map(str, range(inner.ndim + 1)))
         mesh = DeviceMesh.from_group(groups, device, torch.stack(ranks), mesh_dim_names=names)
-        return wrapped(shard.to_local(), mesh, [Shard(0), *shard.placements], shape)
+        return dtensor_from(shard.to_local(), mesh, [Shard(0), *shard.placements], shape)
 
-    def _own_rows(self, name: str, stored: Any, parameter: Any) -> Tensor:
+    def _own_rows(self, name: str, stored: object, parameter: Tensor) -> Tensor:
         """The inverse of `_as_dtensor`, which also takes a plain tensor of all classes."""
         shape = self._whole_shape(parameter)
         if not isinstance(stored, Tensor) or stored.shape != shape:
@@ -161,25 +169,26 @@ class ShardedModule(nn.Module):
                 "not say whose they are, so save full_state_dict() or get_state()."
             )
         if not is_dtensor(stored):
-            return held_like(parameter, stored[self.classes.start : self.classes.stop])
-        sharded: Any = stored
-        found, wanted = _cuts(sharded), _cuts(self._as_dtensor(parameter.detach()))
+            return sharded_like(parameter, stored[self.classes.start : self.classes.stop])
+        dtensor: Any = stored
+        found, wanted = _shardings(dtensor), _shardings(self._as_dtensor(parameter.detach()))
         if found != wanted:
             raise ArgumentError(
                 f"{name} must be the shard of {_in_words(wanted)}: got that of {_in_words(found)}. "
                 "To change the split, load it through torch.distributed.checkpoint."
             )
-        if not is_dtensor(parameter):
-            return sharded.to_local()
-        return Sharding(parameter).like_input(sharded.to_local())
+        local = dtensor.to_local()
+        return Sharding(parameter).wrap_like_input(local) if is_dtensor(parameter) else local
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in self.named_parameters(prefix=prefix[:-1], recurse=False):
             self._check_rows(name, parameter)
             destination[name] = parameter if keep_vars else self._as_dtensor(destination[name])
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, object], prefix: str, *rest: Any) -> None:
         parameters = dict(self.named_parameters(prefix=prefix[:-1], recurse=False))
         try:
             own = {
@@ -193,28 +202,28 @@ class ShardedModule(nn.Module):
             return
         super()._load_from_state_dict(state_dict | own, prefix, *rest)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return collectives.copy_sharing_group(self, memo)
 
 
-def held_like(parameter: Tensor, rows: Tensor) -> Tensor:
-    """A plain tensor of this rank's classes, cut further if the parameter is."""
+def sharded_like(parameter: Tensor, rows: Tensor) -> Tensor:
+    """A plain tensor of this rank's classes, as a DTensor like the parameter if that is one."""
     if not is_dtensor(parameter):
         return rows
     sharding = Sharding(parameter)
-    local = sharding.cut("the rows", rows.detach(), sharding.broadcast(rows.shape))
-    return sharding.like_input(local.contiguous())
+    local = sharding.local_part("the rows", rows.detach(), sharding.broadcast(rows.shape))
+    return sharding.wrap_like_input(local.contiguous())
 
 
-def _cuts(x: Any) -> list[tuple[Any, int, int]]:
-    """Each placement that cuts a tensor, this rank's place in it, and its number of ranks."""
+def _shardings(x: Any) -> list[tuple[Placement, int, int]]:
+    """Each placement that shards a tensor, this rank's index in it, and its number of ranks."""
     if not is_dtensor(x):
         return []
     mesh = x.device_mesh
-    cuts = zip(x.placements, mesh.get_coordinate() or [-1] * mesh.ndim, mesh.shape, strict=True)
-    return [cut for cut in cuts if cut[2] > 1 and not cut[0].is_replicate()]
+    dims = zip(x.placements, mesh.get_coordinate() or [-1] * mesh.ndim, mesh.shape, strict=True)
+    return [(p, index, ranks) for p, index, ranks in dims if ranks > 1 and not p.is_replicate()]
 
 
-def _in_words(cuts: list[tuple[Any, int, int]]) -> str:
-    parts = [f"rank {place} of {ranks} in {placement!r}" for placement, place, ranks in cuts]
+def _in_words(shardings: list[tuple[Placement, int, int]]) -> str:
+    parts = [f"rank {place} of {ranks} in {placement!r}" for placement, place, ranks in shardings]
     return ", then ".join(parts) or "all classes"

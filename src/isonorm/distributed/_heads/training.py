@@ -16,7 +16,7 @@ from isonorm._internals.distributed import ignore_in_ddp
 from isonorm._internals.modes import subclasses_ignored
 from isonorm._internals.tensors import is_dtensor
 
-from .._dtensor.sharding import Sharding, placed
+from .._dtensor.sharding import Sharding, redistributed
 from .base import Head
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -62,7 +62,7 @@ def clip_grad_norm_(
 
     Each shard counts once, whether it is a head's or a DTensor's, as under `fully_shard`. So does
     each other parameter, whose gradient must be the same on every rank. It takes a collective for
-    each group that cuts a parameter, and reduces any gradient that is still `Partial`.
+    each group that shards a parameter, and reduces any gradient that is still `Partial`.
 
     >>> layer = nn.Linear(1, 1)
     >>> layer.weight.grad, layer.bias.grad = torch.tensor([[3.0]]), torch.tensor([4.0])
@@ -76,35 +76,35 @@ def clip_grad_norm_(
     if not parameters:
         return torch.tensor(0.0)
 
-    # By the groups that cut them. Those follow from the parameters, so all ranks find the same.
+    # Sort the gradients by the groups that shard their parameters, which is alike on all ranks.
     owners = {parameter: head for head in heads for parameter in head.parameters()}
-    shards: dict[tuple[Any, ...], list[Tensor]] = {}
-    meshes: dict[Any, list[Tensor]] = {}
+    shards: dict[tuple[Group, ...], list[Tensor]] = {}
+    meshes: dict[object, list[Tensor]] = {}
     for p in parameters:
-        groups: tuple[Any, ...] = (owners[p].process_group,) if p in owners else ()
+        groups: tuple[Group, ...] = (owners[p].process_group,) if p in owners else ()
         grad = p.grad
         if is_dtensor(p):
             groups += Sharding(p).grid(range(p.dim())).groups
             if grad is not None:
-                p.grad = placed(grad, p.placements)
+                p.grad = redistributed(grad, p.placements)
                 grad = Sharding(p.grad).shard()
         shards.setdefault(groups, []).extend([] if grad is None else [grad])
         meshes.setdefault(getattr(p, "device_mesh", None), []).append(p)
 
     device = parameters[0].device
-    with subclasses_ignored():  # a head's gradient refuses a norm, which here is of all shards
+    with subclasses_ignored():  # or a `HeadShard` would refuse to give its norm
         own = {groups: _norm(grads, order, device) for groups, grads in shards.items()}
     norms = [collectives.gather(norm, Grid(groups)) for groups, norm in own.items()]
     total = torch.linalg.vector_norm(torch.cat(norms), order)
     total = total.to(torch.promote_types(parameters[0].dtype, torch.float32))
-    for alike in meshes.values():  # torch's fused multiplication takes one kind at a time
+    for alike in meshes.values():  # torch's fused multiplication takes one mesh at a time
         with subclasses_ignored():
             nn.utils.clip_grads_with_norm_(alike, max_norm, total)
     return total
 
 
 def _norm(grads: list[Tensor], order: float, device: torch.device) -> Tensor:
-    """In slices, each summed in float64: one float32 sum over a million classes would drift."""
+    """Their norm, in float64 and in slices: one float32 sum over a million classes would drift."""
     parts = [
         torch.linalg.vector_norm(part, order, dtype=wide_dtype(part.device)).to(device)
         for grad in grads
