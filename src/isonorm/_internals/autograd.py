@@ -14,7 +14,7 @@ forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 
 
 def in_backward() -> bool:
-    """Whether autograd is at work on this thread, as when a checkpoint runs a forward again."""
+    """Whether backward is running on this thread, as when a checkpoint runs a forward again."""
     return not is_dynamo_compiling() and torch._C._current_graph_task_id() != -1
 
 
@@ -52,7 +52,7 @@ def open_checkpoint() -> _CheckpointFrame | None:
 
 
 def close_checkpoints(error: BaseException) -> None:
-    """Those that the error has left. torch 2.11 keeps them open for as long as their frames."""
+    """Close those that the error passed through. In torch 2.11 its traceback keeps them open."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             frame.clear()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,7 +20,7 @@ def evaluated_while_compiling(function: _Function) -> _Function:
 
 @evaluated_while_compiling
 def exporting() -> bool:
-    """Called, and not traced: in torch 2.11 the compiler takes it for True in all compiled code."""
+    """`is_exporting`, hidden from Dynamo, which in torch 2.11 makes it True in compiled code."""
     return torch.compiler.is_exporting()
 
 
@@ -28,7 +28,7 @@ def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without the cost of importing the compiler."""
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         is_traced = is_dynamo_compiling()
         return (torch.compiler.disable(function) if is_traced else function)(*args, **kwargs)
 

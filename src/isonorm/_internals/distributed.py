@@ -1,6 +1,6 @@
 """DDP, FSDP, distributed optimizers and distributed checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def ranks_of_fsdp1(wrapper: Any, name: str) -> list[int] | None:
     return [r for g in groups if g is not None for r in dist.get_process_group_ranks(g)]
 
 
-def is_flattened(module: Any) -> bool:
+def is_flattened(module: torch.nn.Module) -> bool:
     """Whether `FullyShardedDataParallel` has taken a module's weight."""
     weight = module._parameters.get("weight")
     return weight is None or getattr(weight, "_fsdp_flattened", False)
@@ -55,8 +55,8 @@ def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks)
 
 
-def group_of_collective(args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
-    """From the arguments of a collective. A functional one has its group's name last."""
+def group_of_collective(args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
+    """The group in a collective's arguments. A functional collective has its name last."""
     if args and isinstance(args[-1], str):
         return dist.distributed_c10d._resolve_process_group(args[-1])  # type: ignore[attr-defined, arg-type]
     return next((a for a in args if isinstance(a, dist.ProcessGroup)), kwargs.get("group"))

@@ -50,7 +50,10 @@ def every_size_dynamic() -> Iterator[None]:
 
 
 def compiled_by(backend: Backend, module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    """For sizes that may be 1, Inductor's backward would expect the example's strides."""
+    """Run the backend. With gradients, it may assume that sizes are not 1.
+
+    Otherwise Inductor's backward would expect the example's strides.
+    """
     needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
     with fx_config.patch(backed_size_oblivious=not needs_grad):  # type: ignore[attr-defined]
         return backend(module, examples)
@@ -63,16 +66,18 @@ def reason_for(error: BaseException) -> str:
     return f"{reason} ({frames[-1].filename}:{frames[-1].lineno})" if frames else reason
 
 
-def symbol_of(size: Any) -> str:
+def symbol_of(size: object) -> str:
     """The name of the symbol that a size is, or "" if it is a constant or a formula."""
     return str(size.node.expr) if type(size) is torch.SymInt and size.node.expr.is_Symbol else ""
 
 
-def has_example(size: Any) -> bool:
+def has_example(size: torch.SymInt) -> bool:
     return size.node.hint is not None
 
 
-def guards_on(sizes: Sequence[Any]) -> tuple[Callable[[Mapping[str, int]], bool], set[str]]:
+def guards_on(
+    sizes: Sequence[torch.SymInt],
+) -> tuple[Callable[[Mapping[str, int]], bool], set[str]]:
     """What the trace so far has assumed about these symbols, and all symbols that this involves."""
     env, symbols = sizes[0].node.shape_env, {size.node.expr for size in sizes}
     guards = [env.replace(guard.expr) for guard in env.guards]
@@ -92,7 +97,7 @@ def examples_of(module: GraphModule) -> list[Any]:
     return [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
 
 
-def retraced(function: Callable[..., Any], module: GraphModule) -> GraphModule:
+def retraced(function: Callable[..., object], module: GraphModule) -> GraphModule:
     """The graph of a function of `module`'s inputs, for a backend to take in its place."""
     examples = examples_of(module)
     with next(x.fake_mode for x in examples if hasattr(x, "fake_mode")):
@@ -107,7 +112,9 @@ def retraced(function: Callable[..., Any], module: GraphModule) -> GraphModule:
     return result
 
 
-def as_input(module: GraphModule, size: Any, example: int, local: str, key: int) -> torch.SymInt:
+def as_input(
+    module: GraphModule, size: torch.SymInt, example: int, local: str, key: int
+) -> torch.SymInt:
     """Make a size that `module` reads from a tensor its last input, and return the symbol for it.
 
     Inductor often fails on sizes that have no example. Dynamo's guards find this one's value as

@@ -12,7 +12,7 @@ HARMLESS_CALLS = (
     ASKS_FOR_TRANSFORMS,
 )
 SETS_GRAD_MODE = "_set_grad_enabled"
-# Where torch's own functions say that they come from.
+# The values of `__module__` that torch's own functions have.
 TORCH_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._C"),
     *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
@@ -24,7 +24,7 @@ def hint(number: float | torch.SymInt | torch.SymFloat) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
-def compiler_backend(name: Any) -> Callable[..., Any]:
+def compiler_backend(name: Any) -> Callable[..., Callable[..., object]]:
     """The backend of `torch.compile` with this name. A function stands for itself."""
     return torch._dynamo.lookup_backend(name)
 

@@ -1,4 +1,4 @@
-"""Who is watching a call: transforms, dispatch modes, function modes and tracers."""
+"""What may intercept a call: transforms, dispatch modes, function modes and tracers."""
 
 import threading
 from collections.abc import Callable
@@ -30,7 +30,7 @@ overrides_ignored: _Context = torch._C.DisableTorchFunction
 
 
 def transform_active() -> bool:
-    """Whether `torch.func` or forward-mode AD is at work."""
+    """Whether `torch.func` or forward-mode AD is active."""
     return func_transform_active() or forward_ad._current_level >= 0
 
 
@@ -50,7 +50,7 @@ def dispatch_mode_active() -> bool:
 
 
 class _Lowering(threading.local):
-    """Set while a compiler's backend traces one of our calls, on stand-ins for plain tensors."""
+    """Set while a compiler's backend traces one of our calls, on fake or functional tensors."""
 
     active = False
 

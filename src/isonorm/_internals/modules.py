@@ -1,4 +1,4 @@
-"""What an `nn.Module` keeps to itself: its own tensors and children, and its hooks."""
+"""The private attributes of an `nn.Module`: its own tensors and children, and its hooks."""
 
 import operator
 

@@ -21,12 +21,12 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def suits_kernels(tensor: Tensor) -> bool:
-    """Whether it is a `Tensor` or a `Parameter` and no subclass, or a compiler's stand-in."""
+    """Whether it is a `Tensor` or a `Parameter` and no subclass, or a backend is tracing it."""
     return type(tensor) in _WITH_PARAMETERS or lowering.active
 
 
 def is_plain_example(value: object) -> TypeGuard[Tensor]:
-    """Whether a traced value is an ordinary dense tensor, or the compiler's stand-in for one."""
+    """Whether a traced value is an ordinary dense tensor, or a `FakeTensor` for one."""
     return (
         isinstance(value, Tensor)
         and type(value) in (*PLAIN, torch.nn.Parameter)
@@ -57,11 +57,11 @@ def arrived(value: Any) -> Any:
 
 class _Arrived(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pending: Any) -> Tensor:
+    def forward(ctx: object, pending: Any) -> Tensor:
         return pending.wait().detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: object, grad: Tensor) -> Tensor:
         return grad
 
 
@@ -91,12 +91,12 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
 
 
 def has_own_memory(tensor: Tensor) -> bool:
-    """False for the stand-ins that autograd passes as gradients: batched ones, and lazy zeros."""
+    """False for the gradients without storage that autograd passes: batched ones and zeros."""
     return _has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def storage_id(tensor: Tensor) -> int:
-    """The same for all views of some memory."""
+    """The same for all views of one storage."""
     return torch._C._storage_address(tensor) if _has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
 
 
@@ -108,12 +108,12 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 
 def version(tensor: Tensor) -> int:
-    """How often the tensor, or any view of its memory, has been written in place."""
+    """How often the tensor, or any view of it, has been written in place."""
     return tensor._version
 
 
 def version_holder(tensor: Any) -> Tensor:
-    """A tensor that shares this one's version, and keeps none of its memory alive."""
+    """A tensor that shares this one's version, and does not keep its storage alive."""
     holder = tensor.detach()
     if is_dtensor(holder):
         holder._local_tensor = holder._local_tensor.new_empty(0)

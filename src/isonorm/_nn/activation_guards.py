@@ -11,7 +11,7 @@ from .base import Layer
 
 
 class _Eps(float):
-    """The `eps` of a layer with an activation. Adding it to the variance folds that layer."""
+    """The `eps` of a layer with an activation. Folding adds it to a tensor, which raises."""
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
@@ -21,8 +21,8 @@ class _Eps(float):
         )
 
 
-# By the id of a layer, the `eps` that it gave out last, for as long as something keeps that.
-_kept: "weakref.WeakValueDictionary[int, _Eps]" = weakref.WeakValueDictionary()
+# By `id(layer)`, the `_Eps` that the layer returned last, while anything still refers to it.
+_eps_in_use: "weakref.WeakValueDictionary[int, _Eps]" = weakref.WeakValueDictionary()
 
 
 class GuardsActivation(Layer):
@@ -30,7 +30,7 @@ class GuardsActivation(Layer):
     def eps(self) -> float:
         eps = self.__dict__["eps"]
         if self._option("activation") is not None and not torch.compiler.is_dynamo_compiling():
-            eps = _kept[id(self)] = _Eps(eps)
+            eps = _eps_in_use[id(self)] = _Eps(eps)
         return eps
 
     @eps.setter
@@ -40,7 +40,7 @@ class GuardsActivation(Layer):
     @property
     def qconfig(self) -> object:
         """`convert_sync_batchnorm` asks for this after it has built a new layer with our `eps`."""
-        if id(self) in _kept and self._option("activation") is not None:
+        if id(self) in _eps_in_use and self._option("activation") is not None:
             raise ArgumentError(
                 "another layer has taken the eps of a batch norm with an activation, and would "
                 f"drop {self._option('activation')!r}. In place of convert_sync_batchnorm, call "
@@ -59,5 +59,5 @@ class GuardsActivation(Layer):
         del self.__dict__["qconfig"]
 
     def __dir__(self) -> list[str]:
-        """Tools that read every attribute, such as `inspect.getmembers`, rebuild nothing."""
+        """Hide `qconfig`, or tools that read every attribute, like `getmembers`, would raise."""
         return [name for name in super().__dir__() if name != "qconfig"]

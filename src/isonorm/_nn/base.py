@@ -1,5 +1,6 @@
-"""What every layer needs that torch's own get for free."""
+"""The base class of isonorm's layers: options that torch's layers lack, and `torch.fx` tracing."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -9,88 +10,90 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from isonorm._ops.steps import check_activation
 
-_Function = TypeVar("_Function", bound=Callable[..., None])
+_Class = TypeVar("_Class", bound=type[nn.Module])
 _STEPS = "residual", "return_residual", "scale", "shift", "gate"
 
-# Our own classes, whose parameters can be read directly. A subclass may compute its parameters, as
-# a parametrized layer does.
-PLAIN_LAYERS: set[type[nn.Module]] = set()
+# The classes of this package, whose parameters can be read directly. A user's subclass may compute
+# its parameters, as a parametrized layer does.
+OWN_CLASSES: set[type[nn.Module]] = set()
 
 
-def extending(torchs: Callable[..., None]) -> Callable[[_Function], _Function]:
-    """Show torch's arguments in the signature of a constructor that passes them on."""
+def with_arguments_of(torch_class: type[nn.Module]) -> Callable[[_Class], _Class]:
+    """Make a constructor's signature show torch's arguments in place of `*args` and `**kwargs`."""
 
-    def sign(own: Any) -> Any:
-        signature, added = inspect.signature(torchs), inspect.signature(own).parameters.values()
-        parameters = [
-            *signature.parameters.values(),
-            *(p for p in added if p.kind is p.KEYWORD_ONLY),
-        ]
-        own.__signature__ = signature.replace(parameters=parameters)
-        return own
+    def decorate(cls: Any) -> _Class:
+        constructor, signature = cls.__init__, inspect.signature(torch_class.__init__)
+        own = inspect.signature(constructor).parameters.values()
+        parameters = [*signature.parameters.values(), *(p for p in own if p.kind is p.KEYWORD_ONLY)]
+        # A new function, since classes with different signatures inherit the same constructor.
+        cls.__init__ = functools.wraps(constructor)(lambda *a, **kw: constructor(*a, **kw))
+        cls.__init__.__signature__ = signature.replace(parameters=parameters)
+        return cls
 
-    return sign
+    return decorate
 
 
 class Layer(nn.Module):
-    # The options that the class knows, and those that this layer has, each as an attribute.
-    _known_options: tuple[str, ...] = ()
-    _option_names: tuple[str, ...] = ()
-    _is_converted = False  # from torch's layer, whose strides it then returns
+    """An *option* is a setting that torch's layer lacks. It is an attribute only once it is set."""
+
+    _known_options: tuple[str, ...] = ()  # that the class accepts
+    _option_names: tuple[str, ...] = ()  # that are set on this layer
+    _is_converted = False  # `convert` made it from torch's layer, so it returns torch's strides
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._known_options and self._is_option(name, value):
-            self._take_options(**{name: value})
+            self._set_options(**{name: value})
         else:
             super().__setattr__(name, value)
 
     def _is_option(self, name: str, value: object) -> bool:
-        """A subclass may have its own `dim`, or apply its own `activation` in its forward.
+        """False if the assignment only shares its name with an option.
 
-        Hooks often store a layer's output as its `activation`.
+        A subclass may have its own `dim`, or apply its own `activation` in its forward. And hooks
+        often store a layer's output as its `activation`.
         """
         if name == "activation" and not (isinstance(value, str) or callable(value)):
             return False
-        cls: Any = type_before_parametrizations(self)
-        has_our_forward = any(cls.forward is ours.forward for ours in PLAIN_LAYERS)
-        return value is not None and (cls in PLAIN_LAYERS if name == "dim" else has_our_forward)
+        cls = type_before_parametrizations(self)
+        has_our_forward = any(cls.forward is ours.forward for ours in OWN_CLASSES)
+        return value is not None and (cls in OWN_CLASSES if name == "dim" else has_our_forward)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._option_names}
-
-    def _option(self, name: str, default: Any = None) -> Any:
+    def _option(self, name: str, default: object = None) -> Any:
         return getattr(self, name) if name in self._option_names else default
 
-    def _take_options(self, **options: Any) -> None:
-        """Keep those that are not None as attributes."""
+    def _set_options(self, **options: Any) -> None:
+        """Store each option that is not None as an attribute."""
         check_activation(options.get("activation"))
         for name, value in options.items():
             if value is not None:
-                if not isinstance(value, nn.Module):  # which torch lets no other value replace
+                if not isinstance(value, nn.Module):  # torch won't replace a child with it
                     self._modules.pop(name, None)
                 super().__setattr__(name, value)
                 self._option_names += (name,) * (name not in self._option_names)
 
-    def _with_options(self, description: str) -> str:
-        """An activation that is a module is printed as a child."""
-        options = {name: v for name, v in self._options.items() if not isinstance(v, nn.Module)}
-        return ", ".join([description, *(f"{name}={value!r}" for name, value in options.items())])
+    def extra_repr(self) -> str:
+        description = super().extra_repr()
+        for name in self._option_names:
+            if not isinstance(value := getattr(self, name), nn.Module):  # printed as a child
+                description += f", {name}={value!r}"
+        return description
 
     def _affine(self) -> tuple[Any, Any]:
         """`self.weight` and `self.bias`. torch's lookup would take a sixth of a small call."""
         own, get = self._parameters, self.__dict__.get
-        if type(self) in PLAIN_LAYERS and "weight" in own and "bias" in own:
+        if type(self) in OWN_CLASSES and "weight" in own and "bias" in own:
             return get("weight", own["weight"]), get("bias", own["bias"])
         return self.weight, self.bias
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("isonorm._nn."):
-            PLAIN_LAYERS.add(cls)
+            OWN_CLASSES.add(cls)
 
-    def _record_as_leaf(self, input: fx.Proxy, mask: Any, *steps: Any, **kwargs: Any) -> Any:
-        """`torch.fx` keeps the layers of `torch.nn` whole. Ours must ask for that."""
+    def _record_as_leaf(
+        self, input: fx.Proxy, mask: object, *steps: object, **kwargs: object
+    ) -> Any:
+        """Add one `call_module` node, as `torch.fx` does by itself for layers of `torch.nn`."""
         tracer: Any = input.tracer
         path = tracer.path_of_module(self)
         if not path:

@@ -47,7 +47,7 @@ class CausalGroupNorm(Layer):
             values = torch.empty(num_channels, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if affine else None)
         self.reset_parameters()
-        self._take_options(activation=activation)
+        self._set_options(activation=activation)
 
     def reset_parameters(self) -> None:
         if self.affine:
@@ -57,7 +57,7 @@ class CausalGroupNorm(Layer):
 
     def extra_repr(self) -> str:
         own = f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
-        return self._with_options(own)
+        return own + super().extra_repr()
 
     def forward(
         self,

@@ -19,23 +19,13 @@ from isonorm._ops.moments import Moments, normalize, refuse_running
 from isonorm._ops.steps import Activation, steps_of
 
 from .activation_guards import GuardsActivation
-from .base import Layer, extending
+from .base import Layer, with_arguments_of
 from .running import LayerWithRunningStats
-from .strides import as_torch_takes
+from .strides import with_torch_strides
 
 
-class _BatchNorm(BatchNormBase, LayerWithRunningStats, GuardsActivation):
-    _known_options = ("activation",)
-
-    @extending(BatchNormBase.__init__)
-    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._widen_running()
-        self._take_options(activation=activation)
-
-    def extra_repr(self) -> str:
-        return self._with_options(super().extra_repr())
-
+@with_arguments_of(BatchNormBase)
+class _BatchNorm(LayerWithRunningStats, GuardsActivation, BatchNormBase):
     def forward(
         self,
         input: Tensor,
@@ -50,21 +40,12 @@ class _BatchNorm(BatchNormBase, LayerWithRunningStats, GuardsActivation):
         offsets: Offsets | None = None,
     ) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record_as_leaf(
-                input,
-                mask,
-                residual,
-                return_residual,
-                scale,
-                shift,
-                gate,
-                lengths=lengths,
-                offsets=offsets,
-            )
+            given = residual, return_residual, scale, shift, gate
+            return self._record_as_leaf(input, mask, *given, lengths=lengths, offsets=offsets)
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
         if self._is_converted:
-            input = as_torch_takes("batch_norm", input)
+            input = with_torch_strides("batch_norm", input)
         (mean, var), (weight, bias), batches = self._running(), self._affine(), None
         use_batch = self.training or (mean is None and var is None)
         if self.training and self.track_running_stats:
@@ -79,7 +60,7 @@ class _BatchNorm(BatchNormBase, LayerWithRunningStats, GuardsActivation):
             batches.add_(1 if is_first is None else is_first)
         return y
 
-    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
+    def _normalize(self, arguments: tuple[object, ...], steps: tuple[object, ...]) -> Any:
         return channel.batch_norm(*arguments, *steps)
 
 
@@ -119,18 +100,8 @@ class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
     """
 
 
-class _InstanceNorm(InstanceNormBase, LayerWithRunningStats):
-    _known_options = ("activation",)
-
-    @extending(InstanceNormBase.__init__)
-    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._widen_running()
-        self._take_options(activation=activation)
-
-    def extra_repr(self) -> str:
-        return self._with_options(super().extra_repr())
-
+@with_arguments_of(InstanceNormBase)
+class _InstanceNorm(LayerWithRunningStats, InstanceNormBase):
     def forward(
         self,
         input: Tensor,
@@ -146,17 +117,9 @@ class _InstanceNorm(InstanceNormBase, LayerWithRunningStats):
         moments: Moments | None = None,
     ) -> Any:
         if isinstance(input, fx.Proxy):
+            given = residual, return_residual, scale, shift, gate
             return self._record_as_leaf(
-                input,
-                mask,
-                residual,
-                return_residual,
-                scale,
-                shift,
-                gate,
-                lengths=lengths,
-                offsets=offsets,
-                moments=moments,
+                input, mask, *given, lengths=lengths, offsets=offsets, moments=moments
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         self._check_input_dim(input)
@@ -167,7 +130,7 @@ class _InstanceNorm(InstanceNormBase, LayerWithRunningStats):
         if lengths is not None:
             lengths = torch.as_tensor(lengths).reshape(1, -1)
         x, mask, *others = (t[None] if isinstance(t, Tensor) else t for t in (input, mask, *steps))
-        y = self._normalize(x, mask, lengths, moments, *others)  # type: ignore[arg-type]
+        y = self._normalize(x, mask, lengths, moments, *others)
         return tuple(t.squeeze(0) for t in y) if return_residual else y.squeeze(0)
 
     def _check_features(self, input: Tensor, dim: int) -> None:
@@ -184,9 +147,11 @@ class _InstanceNorm(InstanceNormBase, LayerWithRunningStats):
             stacklevel=3,
         )
 
-    def _normalize(self, input: Tensor, mask: Any, lengths: Any, moments: Any, *steps: Any) -> Any:
+    def _normalize(
+        self, input: Any, mask: object, lengths: object, moments: object, *steps: object
+    ) -> Any:
         if self._is_converted:
-            input = as_torch_takes("instance_norm", input)
+            input = with_torch_strides("instance_norm", input)
         weight, bias = self._affine()
         running = channel.updated_once(self.training, *self._running())
         if moments is not None:
@@ -229,7 +194,8 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
     """
 
 
-class GroupNorm(nn.GroupNorm, Layer):
+@with_arguments_of(nn.GroupNorm)
+class GroupNorm(Layer, nn.GroupNorm):
     """`nn.GroupNorm` over the valid positions of each sample of an `(N, C, *S)` input.
 
         y = (x − mean) / sqrt(var + eps) · weight + bias
@@ -247,7 +213,6 @@ class GroupNorm(nn.GroupNorm, Layer):
 
     _known_options = ("activation",)
 
-    @extending(nn.GroupNorm.__init__)
     def __init__(
         self,
         num_groups: int,
@@ -258,10 +223,7 @@ class GroupNorm(nn.GroupNorm, Layer):
     ) -> None:
         channel.check_groups(num_groups, num_channels)
         super().__init__(num_groups, num_channels, *args, **kwargs)
-        self._take_options(activation=activation)
-
-    def extra_repr(self) -> str:
-        return self._with_options(super().extra_repr())
+        self._set_options(activation=activation)
 
     def forward(
         self,
@@ -278,22 +240,14 @@ class GroupNorm(nn.GroupNorm, Layer):
         moments: Moments | None = None,
     ) -> Any:
         if isinstance(input, fx.Proxy):
+            given = residual, return_residual, scale, shift, gate
             return self._record_as_leaf(
-                input,
-                mask,
-                residual,
-                return_residual,
-                scale,
-                shift,
-                gate,
-                lengths=lengths,
-                offsets=offsets,
-                moments=moments,
+                input, mask, *given, lengths=lengths, offsets=offsets, moments=moments
             )
         steps = steps_of(residual, return_residual, scale, shift, gate, self._option("activation"))
         (weight, bias), mask = self._affine(), or_packed(mask, offsets)
         if self._is_converted:
-            input = as_torch_takes("group_norm", input)
+            input = with_torch_strides("group_norm", input)
         arguments = input, mask, lengths, weight, bias, self.num_groups, self.eps
         if moments is not None:
             return normalize(*arguments, moments, *steps)

@@ -13,7 +13,7 @@ from isonorm._core.errors import ArgumentError
 from isonorm._padded import is_pipeline, undo_exact, without_exact
 
 from . import replacements
-from .decisions import BATCH_NORMS, OURS, THEIRS, Decision, Survey, decisions
+from .decisions import BATCH_NORMS, FROM_TORCH, TO_TORCH, Decision, Survey, decisions
 from .foreign import Converted, converted_class
 from .running import LayerWithRunningStats
 from .synced import SyncBatchNorm
@@ -57,7 +57,7 @@ def convert(module: _Module, *, sync: bool = False, process_group: Group = None)
         offers = [
             (old, replacements.replacement_for(old)) for _, old in replacements.registered(module)
         ]
-        replacements.put_in(module, [(old, new) for old, new in offers if new is not None])
+        replacements.replace(module, [(old, new) for old, new in offers if new is not None])
         declined = {id(old) for old, new in offers if new is None}
         found = [d for d in _decisions(module, sync) if id(d.layer) not in declined]
         left = [d for d in found if not (d.converts or replacements.is_replacement(d.layer))]
@@ -70,14 +70,14 @@ def convert(module: _Module, *, sync: bool = False, process_group: Group = None)
 
 def _convert_layer(layer: nn.Module, is_synced: bool, process_group: Group) -> None:
     cls = layer._foreign_class if isinstance(layer, Converted) else type(layer)
-    theirs = THEIRS.get(cls, cls)
-    if is_synced and theirs in BATCH_NORMS:
-        vars(layer).update(process_group=None, _local_class=theirs)
+    torch_class = TO_TORCH.get(cls, cls)
+    if is_synced and torch_class in BATCH_NORMS:
+        vars(layer).update(process_group=None, _local_class=torch_class)
     if is_synced and (process_group is not None or "process_group" not in vars(layer)):
         vars(layer).update(process_group=process_group)
-    if theirs in OURS:
-        layer.__class__ = SyncBatchNorm if is_synced else OURS[theirs]
-        if cls is theirs:
+    if torch_class in FROM_TORCH:
+        layer.__class__ = SyncBatchNorm if is_synced else FROM_TORCH[torch_class]
+        if cls is torch_class:
             vars(layer).update(_is_converted=True)
         if isinstance(layer, LayerWithRunningStats):
             layer._widen_running()
@@ -105,19 +105,19 @@ def revert(module: _Module) -> _Module:
         revert(module.model)  # type: ignore[type-var]
         return module
     _check_module(module)
-    replacements.put_back(module)
+    replacements.restore(module)
     undo_exact(module)
     layers: list[nn.Module] = []
-    subclassed: list[tuple[str, Any]] = []
+    subclassed: list[tuple[str, nn.Module]] = []
     with_options = []
     for name, layer in module.named_modules():
-        is_ours = type(layer) in THEIRS or Converted in type(layer).__bases__
+        is_ours = type(layer) in TO_TORCH or Converted in type(layer).__bases__
         # A forward set on the instance, as offloading wrappers do, is bound to the old class.
         if is_ours and "forward" not in vars(layer):
             layers.append(layer)
             if _has_options(layer):
                 with_options.append((name, layer))
-        elif isinstance(layer, (*THEIRS, Converted)):
+        elif isinstance(layer, (*TO_TORCH, Converted)):
             subclassed.append((name, layer))
     _warn("revert", _MAY_DO_MORE, subclassed)
     _warn("revert", "torch's have no activation, dim or weight_offset", with_options)
@@ -131,11 +131,11 @@ def _revert_layer(layer: nn.Module) -> None:
         cls, was_synced = layer._foreign_class, layer._is_synced
     else:
         was_synced = "_local_class" in vars(layer)
-        cls = vars(layer).pop("_local_class", THEIRS[type(layer)])
+        cls = vars(layer).pop("_local_class", TO_TORCH[type(layer)])
     if was_synced:
         vars(layer).pop("process_group", None)
     if _has_options(layer):
-        layer.__class__ = OURS[cls]
+        layer.__class__ = FROM_TORCH[cls]
         return
     if isinstance(layer, LayerWithRunningStats):
         layer._narrow_running()
@@ -144,7 +144,7 @@ def _revert_layer(layer: nn.Module) -> None:
 
 
 def _has_options(layer: nn.Module) -> bool:
-    return type(layer) in THEIRS and bool(getattr(layer, "_options", None))
+    return type(layer) in TO_TORCH and bool(getattr(layer, "_option_names", None))
 
 
 def survey(module: nn.Module, *, sync: bool = False) -> Survey:
@@ -223,7 +223,7 @@ def _decisions(root: nn.Module, sync: bool) -> list[Decision]:
     return [Decision("", root, False, reason), *(d for d in found if d.name)]
 
 
-def _check_module(module: Any) -> None:
+def _check_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module: got {type(module).__name__}.")
 

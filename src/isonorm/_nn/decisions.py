@@ -14,34 +14,21 @@ from torch.nn.utils import parametrize
 from isonorm._graph.recognition import forget_findings, verdict_on
 from isonorm._internals.modules import BatchNormBase, ConvBase, NormBase, buffers_of, parameters_of
 
-from .channel import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-)
+from . import channel, row, softmax, synced
 from .foreign import Converted
-from .row import LayerNorm, RMSNorm
-from .softmax import LogSoftmax, Softmax
-from .synced import SyncBatchNorm
 
-OURS: dict[type[nn.Module], type[nn.Module]] = {
-    getattr(nn, ours.__name__): ours
-    for ours in (
-        *(BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm),
-        *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, GroupNorm),
-        *(LayerNorm, RMSNorm, Softmax, LogSoftmax),
-    )
-}
-THEIRS = {ours: theirs for theirs, ours in OURS.items()}
+_LAYERS = (
+    *(channel.BatchNorm1d, channel.BatchNorm2d, channel.BatchNorm3d, synced.SyncBatchNorm),
+    *(channel.InstanceNorm1d, channel.InstanceNorm2d, channel.InstanceNorm3d, channel.GroupNorm),
+    *(row.LayerNorm, row.RMSNorm, softmax.Softmax, softmax.LogSoftmax),
+)
+FROM_TORCH: dict[type[nn.Module], type[nn.Module]] = {getattr(nn, c.__name__): c for c in _LAYERS}
+TO_TORCH = {ours: torch_class for torch_class, ours in FROM_TORCH.items()}
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_TORCH_NORMS = (*OURS, NormBase)
-_PRODUCTS = (nn.Linear, nn.Embedding, ConvBase)  # some normalize their own weight
+_TORCH_NORMS = (*FROM_TORCH, NormBase)
+_LINEAR_LAYERS = (nn.Linear, nn.Embedding, ConvBase)  # some normalize their own weight
 # A name never gets a layer converted. It only gets one that was left alone into the report.
-_NORM = re.compile(r"Norm(?!al(?!i[sz]))")
+_NORM_NAME = re.compile(r"Norm(?!al(?!i[sz]))")
 
 
 class Decision(NamedTuple):
@@ -81,7 +68,7 @@ def decisions(root: nn.Module, sync: bool) -> list[Decision]:
             found[id(layer)], inner = None, list(layer.modules())[1:]
             has_norms = any(map(decide, inner))
             is_block = has_norms or any(map(_has_tensors, inner))
-            # A block around a norm is no norm, even if that is all that it has.
+            # A module that contains a norm is not converted itself: the norm inside is.
             if isinstance(layer, _TORCH_NORMS) or not (has_norms or _is_builtin(layer)):
                 found[id(layer)] = _decided(names[id(layer)], layer, sync, is_block)
         return found[id(layer)]
@@ -96,25 +83,25 @@ def _has_tensors(module: nn.Module) -> bool:
 
 
 def _is_builtin(layer: nn.Module) -> bool:
-    """torch's other layers and ours are what their names say."""
+    """Whether it is a layer of torch or isonorm, which needs no trace to tell what it does."""
     if isinstance(layer, Converted):
         return False
     forward = getattr(type(layer), "forward", None)  # a scripted module's class has none
-    if not inspect.isfunction(forward) or isinstance(layer, _PRODUCTS):
+    if not inspect.isfunction(forward) or isinstance(layer, _LINEAR_LAYERS):
         return True
     return (forward.__module__ or "").startswith(("torch.nn.", "torch.ao.", "isonorm."))
 
 
 def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Decision | None:
     cls = type(layer)
-    sounds_like = cls.__name__.endswith("Norm") if is_block else _NORM.search(cls.__name__)
-    is_norm_like = isinstance(layer, _TORCH_NORMS) or sounds_like
+    has_norm_name = cls.__name__.endswith("Norm") if is_block else _NORM_NAME.search(cls.__name__)
+    is_norm_like = isinstance(layer, _TORCH_NORMS) or has_norm_name
     if reason := _obstacle(layer, is_block):
         return Decision(name, layer, False, reason) if is_norm_like else None
-    if cls in OURS or cls in THEIRS:
-        theirs = THEIRS.get(cls, cls)
-        is_synced = theirs is nn.SyncBatchNorm or (sync and theirs in BATCH_NORMS)
-        ours = SyncBatchNorm if is_synced else OURS[theirs]
+    if cls in FROM_TORCH or cls in TO_TORCH:
+        torch_class = TO_TORCH.get(cls, cls)
+        is_synced = torch_class is nn.SyncBatchNorm or (sync and torch_class in BATCH_NORMS)
+        ours = synced.SyncBatchNorm if is_synced else FROM_TORCH[torch_class]
         return Decision(name, layer, True, f"isonorm.{ours.__name__}", is_synced)
 
     was_synced = isinstance(layer, Converted) and layer._is_synced
@@ -128,18 +115,19 @@ def _decided(name: str, layer: nn.Module, sync: bool, is_block: bool) -> Decisio
 
 
 def _obstacle(layer: nn.Module, is_block: bool) -> str | None:
-    # Offloading wrappers set one. It is bound to the old class.
+    """Why the layer cannot be converted, whatever it computes. A block has layers inside."""
+    # Offloading wrappers do this. Their forward would go on calling the old class's.
     if "forward" in vars(layer):
         return "its forward was replaced on the instance"
     if isinstance(layer, LazyModuleMixin) or any(map(nn.parameter.is_lazy, layer.parameters())):
         return "it is lazy, and has not run yet"
     if parametrize.is_parametrized(layer):
         return "it is parametrized"
-    if type(layer) in OURS and not _has_usable_eps(layer):
+    if type(layer) in FROM_TORCH and not _has_usable_eps(layer):
         return "its eps is a tensor, or is not finite"
-    if type(layer) in OURS or type(layer) in THEIRS:
+    if type(layer) in FROM_TORCH or type(layer) in TO_TORCH:
         return None
-    if isinstance(layer, (*THEIRS, nn.SyncBatchNorm)):
+    if isinstance(layer, (*TO_TORCH, nn.SyncBatchNorm)):
         return "it is a subclass of a layer that is isonorm's or synced already"
     if isinstance(layer, Converted) and Converted not in type(layer).__bases__:
         return "its class was changed after it was converted"
@@ -154,6 +142,7 @@ def _has_usable_eps(layer: nn.Module) -> bool:
 
 
 def _is_easily_subclassed(cls: type) -> bool:
+    """Whether `__init_subclass__` can be called without arguments."""
     hook = cls.__init_subclass__
     try:
         return not inspect.ismethod(hook) or inspect.signature(hook).bind() is not None

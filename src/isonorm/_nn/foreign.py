@@ -26,7 +26,7 @@ class Converted:
     _foreign_class: ClassVar[type[nn.Module]]
     _is_synced: ClassVar[bool]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """Pickle cannot find the subclass by its name."""
         return _blank, (self._foreign_class, self._is_synced), self.__getstate__()
 
@@ -34,7 +34,7 @@ class Converted:
 
 
 def converted_class(cls: type[nn.Module], is_synced: bool) -> type[nn.Module]:
-    """It has the name of `cls`, by which libraries choose what to initialize, decay or shard."""
+    """It is named like `cls`, as libraries choose by name what to initialize, decay or shard."""
     for subclass in type.__subclasses__(cls):
         if subclass.__bases__ == (Converted, cls) and vars(subclass)["_is_synced"] == is_synced:
             return subclass
@@ -50,11 +50,11 @@ def _blank(cls: type[nn.Module], is_synced: bool) -> nn.Module:
     return object.__new__(converted_class(cls, is_synced))
 
 
-def _forward(cls: type[nn.Module], is_synced: bool) -> Callable[..., Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(cls: type[nn.Module], is_synced: bool) -> Callable[..., object]:
+    def forward(self: Any, *args: object, **kwargs: object) -> object:
         syncs = is_synced and self.training
         # A compiler or an exporter sees the layer as it was written.
-        if not (torch.compiler.is_compiling() or graph_being_recorded() or _has_grown(type(self))):
+        if not (torch.compiler.is_compiling() or graph_being_recorded() or _is_patched(type(self))):
             program, tensors = program_for(self, cls, args, kwargs)
             if program is not None:
                 return program.run(_synced(self.process_group) if syncs else None, *tensors)
@@ -66,12 +66,12 @@ def _forward(cls: type[nn.Module], is_synced: bool) -> Callable[..., Any]:
     return functools.wraps(cls.forward)(forward)
 
 
-def _has_grown(subclass: type) -> bool:
-    """An attribute that is set on the subclass hides one that the trace has read."""
+def _is_patched(subclass: type) -> bool:
+    """Whether the user set an attribute on the subclass. The trace has only seen its base."""
     return any(name not in _MEMBERS and name[:2] != "__" for name in vars(subclass))
 
 
-def _synced(group: Group) -> Callable[..., Any]:
+def _synced(group: Group) -> Callable[..., object]:
     return functools.partial(sync_batch_norm, process_group=group)
 
 
@@ -83,6 +83,10 @@ class _SyncedBatchNorms(TorchFunctionMode):
         self.group = group
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         return (_synced(self.group) if func is F.batch_norm else func)(*args, **(kwargs or {}))

@@ -14,10 +14,10 @@ _ORIGINAL = "_isonorm_original"
 
 
 class Original(NamedTuple):
-    """What a replacement remembers. In a tuple, the layer is no submodule, and in no state dict."""
+    """Stored on a replacement. The tuple keeps the layer out of `modules()` and the state dict."""
 
     layer: nn.Module
-    shared: dict[str, str]  # from the layer's names for the tensors that both have, to the other's
+    shared: dict[str, str]  # for each tensor that both have, from its old name to its new one
 
 
 def is_replacement(module: nn.Module) -> bool:
@@ -25,7 +25,7 @@ def is_replacement(module: nn.Module) -> bool:
 
 
 def registered(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost layers that have a conversion, but for the root and any replacement."""
+    """The outermost layers that have a conversion, other than the root and the replacements."""
     seen = {id(root)}
 
     def inside(prefix: str, parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -51,8 +51,8 @@ def replacement_for(layer: nn.Module) -> nn.Module | None:
     return new
 
 
-def put_in(root: nn.Module, pairs: list[tuple[nn.Module, nn.Module]]) -> None:
-    """Replace each first layer by the second, wherever it occurs."""
+def replace(root: nn.Module, pairs: list[tuple[nn.Module, nn.Module]]) -> None:
+    """For each (old, new) pair, put the new layer wherever the old one occurs."""
     _swap(root, {id(old): new for old, new in pairs})
     for old, new in pairs:
         if new is old:
@@ -66,7 +66,7 @@ def put_in(root: nn.Module, pairs: list[tuple[nn.Module, nn.Module]]) -> None:
             share_call_hooks(old, new)
 
 
-def put_back(root: nn.Module) -> None:
+def restore(root: nn.Module) -> None:
     originals = {}
     for new in root.modules():
         if new is root or not is_replacement(new):

@@ -8,11 +8,11 @@ from torch import Tensor, fx, nn
 from isonorm._ops import row
 from isonorm._ops.steps import Activation, steps_of
 
-from .base import Layer, extending
-from .strides import as_torch_takes
+from .base import Layer, with_arguments_of
+from .strides import with_torch_strides
 
 
-def _no_fast_path(layer: nn.Module, inputs: Any) -> None:
+def _no_fast_path(layer: nn.Module, inputs: object) -> None:
     """Without a hook, the fast path of `nn.TransformerEncoderLayer` would skip our forward."""
 
 
@@ -21,21 +21,29 @@ class _RowNorm(Layer):
 
     _known_options = "activation", "dim", "weight_offset"
 
-    def _take_row_options(self, activation: Activation, dim: int | None, offset: float) -> None:
-        offset = row.checked_weight_offset(offset, self.weight is not None)
-        self._take_options(activation=activation, dim=dim, weight_offset=offset or None)
+    def __init__(
+        self,
+        *args: object,
+        activation: Activation = None,
+        dim: int | None = None,
+        weight_offset: float = 0.0,
+        **kwargs: object,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        offset = row.checked_weight_offset(weight_offset, self.weight is not None)
+        self._set_options(activation=activation, dim=dim, weight_offset=offset or None)
         if offset:
             self.reset_parameters()
 
-    def _take_options(self, **options: Any) -> None:
+    def _set_options(self, **options: Any) -> None:
         row.checked_weight_offset(options.get("weight_offset") or 0, self.weight is not None)
         row.check_first_dim(options.get("dim"))
         had_options = bool(self._option_names)
-        super()._take_options(**options)
+        super()._set_options(**options)
         if self._option_names and not had_options:
             self.register_forward_pre_hook(_no_fast_path)
 
-    def _settings(self) -> tuple[Any, Any, Any]:
+    def _settings(self) -> tuple[Activation, int | None, float]:
         return self._option("activation"), self._option("dim"), self._option("weight_offset", 0)
 
     def reset_parameters(self) -> None:
@@ -43,10 +51,8 @@ class _RowNorm(Layer):
         if "weight_offset" in self._option_names:
             nn.init.constant_(self.weight, 1 - self._option("weight_offset"))  # type: ignore[arg-type]
 
-    def extra_repr(self) -> str:
-        return self._with_options(super().extra_repr())
 
-
+@with_arguments_of(nn.LayerNorm)
 class LayerNorm(_RowNorm, nn.LayerNorm):
     """`nn.LayerNorm` over the valid values in the last dimensions.
 
@@ -61,18 +67,6 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
     >>> LayerNorm(8)(tokens, attention_mask).count_nonzero(dim=-1)
     tensor([[8, 8, 0]])
     """
-
-    @extending(nn.LayerNorm.__init__)
-    def __init__(
-        self,
-        *args: Any,
-        activation: Activation = None,
-        dim: int | None = None,
-        weight_offset: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._take_row_options(activation, dim, weight_offset)
 
     def forward(
         self,
@@ -91,12 +85,13 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
         steps = steps_of(residual, return_residual, scale, shift, gate, activation)
         weight, bias = self._affine()
         if self._is_converted:
-            input = as_torch_takes("layer_norm", input)
+            input = with_torch_strides("layer_norm", input)
         return row.layer_norm(
             input, mask, weight, bias, self.normalized_shape, dim, self.eps, offset, *steps
         )
 
 
+@with_arguments_of(nn.RMSNorm)
 class RMSNorm(_RowNorm, nn.RMSNorm):
     """`nn.RMSNorm` over the valid values in the last dimensions.
 
@@ -108,18 +103,6 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
     >>> RMSNorm(3)(torch.tensor([[7.0, -7.0, 99.0]]), torch.tensor([[1, 1, 0]])).tolist()
     [[1.0, -1.0, 0.0]]
     """
-
-    @extending(nn.RMSNorm.__init__)
-    def __init__(
-        self,
-        *args: Any,
-        activation: Activation = None,
-        dim: int | None = None,
-        weight_offset: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._take_row_options(activation, dim, weight_offset)
 
     def forward(  # type: ignore[override]
         self,
@@ -139,7 +122,7 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         activation, dim, offset = self._settings() if self._option_names else (None, None, 0)
         steps = steps_of(residual, return_residual, scale, shift, gate, activation)
         if self._is_converted:
-            input = as_torch_takes("rms_norm", input, len(self.normalized_shape))
+            input = with_torch_strides("rms_norm", input, len(self.normalized_shape))
         return row.rms_norm(
             input, mask, self.weight, self.normalized_shape, dim, self.eps, offset, *steps
         )

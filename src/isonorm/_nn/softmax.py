@@ -6,7 +6,7 @@ from isonorm._core.offsets import Offsets, or_packed
 from isonorm._ops.softmax import softmax
 
 from .base import Layer
-from .strides import as_torch_takes
+from .strides import with_torch_strides
 
 
 class Softmax(nn.Softmax, Layer):
@@ -28,7 +28,7 @@ class Softmax(nn.Softmax, Layer):
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, offsets=offsets)
         if self._is_converted:
-            input = as_torch_takes("softmax", input)
+            input = with_torch_strides("softmax", input)
         return softmax(input, or_packed(mask, offsets), self.dim, None, False)
 
 
@@ -51,5 +51,5 @@ class LogSoftmax(nn.LogSoftmax, Layer):
         if isinstance(input, fx.Proxy):
             return self._record_as_leaf(input, mask, offsets=offsets)
         if self._is_converted:
-            input = as_torch_takes("softmax", input)
+            input = with_torch_strides("softmax", input)
         return softmax(input, or_packed(mask, offsets), self.dim, None, True)

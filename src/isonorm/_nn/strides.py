@@ -32,8 +32,8 @@ _OPERATORS: dict[str, Callable[[Tensor, int], Tensor]] = {
 _Shape = tuple[int, ...]
 
 
-def as_torch_takes(operator: str, x: Tensor, rank: int = 1) -> Tensor:
-    """`x` with the strides of torch's result, since ours has those of the input.
+def with_torch_strides(operator: str, x: Tensor, rank: int = 1) -> Tensor:
+    """`x` with the strides of torch's output, since our output has the strides of its input.
 
     It is also copied where torch would save a copy for backward, so that `x += f(norm(x))` works.
     `rank` is the number of normalized dimensions.
@@ -50,7 +50,7 @@ def as_torch_takes(operator: str, x: Tensor, rank: int = 1) -> Tensor:
     if may_be_symbolic and exporting():  # the graph gets torch's own operator
         return x
     has_grad = torch.is_grad_enabled()
-    find = _strides_of_copy if may_be_symbolic else _strides_found_once
+    find = _strides_of_copy if may_be_symbolic else _cached_strides_of_copy
     strides = find(operator, rank, shape, x.stride(), x.dtype, x.device, has_grad)
     return x if strides is None else x.new_empty_strided(shape, strides).copy_(x)
 
@@ -64,19 +64,19 @@ def _strides_of_copy(
     device: torch.device,
     has_grad: bool,
 ) -> _Shape | None:
-    """None if the input serves as it is."""
+    """None if the input needs no copy."""
     has_channels = operator in ("batch_norm", "instance_norm", "group_norm")
     if len(shape) <= has_channels or not dtype.is_floating_point or surely(math.prod(shape) == 0):
         return None
     sizes, given = _shrunk(shape, strides)
-    wanted, saves_input = _behaviour(operator, rank, sizes, given, dtype, device)
+    wanted, saves_input = _probed_outside_graph(operator, rank, sizes, given, dtype, device)
     if wanted == given and (saves_input or operator == "softmax" or not has_grad):
         return None
     pairs = list(zip(shape, wanted, strict=True))
     return tuple([math.prod([size for size, other in pairs if other < own]) for own in wanted])
 
 
-_strides_found_once = functools.lru_cache(maxsize=1024)(_strides_of_copy)
+_cached_strides_of_copy = functools.lru_cache(maxsize=1024)(_strides_of_copy)
 
 
 def _shrunk(shape: _Shape, strides: _Shape) -> tuple[_Shape, _Shape]:
@@ -94,9 +94,9 @@ def _shrunk(shape: _Shape, strides: _Shape) -> tuple[_Shape, _Shape]:
 
 
 @evaluated_while_compiling
-def _behaviour(operator: str, *tensor: object) -> tuple[_Shape, bool]:
-    """The strides of the result, and whether the input is saved."""
-    return _probed(operator, *tensor)
+def _probed_outside_graph(*arguments: object) -> tuple[_Shape, bool]:
+    """The compiler ignores an `lru_cache`, and would trace the probe if it called it directly."""
+    return _probed(*arguments)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,6 +108,8 @@ def _probed(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[_Shape, bool]:
+    """The strides of torch's output, and whether torch saves the input for backward."""
+
     def probe() -> tuple[_Shape, bool]:
         x = torch.ones(sum(strides) + 1, dtype=dtype, device=device).as_strided(shape, strides)
         saved: list[Tensor] = []

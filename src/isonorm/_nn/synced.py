@@ -39,27 +39,19 @@ class SyncBatchNorm(_BatchNorm):
         bias: bool = True,
         activation: Activation = None,
     ) -> None:
-        super().__init__(
-            num_features,
-            eps,
-            momentum,
-            affine,
-            track_running_stats,
-            device,
-            dtype,
-            activation=activation,
-        )
+        settings = eps, momentum, affine, track_running_stats
+        super().__init__(num_features, *settings, device, dtype, activation=activation)
         self.process_group = process_group
         if not bias:
             self.register_parameter("bias", None)
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """Left to the call, which tells the other ranks."""
+        """The synced call checks this, so that all ranks raise and none is left waiting."""
 
-    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
+    def _normalize(self, arguments: tuple[object, ...], steps: tuple[object, ...]) -> Any:
         if self.training:
             return _norms.batch_norm(*arguments, self.process_group, *steps)
         return super()._normalize(arguments, steps)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+    def __deepcopy__(self, memo: dict[int, object]) -> "SyncBatchNorm":
         return copy_sharing_group(self, memo)
