@@ -71,12 +71,12 @@ def symbol_of(size: object) -> str:
     return str(size.node.expr) if type(size) is torch.SymInt and size.node.expr.is_Symbol else ""
 
 
-def has_example(size: torch.SymInt) -> bool:
+def has_example(size: Any) -> bool:
     return size.node.hint is not None
 
 
 def guards_on(
-    sizes: Sequence[torch.SymInt],
+    sizes: Sequence[Any],
 ) -> tuple[Callable[[Mapping[str, int]], bool], set[str]]:
     """What the trace so far has assumed about these symbols, and all symbols that this involves."""
     env, symbols = sizes[0].node.shape_env, {size.node.expr for size in sizes}
@@ -112,9 +112,7 @@ def retraced(function: Callable[..., object], module: GraphModule) -> GraphModul
     return result
 
 
-def as_input(
-    module: GraphModule, size: torch.SymInt, example: int, local: str, key: int
-) -> torch.SymInt:
+def as_input(module: GraphModule, size: Any, example: int, local: str, key: int) -> torch.SymInt:
     """Make a size that `module` reads from a tensor its last input, and return the symbol for it.
 
     Inductor often fails on sizes that have no example. Dynamo's guards find this one's value as

@@ -21,12 +21,16 @@ OWN_CLASSES: set[type[nn.Module]] = set()
 def with_arguments_of(torch_class: type[nn.Module]) -> Callable[[_Class], _Class]:
     """Make a constructor's signature show torch's arguments in place of `*args` and `**kwargs`."""
 
-    def decorate(cls: Any) -> _Class:
+    def decorate(cls: Any) -> Any:
         constructor, signature = cls.__init__, inspect.signature(torch_class.__init__)
         own = inspect.signature(constructor).parameters.values()
         parameters = [*signature.parameters.values(), *(p for p in own if p.kind is p.KEYWORD_ONLY)]
-        # A new function, since classes with different signatures inherit the same constructor.
-        cls.__init__ = functools.wraps(constructor)(lambda *a, **kw: constructor(*a, **kw))
+
+        @functools.wraps(constructor)  # a new function, since other classes inherit this one too
+        def initialize(*args: object, **kwargs: object) -> None:
+            constructor(*args, **kwargs)
+
+        cls.__init__ = initialize
         cls.__init__.__signature__ = signature.replace(parameters=parameters)
         return cls
 
@@ -54,7 +58,7 @@ class Layer(nn.Module):
         """
         if name == "activation" and not (isinstance(value, str) or callable(value)):
             return False
-        cls = type_before_parametrizations(self)
+        cls: Any = type_before_parametrizations(self)
         has_our_forward = any(cls.forward is ours.forward for ours in OWN_CLASSES)
         return value is not None and (cls in OWN_CLASSES if name == "dim" else has_our_forward)
 

@@ -60,7 +60,7 @@ class _BatchNorm(LayerWithRunningStats, GuardsActivation, BatchNormBase):
             batches.add_(1 if is_first is None else is_first)
         return y
 
-    def _normalize(self, arguments: tuple[object, ...], steps: tuple[object, ...]) -> Any:
+    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
         return channel.batch_norm(*arguments, *steps)
 
 
@@ -148,7 +148,7 @@ class _InstanceNorm(LayerWithRunningStats, InstanceNormBase):
         )
 
     def _normalize(
-        self, input: Any, mask: object, lengths: object, moments: object, *steps: object
+        self, input: Any, mask: Any, lengths: Any, moments: Moments | None, *steps: Any
     ) -> Any:
         if self._is_converted:
             input = with_torch_strides("instance_norm", input)

@@ -108,7 +108,7 @@ def revert(module: _Module) -> _Module:
     replacements.restore(module)
     undo_exact(module)
     layers: list[nn.Module] = []
-    subclassed: list[tuple[str, nn.Module]] = []
+    subclassed: list[tuple[str, Any]] = []
     with_options = []
     for name, layer in module.named_modules():
         is_ours = type(layer) in TO_TORCH or Converted in type(layer).__bases__

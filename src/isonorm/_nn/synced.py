@@ -48,7 +48,7 @@ class SyncBatchNorm(_BatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         """The synced call checks this, so that all ranks raise and none is left waiting."""
 
-    def _normalize(self, arguments: tuple[object, ...], steps: tuple[object, ...]) -> Any:
+    def _normalize(self, arguments: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
         if self.training:
             return _norms.batch_norm(*arguments, self.process_group, *steps)
         return super()._normalize(arguments, steps)
