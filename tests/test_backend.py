@@ -191,6 +191,21 @@ def test_our_norms_take_them_too(name, training):
     assert sorted(check(block(formula, isonorm).train(training), IMAGES, IMAGES)) == wanted
 
 
+@pytest.mark.parametrize(
+    ("formula", "wanted"),
+    [
+        (lambda m, x: torch.layer_norm(x, (6,), m.ln.weight, None, 0.1, False), "layer_norm"),
+        (lambda m, x: torch.layer_norm(x, (6,), eps=0.1, cudnn_enable=False), "layer_norm"),
+        (lambda m, x: torch.group_norm(x, 2, m.gn.weight, m.gn.bias, 0.1, False), "group_norm"),
+        (lambda m, x: F.rms_norm(input=x, normalized_shape=(6,)), "rms_norm"),
+        (lambda m, x: F.instance_norm(x, eps=0.1, use_input_stats=True), "instance_norm"),
+        (lambda m, x: F.batch_norm(x, None, None, training=True), "batch_norm"),
+    ],
+)
+def test_torchs_functions_are_read_however_their_arguments_are_passed(formula, wanted):
+    assert check(block(formula), IMAGES, inputs=1) == [wanted]
+
+
 def test_our_calls_keep_their_own_steps_and_their_masks():
     def formula(m, x, y, z):
         out, stream = m.ln(x, residual=y, return_residual=True)

@@ -18,13 +18,13 @@ from .rewrite import fuse_norms
 
 def compile_graph(
     module: GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     *,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     mode: str | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., object]:
     """Fuse the norms of a captured graph, and run it eagerly or through `options["backend"]`."""
-    then = _next_backend(dict(options or {}), mode)
+    next_backend = _next_backend(dict(options or {}), mode)
     for part in _with_checkpointed(module):
         graph = part.graph
         restore_own_calls(graph)
@@ -33,13 +33,13 @@ def compile_graph(
                 graph.erase_node(node)
         fuse_norms(graph)
         for node in graph.nodes:
-            if then is not None and node.target is fused_norm:
+            if next_backend is not None and node.target is fused_norm:
                 node.target = lowered_norm
         part.recompile()
-    return module.forward if then is None else then(module, example_inputs)
+    return module.forward if next_backend is None else next_backend(module, example_inputs)
 
 
-def lowered_norm(*args: Any, **kwargs: Any) -> Any:
+def lowered_norm(*args: Any, **kwargs: Any) -> object:
     """`fused_norm` for the next backend to trace. It sees our registered op, not the reference."""
     previous, lowering.active = lowering.active, True
     try:
@@ -48,7 +48,7 @@ def lowered_norm(*args: Any, **kwargs: Any) -> Any:
         lowering.active = previous
 
 
-def _next_backend(options: dict[str, Any], mode: str | None) -> Callable[..., Any] | None:
+def _next_backend(options: dict[str, object], mode: str | None) -> Callable[..., Any] | None:
     name = options.pop("backend", None)
     if mode is not None or options:
         raise ArgumentError(
@@ -67,7 +67,7 @@ def _next_backend(options: dict[str, Any], mode: str | None) -> Callable[..., An
 
 
 def _with_checkpointed(module: GraphModule) -> Iterator[GraphModule]:
-    """Other subgraphs run under rules of their own, as the two of an `autograd.Function` do."""
+    """The module and its checkpointed subgraphs. Others, such as a `Function`'s, stay unfused."""
     yield module
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":

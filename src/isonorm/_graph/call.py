@@ -18,18 +18,18 @@ def fused_norm(
     input: Tensor,
     order: tuple[int, ...] | None = None,
     copied: tuple[str, ...] = (),
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., Tensor] | None = None,
     **options: Any,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Call `functional.<kind>` on operands as the graph had them, which broadcast and promote.
 
     Args:
         kind: The function's name.
         dims: The dimensions that the weight lies along.
-        dtype: The result's.
+        dtype: The result's dtype.
         input: What to normalize.
-        order: The result's dimensions from outermost to innermost, if the input's will not do.
-        copied: The operands that backward must not share with the caller.
+        order: The result's dimensions from outermost to innermost, if they are not the input's.
+        copied: The operands to clone, since the caller may overwrite them before backward.
         function: What to call instead, with the same arguments.
         options: The function's other arguments.
     """
@@ -38,7 +38,9 @@ def fused_norm(
     shape = input.shape[dims[0] : dims[-1] + 1]
     for name, value in options.items():
         if isinstance(value, Tensor):
-            options[name] = _fitted(name, value.clone() if name in copied else value, input, shape)
+            options[name] = _as_argument(
+                name, value.clone() if name in copied else value, input, shape
+            )
     if isinstance(activation := options.get("activation"), tuple):
         make = nn.LeakyReLU if torch.compiler.is_dynamo_compiling() else _leaky_relu
         options["activation"] = make(activation[1])
@@ -49,15 +51,16 @@ def fused_norm(
 
     result = (function or getattr(functional, kind))(input, **options)
     if isinstance(result, tuple):
-        return _laid_out(result[0], dtype, order), _laid_out(result[1], options["residual"].dtype)
-    return _laid_out(result, dtype, order)
+        return _as_result(result[0], dtype, order), _as_result(result[1], options["residual"].dtype)
+    return _as_result(result, dtype, order)
 
 
 def takes_dtype(input: torch.dtype, operand: torch.dtype) -> bool:
+    """Whether our functions accept an operand of this dtype beside such an input."""
     return operand == input or (operand == torch.float32 and input.itemsize == 2)
 
 
-def _fitted(name: str, operand: Tensor, input: Tensor, shape: torch.Size) -> Tensor:
+def _as_argument(name: str, operand: Tensor, input: Tensor, shape: torch.Size) -> Tensor:
     if not takes_dtype(input.dtype, operand.dtype):
         operand = operand.to(torch.promote_types(input.dtype, torch.float32))
     if name in ("scale", "shift"):
@@ -68,7 +71,7 @@ def _fitted(name: str, operand: Tensor, input: Tensor, shape: torch.Size) -> Ten
     return operand.reshape(shape)
 
 
-def _laid_out(y: Tensor, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> Tensor:
+def _as_result(y: Tensor, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> Tensor:
     """The graph may go on to `view` the result, which works only in the layout that it traced."""
     if order is not None and not y.permute(order).is_contiguous():
         moved = y.permute(order).to(dtype, memory_format=torch.contiguous_format, copy=True)

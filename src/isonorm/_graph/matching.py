@@ -2,14 +2,15 @@
 
     activation((normalized(input + residual) · weight + bias) · scale + shift)
 
-Only the arithmetic is checked here. Whether a reading may replace its nodes is up to `rewrite`.
+Only the arithmetic is checked here. `rewrite` decides whether a match may replace its nodes.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx.node import Argument, Node
 
 from isonorm._core.statistics import computed_dtype
 
@@ -17,36 +18,35 @@ from .call import fused_norm
 from .dataflow import Dataflow
 from .formulas import Reader, folded_norms, normalizing_products
 from .norm import TENSORS, Activation, Norm, same_shape
-from .operations import NORMS, Operation, constant, example, is_tensor
+from .operations import NORMS, ROW_NORMS, Operation, constant, example, is_tensor
 
 _MOST_STEPS = 10  # five steps, each with a cast
 
 
-def readings(flow: Dataflow, node: Node) -> Iterator[Norm]:
+def matches(flow: Dataflow, node: Node) -> Iterator[Norm]:
     """The norms whose result is `node`. One that takes in its residual comes first."""
     for norm in _ending_at(flow, node, _MOST_STEPS):
         yield from _with_residual(flow, norm)
         yield norm
 
 
-def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
-    found = flow.operation(node)
-    if found is None or steps == 0 or not is_tensor(node):
+def _ending_at(flow: Dataflow, node: Node, steps: int) -> Iterator[Norm]:
+    if steps == 0 or not is_tensor(node):
         return
 
-    def before(source: Any, *users: Node) -> Iterator[Norm]:
+    def before(source: Argument, *users: Node) -> Iterator[Norm]:
+        """The norms that end at `source`, if only `node` and `users` use it."""
         if is_tensor(source) and set(source.users) <= {node, *users}:
             for norm in _ending_at(flow, source, steps - 1):
-                yield norm.taking(node, *users)
+                yield norm.extended(node, *users)
 
     if activated := _activation(flow, node):
         source, activation, nodes = activated
         for norm in before(source, *nodes):
-            if _is_open(norm):
+            if _takes_more_steps(norm):
                 yield norm._replace(activation=activation)
-    if node.target is fused_norm:
-        yield _own(node)
-    elif found.kind in NORMS:
+    found = flow.operation(node)
+    if found.kind in NORMS:
         yield from _called(flow, node, found)
     elif found.kind == "cast":
         yield from before(found.args[0])
@@ -55,7 +55,7 @@ def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
             for norm in before(first):
                 yield from (_plus if found.kind == "add" else _times)(flow, norm, second)
             if found.kind == "add":
-                yield from (norm.taking(node) for norm in folded_norms(flow, first, second))
+                yield from (norm.extended(node) for norm in folded_norms(flow, first, second))
     if found.kind in ("mul", "div"):
         for norm, factors in normalizing_products(flow, node):
             norms = [norm]
@@ -64,100 +64,92 @@ def _ending_at(flow: Dataflow, node: Any, steps: int) -> Iterator[Norm]:
             yield from norms
 
 
-def _is_open(norm: Norm) -> bool:
+def _takes_more_steps(norm: Norm) -> bool:
     """An activation or a gate is the last step of a call."""
     return norm.activation is None and norm.gate is None
 
 
-def _activation(flow: Dataflow, node: Any) -> tuple[Node, Activation, list[Node]] | None:
+def _activation(flow: Dataflow, node: Node) -> tuple[Node, Activation, list[Node]] | None:
     """The argument of an activation, its name, and its nodes."""
     reader = Reader(flow)
     if found := reader.read(node, "activation", ()):
         return found[0], found[1], reader.nodes
-    factors = reader.read(node, "mul", ())
-    for x, sigmoid in (factors, factors[::-1]) if factors else ():
-        if flow.operation(sigmoid) == ("activation", (x, "sigmoid")):
+    for x, sigmoid in itertools.permutations(reader.read(node, "mul", ()), 2):
+        if flow.operation(sigmoid) == Operation("activation", (x, "sigmoid")):
             return x, "silu", [node, sigmoid]
     return None
 
 
-def _own(node: Any) -> Norm:
-    """One of our calls, which may have some steps already."""
-    settings = dict(node.kwargs)
-    steps = {name: settings.pop(name) for name in (*TENSORS, "activation") if name in settings}
-    settings.pop("order", None)
-    return Norm(node.args[0], node.args[1], settings, (node,), **steps)
-
-
 def _called(flow: Dataflow, node: Node, found: Operation) -> Iterator[Norm]:
-    """One of torch's functions."""
-    x, weight, bias, eps, *others = found.args
+    """A call of one of torch's norms, or of `fused_norm`, which may have some steps already."""
+    settings = dict(found.options)
+    fields = {name: settings.pop(name) for name in (*TENSORS, "activation") if name in settings}
+    if node.target is fused_norm:
+        dims: Any = node.args[1]
+        settings.pop("order", None)
+        yield Norm(found.kind, dims, settings, (node,), **fields)
+        return
+    called = Norm(found.kind, (1,), settings, (node,), **fields)
+    x, weight, bias = called.input, called.weight, called.bias
     if not is_tensor(x) or not all(t is None or is_tensor(t) for t in (weight, bias)):
         return
-    dims, settings = (1,), {"eps": eps}
-    if found.kind == "group_norm":
-        settings["num_groups"] = others[0]
-    elif found.kind in ("layer_norm", "rms_norm"):
-        shape, rank = example(others[0]), example(x).dim()
+    if found.kind in ROW_NORMS:
+        shape, rank = example(settings.pop("normalized_shape")), example(x).dim()
         if not isinstance(shape, tuple | list):
             return
-        dims = tuple(range(rank - len(shape), rank))  # type: ignore[assignment]
-        if eps is None:
+        called = called._replace(dims=tuple(range(rank - len(shape), rank)))
+        if settings["eps"] is None:
             settings["eps"] = torch.finfo(computed_dtype(example(x).dtype)).eps
-    else:
-        mode = "training" if found.kind == "batch_norm" else "use_input_stats"
-        settings.update(zip(("running_mean", "running_var", mode, "momentum"), others, strict=True))
-    plain = Norm(found.kind, dims, settings, (node,), x, weight, bias)
 
     reader = Reader(flow)
     x, bias = reader.source(x), bias and reader.source(bias)
-    norm = plain.taking(*reader.nodes, input=x, bias=bias)
+    norm = called.extended(*reader.nodes, input=x, bias=bias)
     yield from [norm] if weight is None else _weighted(flow, norm, weight)
-    yield plain
+    yield called
 
 
 def _weighted(flow: Dataflow, norm: Norm, weight: Node) -> Iterator[Norm]:
     reader = Reader(flow)
     base, offset = reader.plus_number(weight)
-    if norm.kind in ("layer_norm", "rms_norm") and constant(offset):
+    if norm.kind in ROW_NORMS and constant(offset):
         base, settings = reader.source(base), {**norm.settings, "weight_offset": constant(offset)}
-        yield norm.taking(*reader.nodes, weight=base, settings=settings)
+        yield norm.extended(*reader.nodes, weight=base, settings=settings)
     reader = Reader(flow)
     weight = reader.source(weight)
-    yield norm.taking(*reader.nodes, weight=weight)
+    yield norm.extended(*reader.nodes, weight=weight)
 
 
-def _times(flow: Dataflow, norm: Norm, factor: Any) -> Iterator[Norm]:
-    if not _is_open(norm) or not norm.is_operand(factor):
+def _times(flow: Dataflow, norm: Norm, factor: Argument) -> Iterator[Norm]:
+    if not _takes_more_steps(norm) or not norm.is_operand(factor):
         return
     reader = Reader(flow)
     source = reader.source(factor)
     if (gated := _activation(flow, source)) and same_shape(factor, norm.input):
         gating = Reader(flow)
         gate, nodes = gating.source(gated[0]), (*reader.nodes, *gated[2])
-        yield norm.taking(*nodes, *gating.nodes, gate=gate, activation=gated[1])
+        yield norm.extended(*nodes, *gating.nodes, gate=gate, activation=gated[1])
     if norm.scale is None and norm.shift is None:
         if norm.weight is None and norm.bias is None and norm.is_parameter(factor):
             yield from _weighted(flow, norm, factor)
         else:
-            yield norm.taking(*reader.nodes, scale=source)
+            yield norm.extended(*reader.nodes, scale=source)
 
 
-def _plus(flow: Dataflow, norm: Norm, term: Any) -> Iterator[Norm]:
-    if _is_open(norm) and norm.shift is None and norm.is_operand(term):
+def _plus(flow: Dataflow, norm: Norm, term: Argument) -> Iterator[Norm]:
+    if _takes_more_steps(norm) and norm.shift is None and norm.is_operand(term):
         reader = Reader(flow)
         source = reader.source(term)
         takes_bias = norm.kind != "rms_norm" and norm.bias is None and norm.scale is None
         name = "bias" if takes_bias and norm.is_parameter(term) else "shift"
-        yield norm.taking(*reader.nodes, **{name: source})
+        yield norm.extended(*reader.nodes, **{name: source})
 
 
 def _with_residual(flow: Dataflow, norm: Norm) -> Iterator[Norm]:
-    """The sum has the residual's dtype, so that is the wider term."""
+    """The call gives the sum the residual's dtype, so the wider term becomes the residual."""
     total, found = norm.input, flow.operation(norm.input)
-    if found is None or found.kind != "add" or norm.residual is not None:
+    if found.kind != "add" or norm.residual is not None:
         return
     if all(norm.is_operand(term) and same_shape(term, total) for term in found.args):
         x, residual = sorted(found.args, key=lambda term: example(term).dtype.itemsize)
         if example(residual).dtype == example(total).dtype:
-            yield norm.taking(total, input=x, residual=residual, sum=total)
+            yield norm.extended(total, input=x, residual=residual, sum=total)

@@ -1,9 +1,10 @@
 """A norm that was found in a graph, with the steps around it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
-from torch.fx import Node
+from torch import SymBool
+from torch.fx.node import Argument, Node
 
 from .operations import example, is_tensor
 
@@ -12,11 +13,11 @@ TENSORS = ("input", "weight", "bias", "residual", "scale", "shift", "gate")
 
 
 class Norm(NamedTuple):
-    """The arguments of one fused call, and the nodes that it can stand for."""
+    """The arguments of one fused call, and the nodes that the call can replace."""
 
     kind: str  # the name of a function in `functional`
     dims: tuple[int, ...]  # those that the weight lies along
-    settings: dict[str, Any]
+    settings: dict[str, Argument]  # the arguments that have no field below
     nodes: tuple[Node, ...]
     input: Node
     weight: Node | None = None
@@ -28,8 +29,8 @@ class Norm(NamedTuple):
     activation: Activation | None = None
     sum: Node | None = None  # input + residual
 
-    def taking(self, *nodes: Node, **changes: Any) -> "Norm":
-        """This norm, standing for further nodes too."""
+    def extended(self, *nodes: Node, **changes: Any) -> "Norm":
+        """A copy that also replaces `nodes`, and has these fields changed."""
         return self._replace(nodes=(*self.nodes, *nodes), **changes)
 
     def tensors(self) -> dict[str, Node]:
@@ -39,25 +40,24 @@ class Norm(NamedTuple):
         """Whether it broadcasts against the input as a weight or a bias does."""
         return lies_along(node, self.input, self.dims)
 
-    def is_operand(self, node: Any) -> bool:
+    def is_operand(self, node: Argument) -> TypeGuard[Node]:
         """Whether it is a tensor on the input's device, which broadcasts to the input's shape."""
         if not is_tensor(node) or example(node).device != example(self.input).device:
             return False
         sizes, wanted = example(node).shape, example(self.input).shape
         pairs = zip(reversed(sizes), reversed(wanted), strict=False)
-        return len(sizes) <= len(wanted) and all(
-            equal([a], [b]) or equal([a], [1]) for a, b in pairs
-        )
+        broadcasts = (_is_known(a == b) or _is_known(a == 1) for a, b in pairs)
+        return len(sizes) <= len(wanted) and all(broadcasts)
 
 
-def equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether sizes or strides are equal in every call of the graph. It adds no guard."""
     if len(first) != len(second):
         return False
     return all(_is_known(a == b) for a, b in zip(first, second, strict=True))
 
 
-def _is_known(condition: Any) -> bool:
+def _is_known(condition: bool | SymBool) -> bool:
     if isinstance(condition, bool):
         return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import

@@ -2,20 +2,22 @@
 
 import inspect
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx.node import Argument, Node
 
+from isonorm import functional
 from isonorm._internals.graphs import TORCH_MODULES, hint
 from isonorm._internals.tensors import is_plain_example
 
 from .call import fused_norm
 
 PYTHON_MODULES = ("_operator", "builtins", "math")
-_UPDATES = (
+_AUGMENTED_OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
     *("and", "or", "xor", "lshift", "rshift", "concat"),
 )
@@ -27,32 +29,42 @@ _SYNONYMS = {
     "multiply": "mul",
     "subtract": "sub",
 }
-NORMS = ("batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm")
+_ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "sigmoid", "tanh")
+VIEWS = ("cast", "reshape")  # the kinds of operation that may return an alias of their input
+RUNNING = ("running_mean", "running_var")
+TRACKING_NORMS = ("batch_norm", "instance_norm")  # these may update running statistics
+ROW_NORMS = ("layer_norm", "rms_norm")
+NORMS = (*TRACKING_NORMS, "group_norm", *ROW_NORMS)
 
 
 class Operation(NamedTuple):
-    """A call in one spelling. `args` are nodes or constants, in the order of `_PARSERS`."""
+    """A call in one spelling. Its arguments are nodes or constants."""
 
     kind: str
-    args: tuple[Any, ...]
+    args: tuple[Any, ...] = ()  # in the order that `_PARSERS` gives
+    options: Mapping[str, Any] = {}  # a norm has these instead, named as in `functional`
 
 
-def example(node: Any) -> Any:
+UNKNOWN = Operation("unknown")  # no norm is written with it
+_Parsed: TypeAlias = tuple[str, *tuple[Argument, ...]] | None  # an operation's kind and args
+
+
+def example(node: Argument) -> Any:
     """What a node computed while it was traced. A constant is its own example."""
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: Argument) -> TypeGuard[Node]:
     """Whether it is a dense floating-point tensor, of no subclass."""
     value = example(node)
     return is_plain_example(value) and value.is_floating_point()
 
 
-def is_number(node: Any) -> bool:
+def is_number(node: Argument) -> bool:
     return isinstance(example(node), int | float | torch.SymInt | torch.SymFloat)
 
 
-def constant(node: Any) -> Any:
+def constant(node: Argument) -> float | None:
     """A number's value, or None. Dynamo guards a symbolic float that is read here."""
     value = example(node)
     if isinstance(value, torch.SymFloat) and hint(value) is not None:
@@ -72,7 +84,7 @@ def name_of(node: Node) -> str | None:
         return None
     if name.startswith("__") or node.target in (operator.and_, operator.or_, operator.not_):
         name = name.strip("_")
-    return f"{name[1:]}_" if name.startswith("i") and name[1:] in _UPDATES else name
+    return f"{name[1:]}_" if name.startswith("i") and name[1:] in _AUGMENTED_OPERATORS else name
 
 
 def is_in_place(node: Node) -> bool:
@@ -86,128 +98,92 @@ def is_in_place(node: Node) -> bool:
     return bool(arguments.get("inplace"))
 
 
-def operation_of(node: Any) -> Operation | None:
-    """What a node computes, in place or not. None if no norm is written with it."""
+def operation_of(node: Argument) -> Operation:
+    """What a node computes, in place or not."""
     if not isinstance(node, Node) or not node.op.startswith("call_"):
-        return None
-    if node.target is fused_norm:
-        return _own_call(node)
+        return UNKNOWN
     name = (name_of(node) or "").removesuffix("_")
     name = _SYNONYMS.get(name, name)
-    if name in NORMS[:2] and node.target.__module__ != "torch.nn.functional":
-        return None  # `torch.batch_norm` orders its arguments differently
     kwargs = {{"axis": "dim", "keepdims": "keepdim"}.get(k, k): v for k, v in node.kwargs.items()}
     try:
-        found = _PARSERS[name](*node.args, **kwargs) if name in _PARSERS else None
+        if name in NORMS:
+            return _norm(name, node)
+        parsed = _PARSERS[name](*node.args, **kwargs) if name in _PARSERS else None
     except TypeError:  # an argument that changes the meaning, such as `alpha` or `out`
-        return None
-    return found and Operation(found[0], found[1:])
+        return UNKNOWN
+    return Operation(parsed[0], parsed[1:]) if parsed else UNKNOWN
 
 
-def _own_call(node: Node) -> Operation:
-    """With the arguments that tell what it writes to. `matching` reads the others."""
-    get = node.kwargs.get
-    first = map(get, ("input", "weight", "bias", "eps", "running_mean", "running_var"))
-    return Operation(str(node.args[0]), (*first, get("training", True), get("momentum")))
+def _norm(name: str, node: Node) -> Operation:
+    if node.target is fused_norm:
+        return Operation(name, options=node.kwargs)
+    if name in TRACKING_NORMS and node.target.__module__ != "torch.nn.functional":
+        return UNKNOWN  # `torch.batch_norm` orders its arguments differently
+    # Ours take torch's parameters first. `torch.layer_norm` and `group_norm` add a flag for cuDNN.
+    parameters = inspect.signature(getattr(functional, name)).parameters.values()
+    shared = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    kwargs = {key: value for key, value in node.kwargs.items() if key != "cudnn_enable"}
+    bound = inspect.Signature(shared).bind(*node.args[: len(shared)], **kwargs)
+    bound.apply_defaults()
+    return Operation(name, options=bound.arguments)
 
 
-def is_cast(node: Node, source: Any) -> bool:
-    """Whether `node`, made by a "cast" of `source`, keeps it floating and on its device."""
-    if not (is_tensor(node) and is_tensor(source)):
-        return False
-    return bool(example(node).device == example(source).device)
+def _reduction(
+    kind: str, input: Node, dim: Argument, keepdim: bool = False, *, dtype: object = None
+) -> _Parsed:
+    return (kind, input, dim) if keepdim is True else None
 
 
-def _reduction(kind: str) -> Callable[..., Any]:
-    def parse(input: Any, dim: Any, keepdim: Any = False, *, dtype: Any = None) -> Any:
-        return (kind, input, dim) if keepdim is True else None
-
-    return parse
-
-
-def _variance(kind: str) -> Callable[..., Any]:
-    def parse(
-        input: Any, dim: Any, unbiased: Any = True, keepdim: Any = False, *, correction: Any = None
-    ) -> Any:
-        is_biased = constant(unbiased if correction is None else correction) == 0
-        return (kind, input, dim) if keepdim is True and is_biased else None
-
-    return parse
+def _variance(
+    kind: str,
+    input: Node,
+    dim: Argument,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: Argument = None,
+) -> _Parsed:
+    is_biased = constant(unbiased if correction is None else correction) == 0
+    return (kind, input, dim) if keepdim is True and is_biased else None
 
 
-def _activation(name: str) -> Callable[..., Any]:
-    return lambda input, inplace=False: ("activation", input, name)
+def _activation(name: str, input: Node, inplace: bool = False) -> _Parsed:
+    return "activation", input, name
 
 
-def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
+def _leaky_relu(input: Node, negative_slope: Argument = 0.01, inplace: bool = False) -> _Parsed:
     slope = constant(negative_slope)
     return None if slope is None else ("activation", input, ("leaky_relu", float(slope)))
 
 
-def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Any:
+def _hardtanh(
+    input: Node, min_val: Argument = -1.0, max_val: Argument = 1.0, inplace: bool = False
+) -> _Parsed:
     is_relu6 = (constant(min_val), constant(max_val)) == (0, 6)
     return ("activation", input, "relu6") if is_relu6 else None
 
 
-def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
+def _dropout(
+    input: Node, p: Argument = 0.5, training: bool = True, inplace: bool = False
+) -> _Parsed:
     return ("cast", input) if training is False or constant(p) == 0 else None
 
 
-def _index(input: Any, index: Any) -> Any:
+def _index(input: Node, index: Argument) -> _Parsed:
     if not isinstance(example(input), Tensor):
         return "element", input, index
-    parts = index if isinstance(index, tuple) else (index,)
+    parts: tuple[object, ...] = index if isinstance(index, tuple) else (index,)
     adds_dims = all(part is None or part is Ellipsis or part == slice(None) for part in parts)
     return ("reshape", input) if adds_dims else None
 
 
-def _reshape(input: Any, *sizes: Any, **options: Any) -> Any:
+def _reshape(input: Node, *sizes: Argument, **options: Argument) -> _Parsed:
     reinterprets = any(isinstance(example(s), torch.dtype) for s in (*sizes, *options.values()))
     return None if reinterprets else ("reshape", input)
 
 
-def _channel_norm(kind: str, uses_input: bool) -> Callable[..., Any]:
-    def parse(
-        input: Any,
-        running_mean: Any = None,
-        running_var: Any = None,
-        weight: Any = None,
-        bias: Any = None,
-        training: Any = uses_input,
-        momentum: Any = 0.1,
-        eps: Any = 1e-5,
-        *,
-        use_input_stats: Any = None,
-    ) -> Any:
-        training = training if use_input_stats is None else use_input_stats
-        return kind, input, weight, bias, eps, running_mean, running_var, training, momentum
-
-    return parse
-
-
-def _group_norm(
-    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, _: Any = 0
-) -> Any:
-    return "group_norm", input, weight, bias, eps, num_groups
-
-
-def _layer_norm(
-    input: Any,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
-    cudnn_enable: bool = True,
-) -> Any:
-    return "layer_norm", input, weight, bias, eps, normalized_shape
-
-
-def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    return "rms_norm", input, weight, None, eps, normalized_shape
-
-
 # From a call's arguments to (kind, *args). A "cast" may also leave the dtype as it is.
-_PARSERS: dict[str, Callable[..., Any]] = {
+_PARSERS: dict[str, Callable[..., _Parsed]] = {
     "add": lambda input, other: ("add", input, other),
     "sub": lambda input, other: ("sub", input, other),
     "rsub": lambda input, other: ("sub", other, input),
@@ -219,8 +195,8 @@ _PARSERS: dict[str, Callable[..., Any]] = {
     "sqrt": lambda input: ("pow", input, 0.5),
     "rsqrt": lambda input: ("pow", input, -0.5),
     "reciprocal": lambda input: ("pow", input, -1),
-    **{name: _reduction(name) for name in ("mean", "sum")},
-    **{name: _variance(name) for name in ("var", "var_mean")},
+    **{name: partial(_reduction, name) for name in ("mean", "sum")},
+    **{name: partial(_variance, name) for name in ("var", "var_mean")},
     **dict.fromkeys(
         ["to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"],
         lambda input, *args, **options: ("cast", input),
@@ -233,7 +209,7 @@ _PARSERS: dict[str, Callable[..., Any]] = {
         lambda input, *args, **options: ("permute", input),
     ),
     "getitem": _index,
-    **{n: _activation(n) for n in ("relu", "relu6", "silu", "hardswish", "sigmoid", "tanh")},
+    **{name: partial(_activation, name) for name in _ACTIVATIONS},
     "gelu": lambda input, approximate="none": (
         ("activation", input, "gelu" if approximate == "none" else "gelu_tanh")
     ),
@@ -243,9 +219,4 @@ _PARSERS: dict[str, Callable[..., Any]] = {
         ["elu", "selu", "celu", "mish", "softplus", "hardsigmoid", "prelu"],
         lambda input, *args, **options: ("unfused activation", input),
     ),
-    "batch_norm": _channel_norm("batch_norm", False),
-    "instance_norm": _channel_norm("instance_norm", True),
-    "group_norm": _group_norm,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
 }

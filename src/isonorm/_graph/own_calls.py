@@ -6,7 +6,8 @@ That call can take further steps, is cheaper to launch, and updates its own runn
 import operator
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
+from torch.fx.node import Argument, Node
 
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, ROW, TRACK, Operands, Results, Spec
 from isonorm._core.statistics import CENTRED, RMS
@@ -16,10 +17,10 @@ from isonorm._ops.routing import chosen
 
 from .call import fused_norm
 from .norm import TENSORS
-from .operations import constant, example, is_in_place
+from .operations import RUNNING, constant, example, is_in_place
 
 _OUT, _TABLE, _STREAM = map(Results._fields.index, ("out", "table", "stream"))
-_TAKEN = {"x", "running_mean", "running_var", *TENSORS}
+_ACCEPTED_OPERANDS = {"x", *RUNNING, *TENSORS}
 _OTHER_SETTINGS = set(Spec._fields) - {
     *("family", "dims", "groups", "rule", "eps", "stages", "frozen", "momentum"),
     *("weight_offset", "activation", "negative_slope", "returns_stream"),
@@ -34,17 +35,24 @@ def restore_own_calls(graph: Graph) -> None:
         is_default = backend == (
             chosen.backend or ("cpu" if example(operands.x).is_cpu else "triton")
         )
-        if is_default and given.keys() <= _TAKEN and (call := _described(spec, operands)):
-            _restore(node, spec, {"input": given.pop("x"), **given}, *call)
+        if (
+            is_default
+            and given.keys() <= _ACCEPTED_OPERANDS
+            and (call := _described(spec, operands))
+        ):
+            kind, dims, settings = call
+            _restore(node, spec, kind, dims, {"input": given.pop("x"), **given, **settings})
 
 
-def _described(spec: Spec, operands: Operands) -> tuple[str, tuple[int, ...], Any] | None:
+def _described(
+    spec: Spec, operands: Operands
+) -> tuple[str, tuple[int, ...], dict[str, Argument]] | None:
     """The function's name, the dimensions of its weight, and its settings."""
     if not spec.stages & APPLY or not (spec.frozen or spec.stages & REDUCE):
         return None
     if any(getattr(spec, name) != Spec._field_defaults[name] for name in _OTHER_SETTINGS):
         return None
-    settings: dict[str, Any] = {"eps": spec.eps}
+    settings: dict[str, Argument] = {"eps": spec.eps}
     if spec.activation == "leaky_relu":
         if (slope := constant(spec.negative_slope)) is None:
             return None
@@ -67,12 +75,13 @@ def _described(spec: Spec, operands: Operands) -> tuple[str, tuple[int, ...], An
 
 
 def _restore(
-    op: Node, spec: Spec, tensors: dict[str, Any], kind: str, dims: tuple[int, ...], settings: Any
+    op: Node, spec: Spec, kind: str, dims: tuple[int, ...], options: dict[str, Any]
 ) -> None:
+    """Put `fused_norm` in the op's place, unless the graph needs a result that it lacks."""
     graph, results = op.graph, example(op)
     if any(user.target is not operator.getitem for user in op.users):
         return
-    parts: list[tuple[Any, Node]] = [(user.args[1], user) for user in op.users if user.users]
+    parts = [(user.args[1], user) for user in op.users if user.users]
     if any(index not in (_OUT, _TABLE, _STREAM) for index, _ in parts):
         return
     # All that the table may be used for is to update the two running statistics.
@@ -80,10 +89,9 @@ def _restore(
     ends = [node for node in tracking if is_in_place(node) or node.op == "output"]
     if [node.target for node in ends] != ["copy_"] * (2 if spec.stages & TRACK else 0):
         return
-    options = {**tensors, **settings}
     if ends:
         options.update(running_mean=ends[0].args[0], running_var=ends[1].args[0])
-        if any(node.users for node in ends) or any(node.args[0] > op for node in ends):  # type: ignore[operator]
+        if any(node.users for node in ends) or any(options[name] > op for name in RUNNING):
             return
     returns_sum = any(index == _STREAM for index, _ in parts)
     if returns_sum:

@@ -15,17 +15,17 @@ from torch.fx import Graph
 from isonorm._ops.routing import use_backend
 
 from .call import fused_norm
+from .guards import Guards, Profile
 from .norm import Norm
-from .operations import example, is_tensor, operation_of
+from .operations import ROW_NORMS, UNKNOWN, VIEWS, example, is_tensor, operation_of
 from .rewrite import fuse_norms
-from .stand_in import Refusal, TensorFacts, stand_in, summary, thawed
-from .surroundings import Profile, Surroundings
+from .stand_in import Refusal, Summary, from_key, stand_in, summary
 from .tracing import Recorder
 
-ANY = -1  # in a shape: a size that makes no difference
+ANY_SIZE = -1  # in a shape: a size that makes no difference
 
 
-class Argument(NamedTuple):
+class TensorArgument(NamedTuple):
     """A tensor that is passed to the layer. All have the same shape."""
 
     dtype: torch.dtype
@@ -33,16 +33,16 @@ class Argument(NamedTuple):
     order: tuple[int, ...] | None = None  # its dimensions, outermost first, unless contiguous
 
 
-class Call(NamedTuple):
+class CallKey(NamedTuple):
     """All that decides a layer's operations, but for the shape of its arguments."""
 
-    layer: tuple[Any, ...]  # its summary
-    arguments: tuple[Any, ...]  # each an `Argument`, or a frozen value
+    layer: Summary
+    arguments: tuple[object, ...]  # each a `TensorArgument`, or a result of `to_key`
     keywords: tuple[str, ...]  # the names of the last of those
     device: torch.device
     autocast: torch.dtype | None
     grad_enabled: bool
-    world_size: int  # a layer may be a plain norm only as long as there is one rank
+    world_size: int  # a layer may sync its statistics if there are several ranks
 
 
 class Program(NamedTuple):
@@ -51,11 +51,11 @@ class Program(NamedTuple):
     `function` stands in for `functional.batch_norm`, unless it is None.
     """
 
-    run: Callable[..., Any]
+    run: Callable[..., object]
     source: str
-    norm: str  # in words
-    uses_batch: bool
-    extra: str | None  # what it does besides
+    description: str  # as `survey` prints it
+    uses_batch: bool  # it is a batch norm in training
+    extra: str | None  # what it does besides the norm, if anything
 
 
 class Finding(NamedTuple):
@@ -65,12 +65,13 @@ class Finding(NamedTuple):
     reason: str = ""
     needs: tuple[int, ...] = ()
     kinds: frozenset[str] = frozenset()  # of the operations that were traced
-    surroundings: Surroundings | None = None  # the program holds while they are unchanged
+    guards: Guards | None = None  # the program is valid while they hold
+    has_raised: bool = False
 
 
-def examine(call: Call, shape: tuple[int, ...]) -> Finding:
-    """Two probes, which differ in every size that is `ANY`, must give one program."""
-    programs, profile, around = [], Profile(), None
+def examine(call: CallKey, shape: tuple[int, ...]) -> Finding:
+    """Two probes, which differ in every size that is `ANY_SIZE`, must give one program."""
+    programs, profile, guards, has_raised = [], Profile(), None, False
     free = (size for size in itertools.count(3) if size not in shape)
     spare = list(itertools.islice(free, len(shape) + 1))
     with (
@@ -79,40 +80,43 @@ def examine(call: Call, shape: tuple[int, ...]) -> Finding:
         use_backend("reference"),
     ):
         for attempt in 0, 1:
-            sizes = [spare[d + attempt] if size == ANY else size for d, size in enumerate(shape)]
+            sizes = [
+                spare[d + attempt] if size == ANY_SIZE else size for d, size in enumerate(shape)
+            ]
             recorder = Recorder()
             try:
                 programs.append(_probe(call, sizes, recorder, profile, is_small=attempt == 1))
-                if around is not None and not around.are_unchanged():
+                if guards is not None and not guards.hold():
                     raise Refusal("it changes a variable outside itself")
-                around = Surroundings(profile, (call.layer, call.arguments))
+                guards = Guards(profile, (call.layer, call.arguments))
                 reason = "" if programs[0][1:] == programs[-1][1:] else "it depends on the shape"
             except Refusal as refusal:
                 reason = str(refusal)
             except Exception as error:
                 reason = f"it cannot be traced: {type(error).__name__}: {error}".splitlines()[0]
+                has_raised = True
             # A size that was read may be that of a reshaped tensor, and so depend on any.
             read = recorder.read_sizes - {1, *shape}
-            unknown = [d for d, size in enumerate(shape) if size == ANY]
+            unknown = [d for d, size in enumerate(shape) if size == ANY_SIZE]
             needs = [d for d in unknown if sizes[d] in read or not read <= set(sizes)]
             if needs or reason:
-                return Finding(None, reason, tuple(needs), frozenset(recorder.kinds))
-    return Finding(programs[0], kinds=frozenset(recorder.kinds), surroundings=around)
+                return Finding(
+                    None, reason, tuple(needs), frozenset(recorder.kinds), None, has_raised
+                )
+    return Finding(programs[0], kinds=frozenset(recorder.kinds), guards=guards)
 
 
 def _probe(
-    call: Call, sizes: list[int], recorder: Recorder, profile: Profile, is_small: bool
+    call: CallKey, sizes: list[int], recorder: Recorder, profile: Profile, is_small: bool
 ) -> Program:
     """`is_small` asks for inputs so small that `eps` shows in the result."""
     layer, leaves, state = _drawn(call, sizes, is_small)
     inputs = [leaf.clone() for leaf in leaves]
-    for tensor in (*inputs, *state):
-        recorder.add_input(tensor)
-    del tensor
-    before = summary(layer, [])
+    recorder.add_inputs(*inputs, *state)
+    before = summary(layer, type(layer), [])
     with _random_state_kept(), recorder:
         result = _forward(layer, call, inputs, profile)
-    if summary(layer, []) != before:
+    if summary(layer, type(layer), []) != before:
         raise Refusal("it changes its own attributes")
     if not all(isinstance(part, Tensor) for part in _parts(result)):
         raise Refusal("it returns something other than tensors")
@@ -136,20 +140,13 @@ def _probe(
     return program
 
 
-def _drawn(call: Call, sizes: list[int], is_small: bool) -> tuple[nn.Module, list[Tensor], Any]:
+def _drawn(
+    call: CallKey, sizes: list[int], is_small: bool
+) -> tuple[nn.Module, list[Tensor], list[Tensor]]:
     """The stand-in, its tensor arguments and its own tensors: the same numbers every time."""
-    generator, state = torch.Generator().manual_seed(0), []
-
-    def draw(facts: TensorFacts) -> Tensor:
-        if not facts.is_plain:
-            raise Refusal("one of its tensors is of a subclass")
-        values = torch.rand(facts.shape, generator=generator) + 0.5
-        values = values.to(facts.device, facts.dtype).requires_grad_(facts.requires_grad)
-        state.append(nn.Parameter(values, facts.requires_grad) if facts.is_parameter else values)
-        return state[-1]
-
-    layer, leaves = stand_in(call.layer, draw), []
-    for dtype, requires_grad, order in (a for a in call.arguments if isinstance(a, Argument)):
+    generator, leaves, state = torch.Generator().manual_seed(0), [], list[Tensor]()
+    layer = stand_in(call.layer, generator, state)
+    for dtype, requires_grad, order in (a for a in call.arguments if isinstance(a, TensorArgument)):
         values = 3 * torch.randn(sizes, generator=generator) + 1
         values *= 1e-3 if is_small and dtype.itemsize > 2 and call.autocast is None else 1
         order = order or tuple(range(len(sizes)))
@@ -158,9 +155,11 @@ def _drawn(call: Call, sizes: list[int], is_small: bool) -> tuple[nn.Module, lis
     return layer, leaves, state
 
 
-def _forward(layer: nn.Module, call: Call, inputs: list[Tensor], profile: Profile) -> Any:
+def _forward(layer: nn.Module, call: CallKey, inputs: list[Tensor], profile: Profile) -> object:
     tensors = iter(inputs)
-    values = [next(tensors) if isinstance(a, Argument) else thawed(a) for a in call.arguments]
+    values = [
+        next(tensors) if isinstance(a, TensorArgument) else from_key(a) for a in call.arguments
+    ]
     count = len(values) - len(call.keywords)
     keywords = dict(zip(call.keywords, values[count:], strict=True))
     with profile.active():
@@ -169,20 +168,19 @@ def _forward(layer: nn.Module, call: Call, inputs: list[Tensor], profile: Profil
 
 @contextlib.contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """Python's and NumPy's. The recorder stops torch's draws before they happen."""
+    """Undo and refuse draws from Python or NumPy. The recorder stops torch's beforehand."""
     python, arrays = random.getstate(), numpy.random.get_state()
     try:
         yield
     finally:
-        if random.getstate() != python or not all(
-            map(numpy.array_equal, numpy.random.get_state(), arrays)
-        ):
+        is_numpy_unchanged = all(map(numpy.array_equal, numpy.random.get_state(), arrays))
+        if random.getstate() != python or not is_numpy_unchanged:
             random.setstate(python)
             numpy.random.set_state(arrays)
             raise Refusal("it draws random numbers")
 
 
-def _parts(result: Any) -> tuple[Any, ...]:
+def _parts(result: object) -> tuple[Any, ...]:
     return result if type(result) is tuple else (result,)
 
 
@@ -191,7 +189,7 @@ def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
 
 
 def _observed(
-    result: Any, inputs: list[Tensor], leaves: list[Tensor], state: list[Tensor]
+    result: object, inputs: list[Tensor], leaves: list[Tensor], state: list[Tensor]
 ) -> list[Tensor]:
     """The outputs, the inputs and the layer's tensors after the call, and the gradients."""
     values = [t.detach() for t in (*_parts(result), *inputs, *state)]
@@ -229,7 +227,7 @@ def _rewritten(graph: Graph, sizes: list[int]) -> Program:
     namespace = dict(code.globals)
     exec(code.src, namespace)  # a GraphModule would keep its source until the process ends
     run = namespace.pop("forward").__get__(namespace)
-    return Program(run, code.src, _in_words(norm), uses_batch, extra)
+    return Program(run, code.src, _description(norm), uses_batch, extra)
 
 
 def _extra(graph: Graph, sizes: list[int]) -> str | None:
@@ -239,7 +237,7 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
     outputs = graph.output_node().all_input_nodes
     is_activated = True  # until the norm, since an activation before it is more than a norm
     for node in graph.nodes:
-        if (found := operation_of(node)) is None or found.kind == "element":
+        if (found := operation_of(node)) is UNKNOWN or found.kind == "element":
             continue
         if is_tensor(node) and example(node).dtype not in usual:
             return f"it also rounds to {example(node).dtype}"
@@ -252,17 +250,17 @@ def _extra(graph: Graph, sizes: list[int]) -> str | None:
             is_activated = True
         elif node.target is fused_norm:
             is_activated = "activation" in node.kwargs
-        elif found.kind not in ("cast", "reshape", "permute"):
+        elif found.kind not in (*VIEWS, "permute"):
             return f"it does more than a norm: {getattr(node.target, '__name__', node.target)}"
     if any(list(example(node).shape) != sizes for node in outputs):
         return "it also changes the shape"
     return None
 
 
-def _in_words(norm: Norm) -> str:
+def _description(norm: Norm) -> str:
     is_frozen = norm.kind == "batch_norm" and not norm.settings["training"]
     words = [f"frozen {norm.kind}" if is_frozen else norm.kind]
-    if norm.kind in ("layer_norm", "rms_norm") and norm.dims[-1] != example(norm.input).dim() - 1:
+    if norm.kind in ROW_NORMS and norm.dims[-1] != example(norm.input).dim() - 1:
         words.append(f"dim={norm.dims[0]}")
     if offset := norm.settings.get("weight_offset"):
         words.append(f"weight_offset={offset:g}")

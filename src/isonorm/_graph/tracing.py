@@ -1,21 +1,21 @@
 """Record the operations of a layer's forward as a graph, and stop at any that no norm has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from isonorm._internals.graphs import HARMLESS_CALLS, SETS_GRAD_MODE
 
-from .operations import operation_of
+from .operations import UNKNOWN, operation_of
 from .stand_in import Refusal
 
 # What a forward may ask of a tensor: the answers are the same wherever its trace is used.
-_QUESTIONS = (
+_METADATA = (
     *("dtype", "device", "ndim", "dim", "ndimension", "requires_grad", "layout", "is_nested"),
     *("is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_meta", "element_size"),
 )
@@ -36,12 +36,11 @@ class Recorder(TorchFunctionMode):
         self.tensors: dict[int, tuple[Tensor, Node]] = {}
         self._grad_enabled = torch.is_grad_enabled()
 
-    def add_input(self, tensor: Tensor) -> None:
-        self._note(tensor, self.graph.placeholder(f"tensor_{len(self.graph.nodes)}"))
+    def add_inputs(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self._note(tensor, self.graph.placeholder(f"tensor_{len(self.graph.nodes)}"))
 
-    def node_of(self, value: Any) -> Any:
-        if isinstance(value, _Sizes):
-            return tuple(value)
+    def node_of(self, value: Argument) -> Argument:
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self.tensors:
@@ -49,12 +48,12 @@ class Recorder(TorchFunctionMode):
         return self.tensors[id(value)][1]
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         name = func.__name__
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if name in _QUESTIONS or (name in HARMLESS_CALLS and not any(map(torch.is_tensor, args))):
+        name = func.__self__.__name__ if name == "__get__" else name
+        if name in _METADATA or (name in HARMLESS_CALLS and not any(map(torch.is_tensor, args))):
             return func(*args, **kwargs)
         if name in ("shape", "size", "numel", "__len__"):
             return self._size(name, *args, **kwargs)
@@ -66,12 +65,12 @@ class Recorder(TorchFunctionMode):
         args, kwargs = map_aggregate(
             (args, kwargs), lambda a: torch.Size(a) if isinstance(a, _Sizes) else a
         )
-        arguments: Any = map_aggregate((_plain(args), _plain(kwargs)), self.node_of)
+        arguments = map_aggregate((_without_sizes(args), _without_sizes(kwargs)), self.node_of)
         if getattr(Tensor, name, None) is func or func is Tensor.__pow__:
             node = self.graph.call_method(name, *arguments)
         else:
             node = self.graph.call_function(func, *arguments)
-        if (found := operation_of(node)) is None:
+        if (found := operation_of(node)) is UNKNOWN:
             raise Refusal(f"it calls {name} in a way that is no part of a norm")
         self.kinds.add("root" if found.kind == "pow" and found.args[1] != 2 else found.kind)
 
@@ -89,14 +88,13 @@ class Recorder(TorchFunctionMode):
     def _note(self, tensor: Tensor, node: Node) -> None:
         node.meta["example_value"] = _example(tensor)
         known = self.tensors.get(id(tensor))
-        # A cast with nothing to do returns its input, whose other uses are no uses of the cast.
-        found = operation_of(node)
-        if known and found and found.kind == "cast" and node.target != "contiguous":
+        # A cast to the same dtype returns its input. Later uses must still refer to the input.
+        if known and operation_of(node).kind == "cast" and node.target != "contiguous":
             self.graph.erase_node(node)
         else:
             self.tensors[id(tensor)] = tensor, node
 
-    def _size(self, name: str, tensor: Tensor, dim: int | None = None) -> Any:
+    def _size(self, name: str, tensor: Tensor, dim: int | None = None) -> object:
         sizes = _Sizes(tensor.shape, self.read_sizes)
         if name == "numel":
             return sizes[:].numel()
@@ -104,15 +102,15 @@ class Recorder(TorchFunctionMode):
 
 
 def _example(tensor: Tensor) -> Tensor:
-    """The same memory in another object, so that the graph keeps no traced tensor alive."""
+    """Another tensor on the same storage, so that the graph keeps no traced tensor alive."""
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _plain(arguments: Any) -> Any:
+def _without_sizes(arguments: Any) -> Any:
     """`torch.fx` would write a `torch.Size` as a name that it does not import."""
     if isinstance(arguments, dict):
-        return {name: _plain(value) for name, value in arguments.items()}
-    return tuple(map(_plain, arguments)) if isinstance(arguments, tuple) else arguments
+        return {name: _without_sizes(value) for name, value in arguments.items()}
+    return tuple(map(_without_sizes, arguments)) if isinstance(arguments, tuple) else arguments
 
 
 class _Sizes:
@@ -124,15 +122,15 @@ class _Sizes:
     def __len__(self) -> int:
         return len(self._shape)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         part = self._shape[index]
-        self._read.update(part if isinstance(index, slice) else [part])
+        self._read.update(part if isinstance(part, tuple) else [part])
         return part
 
     def __iter__(self) -> Iterator[int]:
         return iter(self[:])
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return bool(self[:] == (other[:] if isinstance(other, _Sizes) else other))
 
     def __hash__(self) -> int:

@@ -13,15 +13,15 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .stand_in import ATOMS, LONGEST, Refusal, unnoticed
+from .stand_in import CONSTANT_TYPES, MAX_ITEMS, Refusal, cannot_watch
 
-# Nothing that runs inside these is the layer's own doing, or else it is in the key of a trace.
+# Code in these modules is the tracer's own, or reads only settings that `CallKey` holds.
 _SKIPPED = ("isonorm.", "torch.overrides", "torch.amp.", "torch.distributed.")
 _PURE_MODULES = ("builtins", "math", "_operator", "_functools", "_abc")
 _IMPURE = (print, open, input, eval, exec)
@@ -30,15 +30,8 @@ _IN_THE_KEY = (torch.is_grad_enabled, torch.get_autocast_dtype)
 _CONTAINERS = (tuple, list, dict, set, frozenset)
 _VALUES = (Tensor, str, int, float, *_CONTAINERS)  # their methods see nothing but their arguments
 _CONSTANTS: tuple[type, ...] = (
-    *(
-        *ATOMS,
-        operator.attrgetter,
-        bytes,
-        enum.Enum,
-        torch.layout,
-        torch.memory_format,
-        torch.finfo,
-    ),
+    *CONSTANT_TYPES,
+    *(bytes, enum.Enum, operator.attrgetter, torch.layout, torch.memory_format, torch.finfo),
     *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
 _WRAPPERS = (types.MethodType, staticmethod, classmethod, functools.partial, property)
@@ -49,8 +42,8 @@ class Profile:
     """The Python code, with its globals, and the built-in functions that a thread has run."""
 
     def __init__(self) -> None:
-        self.code: dict[types.CodeType, dict[str, Any]] = {}
-        self.builtins: list[Any] = []
+        self.code: dict[types.CodeType, dict[str, object]] = {}
+        self.builtins: list[types.BuiltinFunctionType] = []
         self._skipped: types.FrameType | None = None
 
     @contextlib.contextmanager
@@ -80,8 +73,8 @@ class Profile:
                 self.builtins.append(called)
 
 
-class Surroundings:
-    """The values that the profiled code can reach from its globals and from `roots`."""
+class Guards:
+    """Watches the values that the profiled code can reach from its globals and from `roots`."""
 
     def __init__(self, profile: Profile, roots: object) -> None:
         self._reads: list[Callable[[], object]] = []
@@ -89,7 +82,7 @@ class Surroundings:
         self._seen: dict[int, object] = {}
         self._code = profile.code
         self._names = {name for code in self._code for name in (code.co_name, *code.co_names)}
-        self._takes_any_name = not self._names.isdisjoint(
+        self._may_read_any_name = not self._names.isdisjoint(
             ["getattr", "hasattr", "vars", "__dict__", "attrgetter"]
         )
         for function in profile.builtins:
@@ -100,7 +93,7 @@ class Surroundings:
             self._follow(_imported_by(code, namespace))
         self._follow(roots)
 
-    def are_unchanged(self) -> bool:
+    def hold(self) -> bool:
         return all(map(operator.is_, map(operator.call, self._reads), self._values))
 
     def _watch(self, read: Callable[..., object], *args: object) -> None:
@@ -112,11 +105,11 @@ class Surroundings:
         value = read()
         self._watch(lambda: read() == value)
 
-    def _watch_items(self, namespace: Any, names: Iterable[object]) -> None:
+    def _watch_items(self, namespace: Mapping[str, object], names: Iterable[object]) -> None:
         for name in list(names):
             self._watch(namespace.get, name)
 
-    def _follow_builtin(self, function: Any) -> None:
+    def _follow_builtin(self, function: types.BuiltinFunctionType) -> None:
         module = function.__module__ or ""
         if module.startswith("torch"):
             is_getter = _GETTER.search(function.__name__) and not hasattr(Tensor, function.__name__)
@@ -143,7 +136,7 @@ class Surroundings:
         elif not issubclass(kind, _CONSTANTS):
             self._follow_object(value)
 
-    def _follow_function(self, function: Any) -> None:
+    def _follow_function(self, function: types.FunctionType) -> None:
         for name in self._names & vars(function).keys():
             self._watch(vars(function).get, name)
         if function.__code__ in self._code:
@@ -152,12 +145,12 @@ class Surroundings:
                 if cell != types.CellType():  # it is not empty
                     self._watch(getattr, cell, "cell_contents")
 
-    def _follow_object(self, value: Any) -> None:
-        kind: Any = type(value)
+    def _follow_object(self, value: object) -> None:
+        kind = type(value)
         if isinstance(value, tuple | frozenset):
             for item in value:
                 self._follow(item)
-        elif isinstance(value, _CONTAINERS) and len(value) <= LONGEST:
+        elif isinstance(value, _CONTAINERS) and len(value) <= MAX_ITEMS:
             self._watch(len, value)  # first, so that no missing item is read
             if isinstance(value, dict):
                 self._watch_items(value, value)
@@ -168,7 +161,7 @@ class Surroundings:
         elif kind is not types.SimpleNamespace and (
             kind.__new__ is not object.__new__ or isinstance(value, nn.Module)
         ):
-            raise unnoticed(kind)
+            raise cannot_watch(kind)
         if kind not in _CONTAINERS and hasattr(value, "__dict__"):
             self._follow_attributes(value, kind.__module__)
             self._follow(kind)
@@ -179,7 +172,7 @@ class Surroundings:
             self._watch_items(namespace, self._names & namespace.keys())
             return
         self._watch_items(namespace, self._names)
-        if self._takes_any_name:
+        if self._may_read_any_name:
             self._watch_equal(namespace.__len__)
             self._watch_items(
                 namespace, (n for n in namespace if n[:2] != "__" and n != "_abc_impl")
@@ -190,7 +183,7 @@ def _arguments_of(instruction: str, code: types.CodeType) -> set[str]:
     return {each.argval for each in dis.get_instructions(code) if each.opname == instruction}
 
 
-def _imported_by(code: types.CodeType, namespace: dict[str, Any]) -> tuple[object, ...]:
+def _imported_by(code: types.CodeType, namespace: dict[str, object]) -> tuple[object, ...]:
     """The modules that an import inside a function may mean, whether it is relative or not."""
     imports = _arguments_of("IMPORT_NAME", code)
     endings = tuple(f".{name or namespace['__package__']}" for name in imports)
