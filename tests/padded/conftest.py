@@ -2,8 +2,7 @@ import math
 
 import pytest
 
-from isonorm._padded import tensor
-from isonorm._padded.executors import costs
+from isonorm._padded.executors import blocks, costs
 
 # Costs under which even the tiny batches of the tests take each of the executors.
 WAYS = {
@@ -16,5 +15,5 @@ WAYS = {
 @pytest.fixture(params=WAYS)
 def way(request, monkeypatch):
     monkeypatch.setattr(costs, "CPU", WAYS[request.param])
-    monkeypatch.setattr(tensor, "_DEFERRED", 0)
+    monkeypatch.setattr(blocks, "_DEFERRED", 0)
     return request.param

@@ -1,6 +1,15 @@
-"""Lengths that travel through an unmodified model. Start with `layout.py` and `plans.py`."""
+"""Lengths that travel through an unmodified model.
 
-from . import dispatch
+Start with `layout.py` for how a batch is stored, `dispatch.py` for the path of a call, and
+`plans.py` for what a rule says. Throughout the package:
+
+- A *plain* tensor is any that is no `PaddedTensor`.
+- *Stock* is what torch or the model would do without isonorm.
+- *Alone* is in a batch of one, without padding.
+- The *caller* is who passed the padded inputs, which may have their padding on any side.
+"""
+
+from . import dispatch, size_operators  # noqa: F401 (they set methods of our classes)
 from .audit import check
 from .batching import as_padded, pad
 from .errors import PaddingError
@@ -14,7 +23,6 @@ __all__ = [
     "PaddingError",
     "as_padded",
     "check",
-    "dispatch",
     "exact",
     "exportable",
     "is_pipeline",

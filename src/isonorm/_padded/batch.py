@@ -16,6 +16,7 @@ from torch import Tensor
 from isonorm._core.devices import sent, stream_of
 
 from .context import current
+from .layout import Layout
 from .places import columns_of
 from .size import Size, count_of
 
@@ -23,19 +24,19 @@ _Table = TypeVar("_Table")
 _MOST_TABLES = 256
 _MOST_ON_HOST = 2**16  # positions
 Array: TypeAlias = Any  # NumPy's, or a tensor on a device
-_AS_IT_IS = contextlib.nullcontext()
+_NO_CONTEXT = contextlib.nullcontext()
 # As a fill: the padding may hold any of the sample's own values, which is the quickest to make.
 ANY: Any = object()
 Span = tuple[int, int]  # neighbouring samples, from the first to before the last
 
 
 class Block(NamedTuple):
-    """Neighbouring samples, as one tensor that is padded to `extents`."""
+    """Neighbouring samples, as one tensor whose padded axes have the sizes `extents`."""
 
     span: Span
     samples: int
     extents: tuple[int, ...]
-    rows: int
+    rows: int  # the valid positions
     is_padded: bool
     is_given: bool = False  # whether its positions lie where the caller had them
 
@@ -57,8 +58,8 @@ class Batch:
 
     def __init__(self, count: int, sizes: tuple[Size, ...], alone: bool) -> None:
         self.count, self.sizes, self.alone = count, sizes, alone
-        self.token = object()  # stands for it in another batch's tables, and keeps nothing alive
-        self.shapes: dict[object, Any] = {}  # by layout
+        self.token = object()  # its key in another batch's tables, which must not keep it alive
+        self.shapes: dict[Layout, torch.Size] = {}
         self._tables: dict[Hashable, Any] = {}
         each = [size.each for size in sizes]
         self.key = count, alone, *map(each.index, each)
@@ -66,12 +67,10 @@ class Batch:
         if len(each) > 1:
             self.rows = tuple(map(math.prod, zip(*each, strict=True)))
         self.total = sum(self.rows)
-        self.padded = tuple([self._padded(size) for size in sizes])
-        self.length: Any = count_of(count)  # as `x.shape` has it
-
-    def _padded(self, size: Size) -> int:
-        size.is_dim = True
-        return max(size.padded, max(size.each, default=0))
+        self.padded = tuple([max((size.padded, *size.each)) for size in sizes])
+        for size in sizes:
+            size.is_dim = True
+        self.length: Any = count_of(count)  # the batch size, as `x.shape` has it
 
     def resized(self, sizes: Sequence[Size]) -> "Batch":
         """The same samples with other padded axes."""
@@ -89,7 +88,7 @@ class Batch:
                 self._tables.clear()
                 self.shapes.clear()
             # A later training step could not save a tensor from inference mode.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT:
                 found = self._tables[key] = build()
         return found
 
@@ -101,6 +100,7 @@ class Batch:
 
     @functools.cached_property
     def identity(self) -> Hashable:
+        """Equal for batches with the same lengths, wherever the caller had the padding."""
         return self.count, *[size.each for size in self.sizes]
 
     @functools.cached_property
@@ -168,7 +168,7 @@ class Batch:
         return self.block((0, self.count), self.padded)
 
     def as_given(self) -> Block:
-        """All samples, in the caller's layout."""
+        """All samples, with each position where the caller had it."""
         whole, rows = self.whole(), self._given_rows()
         if all(size.places is None for size in self.sizes):
             return whole
@@ -178,11 +178,11 @@ class Batch:
 
     @functools.cached_property
     def is_plain(self) -> bool:
-        """Whether it was made from plain tensors, whose caller knows no layout but their own."""
+        """Whether `exact` made it from plain tensors, with whose padding other operands agree."""
         return any(size.places is not None and size.places.is_plain for size in self.sizes)
 
     def as_plain(self) -> Block:
-        """All samples, as a plain tensor that lines up with them has them."""
+        """All samples, in the layout of a plain operand that lines up with them."""
         return self.as_given() if self.is_plain else self.whole()
 
     def _given_rows(self) -> np.ndarray | None:
@@ -201,7 +201,12 @@ class Batch:
         return columns[(lengths.cumsum(0) - lengths)[sample] + along[k]]
 
     def each_sample(self) -> list[Block]:
-        return self.blocks(self.table("spans", lambda: _singles(self.count)))
+        spans = self.table("spans", lambda: tuple(itertools.pairwise(range(self.count + 1))))
+        return self.blocks(spans)
+
+    def one_block(self) -> list[Block]:
+        """All samples, padded only to the longest."""
+        return self.blocks(((0, self.count),))
 
     def _steps(self, block: Block, device: torch.device) -> list[tuple[Array, Array]]:
         """For each padded axis, its positions and its lengths, to broadcast to a block's shape."""
@@ -246,7 +251,7 @@ class Batch:
         row = row.reshape(block.samples, -1) + _array(starts[:, None], block, device)
         return _tensor(row.ravel())
 
-    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
+    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: float) -> Tensor:
         """A block's rows, which lie along dimension `at`, with `fill` between the samples."""
         if fill is ANY and block.rows:
             index = self.index(
@@ -259,8 +264,7 @@ class Batch:
         if not rows.requires_grad:
             return padded.index_copy_(at, self.indices(block, rows.device), rows)
         # `index_copy_` would save the rows for backward, and a later write to them would raise.
-        valid: Any = (*[slice(None)] * at, self.indices(block, rows.device))
-        padded[valid] = rows
+        padded[(slice(None),) * at + (self.indices(block, rows.device),)] = rows
         return padded
 
     def valid_rows(self, padded: Tensor, at: int, block: Block) -> Tensor:
@@ -278,8 +282,8 @@ def _tensor(values: Array) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(values)
 
 
-def within(fill: Any, dtype: torch.dtype) -> Any:
-    """An infinite value as the nearest that an integer has."""
+def within(fill: float, dtype: torch.dtype) -> float:
+    """A fill that `dtype` can hold: an integer has its extremes in place of infinities."""
     if fill is ANY:
         return 0
     if dtype.is_floating_point or dtype.is_complex or fill not in (math.inf, -math.inf):
@@ -289,14 +293,11 @@ def within(fill: Any, dtype: torch.dtype) -> Any:
     return torch.iinfo(dtype).max if fill > 0 else torch.iinfo(dtype).min
 
 
-def _singles(count: int) -> tuple[Span, ...]:
-    return tuple(itertools.pairwise(range(count + 1)))
-
-
 _BATCHES: weakref.WeakValueDictionary[Hashable, Batch] = weakref.WeakValueDictionary()
 
 
 def batch_of(count: int, sizes: Sequence[Size] = (), alone: bool = False) -> Batch:
+    """The one `Batch` for these sizes, so that tensors share its tables."""
     if current.trace is not None:
         return current.trace.batch(sizes)
     key = count, alone, *[(size.each, size.padded, id(size.places)) for size in sizes]

@@ -71,8 +71,8 @@ def _padded(samples: list[Tensor], dim: int | Sequence[int]) -> PaddedTensor:
                 "in dim."
             )
     sizes = [Size(tuple([sample.shape[d] for sample in samples])) for d in range(first.dim())]
-    own = [(size if d in dims else size.each[0],) for d, size in enumerate(sizes)]
-    layout, batch = described([(BATCH,), *own], batch_of(len(samples)))
+    factors = [(size if d in dims else size.each[0],) for d, size in enumerate(sizes)]
+    layout, batch = described([(BATCH,), *factors], batch_of(len(samples)))
     parts = [sample.contiguous().unsqueeze(0) for sample in samples]
     data = packed(parts, layout, batch, batch.each_sample())
     return wrapped(data if len(samples) > 1 else data.clone(), layout, batch)
@@ -130,18 +130,18 @@ def as_padded(
                 "as lengths=."
             )
         sizes = sizes_from_mask(checked_mask(mask, mask).numpy(), is_plain=False)
-    own, samples = dims_with(tensor, batch, dims, sizes), batch_of(tensor.shape[batch])
+    factors, samples = dims_with(tensor, batch, dims, sizes), batch_of(tensor.shape[batch])
     if any(size.places is not None for size in sizes):
-        layout, moved = described(own, samples)
+        layout, moved = described(factors, samples)
         return wrapped(packed([tensor], layout, moved, [moved.as_given()]), layout, moved)
 
     def view(padded: Tensor) -> PaddedTensor:
         if not padded.requires_grad or samples.is_traced:
-            return from_padded(padded, own, samples)
+            return from_padded(padded, factors, samples)
         # Unlike a look-up, these views save nothing, so the batch serves any number of backwards.
-        layout, lengths = described(own, samples)
+        layout, lengths = described(factors, samples)
         parts = [
-            sample[tuple([slice(f.each[n] if type(f) is Size else None) for (f,) in own])]
+            sample[tuple([slice(f.each[n] if type(f) is Size else None) for (f,) in factors])]
             for n, sample in enumerate(padded.split(1, batch))
         ]
         return wrapped(packed(parts, layout, lengths, lengths.each_sample()), layout, lengths)
@@ -150,16 +150,17 @@ def as_padded(
 
 
 def dims_with(x: Tensor, batch_dim: int, dims: Sequence[int], sizes: Sequence[Size]) -> list[Dim]:
-    own: dict[int, Any] = {batch_dim: BATCH, **dict(zip(dims, sizes, strict=False))}
-    return [(own[d] if d in own else int(size),) for d, size in enumerate(x.shape)]
+    """The dimensions of `x`, with the batch at `batch_dim` and `sizes` at `dims`."""
+    varying = {batch_dim: BATCH, **dict(zip(dims, sizes, strict=False))}
+    return [(varying[d] if d in varying else int(size),) for d, size in enumerate(x.shape)]
 
 
 def sizes_from_lengths(
     lengths: Lengths, x: Tensor, dims: Sequence[int], batch_dim: int
 ) -> list[Size]:
     lengths = lengths.filled() if type(lengths) is PaddedTensor else lengths
-    is_read = isinstance(lengths, Tensor) and current.trace is None
-    lengths = lengths.cpu() if is_read else lengths  # type: ignore[union-attr]
+    if isinstance(lengths, Tensor) and current.trace is None:
+        lengths = lengths.cpu()
     lengths = checked_lengths(lengths, [x.shape[d] for d in dims], "cpu")
     if lengths.shape[0] != x.shape[batch_dim]:
         raise ArgumentError(
@@ -168,7 +169,7 @@ def sizes_from_lengths(
         )
     if current.trace is not None:
         return [current.trace.size(lengths[:, k], x.shape[d], x.device) for k, d in enumerate(dims)]
-    return [Size(tuple(own), x.shape[d]) for d, own in zip(dims, lengths.T.tolist(), strict=True)]
+    return [Size(tuple(each), x.shape[d]) for d, each in zip(dims, lengths.T.tolist(), strict=True)]
 
 
 def sizes_from_mask(valid: Array, is_plain: bool) -> list[Size]:
@@ -182,8 +183,7 @@ def sizes_from_mask(valid: Array, is_plain: bool) -> list[Size]:
             "with another shape. Give such a mask to isonorm's layers."
         )
     return [
-        Size(own.lengths, own.width, places=own if is_plain or not own.is_front else None)
-        for own in found
+        Size(x.lengths, x.width, places=x if is_plain or not x.is_front else None) for x in found
     ]
 
 

@@ -1,4 +1,8 @@
-"""A call of one of torch's functions: its name, the values in its arguments, and what it writes."""
+"""A call of one of torch's functions: its name, the values in its arguments, and what it writes.
+
+The *values* of a call are the tensors and `Size`s in its arguments, also inside lists and slices.
+A value's index among them is its *slot*.
+"""
 
 import functools
 import inspect
@@ -16,6 +20,7 @@ from .size import Count, Size
 Function: TypeAlias = Callable[..., Any]
 Arguments: TypeAlias = Sequence[Any]
 Keywords: TypeAlias = Mapping[str, Any]
+Values: TypeAlias = list[Tensor | Size]
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 _VALUES = (Tensor, Size, Count)
@@ -31,7 +36,7 @@ def name_of(function: Function) -> str:
     return getattr(function, "__self__").__name__ if name in ("__get__", "__set__") else name  # noqa: B009
 
 
-def mapped(replace: Callable[[Any], Any], value: Any) -> Any:
+def mapped(replace: Function, value: Any) -> Any:
     """`value`, with `replace` of each tensor, `Size` and `Count` in it."""
     kind = type(value)
     if kind in _ATOMS:
@@ -47,21 +52,20 @@ def mapped(replace: Callable[[Any], Any], value: Any) -> Any:
 
 
 def replaced(
-    replace: Callable[[Any], Any], args: Arguments, kwargs: Keywords
+    replace: Function, args: Arguments, kwargs: Keywords
 ) -> tuple[list[Any], dict[str, Any]]:
     return [mapped(replace, x) for x in args], {k: mapped(replace, x) for k, x in kwargs.items()}
 
 
-def values_in(*items: Any) -> list[Any]:
-    """The tensors and the `Size`s. Their places in this list are the call's *slots*."""
-    values: list[Any] = []
+def values_in(*items: object) -> list[Any]:
+    values: list[object] = []
     mapped(values.append, items)
     return [value for value in values if type(value) is not Count]
 
 
 def with_values(
-    args: Arguments, kwargs: Keywords, values: Iterable[Any]
-) -> tuple[list[Any], dict[str, Any]]:
+    args: Arguments, kwargs: Keywords, values: Iterable[object]
+) -> tuple[Arguments, Keywords]:
     """The arguments with other values in their slots."""
     others = iter(values)
     return replaced(lambda x: x if type(x) is Count else next(others), args, kwargs)
@@ -75,8 +79,8 @@ class Effects(NamedTuple):
     mutated: tuple[str, ...]  # the parameters that an operator's schema says it writes
     is_norm: bool  # whether it may update running statistics
     is_loss: bool
-    is_irreversible: bool
-    has_any: bool
+    is_irreversible: bool  # whether it is a collective or a backward, which a split cannot undo
+    is_pure: bool  # whether none of this applies, so that a call can only write to `out`
 
     def named(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
@@ -88,7 +92,7 @@ class Effects(NamedTuple):
             return named.get("reduction", "mean") != "none" and named.get("reduce") is not False
         return self.is_norm and named.get("training") is True
 
-    def written(self, args: Arguments, kwargs: Keywords) -> list[Any]:
+    def written(self, args: Arguments, kwargs: Keywords) -> Arguments:
         """The arguments that a call writes to."""
         named = self.named(args, kwargs)
         targets = [kwargs.get("out"), *map(named.get, self.mutated)]
@@ -116,6 +120,11 @@ def effects_of(function: Function) -> Effects:
     is_irreversible = home.startswith(("torch.distributed", "isonorm.distributed"))
     is_irreversible |= function in (Tensor.backward, torch.autograd.backward)
     is_loss = getattr(F, name, None) is function and "reduction" in parameters
-    has_any = in_place or is_norm or is_loss or is_irreversible or bool(mutated)
-    has_any |= "inplace" in parameters
-    return Effects(parameters, in_place, mutated, is_norm, is_loss, is_irreversible, has_any)
+    may_write = in_place or mutated or is_norm or "inplace" in parameters
+    is_pure = not (may_write or is_loss or is_irreversible)
+    return Effects(parameters, in_place, mutated, is_norm, is_loss, is_irreversible, is_pure)
+
+
+def written_by(function: Function, args: Arguments, kwargs: Keywords) -> list[Any]:
+    """The tensors that a call writes to."""
+    return values_in(effects_of(function).written(args, kwargs))

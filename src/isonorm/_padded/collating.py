@@ -1,6 +1,6 @@
 """Samples that are dicts or tuples, batched field by field."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,20 @@ from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 
+_Pad = Callable[[list[Tensor], int | Sequence[int]], Tensor]
 _NUMBERS = (Tensor, np.ndarray, np.number, np.bool_, int, float, complex)
 _HUB_INPUTS = frozenset({"input_ids", "input_values", "input_features", "pixel_values"})
 
 
-class Labelled(dict[str, Any]):
+class Labelled(dict[str, object]):
     """transformers' models and `Trainer` know a `label` column as `labels`. Both names find it."""
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> object:
         if key != "label":
             raise KeyError(key)
         return self["labels"]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickles name this class, so it must stay here."""
         return Labelled, (dict(self),)
 
@@ -29,7 +30,7 @@ class Labelled(dict[str, Any]):
 torch.serialization.add_safe_globals([Labelled])
 
 
-def collated(samples: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Tensor]) -> Any:
+def collated(samples: list[Any], dim: Any, pad: _Pad) -> object:
     first = samples[0]
     if not isinstance(first, Mapping | tuple):
         return _field(samples, dim, pad)
@@ -41,9 +42,9 @@ def collated(samples: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Te
                 f"{_keys(sample) or type(sample).__name__} for sample {n}."
             )
     fields = {}
-    for key, own in zip(keys, _dims(first, dim), strict=True):
+    for key, field_dim in zip(keys, _dims(first, dim), strict=True):
         try:
-            fields[key] = collated([sample[key] for sample in samples], own, pad)
+            fields[key] = collated([sample[key] for sample in samples], field_dim, pad)
         except (TypeError, ArgumentError) as error:
             raise type(error)(f"in field {key!r}, {error}") from None
     if "label" in fields and "labels" not in fields and not _HUB_INPUTS.isdisjoint(fields):
@@ -53,13 +54,13 @@ def collated(samples: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Te
     return getattr(type(first), "_make", tuple)(fields.values())
 
 
-def _keys(sample: Any) -> list[Any]:
+def _keys(sample: object) -> list[Any]:
     if isinstance(sample, Mapping):
         return list(sample)
     return list(range(len(sample))) if isinstance(sample, tuple) else []
 
 
-def _dims(sample: Any, dim: Any) -> list[Any]:
+def _dims(sample: object, dim: object) -> list[object]:
     keys = _keys(sample)
     if isinstance(dim, Mapping):
         if not isinstance(sample, Mapping) or not {*dim} <= {*keys}:
@@ -75,7 +76,7 @@ def _dims(sample: Any, dim: Any) -> list[Any]:
     return dim
 
 
-def _field(values: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Tensor]) -> Any:
+def _field(values: list[Any], dim: Any, pad: _Pad) -> object:
     if all(value is None for value in values):
         return None
     if not any(map(_is_numeric, values)):
@@ -99,7 +100,7 @@ def _field(values: list[Any], dim: Any, pad: Callable[[list[Tensor], Any], Tenso
     return torch.stack(tensors) if all(x.dim() == 0 for x in tensors) else pad(tensors, dim)
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     if isinstance(value, list | tuple):
         return not value or _is_numeric(value[0])
     is_text = isinstance(value, np.ndarray) and value.dtype.kind not in "biufc"

@@ -1,4 +1,8 @@
-"""What a thread knows about the call of an exact model that it is in."""
+"""What a thread knows about the call of an exact model that it is in.
+
+`exact` first tries a method on the batch. If an operation is *refused*, it undoes that try and
+*splits* the method, which then runs once for each sample.
+"""
 
 import contextlib
 import threading
@@ -24,6 +28,7 @@ class Mode(TorchFunctionMode):
 
 
 def has_mode() -> bool:
+    """Whether `Mode` will see the next torch call. It is off while a plan runs."""
     return current.run is not None and function_mode_active()
 
 
@@ -40,7 +45,7 @@ class Run:
 
     strict: bool = False
     count: int = 0  # of samples
-    # How often each method saves its state on entry: never, the first time, or (2) always.
+    # When a method saves its state on entry: 0 is never, 1 the first time, and 2 always.
     saves: int = 0
     tried: set[_Method] = field(default_factory=set)
     # The methods that this call has found to need a split.
@@ -54,13 +59,13 @@ class Run:
     # The calls so far that cannot be undone, such as collectives.
     irreversible: list[str] = field(default_factory=list)
     modules: list[nn.Module] = field(default_factory=list)
-    # For each saved state, what to call before a write in place, to a plain tensor or not.
+    # For each saved state, what to call before a write: with the data, and whether it is plain.
     before_write: list[Callable[[Tensor, bool], None]] = field(default_factory=list)
     # For each saved state, what to call before an attribute of a module is set.
     before_setattr: list[Callable[[nn.Module], None]] = field(default_factory=list)
     # The caller's other tensors, if the batch was made from plain ones.
     plain_arguments: Sequence[Tensor] = ()
-    # A layer's temporaries die with it. This keeps their index tables for the next layer.
+    # Keeps the index tables of a layer's temporaries alive for the next layer.
     batches: deque[object] = field(default_factory=lambda: deque(maxlen=32))
 
 
@@ -81,7 +86,7 @@ class PlainCall:
 class _Current(threading.local):
     run: Run | None = None
     plain: PlainCall | None = None
-    # Whether a call is running that has been found to need nothing of ours.
+    # Whether a call of an exact model is running as stock.
     is_stock = False
     # While `check` runs: (module, reason, whether all of it) for what ran sample by sample.
     notes: list[tuple[nn.Module, str, bool]] | None = None

@@ -32,11 +32,11 @@ class PaddingError(RuntimeError):
 
 
 class Split(BaseException):
-    """Leaves the innermost method of an exact model. The model's `except Exception` misses it."""
+    """Leaves the innermost method of an exact model, past the model's own `except Exception`."""
 
 
 def warn(message: str) -> None:
-    """At the line that has called the model."""
+    """Warn at the line that has called the model."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("isonorm.", "torch.")):
         frame, level = frame.f_back, level + 1

@@ -15,7 +15,7 @@ and the batch and any other padded dimension have size 1.
 
 So a call that keeps positions apart is the same call on the data, and gives it the strides that
 a sample would get alone. A reshape can merge dimensions, so each is a product of *factors*,
-outermost first: numbers, the batch, and padded axes.
+outermost first: numbers, the batch, and padded axes. One that is just a number is *ordinary*.
 """
 
 import functools
@@ -25,7 +25,7 @@ from typing import Any, TypeAlias
 
 
 class Axis:
-    """A padded factor. `index` is its place in `Batch.sizes`, in whose order the rows run."""
+    """A padded factor. `index` is its index in `Batch.sizes`, whose last axis varies fastest."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -57,7 +57,7 @@ def constant_of(dim: Dim) -> int:
     return math.prod([factor for factor in dim if type(factor) is int])
 
 
-def coalesced(factors: Iterable[Any]) -> Dim:
+def coalesced(factors: Iterable[object]) -> Dim:
     """A dimension in the fewest factors."""
     dim: list[Any] = []
     for factor in factors:
@@ -77,7 +77,9 @@ class Layout:
         batch_dim: The dimension that holds the batch, if any.
         is_stacked: Whether the data has a leading dimension for the samples, as that of `x.max()`.
         factors: The factors of the data's dimensions, in one list.
-        lead: The place in `factors` of the one that holds the rows.
+        lead: The index in `factors` of the one that holds the rows.
+        lead_dim: The dimension of the data that holds them.
+        width: The number of values in a row.
         is_merged: Whether a dimension has several factors.
         is_stock: Whether the data is just what torch would compute on the batch without its
             padding, as for (N, C) and (N·T, C).
@@ -95,7 +97,7 @@ class Layout:
         self.lead_dim = next(d for d, dim in enumerate(self._stored) if first in dim)
         self.is_merged = len(self.factors) > len(self._stored)
         self.is_stock = self.batch_dim is not None and is_joined(dims[self.batch_dim], self.axes)
-        self.width = constant_of(tuple(self.factors))  # the values in a row
+        self.width = constant_of(tuple(self.factors))
 
     def shape(self, rows: int) -> list[int]:
         """The shape of the data."""
@@ -114,7 +116,7 @@ class Layout:
 
 
 def is_joined(dim: Dim, axes: int) -> bool:
-    """Whether the batch and all padded axes follow each other in `dim` as they do in the rows."""
+    """Whether `dim` holds all rows, as N·T does: the batch, and then each padded axis in order."""
     if not has_batch(dim):
         return False
     start = dim.index(BATCH) + 1

@@ -6,7 +6,7 @@ Each keeps the order of the strides, because a later `view` or `contiguous` depe
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def factored(data: Tensor, layout: Layout, rows: int) -> Tensor:
 
 
 def _by_stride(x: Tensor) -> tuple[int, ...] | None:
-    """The dimensions from the outermost in memory to the innermost, or None if that is so."""
+    """The dimensions from the largest stride to the smallest, or None if `x` is contiguous."""
     is_real = type(x) in (Tensor, torch.nn.Parameter)  # a graph has no strides to keep
     if not is_real or x.is_contiguous():
         return None
@@ -42,12 +42,12 @@ def _unless_identity(order: Sequence[int]) -> tuple[int, ...] | None:
 
 
 class _Recipe(NamedTuple):
-    """The ordinary factors in the order of their strides, with the rows among them."""
+    """How to turn rows into (samples, *extents) and back, and keep the order of the strides."""
 
-    before: list[int]  # the sizes of the factors outside the rows
-    after: list[int]
+    before: list[int]  # the sizes of the ordinary factors with larger strides than the rows
+    after: list[int]  # and of those with smaller ones
     spread: tuple[int, ...] | None  # permutes (*before, samples, *extents, *after) to the factors
-    gathered: tuple[int, ...] | None  # the inverse
+    unspread: tuple[int, ...] | None  # the inverse
     units: list[int]  # what follows the rows once the other padded factors are 1 again
     stored: tuple[int, ...] | None  # permutes (*before, rows, *units) to the factors
 
@@ -59,15 +59,15 @@ def _recipe(layout: Layout, order: tuple[int, ...] | None, rows_at: int) -> _Rec
     ordinary = [i for i in order if type(factors[i]) is int]
     outer = [i for i in order[: order.index(rows_at)] if i in ordinary]
     inner = ordinary[len(outer) :]
-    special = [factors.index(f) for f in (BATCH, *map(axis, range(layout.axes))) if f in factors]
-    places = [*outer, *special, *inner]
-    stored = [*outer, layout.lead, *[i for i in special if i != layout.lead], *inner]
+    varying = [factors.index(f) for f in (BATCH, *map(axis, range(layout.axes))) if f in factors]
+    padded = [*outer, *varying, *inner]
+    stored = [*outer, layout.lead, *[i for i in varying if i != layout.lead], *inner]
     return _Recipe(
         [factors[i] for i in outer],
         [factors[i] for i in inner],
-        _unless_identity([places.index(i) for i in range(len(factors))]),
-        _unless_identity(places),
-        [1] * (len(special) - 1) + [factors[i] for i in inner],
+        _unless_identity([padded.index(i) for i in range(len(factors))]),
+        _unless_identity(padded),
+        [1] * (len(varying) - 1) + [factors[i] for i in inner],
         _unless_identity([stored.index(i) for i in range(len(factors))]),
     )
 
@@ -88,7 +88,7 @@ def _rows_first(layout: Layout) -> tuple[int, ...]:
 
 
 def _for_graph(x: Tensor, batch: Batch) -> Tensor:
-    """From other strides, a tracer would work out that the batch size cannot be 1."""
+    """A contiguous copy in a graph. From other strides, a tracer would assume that N is not 1."""
     return x.clone(memory_format=torch.contiguous_format) if batch.is_traced else x
 
 
@@ -97,7 +97,7 @@ def unpacked(
     layout: Layout,
     batch: Batch,
     blocks: Sequence[Block],
-    fill: Any = 0,
+    fill: float = 0,
     only: int | None = None,
 ) -> list[Tensor]:
     """Each block as a padded tensor. One without padding is a view, if its dimensions allow.
@@ -129,7 +129,7 @@ def unpacked(
     return results
 
 
-def _masked(x: Tensor, valid: Tensor, fill: Any) -> Tensor:
+def _masked(x: Tensor, valid: Tensor, fill: float) -> Tensor:
     """In a graph. As the last step, it lets a compiler choose the strides of the result."""
     if x.dtype == torch.bool:  # ONNX Runtime has no `where` for bools
         return x | ~valid if within(fill, x.dtype) else x & valid
@@ -151,7 +151,7 @@ def packed(
     at, pieces = len(recipe.before), []
     for piece, block in zip(parts, blocks, strict=True):
         rows = math.prod(block.extents, start=block.samples)
-        piece = _for_graph(_permuted(piece, recipe.gathered), batch)
+        piece = _for_graph(_permuted(piece, recipe.unspread), batch)
         piece = piece.reshape(*recipe.before, rows, *recipe.after)
         pieces.append(batch.valid_rows(piece, at, block) if block.is_padded else piece)
     data = torch.cat(pieces, at) if len(pieces) > 1 else pieces[0]
@@ -173,25 +173,26 @@ def mask_of(layout: Layout, batch: Batch, block: Block, device: torch.device) ->
     return valid.reshape([1 if len(d) == 1 and type(d[0]) is int else n for d, n in shape])
 
 
-def gathered(x: Tensor, indices: dict[int, Tensor], lead: int, inner: bool | None = None) -> Tensor:
+def gathered(
+    x: Tensor, indices: dict[int, Tensor], lead: int, rows_inner: bool | None = None
+) -> Tensor:
     """Rows that are looked up in `x` along some dimensions, which are left with size 1.
 
-    The rows go to dimension `lead`, which is one of those, or has size 1. `inner` says whether
-    they are innermost or outermost in memory. By default they stay where they were.
+    The rows go to dimension `lead`, which is one of those, or has size 1. `rows_inner` says whether
+    they get the smallest stride or the largest. By default the order of the strides stays.
     """
     order = _by_stride(x) or range(x.dim())
     others = [d for d in order if d not in indices and d != lead]
-    if inner is None:
+    if rows_inner is None:
         at = sum(d in others for d in order[: max(map(order.index, indices))])
     else:
-        at = len(others) if inner else 0
+        at = len(others) if rows_inner else 0
     looked_up = list(indices) if lead in indices else [*indices, lead]
     x = x.permute(*others[:at], *looked_up, *others[at:])
     if len(indices) == 1:
         x = x.index_select(at, indices[looked_up[0]])
     else:
-        index: Any = (*[slice(None)] * at, *indices.values())
-        x = x[index]
+        x = x[(slice(None),) * at + tuple(indices.values())]
         x = x.unflatten(at, (x.shape[at], *[1] * (len(indices) - 1)))
-    places = [*others[:at], lead, *[d for d in looked_up if d != lead], *others[at:]]
-    return x.permute([places.index(d) for d in range(len(places))])
+    now = [*others[:at], lead, *[d for d in looked_up if d != lead], *others[at:]]
+    return x.permute([now.index(d) for d in range(len(now))])

@@ -4,24 +4,21 @@ Inside a batch, each sample counts its positions from 0. This is the way back, f
 for plain tensors that meet the batch.
 """
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from .errors import PaddingError
 
+if TYPE_CHECKING:
+    from .size import Size
+
 # For each valid position, sample after sample, its index along the caller's dimension.
 Columns: TypeAlias = np.ndarray
 _MOST_RECORDED = 64
-
-
-class Sized(Protocol):
-    """The part of `Size` that is needed here."""
-
-    each: tuple[int, ...]
-    padded: int
-    places: "Places | None"
 
 
 class Places:
@@ -31,7 +28,7 @@ class Places:
         lengths: Each sample's valid positions.
         width: The size of the caller's dimension.
         rows: If a row of the caller's holds several samples, the row of each.
-        is_plain: Whether the caller passed plain tensors, and so knows only this layout.
+        is_plain: Whether the caller passed plain tensors, and so expects results in these columns.
         is_front: Whether each sample starts its row, and has no holes.
     """
 
@@ -45,14 +42,14 @@ class Places:
     ) -> None:
         self.lengths, self.width, self.rows, self.is_plain = lengths, width, rows, is_plain
         self.is_front = columns is None or (
-            rows is None and np.array_equal(columns, _steps(lengths))
+            rows is None and np.array_equal(columns, _front_columns(lengths))
         )
-        self._columns = _steps(lengths) if columns is None else columns
+        self._columns = _front_columns(lengths) if columns is None else columns
         # What `cat` and slices have made, by the size of the result and then by their operands.
         self._recorded: dict[Hashable, dict[Hashable, Columns]] = {}
-        self._chosen: tuple[Hashable, Places] | None = None
+        self._reordered: tuple[Hashable, Places] | None = None
 
-    def columns(self, size: Sized) -> Columns:
+    def columns(self, size: Size) -> Columns:
         """Where the stock model has the valid positions of a dimension of this size."""
         key = size.each, size.padded
         if key == (self.lengths, self.width):
@@ -67,12 +64,12 @@ class Places:
             )
         return first
 
-    def _resized(self, size: Sized) -> Columns | None:
+    def _resized(self, size: Size) -> Columns | None:
         """The padding stays on its side, as it does through a convolution."""
-        steps, old, new = _steps(size.each), np.array(self.lengths), np.array(size.each)
+        steps, old, new = _front_columns(size.each), np.array(self.lengths), np.array(size.each)
         if self.is_front:
             return steps
-        starts = self._columns - _steps(self.lengths)
+        starts = self._columns - _front_columns(self.lengths)
         firsts = np.append(starts, 0)[np.cumsum(old) - old]
         if len(old) != len(new) or not np.array_equal(starts, firsts.repeat(old)):
             return None
@@ -83,8 +80,8 @@ class Places:
         is_left = self.rows is None and (firsts + old == self.width).all()
         return steps + (size.padded - new).repeat(new) if is_left else None
 
-    def _record(self, size: Sized, operands: Hashable) -> dict[Hashable, Columns] | None:
-        """The table that lacks these operands, if it does."""
+    def _record(self, size: Size, operands: Hashable) -> dict[Hashable, Columns] | None:
+        """The table in which to record the columns for these operands, unless that is needless."""
         if not self.is_plain or self.rows is not None:
             return None
         known = self._recorded.setdefault((size.each, size.padded), {})
@@ -92,7 +89,7 @@ class Places:
             del self._recorded[next(iter(self._recorded))]
         return None if operands in known else known
 
-    def record_cat(self, size: Sized, parts: Sequence[Sized]) -> None:
+    def record_cat(self, size: Size, parts: Sequence[Size]) -> None:
         """A batch closes the gaps between the parts, which the stock model keeps."""
         operands = tuple([(part.each, part.padded) for part in parts])
         if (known := self._record(size, operands)) is not None:
@@ -105,38 +102,39 @@ class Places:
             order = np.concatenate(samples).argsort(kind="stable")
             known[operands] = np.concatenate(columns)[order]
 
-    def record_slice(self, size: Sized, source: Sized, start: Sized | int) -> None:
+    def record_slice(self, size: Size, source: Size, start: Size | int) -> None:
         """For a slice of what `cat` has made, if it takes the same positions as stock."""
         made = [*self._recorded.get((source.each, source.padded), {}).values()]
         each = (start,) * len(size.each) if type(start) is int else start.each  # type: ignore[union-attr]
         if len(made) == 1:
             before = np.cumsum(source.each) - source.each + each
-            columns = made[0][_steps(size.each) + before.repeat(size.each)]
+            columns = made[0][_front_columns(size.each) + before.repeat(size.each)]
             columns -= getattr(start, "padded", start)
             if ((columns >= 0) & (columns < size.padded)).all():
                 operands = source.each, source.padded, each
                 if (known := self._record(size, operands)) is not None:
                     known[operands] = columns
 
-    def chosen(self, size: Sized, order: Sequence[int]) -> "Places":
-        """For a batch of these samples. Beam search asks the same for every layer's cache."""
+    def reordered(self, size: Size, order: Sequence[int]) -> Places:
+        """For the samples with these indices. Beam search asks the same for every layer's cache."""
         key = size.each, size.padded, tuple(order)
-        if self._chosen is None or self._chosen[0] != key:
+        if self._reordered is None or self._reordered[0] != key:
             each = np.split(self.columns(size), np.cumsum(size.each))
             columns = np.concatenate([each[-1], *[each[n] for n in order]])
             lengths = tuple([size.each[n] for n in order])
             rows = None if self.rows is None else self.rows[list(order)]
-            self._chosen = key, Places(lengths, size.padded, columns, rows, self.is_plain)
-        return self._chosen[1]
+            self._reordered = key, Places(lengths, size.padded, columns, rows, self.is_plain)
+        return self._reordered[1]
 
 
-def _steps(lengths: Sequence[int]) -> Columns:
+def _front_columns(lengths: Sequence[int]) -> Columns:
+    """0, 1, 2 and so on, for each sample."""
     counts = np.array(lengths, np.int64)
     return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)
 
 
-def columns_of(size: Sized) -> Columns:
-    return _steps(size.each) if size.places is None else size.places.columns(size)
+def columns_of(size: Size) -> Columns:
+    return _front_columns(size.each) if size.places is None else size.places.columns(size)
 
 
 def places_in(valid: np.ndarray, is_plain: bool = True) -> Places:
@@ -145,7 +143,7 @@ def places_in(valid: np.ndarray, is_plain: bool = True) -> Places:
     return Places(lengths, valid.shape[1], valid.nonzero()[1], None, is_plain)
 
 
-def appended_places(sizes: Sequence[Sized]) -> Places | None:
+def appended_places(sizes: Sequence[Size]) -> Places | None:
     """For the samples of several batches, one after the other."""
     found = [size.places for size in sizes if size.places is not None]
     if not found:

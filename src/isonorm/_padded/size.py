@@ -1,25 +1,25 @@
 """Numbers that differ between the samples, as `x.shape` holds them.
 
-A `Size` is no real int, because Python reads an int without asking it, as in `range(T)`.
+A `Size` is no real int, because Python reads an int's value without calling any of its methods, as
+in `range(T)`. Its arithmetic is in `size_operators.py`.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, SupportsIndex, final
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from .context import current, has_mode
 from .errors import USE_EXACT, PaddingError, refuse
-from .expression import BINARY, Formula, least, most
+from .expression import Formula
 from .places import Places
 
-_NUMBERS = (int, float, np.integer, np.floating)
-_SHOWN = 8
-_ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
+_SHOWN = 8  # samples, in an error message
 
 
 class Count(int):
@@ -27,15 +27,15 @@ class Count(int):
 
     samples: int
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: int) -> int:
         if type(other) is int:
             return count_of(self.samples, self // self.samples * other)
         return int.__mul__(self, other)
 
     __rmul__ = __mul__
 
-    def __radd__(self, other: Any) -> Any:
-        """A split method cannot count its samples, as `self.seen += N` would."""
+    def __radd__(self, other: int) -> int:
+        """In a split method `self.seen += N` would count one sample, so the sum is marked."""
         total = int.__radd__(self, other)
         return total_of(total) if current.run is not None and current.run.alone else total
 
@@ -44,7 +44,7 @@ class Count(int):
 
 
 class Longest(int):
-    """The steps of a packed sequence. torch checks that `total_length=T` is no less."""
+    """The steps of a `PackedSequence`. torch checks that `total_length=T` is no less."""
 
 
 def count_of(samples: int, factor: int = 1) -> int:
@@ -63,6 +63,7 @@ class _SymbolicFloat(float, torch.SymFloat):  # type: ignore[misc]
     pass
 
 
+@final
 class Size:
     """A number for each sample.
 
@@ -70,12 +71,12 @@ class Size:
         each: The samples' values. In a graph, an `Expression`: see Note [Right by construction].
         padded: The value for the batch as `filled` gives it.
         joined: Whether the batch size is a factor, as in N·T. As one number it is then their sum.
-        places: Where the caller had the positions of the input that it is computed from.
+        places: Where the caller had the valid positions of the input that it is computed from.
         is_dim: Whether it is the size of a tensor's dimension.
     """
 
     __slots__ = ("each", "is_dim", "joined", "padded", "places")
-    dispatch: ClassVar[Callable[..., Any]]
+    dispatch: ClassVar[Callable[..., object]]  # `dispatch.py` sets it
 
     def __init__(
         self,
@@ -88,9 +89,10 @@ class Size:
         self.joined, self.places, self.is_dim = joined, places, False
 
     # Note [How torch sees a size]
-    # Under the mode, torch's argument parser must accept a size wherever it accepts an int, which
-    # it does for a SymInt. Without the mode, the parser must reject it, because only then does it
-    # look for `__torch_function__`. An object with that method cannot begin `zeros(T, C)`.
+    # Under `context.Mode`, torch's argument parser must accept a size wherever it accepts an int.
+    # So a size claims to be a SymInt, and hides `__torch_function__`, with which it could not be
+    # the first argument of `zeros(T, C)`. Without the mode, the parser must reject it, because only
+    # then does it look for `__torch_function__`.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         if self.kind is float:
@@ -98,7 +100,7 @@ class Size:
         return _SymbolicInt if has_mode() else int
 
     @property
-    def __torch_function__(self) -> Callable[..., Any]:
+    def __torch_function__(self) -> Callable[..., object]:
         if has_mode():
             raise AttributeError("__torch_function__")
         return Size.dispatch
@@ -113,8 +115,8 @@ class Size:
         return type(self.each) is not tuple
 
     @property
-    def guesses(self) -> tuple[Any, ...]:
-        """Typical values, from which to guess what must then be checked."""
+    def guesses(self) -> tuple[float, ...]:
+        """The samples' values. In a graph, typical ones: what follows from them must be checked."""
         return self.each.guesses if self.is_traced else self.each
 
     @property
@@ -130,7 +132,7 @@ class Size:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether it can be used as a plain number, which would forget a plain call's padding."""
+        """Whether one number can replace it: all samples agree, and the caller's size does too."""
         return self.constant is not None and (self.is_traced or not self.has_spare)
 
     @property
@@ -151,7 +153,7 @@ class Size:
         return torch.from_numpy(np.array(self.each, None if self.each else np.int64))
 
     def value(self) -> Any:
-        """As one plain number, if there is one."""
+        """As one number. It refuses if the samples differ."""
         if self.joined:
             return self.each.lengths.total(self.each) if self.is_traced else sum(self.each)
         if not self.is_uniform:
@@ -177,7 +179,7 @@ class Size:
     def __repr__(self) -> str:
         return format(self)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
         return Size, (self.each, self.padded, self.joined)
 
     def __hash__(self) -> int:
@@ -197,25 +199,18 @@ class Size:
             self._refuse()
         return float(self.value())
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: object = None) -> np.ndarray:
         return np.array(self.value(), dtype)
 
     def __bool__(self) -> bool:
         truths = set(map(bool, self.guesses))
         if len(truths) > 1 and not self.joined:
-            refuse(
-                "the samples disagree about a condition on their sizes or values", USE_EXACT, True
-            )
+            reason = "the samples disagree about a condition on their sizes or values"
+            refuse(reason, USE_EXACT, is_condition=True)
         return bool(self.each) if self.is_traced else True in truths
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return _arithmetic(operator.floordiv, self, other), _arithmetic(operator.mod, self, other)
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return _arithmetic(lambda value: round(value, digits), self)
-
-
-def computed(formula: Formula, *operands: Any) -> Any:
+def computed(formula: Formula, *operands: object) -> Any:
     """`formula` of each sample's values. It is a `Size` if any operand is."""
     sizes = [x for x in operands if type(x) is Size]
     if not sizes:
@@ -233,7 +228,7 @@ def computed(formula: Formula, *operands: Any) -> Any:
     return Size(each, padded, False, places)
 
 
-def holds(formula: Formula, *operands: Any) -> bool:
+def holds(formula: Formula, *operands: object) -> bool:
     """Whether a condition is true for every sample."""
     condition = computed(formula, *operands)
     if type(condition) is not Size:
@@ -241,73 +236,15 @@ def holds(formula: Formula, *operands: Any) -> bool:
     return bool(condition.each) if condition.is_traced else all(condition.each)
 
 
-def _arithmetic(operation: Formula, *operands: Any) -> Any:
-    """An operator of Python's. Its result is a plain number where that loses nothing."""
-    if not all(isinstance(x, _NUMBERS) for x in operands):
-        return NotImplemented
-    operands = tuple([x.item() if isinstance(x, np.generic) else x for x in operands])
-    if operation is operator.lt and type(operands[1]) is Longest:
-        return operands[0].padded < operands[1]
-    if any(map(_has_batch_size, operands)):
-        return _with_batch_size(operation, operands)
-    result = computed(operation, *operands)
-    if result.is_traced and operation in _ORDERINGS:  # a graph takes the example's branch
-        return bool(result.each)
-    value = result.constant
-    if value is None or type(value) is bool:
-        return result if value is None else value
-    varied = any(type(x) is Size and not x.is_uniform for x in operands)
-    return value if varied and (result.is_traced or value == result.padded) else result
-
-
-def _has_batch_size(x: object) -> bool:
-    return type(x) is Count or (type(x) is Size and x.joined)
-
-
 def without_batch_size(x: Any) -> Any:
     """A number as a batch of one would have it."""
     return x // x.samples if type(x) is Count else x.own() if type(x) is Size else x
 
 
-def _with_batch_size(operation: Formula, operands: tuple[Any, ...]) -> Any:
-    """The batch size stays a factor through products, and cancels in quotients."""
-    has, own = list(map(_has_batch_size, operands)), list(map(without_batch_size, operands))
-    is_quotient = operation in (operator.floordiv, operator.truediv)
-    if has == [True, True] and (is_quotient or operation in (operator.eq, operator.ne)):
-        if is_quotient or Count not in map(type, operands):
-            return _arithmetic(operation, *own)
-    elif (operation is operator.mul and type(own[has.index(False)] + 0) in (int, Size)) or (
-        operation is operator.floordiv and has[0] and holds(lambda a, b: a % b < 1, *own)
-    ):
-        result = computed(operation, *own)
-        result.joined = True
-        return result
-    others = [x for x, joins in zip(operands, has, strict=True) if not joins]
-    if Size in map(type, others) and (Count not in map(type, operands) or is_quotient):
-        return _arithmetic(operation, *own)  # as in `x.sum().item() / x.numel()`
-    plain = [
-        (x.value() if type(x) is Size else int(x)) if joins else x
-        for x, joins in zip(operands, has, strict=True)
-    ]
-    if Size in map(type, plain):
-        return _arithmetic(operation, *plain)
-    is_sum = any(type(x) is Size and len(x.each) > 1 for x in operands)
-    return total_of(operation(*plain)) if is_sum else operation(*plain)
-
-
-def _method(operation: Formula, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Size, *others: Any) -> Any:
-        if operation is operator.mul and isinstance(others[0], list | tuple | str):
-            return others[0] * self.value()
-        return _arithmetic(operation, *((*others, self) if reflected else (self, *others)))
-
-    return method
-
-
 class FloatTotal(float):
     """A number of the whole batch's, such as `x.numel() + 0.5`, or `loss.item()` after the model.
 
-    It remembers that through arithmetic, so that it is never taken for each sample's own.
+    Arithmetic keeps the type, so that the result is never taken for each sample's own.
     """
 
     def __reduce__(self) -> tuple[type, tuple[float]]:
@@ -319,38 +256,10 @@ class IntTotal(int):
         return int, (int(self),)
 
 
-def total_of(value: Any) -> Any:
+def total_of(value: object) -> Any:
+    """Mark an int or a float as the whole batch's."""
     kinds: dict[type, type] = {float: FloatTotal, int: IntTotal}
     return kinds[type(value)](value) if type(value) in kinds else value
-
-
-def _total_method(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: total_of(method(*operands))
-
-
-_TOTAL_FORMS = ["__neg__", "__abs__"]
-for _name in BINARY:
-    _operation = getattr(operator, f"__{_name}__")
-    for _form, _reflected in (f"__{_name}__", False), (f"__r{_name}__", True):
-        setattr(Size, _form, _method(_operation, _reflected))
-        _TOTAL_FORMS.append(_form)
-for _total, _base in (FloatTotal, float), (IntTotal, int):
-    for _form in _TOTAL_FORMS:
-        if hasattr(_base, _form):
-            setattr(_total, _form, _total_method(getattr(_base, _form)))
-for _operation in (
-    *(*_ORDERINGS, operator.eq, operator.ne, operator.neg, operator.pos),
-    *(abs, math.ceil, math.floor, math.trunc),
-):
-    setattr(Size, f"__{_operation.__name__}__", _method(_operation))
-_OTHERS: dict[str, Formula] = {
-    "__sym_max__": most,
-    "__sym_min__": least,
-    "__sym_float__": float,
-    "bit_length": int.bit_length,
-}
-for _form, _operation in _OTHERS.items():
-    setattr(Size, _form, _method(_operation))
 
 
 class Shape(tuple[Any, ...]):
@@ -358,20 +267,20 @@ class Shape(tuple[Any, ...]):
 
     __class__ = property(lambda self: torch.Size)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
         found = tuple.__getitem__(self, index)
         return Shape(found) if type(index) is slice else found
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> "Shape":
         return Shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
     def __repr__(self) -> str:
         return f"torch.Size({list(self)})"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
         return Shape, (tuple(self),)
 
-    def numel(self) -> Any:
+    def numel(self) -> int | Size:
         return math.prod(self)
 
 

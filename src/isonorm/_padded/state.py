@@ -1,4 +1,4 @@
-"""Undo what a forward pass may change, even in eval mode: caches, observers, random state."""
+"""For `check`: undo what a forward may change even in eval mode, and turn off TF32."""
 
 import contextlib
 import random
@@ -18,6 +18,7 @@ from .tensor import PaddedTensor
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
+    """On exit, put back the model's caches, observers and attributes, and all random state."""
     found, tensors, *_ = reachable([model], ambient=True)
     containers = [(container, contents(container)) for container in found]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
@@ -63,7 +64,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def _set_precision(kind: Any, precision: str) -> None:
-    """Inherited from the global switch, if that gives the same."""
+    """Prefer "none", which follows the global switch, if that gives the same precision."""
     kind.fp32_precision = "none"
     if kind.fp32_precision != precision:
         kind.fp32_precision = precision

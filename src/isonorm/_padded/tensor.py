@@ -6,22 +6,16 @@ of our code. The `PaddedTensor` is an alias of its data, for the sake of code th
 to autograd, such as `Function.apply`. Any operator that reaches the alias itself has passed no
 rule, and ends in `__torch_dispatch__`.
 
-autograd gives a history to the outputs of a `Function` after its forward has returned, and to a
-leaf when it is asked to. Such a tensor has `_detached` in place of `_data`, and finds its data by
-asking autograd.
-
-Note [Deferred packing]
-Large samples go through a convolution one by one, and most often through an activation and the
-next convolution after it. Packing them in between would copy them twice, which takes a third as
-long as the convolutions. So a result that needs no gradient keeps its `_parts` until something
-reads `_data`.
+The outputs of a `Function` get their `grad_fn` only after its forward has returned, and on the
+alias. A leaf accumulates its gradient on the alias too. Such a tensor has `_detached` in place of
+`_data`, which `_data_from_autograd` connects to the alias's graph when it is first read.
 """
 
 import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -29,7 +23,7 @@ from torch import Tensor
 from isonorm._core.errors import ArgumentError
 from isonorm._internals.autograd import forward_ad_enabled, inside_function_forward
 from isonorm._internals.compiler import never_compiled
-from isonorm._internals.modes import is_watched, overrides_ignored
+from isonorm._internals.modes import overrides_ignored
 from isonorm._internals.tensors import version, without_storage
 
 from .batch import Batch, Block, batch_for, batch_of
@@ -38,36 +32,26 @@ from .layout import BATCH, Dim, Layout, has_batch, layout_of, numbered, padded_f
 from .packing import mask_of, packed, unpacked
 from .size import Size, computed, shape_of
 
+if TYPE_CHECKING:
+    from .views import Link
+
 _alias = Tensor.as_subclass
-_DEFERRED = 2**16  # values in a part, from which a copy costs more than a call
 INTEGERS = (torch.int32, torch.int64)
-
-
-class Link(Protocol):
-    """Ties a copy to the tensor that it stands for a view of. `views.py` has the one kind."""
-
-    source: Tensor
-    has_strides: bool
-    is_writable: bool
-
-    def refresh(self) -> None: ...
-    def accept(self, written: Tensor) -> None: ...
-    def write_back(self) -> None: ...
-    def tied(self, sample: Tensor, owner: "PaddedTensor") -> Tensor: ...
 
 
 class Total(NamedTuple):
     """What a reduction to a single value gives for the whole batch. See `totals.py`."""
 
     value: Tensor
-    was_flat: bool  # whether it is a sum, over padded dimensions that are merged with the batch
+    was_flat: bool  # whether it is a sum over padded dimensions that are merged with the batch
     is_shared: bool = False  # whether the samples have no values of their own, and hold this one
 
 
 def _of_the_alias(name: str) -> Any:
+    """A property that torch answers itself, without `__torch_function__`."""
     read = getattr(Tensor, name).__get__
 
-    def getter(self: Tensor) -> Any:
+    def getter(self: Tensor) -> object:
         with overrides_ignored():
             return read(self)
 
@@ -99,11 +83,11 @@ class PaddedTensor(Tensor):
     _detached: Tensor
     _layout: Layout
     _batch: Batch
-    _link: Link | None = None
+    _link: "Link | None" = None  # if it is a copy that must act as a view
     _total: Total | None = None
-    _parts: tuple[Sequence[Tensor], Sequence[Block]] | None = None
+    _parts: tuple[Sequence[Tensor], Sequence[Block]] | None = None  # Note [Deferred packing]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "PaddedTensor":
+    def __new__(cls, *args: object, **kwargs: object) -> "PaddedTensor":
         raise TypeError("a PaddedTensor needs lengths: make it with isonorm.pad or as_padded.")
 
     @property
@@ -183,7 +167,7 @@ class PaddedTensor(Tensor):
         lengths = f", lengths={self.lengths.tolist()}" if self._layout.axes else ""
         return f"PaddedTensor({data}{lengths})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if self._total is not None:  # as a checkpoint keeps the last loss
             return self._total.value.__reduce_ex__(protocol)
         # As a plain tensor, the data goes from a DataLoader's worker through shared memory.
@@ -196,7 +180,7 @@ class PaddedTensor(Tensor):
         ]
         return unpickled, (x.filled().detach().requires_grad_(x._data.requires_grad), dims)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         data = data_of(self)
         twin = wrapped(copy.deepcopy(data.detach(), memo), self._layout, self._batch)
         if self._total is not None:
@@ -216,7 +200,7 @@ class PaddedTensor(Tensor):
 def wrapped(
     data: Tensor, layout: Layout, batch: Batch, has_own_history: bool = False
 ) -> PaddedTensor:
-    x: Any
+    """The `PaddedTensor` for packed data. `has_own_history` is for a `grad_fn` on the alias."""
     if type(data) is Tensor:
         # torch's argument parser takes only a 0-d tensor for a number, as in `arange(n.max())`.
         is_number = not layout.dims and current.run is not None and data.dtype in INTEGERS
@@ -231,48 +215,22 @@ def wrapped(
     return x
 
 
-def from_parts(
-    parts: Sequence[Tensor], layout: Layout, batch: Batch, blocks: Sequence[Block]
-) -> PaddedTensor:
-    """From a tensor for each block. See Note [Deferred packing]."""
-    is_large = len(parts) > 1 and batch.total * layout.width >= _DEFERRED * len(parts)
-    if (
-        not is_large
-        or parts[0].requires_grad
-        or any(block.is_padded for block in blocks)
-        or inside_function_forward()
-        or is_watched()
-    ):
-        return wrapped(packed(parts, layout, batch, blocks), layout, batch)
-    like = parts[0].new_empty(()).expand(layout.shape(batch.total))
-    x = without_storage(PaddedTensor, like)
-    x._layout, x._batch, x._parts = layout, batch, (parts, blocks)
-    return x
-
-
-def as_parts(x: PaddedTensor, blocks: Sequence[Block], fill: Any) -> Sequence[Tensor]:
-    """The inverse of `from_parts`. Never write to them."""
-    if x._parts is not None and x._parts[1] == blocks:
-        return x._parts[0]
-    return unpacked(x._data, x._layout, x._batch, blocks, fill)
-
-
 class _Unwrap(torch.autograd.Function):
-    """The data of a `PaddedTensor`, with the history that autograd has given the tensor."""
+    """The data of a `PaddedTensor`, whose gradient flows to the alias."""
 
     @staticmethod
-    def forward(ctx: Any, x: PaddedTensor) -> Tensor:
+    def forward(ctx: object, x: PaddedTensor) -> Tensor:
         return x._detached.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: object, grad: Tensor) -> Tensor:
         return grad
 
 
 def _data_from_autograd(x: PaddedTensor) -> Tensor:
     """See Note [A batch and autograd]."""
     with overrides_ignored():
-        if not x.requires_grad or (x._detached.requires_grad and not _is_output(x)):
+        if not x.requires_grad or (x._detached.requires_grad and not _may_have_grad_fn(x)):
             return x._detached
         node = x.grad_fn
         with torch.enable_grad():
@@ -285,12 +243,14 @@ def _data_from_autograd(x: PaddedTensor) -> Tensor:
     return data
 
 
-def _is_output(x: PaddedTensor) -> bool:
-    """A view that was made without grad has no history to ask for, once it has been written."""
+def _may_have_grad_fn(x: PaddedTensor) -> bool:
+    """torch raises for the `grad_fn` of a view that was made without grad, and then written."""
     return not inside_function_forward() or not version(x)
 
 
-def _as_batch(at: int, layout: Layout, batch: Batch, grads: Sequence[Any]) -> tuple[Any, ...]:
+def _as_batch(
+    at: int, layout: Layout, batch: Batch, grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
     """The backward of a `Function` gets the gradient of a batch as a batch."""
     with overrides_ignored():
         return tuple(
@@ -319,18 +279,19 @@ def make_leaf(x: PaddedTensor) -> None:
 
 
 def data_of(x: PaddedTensor) -> Tensor:
-    """The data, for code that does not come from the dispatcher, which refreshes it."""
+    """The data, after any write to its source. `dispatch` does that for the values of a call."""
     if x._link is not None:
         x._link.refresh()
     return x._data
 
 
-def _size_of(dim: Dim, batch: Batch) -> Any:
+def _size_of(dim: Dim, batch: Batch) -> int | Size:
+    """As `x.shape` has it."""
     if len(dim) == 1:
         (f,) = dim
         return f if type(f) is int else batch.length if f is BATCH else batch.sizes[f.index]
-    own = own_size(tuple([f if type(f) is int else (*batch.sizes, f)[f.index] for f in dim]))
-    return batch.length * own if has_batch(dim) else own
+    size = own_size(tuple([f if type(f) is int else (*batch.sizes, f)[f.index] for f in dim]))
+    return batch.length * size if has_batch(dim) else size
 
 
 def own_size(dim: Dim) -> Any:
@@ -352,7 +313,7 @@ def described(dims: Sequence[Dim], samples: Batch) -> tuple[Layout, Batch]:
     return numbered(dims), samples.resized(padded_factors(dims))
 
 
-def batch_in(values: Sequence[Any]) -> Batch:
+def batch_in(values: Sequence[object]) -> Batch:
     """The samples that a call is about."""
     for x in values:
         if type(x) is PaddedTensor:
@@ -375,7 +336,7 @@ def unbatched(x: PaddedTensor) -> list[Tensor]:
 
 def for_caller(sample: Tensor, x: PaddedTensor) -> Tensor:
     """A sample of `x`. If `x` stands for a view, a write to the sample must reach its source."""
-    return sample if x._link is None else x._link.tied(sample, x)
+    return sample if x._link is None else x._link.sample_view(sample, x)
 
 
 def with_batch_dim(x: PaddedTensor) -> PaddedTensor:

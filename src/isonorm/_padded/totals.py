@@ -5,23 +5,21 @@ loss or metric is the same call. So it also keeps the value for the whole batch,
 computed from such values alone, and that is what `backward()` and, after the model, `item()` get.
 """
 
-from typing import Any
-
 from torch import Tensor
 
 from isonorm._internals.operators import ALL_TRUE
 from isonorm._internals.tensors import PLAIN
 
 from .batch import Batch
-from .calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
+from .calls import Arguments, Function, Keywords, Values, name_of, replaced, written_by
 from .context import current
 from .errors import refuse
 from .plans import Step
 from .size import Count, FloatTotal, IntTotal, Size, without_batch_size
 from .tensor import PaddedTensor, Total, described, wrapped
 
-# They ask about the tensor itself, or know of totals.
-_AS_THEY_ARE = {
+# These ask about the tensor itself, or their rules handle totals.
+_NEED_NO_TOTAL = {
     *("backward", "grad", "item", "tolist", "numpy", "__array__", "__bool__", "__float__"),
     *("__int__", "__index__", "__format__", ALL_TRUE[0].__name__, "register_hook", "retain_grad"),
     *("requires_grad", "requires_grad_"),
@@ -30,7 +28,8 @@ _AS_THEY_ARE = {
 _SHAPING = ("expand", "broadcast", "repeat", "tile", "view", "reshape", "flatten", "new")
 
 
-def _whole(x: Any) -> Any:
+def _whole(x: object) -> object:
+    """The value for the whole batch. That of a size is its mean."""
     if type(x) is Size:
         if x.joined or x.is_uniform:
             return x.value()
@@ -53,11 +52,11 @@ def shared(value: Tensor, samples: Batch) -> PaddedTensor:
 def with_totals(step: Step) -> Step:
     """For a call whose tensors are plain, or have one value for each sample."""
 
-    def run(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
+    def run(function: Function, args: Arguments, kwargs: Keywords, values: Values) -> object:
         tensors = [x for x in values if type(x) is PaddedTensor]
-        written = values_in(effects_of(function).written(args, kwargs))
+        written = written_by(function, args, kwargs)
         totals = [x._total for x in tensors if x._total is not None]
-        if len(totals) < len(tensors) or name_of(function) in _AS_THEY_ARE:
+        if len(totals) < len(tensors) or name_of(function) in _NEED_NO_TOTAL:
             for x in written:
                 vars(x).pop("_total", None)
             return step(function, args, kwargs, values)
@@ -76,15 +75,15 @@ def with_totals(step: Step) -> Step:
                 x._total = Total(found, False, True)
             return written[0] if written else shared(found, tensors[0]._batch)
 
+        # Otherwise the call runs twice: on the samples' values, without totals, and on the totals.
         bare = {id(x): wrapped(x._data, x._layout, x._batch) for x in tensors}
         takes_sizes = any(word in name_of(function) for word in _SHAPING)
 
-        def own(x: Any) -> Any:
+        def per_sample(x: object) -> object:
             is_number = type(x) is Count or type(x) is Size
             return without_batch_size(x) if is_number and not takes_sizes else bare.get(id(x), x)
 
-        own_args, own_kwargs = replaced(own, args, kwargs)
-        result = Size.dispatch(function, (), own_args, own_kwargs)
+        result = PaddedTensor.__torch_function__(function, (), *replaced(per_sample, args, kwargs))
         if type(result) is not PaddedTensor or not result._layout.is_stacked:
             return result
         whole: Tensor = function(*whole_args, **whole_kwargs)
@@ -96,9 +95,9 @@ def with_totals(step: Step) -> Step:
 
 
 def refusing_shared(step: Step, has_number: bool) -> Step:
-    """For a call in which a single value, or a number of the whole batch's, may meet the batch."""
+    """For a call in which a number of the whole batch's, or a `shared` total, may meet a batch."""
 
-    def run(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
+    def run(function: Function, args: Arguments, kwargs: Keywords, values: Values) -> object:
         totals = [x._total for x in values if type(x) is PaddedTensor]
         if None in totals and (has_number or any(x and x.is_shared for x in totals)):
             refuse(

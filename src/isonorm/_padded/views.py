@@ -6,8 +6,8 @@ to the source reaches the copy before that is next read. True views of the copy 
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
@@ -16,12 +16,12 @@ from isonorm._core.values import surely
 from isonorm._internals.modes import is_watched, subclasses_ignored
 from isonorm._internals.tensors import PLAIN, has_own_memory, is_alias, version
 
-from .calls import Arguments, Function, Keywords, effects_of, mapped, name_of, replaced, values_in
+from .calls import Arguments, Function, Keywords, mapped, name_of, replaced, values_in, written_by
 from .context import current
 from .errors import refuse
 from .tensor import PaddedTensor, data_of, for_caller, wrapped
 
-View = Callable[[Any], PaddedTensor]  # takes the view again, of a tensor like the source
+View = Callable[..., PaddedTensor]  # takes the view again, of a tensor like the source
 _CLONE = "Write to a .clone() of it, or compute the result out of place."
 
 
@@ -36,8 +36,8 @@ def version_of(data: Tensor) -> int:
     return version(data)
 
 
-def _is_out_of_reach(x: Tensor) -> bool:
-    """Whether a plain tensor's values are on a device, or do not exist until a graph runs."""
+def _cannot_be_read(x: Tensor) -> bool:
+    """Whether reading a plain tensor would wait for a device, or for a graph to run."""
     if current.trace is not None:
         return type(x) in PLAIN
     return type(x) is Tensor and not x.is_cpu and has_own_memory(x)
@@ -45,20 +45,22 @@ def _is_out_of_reach(x: Tensor) -> bool:
 
 def marked_as_arange(x: Tensor) -> Tensor:
     """For the result of `torch.arange(n)`, so that `is_arange` need not wait for its values."""
-    if _is_out_of_reach(x):
+    if _cannot_be_read(x):
         x.untyped_storage().isonorm_arange = version_of(x), x.dtype  # type: ignore[attr-defined]
     return x
 
 
 def is_arange(x: Tensor) -> bool:
     """Whether `x` is known to hold 0, 1, 2, and so on."""
-    if not _is_out_of_reach(x):
+    if not _cannot_be_read(x):
         return False
     mark = getattr(x.untyped_storage(), "isonorm_arange", None)
     return mark == (version_of(x), x.dtype) and x.is_contiguous() and not x.storage_offset()
 
 
-class _Link:
+class Link:
+    """Keeps a copy and its source in step. Without a `view`, it refuses once either is written."""
+
     def __init__(
         self, source: Tensor, copy: Tensor, view: View | None, has_strides: bool, overlaps: bool
     ) -> None:
@@ -67,6 +69,7 @@ class _Link:
         self._version, self._has_grad = version_of(stored(source)), torch.is_grad_enabled()
 
     def refresh(self) -> None:
+        """Take the view again, if the source has been written."""
         now = version_of(stored(self.source))
         if now != self._version:
             if self._view is None:
@@ -85,14 +88,15 @@ class _Link:
             self._version = version_of(stored(written))
 
     def write_back(self) -> None:
+        """Write the copy's values to the source. A view of flat indices shows where they go."""
         assert self._view is not None
-        places = self._view(numbered_like(self.source))
-        if places._layout.batch_dim is None and type(self.source) is not PaddedTensor:
+        indices = self._view(numbered_like(self.source))
+        if indices._layout.batch_dim is None and type(self.source) is not PaddedTensor:
             refuse("each sample writes to its own part of a plain tensor that all share", _CLONE)
-        put(self.source, places._data, self._copy, refuses_repeats=self._overlaps)
+        put(self.source, indices._data, self._copy, refuses_repeats=self._overlaps)
         self._version = version_of(stored(self.source))
 
-    def tied(self, sample: Tensor, owner: PaddedTensor) -> Tensor:
+    def sample_view(self, sample: Tensor, owner: PaddedTensor) -> Tensor:
         if type(sample) is not Tensor or is_watched() or not is_alias(sample, self._copy):
             return sample
         result = sample.as_subclass(SampleView)
@@ -107,21 +111,24 @@ class SampleView(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Function, types: Any, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Any:
+        cls,
+        function: Function,
+        types: Sequence[type],
+        args: Arguments = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
         owners = [x.owner for x in values_in(args, [*kwargs.values()]) if type(x) is cls]
-        targets = values_in(effects_of(function).written(args, kwargs))
-        written = [x.owner for x in targets if type(x) is cls]
+        written = [x.owner for x in written_by(function, args, kwargs) if type(x) is cls]
         for owner in owners:
             data_of(owner)  # takes up any write to the source
         for owner in written:
             before_write(owner)
         with subclasses_ignored():
             if name_of(function).startswith("isonorm_"):  # the kernels take no subclass
-                args, kwargs = replaced(_plain, args, kwargs)
+                args, kwargs = replaced(_without_subclass, args, kwargs)
             result = function(*args, **kwargs)
         for owner in written:
             after_write(owner)
@@ -131,16 +138,16 @@ class SampleView(Tensor):
         return result
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(_plain(self))
+        return repr(_without_subclass(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _plain(self).__reduce_ex__(protocol)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return _without_subclass(self).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _plain(self).__deepcopy__(memo)
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return _without_subclass(self).__deepcopy__(memo)
 
 
-def _plain(x: Any) -> Any:
+def _without_subclass(x: Tensor) -> Tensor:
     if type(x) is not SampleView:
         return x
     data_of(x.owner)
@@ -164,14 +171,14 @@ def linked(
         result._link = source._link if type(source) is PaddedTensor else None
     else:
         has_strides = has_strides and has_true_strides(source)
-        result._link = _Link(source, result._data, view, has_strides, overlaps)
+        result._link = Link(source, result._data, view, has_strides, overlaps)
     return result
 
 
 def undecided(result: PaddedTensor, source: Tensor) -> PaddedTensor:
     """`result` may or may not be a view of `source`. It is right until either is written."""
     result = wrapped(result._data, result._layout, result._batch)
-    result._link = _Link(source, result._data, None, False, False)
+    result._link = Link(source, result._data, None, False, False)
     return result
 
 
@@ -180,32 +187,32 @@ def has_true_strides(x: Tensor) -> bool:
     return type(x) is not PaddedTensor or x._link is None or x._link.has_strides
 
 
-def numbered_like(x: Tensor) -> Any:
+def numbered_like(x: Tensor) -> Tensor:
     """A tensor like `x` that holds the flat index of each of its stored values."""
     data = stored(x)
     numbers = torch.arange(data.numel(), device=data.device).view(data.shape)
     return wrapped(numbers, x._layout, x._batch) if type(x) is PaddedTensor else numbers
 
 
-def put(x: Tensor, places: Tensor, values: Tensor, refuses_repeats: bool) -> None:
-    """Write `values` to those `places` of `numbered_like(x)`."""
+def put(x: Tensor, indices: Tensor, values: Tensor, refuses_repeats: bool) -> None:
+    """Write `values` to these `indices` from `numbered_like(x)`."""
     data = stored(x)
     is_expanded = any(
         surely(step == 0) and size > 1 for size, step in zip(data.shape, data.stride(), strict=True)
     )
     is_checked = refuses_repeats and current.trace is None
-    if is_expanded or (is_checked and len(places.unique()) < places.numel()):
+    if is_expanded or (is_checked and len(indices.unique()) < indices.numel()):
         refuse("several positions or samples write to the same element of a tensor", _CLONE)
     before_write(x)
     # `torch.unravel_index` would wait for the device, and ONNX has no `%` by a dynamic size.
-    outer = [places // math.prod(data.shape[d:]) for d in range(data.dim() + 1)]
+    outer = [indices // math.prod(data.shape[d:]) for d in range(data.dim() + 1)]
     index = [outer[d + 1] - outer[d] * size for d, size in enumerate(data.shape)]
     data.index_put_(tuple(index), values.to(data.dtype, copy=True))
     after_write(x)
 
 
 def before_write(x: Tensor) -> None:
-    """Let every saved state copy what it may have to restore."""
+    """Refuse a write that cannot reach its source, and let `exact` save what it may undo."""
     link = x._link if type(x) is PaddedTensor else None
     while link is not None:
         if not link.is_writable:
@@ -217,6 +224,7 @@ def before_write(x: Tensor) -> None:
 
 
 def after_write(x: Tensor) -> None:
+    """Pass the write on to the source, if `x` stands for a view."""
     if type(x) is not PaddedTensor:
         _count_write(x)
         return

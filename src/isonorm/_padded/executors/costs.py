@@ -28,9 +28,9 @@ _SMALL = 2**16  # unless it has fewer values than this
 def spans_of(
     volume: Batch, work: int, setup: int, moved: Sequence[tuple[Batch, int]], costs: Costs
 ) -> tuple[Span, ...]:
-    """`volume` has all padded axes of the call, and each of its rows takes `work`.
+    """`volume` has all padded axes of the call, and each of its rows takes `work` multiply-adds.
 
-    `moved` has the batch and the width of each tensor that is padded.
+    `setup` adds to the cost of a call. `moved` has the batch and the width of each operand.
     """
     call, widths = costs.call + setup, sum(width for _, width in moved)
     work += int(costs.move) * max(widths // len(moved), 1) // len(volume.sizes)
@@ -44,6 +44,8 @@ def spans_of(
     copies = [0.0] * volume.count
     for batch, width in moved:
         copies = [c + rows * width * costs.move for c, rows in zip(copies, batch.rows, strict=True)]
+    # The open block begins at sample `start`, and has `valid` positions and `wasted` padding.
+    # `pending` is the cost of copying its samples, which is due once it has any padding.
     spans, start, valid, wasted, pending = [], 0, 0, 0, 0.0
     longest: tuple[int, ...] = ()
     for n, sizes in enumerate(zip(*[size.each for size in volume.sizes], strict=True)):

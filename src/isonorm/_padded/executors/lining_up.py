@@ -19,7 +19,8 @@ from ..views import stored
 def _extents(size: int, dim: Dim, layout: Layout, batch: Batch) -> list[int] | None:
     """The sizes of the factors of `dim`, in an ordinary dimension that lines up with it.
 
-    That has the padded size. Or it has no padding, as the samples are equally long or joined.
+    That dimension has the padded size. Or it has no padding, because the samples are equally long,
+    or because it holds the rows of all samples. None if `size` fits none of these.
     """
     samples = batch.as_plain().samples
     readings = [(*batch.padded, samples)]
@@ -39,20 +40,24 @@ def _is_one(size: int) -> bool:
 
 
 def lined_up(
-    x: Tensor, layout: Layout, batch: Batch, axes: Sequence[int] = (), inner: bool | None = None
+    x: Tensor,
+    layout: Layout,
+    batch: Batch,
+    axes: Sequence[int] = (),
+    rows_inner: bool | None = None,
 ) -> Tensor | None:
     """The data of `x` in `layout`, or None if its sizes do not fit.
 
     `x` has at most that rank, and its k-th axis is axis `axes[k]` there. Where `x` has size 1 it
-    is repeated, and where it has an ordinary dimension it is cut, position by position. `inner`
-    says whether repeated rows are best innermost in memory.
+    is repeated, and where it has an ordinary dimension it is cut, position by position.
+    `rows_inner` says whether repeated rows should have a stride of 1.
     """
     data, source = stored(x), x if type(x) is PaddedTensor else None
     dims = tuple((size,) for size in x.shape) if source is None else source._layout.dims
     dims = ((1,),) * (len(layout.dims) - len(dims)) + dims
     # The data gets a dimension for each factor of the layout, after one for stacked samples.
     shape = [1]
-    cut: dict[int, int] = {}  # the place of each factor that is cut, and its axis
+    cut: dict[int, int] = {}  # for each dimension of `shape` that is cut, its axis
     for dim, wanted in zip(dims, layout.dims, strict=True):
         if Axis in map(type, dim):
             shape += [factor if type(factor) is int else 1 for factor in dim]
@@ -65,51 +70,48 @@ def lined_up(
             return None
 
     device, lead = data.device, layout.lead + (not layout.is_stacked)
-    if _is_joined_already(shape, cut, layout, batch):
-        (at,) = [d for d, k in cut.items() if k == -1]
-        data, cut = data.reshape(shape).transpose(at, lead), {}
-        return (
-            data.squeeze(0)
-            .expand(layout.factor_shape(batch.total))
-            .reshape(layout.shape(batch.total))
-        )
+    if _is_packed_already(shape, cut, layout, batch):
+        (at,) = [d for d, k in cut.items() if k == BATCH.index]
+        data = data.reshape(shape).transpose(at, lead).squeeze(0)
+        return data.expand(layout.factor_shape(batch.total)).reshape(layout.shape(batch.total))
     indices = {d: _positions(batch, k, shape[d], device) for d, k in cut.items()}
     if source is None:
         data = data.reshape(shape)
     else:
-        own, own_batch = source._layout, source._batch
-        first = axis(axes[0]) if own.axes else BATCH
-        at = 0 if own.is_stacked else layout.factors.index(first) + (not layout.is_stacked)
-        shape[at] = own_batch.total
+        old_layout, old_batch = source._layout, source._batch
+        first = axis(axes[0]) if old_layout.axes else BATCH
+        at = 0 if old_layout.is_stacked else layout.factors.index(first) + (not layout.is_stacked)
+        shape[at] = old_batch.total
         data = data.reshape(shape)
         if cut or list(axes) != list(range(layout.axes)):
-            rows = lambda: own_batch.row_at([batch.positions()[k] for k in (*axes, -1)])  # noqa: E731
-            indices[at] = batch.index((own_batch.identity, *axes), device, rows)
+            rows = lambda: old_batch.row_at([batch.positions()[k] for k in (*axes, -1)])  # noqa: E731
+            indices[at] = batch.index((old_batch.identity, *axes), device, rows)
         else:  # it has the same rows
             data = data.transpose(at, lead)
     if indices:
-        found = gathered(data, indices, lead, None if lead in indices else inner)
-        if source is not None or -1 in cut.values() or batch.count == 1 < x.dim():
-            found = _after_moves(found, data, indices, lead, cut, batch)
+        found = gathered(data, indices, lead, None if lead in indices else rows_inner)
+        if source is not None or BATCH.index in cut.values() or batch.count == 1 < x.dim():
+            found = _in_either_order(found, data, indices, lead, cut, batch)
         data = found
     data = data if layout.is_stacked else data.squeeze(0)
     return data.expand(layout.factor_shape(batch.total)).reshape(layout.shape(batch.total))
 
 
 def _positions(batch: Batch, k: int, extent: int, device: torch.device) -> Tensor:
+    """For each row, its index along axis `k` of a plain tensor that has `extent` there."""
     if batch.is_plain and (k < 0 or extent == batch.padded[k]):
         return batch.index(("given", k), device, lambda: batch.given_positions(k))
     return batch.index(k, device, lambda: batch.positions()[k])
 
 
-def _is_joined_already(shape: list[int], cut: dict[int, int], layout: Layout, batch: Batch) -> bool:
+def _is_packed_already(shape: list[int], cut: dict[int, int], layout: Layout, batch: Batch) -> bool:
     """Whether `_extents` has found all rows in one dimension."""
     if not layout.axes or len(cut) <= layout.axes:
         return False
-    return all(surely(shape[d] == (batch.total if k == -1 else 1)) for d, k in cut.items())
+    return all(surely(shape[d] == (batch.total if k == BATCH.index else 1)) for d, k in cut.items())
 
 
-def _after_moves(
+def _in_either_order(
     rows: Tensor,
     x: Tensor,
     indices: dict[int, Tensor],
@@ -117,9 +119,10 @@ def _after_moves(
     cut: dict[int, int],
     batch: Batch,
 ) -> Tensor:
-    """`rows`, unless `as_padded` has moved the valid positions, and `x` may be in the old order.
+    """Check the `rows` that were cut from `x`, if `as_padded` has moved positions to the front.
 
-    Then it lines up only if the order makes no difference, or if it is the mask in either order.
+    `x` may then be in the old order or the new. So it lines up only if that makes no difference, or
+    if it is the mask in one of the two orders.
     """
     for d, k in cut.items():
         places = batch.sizes[k].places if k >= 0 else None
@@ -147,22 +150,21 @@ def _after_moves(
     return rows
 
 
-def _is_mask(x: Tensor, rows: Tensor, is_tracked: bool) -> bool:
+def _is_mask(x: Tensor, rows: Tensor, has_lengths: bool) -> bool:
     """Whether `x` has one of 0 and 1 in all `rows`, and the other everywhere else."""
     value = rows.flatten()[0]
     is_binary = bool(((x == 0) | (x == 1)).all()) and bool((rows == value).all())
-    return is_binary and (is_tracked or int((x == value).sum()) == rows.numel())
+    return is_binary and (has_lengths or int((x == value).sum()) == rows.numel())
 
 
 def like(x: Tensor, dims: Sequence[Dim], samples: Batch) -> PaddedTensor | None:
     """`x`, repeated or cut to `dims`, which hold `Size`s. None if it does not fit."""
-    own = dims_of(x)
-    own = [(1,)] * (len(dims) - len(own)) + own
     layout, batch = described(dims, samples)
     axes: dict[int, int] = {}
     if type(x) is PaddedTensor:
-        mine: list[Dim] = [*[(1,)] * (len(dims) - x.dim()), *x._layout.dims]
-        for dim, wanted, factors, targets in zip(own, dims, mine, layout.dims, strict=True):
+        ones: list[Dim] = [(1,)] * (len(dims) - x.dim())
+        old = zip([*ones, *dims_of(x)], [*ones, *x._layout.dims], strict=True)
+        for (dim, factors), wanted, targets in zip(old, dims, layout.dims, strict=True):
             if not is_ordinary(dim):
                 if not same_dim(dim, wanted):
                     return None
@@ -173,7 +175,7 @@ def like(x: Tensor, dims: Sequence[Dim], samples: Batch) -> PaddedTensor | None:
 
 
 def as_data_of(x: Tensor, batch: PaddedTensor) -> Tensor | None:
-    """`x`, in the form of the data of a batch of its shape. None if it does not fit."""
+    """`x`, which has the shape of `batch`, packed as that is. None if it does not fit."""
     if type(x) is PaddedTensor and x._layout is batch._layout:
         return stored(x) if x._batch.identity == batch._batch.identity else None
     if type(x) is PaddedTensor:

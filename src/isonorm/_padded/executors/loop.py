@@ -11,7 +11,7 @@ from isonorm._core.devices import fetched
 from isonorm._internals.tensors import is_alias
 
 from ..batch import Batch, batch_of
-from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
+from ..calls import Arguments, Function, Keywords, Values, name_of, replaced, values_in, written_by
 from ..context import Refusal, current
 from ..errors import UNPAD, refuse
 from ..indices import is_integer
@@ -31,24 +31,22 @@ from ..tensor import (
 from ..views import has_true_strides, linked, undecided
 from .stock import as_stock, is_stock
 
-BatchDims = int | Sequence[int | None] | None  # of every result, or of each
+BatchDims = int | Sequence[int | None] | None  # the batch dimension of every result, or of each
 _PICKING = "getitem", "gather", "scatter", "index", "take"
 _MAY_COPY = ("reshape", "flatten", "ravel", "contiguous")
-
-
-def _extents(dim: Dim, count: int) -> tuple[int, ...]:
-    size = own_size(dim)
-    return size.each if type(size) is Size else (size,) * count
+_START_FROM_BATCH = (
+    "Start from a tensor of the batch's own shape, as torch.zeros_like(x) makes one."
+)
 
 
 def joined(
     parts: Sequence[Tensor],
     batch_dim: int | None,
-    sources: Sequence[Any],
+    sources: Sequence[object],
     samples: Batch,
     may_be_padded: Callable[[Size, int], bool] = lambda size, extent: size.is_uniform,
     is_padded: int | None = None,
-    stock: Any = None,
+    stock: object = None,
 ) -> PaddedTensor:
     """The samples' own results as a batch. It takes its `Size`s from `sources` where they fit.
 
@@ -61,54 +59,62 @@ def joined(
     if any(x.dim() != first.dim() or x.dtype != first.dtype for x in parts):
         refuse("the samples get results of different ranks or dtypes")
     tensors = [dims_of(x) for x in sources if type(x) is PaddedTensor]
-    alike = [dims for dims in tensors if len(dims) == first.dim()]
     sizes = [(x.own(),) for x in sources if type(x) is Size and type(x.each[0]) is int]
-    has_stock = isinstance(stock, Tensor) and stock.dim() == first.dim()
+    stock_shape = stock.shape if isinstance(stock, Tensor) and stock.dim() == first.dim() else None
     dims: list[Dim] = []
     for d, extents in enumerate(zip(*[x.shape for x in parts], strict=True)):
         is_batch, is_even = d == batch_dim, extents.count(extents[0]) == count
-        here = [dims[d] for dims in alike if has_batch(dims[d]) == is_batch]
-        anywhere = [dim for dims in tensors for dim in dims if has_batch(dim) == is_batch]
+        padded = None if stock_shape is None else max(int(stock_shape[d]), *extents)
+        # A source's dimension at the same index comes first. Sizes of 1 alone say nothing.
+        here = [x[d] for x in tensors if len(x) == first.dim() and has_batch(x[d]) == is_batch]
+        anywhere = [dim for x in tensors for dim in x if has_batch(dim) == is_batch]
         known = here + ([] if is_even and extents[0] == 1 else anywhere + sizes * (not is_batch))
-        padded = max(int(stock.shape[d]), *extents) if has_stock else None
-        known = [x for x in known if not is_ordinary(x) and padded in (None, _padded_size(x))]
-        dim = next((x for x in known if _extents(x, count) == extents), None)
+        dim = next((x for x in known if _fits(x, extents, padded)), None)
         if d == is_padded:
             dim = (BATCH, Size(extents)) if is_batch else (Size(extents),)
         elif dim is None:
-            old: Any = next((own_size(x) for x in here if padded_factors([x])), None)
+            old = next((own_size(x) for x in here if padded_factors([x])), None)
             if padded is not None:
                 old = old if old is not None else next(iter(padded_factors(anywhere + sizes)), None)
                 size = with_padding(extents, padded, old)
             elif is_even and (old is None or extents[0] == 1 or not may_be_padded(old, extents[0])):
                 size = extents[0]
             else:
-                spare = old.padded - max(old.each) if _is_shifted(old, extents) else 0
-                size = Size(extents, max(extents) + spare, places=getattr(old, "places", None))
+                size = _size_after(old, extents)
             dim = (BATCH, size) if is_batch else (size,)
         dims.append(dim)
     layout, batch = described(dims, samples)
     return wrapped(packed(parts, layout, batch, batch.each_sample()), layout, batch)
 
 
-def _padded_size(dim: Dim) -> int:
+def _fits(dim: Dim, extents: tuple[int, ...], padded: int | None) -> bool:
+    """Whether `dim` is not ordinary, and has these sizes, and this padded size if that is known."""
+    if is_ordinary(dim):
+        return False
     size = own_size(dim)
-    return size.padded if type(size) is Size else size
+    if type(size) is Size:
+        return padded in (None, size.padded) and size.each == extents
+    return padded in (None, size) and (size,) * len(extents) == extents
 
 
-def _is_shifted(size: Size | None, extents: tuple[int, ...]) -> bool:
-    return size is not None and len({a - b for a, b in zip(size.each, extents, strict=True)}) == 1
+def _size_after(old: Size | None, extents: tuple[int, ...]) -> Size:
+    """If all samples have grown or shrunk alike, the padding beyond the longest one stays."""
+    if old is None:
+        return Size(extents)
+    is_shifted = len({a - b for a, b in zip(old.each, extents, strict=True)}) == 1
+    spare = old.padded - max(old.each) if is_shifted else 0
+    return Size(extents, max(extents) + spare, places=old.places)
 
 
-def with_padding(each: Sequence[int], padded: int, source: Size | None) -> Any:
+def with_padding(each: Sequence[int], padded: int, source: Size | None) -> Size | int:
     """A number for each sample, which is `padded` in the stock batch."""
     if {*each} == {padded}:
         return padded
     return Size(tuple(each), padded, places=None if source is None else source.places)
 
 
-def joined_numbers(each: Sequence[Any]) -> Any:
-    """What the samples get, if it is no tensor."""
+def joined_numbers(each: Sequence[object]) -> Any:
+    """The samples' results that are no tensors, as their common value or as a `Size`."""
     first = each[0]
     if all(x is first or (type(x) is type(first) and x == first) for x in each):
         return first
@@ -124,15 +130,20 @@ def note(reason: str) -> None:
 
 
 def note_error(function: Function, samples: Batch, n: int) -> None:
-    """Have the method split. The model may catch the error, or not get to this call alone."""
+    """Under `exact`, ask for a split: the model may catch the error, or skip this call alone."""
     if current.run is not None and samples.count > 1:
         current.run.refusal = Refusal(f"{name_of(function)} raises for sample {n}", UNPAD)
 
 
 def of_sample(
     parts: dict[int, list[Tensor]], n: int, has_batch_dim: bool, copies: int = 1
-) -> Callable[[Any], Any]:
-    def own(x: Any) -> Any:
+) -> Callable[[object], object]:
+    """For `replaced`: each value as a batch of `copies` of sample `n` has it.
+
+    `parts` has the samples of each tensor, by its id.
+    """
+
+    def replace(x: object) -> object:
         if type(x) is Count:
             return without_batch_size(x) * copies if has_batch_dim else x
         if type(x) is Size:
@@ -141,11 +152,11 @@ def of_sample(
             return x.each[n]
         return parts[id(x)][n] if id(x) in parts else x
 
-    return own
+    return replace
 
 
 def _as_alone(x: PaddedTensor) -> list[Tensor]:
-    """The samples, without the gaps in memory that their neighbours leave."""
+    """The samples with the strides that they have alone, without gaps for their neighbours."""
     is_dense = torch.ops.aten.is_non_overlapping_and_dense
     if not is_dense(x._data):
         return samples_of(x)
@@ -173,18 +184,21 @@ def per_sample(
         refuse(f"{name_of(function)} must run sample by sample")
     tensors = [x for x in values if type(x) is PaddedTensor]
     parts = {id(x): _as_alone(x) for x in tensors}
-    written = values_in(effects_of(function).written(args, kwargs))
+    written = written_by(function, args, kwargs)
     if any(type(x) is not PaddedTensor for x in written):
         if is_stock(values) and samples.alone:
             return as_stock(function, args, kwargs)
-        refuse(f"{name_of(function)} writes each sample's own values to a plain tensor", _OWN)
+        refuse(
+            f"{name_of(function)} writes each sample's own values to a plain tensor",
+            _START_FROM_BATCH,
+        )
     for x in written:  # autograd refuses a write to one of the views that `split` returns
         parts[id(x)] = [part.clone() for part in parts[id(x)]]
     has_batch_dim, results = any(x._layout.batch_dim is not None for x in tensors), []
     for n in range(samples.count):
-        own_args, own_kwargs = replaced(of_sample(parts, n, has_batch_dim), args, kwargs)
+        sample_args, sample_kwargs = replaced(of_sample(parts, n, has_batch_dim), args, kwargs)
         try:
-            results.append(function(*own_args, **own_kwargs))
+            results.append(function(*sample_args, **sample_kwargs))
         except (RuntimeError, IndexError, ValueError) as error:
             error.add_note(f"Sample {n} of the batch raises this alone too.")
             note_error(function, samples, n)
@@ -193,11 +207,12 @@ def per_sample(
         x._data.copy_(packed(parts[id(x)], x._layout, x._batch, x._batch.each_sample()))
 
     stock = None
-    if not written and has_spare(values):
+    if not written and _has_spare(values):
         stock = _on_padded_sample(function, args, kwargs, samples, has_batch_dim)
     may_copy = name_of(function) in _MAY_COPY and not is_view
 
-    def join(each: Sequence[Any], i: int | None) -> Any:
+    def join(each: Sequence[Any], i: int | None) -> object:
+        """The `i`-th result, or with None the only one."""
         if isinstance(each[0], tuple | list):
             refuse(f"{name_of(function)} returns nested results")
         if not isinstance(each[0], Tensor):
@@ -208,14 +223,14 @@ def per_sample(
         d = batch_dims[i or 0] if isinstance(batch_dims, Sequence) else batch_dims
         like = stock if i is None or stock is None or len(stock) <= i else stock[i]
         result = joined(each, d, values, samples, is_padded=is_padded, stock=like)
+        # If the samples' results are views of an operand, the packed copy must act as one.
         for y in [y for y in values if isinstance(y, Tensor)]:
             shared = set(map(is_alias, each, parts.get(id(y), [y] * samples.count)))
             if len(shared) > 1 or (may_copy and not has_true_strides(y)):
                 return undecided(result, y)
             if shared == {True} or is_view:
-                return linked(
-                    result, y, _view(function, args, kwargs, batch_dims, y, i), overlaps=True
-                )
+                view = _view(function, args, kwargs, batch_dims, y, i)
+                return linked(result, y, view, overlaps=True)
         return result
 
     if not isinstance(results[0], tuple | list):
@@ -242,7 +257,7 @@ def check_positions(function: Function, args: Arguments, kwargs: Keywords) -> No
     if any(((y < -shortest) | (y >= shortest)).any() for y in indices):
         with torch.no_grad():
             args, kwargs = replaced(lambda y: y.cpu() if torch.is_tensor(y) else y, args, kwargs)
-            Size.dispatch(function, (), args, kwargs)
+            PaddedTensor.__torch_function__(function, (), args, kwargs)
 
 
 def padded_sample(x: PaddedTensor, n: int) -> Tensor:
@@ -254,40 +269,39 @@ def padded_sample(x: PaddedTensor, n: int) -> Tensor:
     return unpacked(rows, layout, one, [one.whole()])[0].clone()
 
 
-def has_spare(values: Sequence[Any]) -> bool:
+def _has_spare(values: Values) -> bool:
     """Whether no sample is as large as the stock batch, and so none shows its results' shapes."""
-    sizes = [x._batch.sizes if type(x) is PaddedTensor else [x] for x in values]
-    return any(type(size) is Size and size.has_spare for own in sizes for size in own)
+    sizes = [n for x in values for n in (x._batch.sizes if type(x) is PaddedTensor else [x])]
+    return any(type(size) is Size and size.has_spare for size in sizes)
 
 
 def _on_padded_sample(
     function: Function, args: Arguments, kwargs: Keywords, samples: Batch, has_batch_dim: bool
 ) -> Any:
+    """The result for the largest sample with its padding, which has the stock batch's sizes."""
     n = max(range(samples.count), key=samples.rows.__getitem__)
 
-    def own(x: Any) -> Any:
+    def replace(x: object) -> object:
         if type(x) is Size and (has_batch_dim or not x.joined):
             return x.padded
-        return (
-            padded_sample(x, n) if type(x) is PaddedTensor else of_sample({}, n, has_batch_dim)(x)
-        )
+        if type(x) is PaddedTensor:
+            return padded_sample(x, n)
+        return of_sample({}, n, has_batch_dim)(x)
 
-    own_args, own_kwargs = replaced(own, args, kwargs)
+    args, kwargs = replaced(replace, args, kwargs)
     # It may fail where the model has made a size from each sample's values.
     with torch.no_grad(), contextlib.suppress(RuntimeError, IndexError, ValueError):
-        return function(*own_args, **own_kwargs)
-
-
-_OWN = "Start from a tensor of the batch's own shape, as torch.zeros_like(x) makes one."
+        return function(*args, **kwargs)
 
 
 def _view(
     function: Function, args: Arguments, kwargs: Keywords, dims: BatchDims, x: Tensor, i: int | None
 ) -> Callable[[Tensor], PaddedTensor]:
+    """The same call with another tensor in the place of `x`."""
+
     def again(source: Tensor) -> PaddedTensor:
-        result = per_sample(
-            function, *replaced(lambda y: source if y is x else y, args, kwargs), dims
-        )
+        arguments = replaced(lambda y: source if y is x else y, args, kwargs)
+        result = per_sample(function, *arguments, dims)
         return result if i is None else result[i]
 
     return again

@@ -19,12 +19,13 @@ from ..size import Size, computed
 from ..tensor import PaddedTensor, data_of, described, dims_of, wrapped
 from .lining_up import like
 
-# From a position in the result to that in the source. Its second argument makes a tensor of a
-# number, with the value of each position's sample.
-Source = Callable[[Tensor, Callable[[Any], Any]], Tensor]
+# From each row's position in the result to that in the source. The second argument turns a `Size`
+# into a tensor with the value for each row's sample, and leaves an int as it is.
+Source = Callable[[Tensor, Callable[[Size | int], Any]], Tensor]
 
 
-def _numbers(*numbers: Any) -> Hashable:
+def _table_key(*numbers: object) -> tuple[Hashable, ...]:
+    """A `Size` has a hash only if all samples agree on it."""
     return tuple([x.each if type(x) is Size else x for x in numbers])
 
 
@@ -33,59 +34,56 @@ def taken(
     d: int,
     size: Size | int,
     source: Source,
-    key: Sequence[Any],
+    key: Sequence[object],
     samples: Batch,
     fill: float | None = None,
     has_gap: bool = False,
 ) -> PaddedTensor:
     """`size` positions along dimension `d`, which is one padded axis, or is ordinary.
 
-    `key` has the numbers on which `source` depends. With `fill`, a source may lie outside.
-    `has_gap` leaves a spare row in memory, so that it is contiguous only where a slice would be.
+    `key` has the numbers on which `source` depends. A position outside of `x` gets `fill`.
+    `has_gap` leaves a spare row in the storage, so that the result is contiguous only where a slice
+    would be.
     """
     dims = dims_of(x)
     (length,) = dims[d]
     dims[d] = (size,)
     layout, batch = described(dims, samples)
-    tracked = x if type(x) is PaddedTensor else None
-    data = (
-        x if tracked is None else factored(data_of(tracked), tracked._layout, tracked._batch.total)
-    )
-    own = None if tracked is None else tracked._layout
-    if own is None or not own.is_stacked:
+    data = factored(data_of(x), x._layout, x._batch.total) if type(x) is PaddedTensor else x
+    if type(x) is not PaddedTensor or not x._layout.is_stacked:
         data = data.unsqueeze(0)  # so that both sides have a dimension for stacked samples
     factors: list[Any] = [None] * (not layout.is_stacked) + layout.factors
     at = 1 + sum(map(len, dims[:d]))
 
-    def places() -> tuple[Tensor, list[Tensor]]:
+    def for_rows(n: Size | int) -> Tensor | int:
+        return n.tensor()[batch.positions()[-1]] if type(n) is Size else n
+
+    def sources() -> Tensor:
         positions = batch.positions()
-        sample = positions[-1]
-        along = positions[factors[at].index] if type(size) is Size else torch.zeros_like(sample)
-        found = source(along, lambda n: n.tensor()[sample] if type(n) is Size else n)
-        return found, positions
+        if type(size) is Size:
+            return source(positions[factors[at].index], for_rows)
+        return source(torch.zeros_like(positions[-1]), for_rows)
 
     def inside() -> Tensor:
-        found, positions = places()
-        end = length.tensor()[positions[-1]] if type(length) is Size else length
-        return (found >= 0) & (found < end)
+        found = sources()
+        return (found >= 0) & (found < for_rows(length))
 
-    def rows() -> Tensor:
-        assert tracked is not None
-        found, positions = places()
-        old = [None] * (not tracked._layout.is_stacked) + tracked._layout.factors
-        where = [old.index(axis(k)) for k in range(tracked._layout.axes)]
+    def source_rows() -> Tensor:
+        found, positions = sources(), batch.positions()
+        old_factors = [None] * (not old.is_stacked) + old.factors
+        where = [old_factors.index(axis(k)) for k in range(old.axes)]
         along = [found if i == at else positions[factors[i].index] for i in where]
-        index = tracked._batch.row_at([*along, positions[-1]])
+        index = old_batch.row_at([*along, positions[-1]])
         return index if fill is None else index * inside()
 
-    name, device, indices = (layout, d, *_numbers(length, *key)), data.device, {}  # type: ignore[misc]
+    name, device = (layout, d, _table_key(length, *key)), data.device
+    indices: dict[int, Tensor] = {}
     if type(length) is not Size:
-        indices[at] = batch.index(name, device, lambda: places()[0].clamp(0, length - 1))
-    if tracked is not None:
-        table = name, own, tracked._batch.identity
-        indices[tracked._layout.lead + (not tracked._layout.is_stacked)] = batch.index(
-            table, device, rows
-        )
+        indices[at] = batch.index(name, device, lambda: sources().clamp(0, length - 1))
+    if type(x) is PaddedTensor:
+        old, old_batch = x._layout, x._batch
+        rows = batch.index((name, old, old_batch.identity), device, source_rows)
+        indices[old.lead + (not old.is_stacked)] = rows
     lead = layout.lead + (not layout.is_stacked)
     if has_gap:
         indices = {i: torch.cat([n, n[:1]]) for i, n in indices.items()}
@@ -96,23 +94,28 @@ def taken(
         outside = batch.index((name, "outside"), device, lambda: ~inside())
         data = data.masked_fill_(outside.view(-1, *[1] * (data.dim() - lead - 1)), fill)
     data = data if layout.is_stacked else data.squeeze(0)
-    return wrapped(
-        data.reshape(layout.shape(batch.total)) if layout.is_merged else data, layout, batch
-    )
+    data = data.reshape(layout.shape(batch.total)) if layout.is_merged else data
+    return wrapped(data, layout, batch)
 
 
-def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Batch) -> Any:
+def _as_part(x: Tensor, d: int, dims: list[Dim], samples: Batch) -> PaddedTensor | None:
+    """`x` with `dims`, except that it keeps its size along `d`, as a padded axis."""
+    length = dims_of(x)[d][0]
+    size = length if type(length) is Size else samples.constant(length)
+    wanted = [*dims[:d], (size,), *dims[d + 1 :]]
+    if type(x) is PaddedTensor:
+        layout, batch = described(wanted, samples)
+        if x._layout is layout and batch.identity == x._batch.identity:
+            return x
+    return like(x, wanted, samples)
+
+
+def concatenated(
+    tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Batch
+) -> PaddedTensor | None:
     """`torch.cat` along a padded axis, or None if the other dimensions do not fit `dims`."""
-    lengths = [dims_of(x)[d][0] for x in tensors]
-    parts: list[Any] = []
-    for x, length in zip(tensors, lengths, strict=True):
-        if type(length) is not Size:
-            length = samples.constant(length)
-        wanted = [*dims[:d], (length,), *dims[d + 1 :]]
-        is_ready = type(x) is PaddedTensor and x._layout is described(wanted, samples)[0]
-        is_ready = is_ready and described(wanted, samples)[1].identity == x._batch.identity  # type: ignore[attr-defined]
-        parts.append(x if is_ready else like(x, wanted, samples))
-    if any(part is None for part in parts):
+    parts = [part for x in tensors if (part := _as_part(x, d, dims, samples)) is not None]
+    if len(parts) < len(tensors):
         return None
     sizes = [dims_of(part)[d][0] for part in parts]
     starts = list(itertools.accumulate(sizes, functools.partial(computed, operator.add)))
@@ -134,26 +137,26 @@ def concatenated(tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Ba
 
     rows = [factored(part._data, part._layout, part._batch.total) for part in parts]
     data = torch.cat(rows, layout.lead)
-    index = batch.index(("cat", k, _numbers(*sizes)), data.device, order)
+    index = batch.index(("cat", k, _table_key(*sizes)), data.device, order)
     data = data.index_select(layout.lead, index)
-    return wrapped(
-        data.reshape(layout.shape(batch.total)) if layout.is_merged else data, layout, batch
-    )
+    data = data.reshape(layout.shape(batch.total)) if layout.is_merged else data
+    return wrapped(data, layout, batch)
 
 
 def extended(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
-    """`concatenated`, as a cache needs it in every layer of every step.
+    """`concatenated`, as a key-value cache needs it in every layer of every step.
 
     Both have the batch first, and differ only in that `x` is padded along `d`.
     """
 
-    def build() -> tuple[Any, Tensor]:
+    def build() -> tuple[tuple[Size, ...], Tensor]:
         numbers = torch.arange(x._batch.total + x._batch.count * steps, device=x.device)
         old, added = numbers.split([x._batch.total, x._batch.count * steps])
-        own = wrapped(old[None], layout_of(((BATCH,), (axis(0),))), x._batch)
-        parts = [own, added.view(x._batch.count, steps)]
-        order = concatenated(parts, 1, dims_of(own), x._batch)
-        # A strong reference would keep the tables of every step since the oldest cache alive.
+        numbered = wrapped(old[None], layout_of(((BATCH,), (axis(0),))), x._batch)
+        parts = [numbered, added.view(x._batch.count, steps)]
+        order = concatenated(parts, 1, dims_of(numbered), x._batch)
+        assert order is not None
+        # A reference to its batch would keep the tables of every step since the oldest cache alive.
         return order._batch.sizes, order._data[0]
 
     steps = new._data.shape[d]
@@ -163,15 +166,15 @@ def extended(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
     return wrapped(data, x._layout, x._batch.resized(sizes))
 
 
-def _chosen(size: Size, order: Sequence[int]) -> Size:
-    places = None if size.places is None else size.places.chosen(size, order)
+def _reordered(size: Size, order: Sequence[int]) -> Size:
+    places = None if size.places is None else size.places.reordered(size, order)
     return Size(tuple([size.each[n] for n in order]), size.padded, places=places)
 
 
 def chosen(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
-    """A batch of these samples."""
+    """A batch of the samples with these indices."""
     layout, old = x._layout, x._batch
-    batch = batch_of(len(order), [_chosen(size, order) for size in old.sizes], old.alone)
+    batch = batch_of(len(order), [_reordered(size, order) for size in old.sizes], old.alone)
     *along, sample = batch.positions()
     index = old.row_at([*along, torch.tensor(order, dtype=torch.int64, device="cpu")[sample]])
     data = factored(data_of(x), layout, old.total)
@@ -180,7 +183,7 @@ def chosen(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
 
 
 def appended(batches: Sequence[PaddedTensor]) -> PaddedTensor:
-    """The samples of several batches that have one layout."""
+    """`torch.cat` along the batch dimension, of batches that have one layout."""
     layout = batches[0]._layout
     sizes = [
         Size(

@@ -1,105 +1,116 @@
-"""Run an `Aligned` description as one call on the packed data."""
+"""Run an `Aligned` or a `Regrouped` description as one call on the packed data."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from isonorm._internals.tensors import is_alias
 
-from ..calls import Arguments, Function, Keywords, with_values
-from ..layout import Layout, is_ordinary
-from ..plans import Operand, Step
-from ..tensor import PaddedTensor, from_parts, wrapped
-from ..views import has_true_strides, undecided
-from .planner import Form, Planner, as_loop
+from ..batch import Batch
+from ..calls import Arguments, Function, Keywords, Values, with_values
+from ..layout import Layout, numbered, padded_factors
+from ..plans import Regrouped, Step
+from ..tensor import PaddedTensor, wrapped
+from ..views import has_true_strides, linked, undecided
+from .alignment import Alignment, CallAxis, Locations, ResultLayout, as_loop
+from .blocks import on_parts
 
 
 def on_packed_data(
-    planner: Planner, places: Mapping[int, int | str] | None, keeps_rows: bool
+    alignment: Alignment, locations: Locations | None, keeps_rows: bool
 ) -> Step | None:
-    """One call on the packed data, to whose rows every operand is brought first."""
-    description, held = planner.description, planner.held
-    tracked = [(x, labels) for x, labels in planner.operands if x.layout is not None]
-    tracked.sort(key=lambda item: (item[0] is not planner.target, -len(planner.own_keys(*item))))
-    keys = planner.own_keys(*tracked[0])
-    if len(keys) < len(planner.keys(list(held))):
-        keys = planner.keys([*dict.fromkeys([*(planner.results[0] or ()), *held])])
-    is_stacked = not keys and not planner.batch_labels
-    if is_stacked:
-        if description.leading is None:
-            return None
-        planner.show_samples()
-    lead, leading = keys[0][0] if keys else planner.batch_labels[0], planner.description.leading
+    """One call, once all operands have the same rows. None if one of them cannot be given those.
 
-    ready, converters = [], []
-    for x, labels in planner.operands:
-        pairs = [(label, dim) for label, dim in zip(labels, x.dims, strict=True) if label in held]
-        cut = [label for label, dim in pairs if is_ordinary(dim) and dim != (1,)]
+    Without `keeps_rows`, the results are plain.
+    """
+    target, axes = alignment.target, _row_axes(alignment)
+    is_stacked = not axes and not alignment.batch_labels
+    if is_stacked and not alignment.add_batch_dim():
+        return None
+    row_labels = [label for label, _ in axes] or alignment.batch_labels[:1]
+    leading = alignment.leading or ()
+
+    ready: list[int] = []  # the slots of the batches that have the rows already
+    converters = []
+    for x, labels in alignment.operands:
+        is_cut = alignment.is_cut(x, labels)
         if x.layout is None:
-            if x is planner.target and (keys or is_stacked or not cut):
+            if x is target and (axes or is_stacked or not is_cut):
                 return None
-            if not cut or (not keys and not is_stacked):
+            if not is_cut or (not axes and not is_stacked):  # it broadcasts, or has N rows
                 continue
-        elif planner.own_keys(x, labels) == keys and not x.layout.is_stacked and not (keys and cut):
+        elif alignment.axes_of(x, labels) == axes and not (
+            x.layout.is_stacked or (axes and is_cut)
+        ):
             ready.append(x.slot)
             continue
-        if not {lead, *[label for label, _ in keys]} <= {*labels, *(leading or ())}:
+        if not {*row_labels} <= {*labels, *leading}:
             return None
-        if x is planner.target and not (is_stacked and x.rank == len(leading or ()) - 1):
+        # A write must reach the target's own data, so converting it may only take a view.
+        if x is target and not (is_stacked and x.rank == len(leading) - 1):
             return None
-        converters.append(planner.converter(x, labels, [lead, *[a for a, _ in keys]], keys))
+        converters.append(alignment.converter(x, labels, row_labels, axes))
 
-    forms = [
-        planner.result_form(labels, keys)
-        if labels is not None and keeps_rows and (is_stacked or lead in labels)
+    expected = [
+        alignment.result_layout(labels, axes)
+        if labels is not None and keeps_rows and (is_stacked or row_labels[0] in labels)
         else None
-        for labels in planner.results
+        for labels in alignment.results
     ]
-    finish = _Finisher(forms, description.may_copy, is_stacked, planner.target)
-    call, fallback = description.call, as_loop(planner)
-    first = planner.operands[0][0].slot if planner.operands[0][0].layout is not None else -1
+    as_batches = _ResultWrapper(alignment, expected, is_stacked)
+    call = alignment.description.call
+    if not converters and locations is not None:
+        direct = _without_converters({locations[slot]: slot for slot in ready}, call, as_batches)
+        is_activation = alignment.description.is_activation and locations == {0: 0}
+        return on_parts(direct) if is_activation else direct
+    loop = as_loop(alignment)
 
-    if not converters and places is not None:
-        direct = _direct([(places[slot], slot) for slot in ready], call, finish, first)
-        return _on_parts(direct) if description.is_activation and places == {0: 0} else direct
-
-    def step(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
-        data, inner = list(values), None
+    def step(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> object:
+        data, rows_inner = list(values), False
         for slot in ready:
             data[slot] = values[slot]._data
         if ready and converters:
-            inner = data[ready[0]].stride(values[ready[0]]._layout.lead_dim) == 1
+            rows_inner = data[ready[0]].stride(values[ready[0]]._layout.lead_dim) == 1
         for convert in converters:
-            x = convert(values, inner is True)
+            x = convert(values, rows_inner is True)  # in a graph it may be a SymBool
             if x is None:
-                return fallback(function, args, kwargs, values)
-            data[convert.place] = x._data
+                return loop(function, args, kwargs, values)
+            data[convert.slot] = x._data
         args, kwargs = with_values(args, kwargs, data)
         result = function(*args, **kwargs) if call is None else call(function, *args, **kwargs)
-        return finish(result, values, first)
+        return as_batches(result, values)
 
     return step
 
 
-def _direct(
-    places: list[tuple[Any, int]], call: Function | None, finish: "_Finisher", first: int
-) -> Step:
-    """The usual call, in which every operand has the same rows already."""
-    positional = [(place, slot) for place, slot in places if type(place) is int]
-    named = [(place, slot) for place, slot in places if type(place) is str]
-    layouts, slot_of_rows = finish.layouts, places[0][1] if first < 0 else first
+def _row_axes(alignment: Alignment) -> list[CallAxis]:
+    """The call's padded axes, in the order of the rows: an operand's if one has them all."""
+    batches = [(x, labels) for x, labels in alignment.operands if x.layout is not None]
+    first = min(batches, key=lambda x: (x[0] is not alignment.target, -len(alignment.axes_of(*x))))
+    axes = alignment.axes_of(*first)
+    if len(axes) >= len(alignment.axes(alignment.varying)):
+        return axes
+    return alignment.axes(dict.fromkeys([*(alignment.results[0] or ()), *alignment.varying]))
 
-    def step(function: Function, args: Any, kwargs: Any, values: list[Any]) -> Any:
+
+def _without_converters(
+    slots: dict[int | str, int], call: Function | None, as_batches: "_ResultWrapper"
+) -> Step:
+    """The usual call, as of `F.linear`. `slots` has each batch's, by its position or keyword."""
+    positional = [(at, slot) for at, slot in slots.items() if type(at) is int]
+    named = [(name, slot) for name, slot in slots.items() if type(name) is str]
+    layouts, first = as_batches.layouts, next(iter(slots.values()))
+
+    def step(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> object:
         args = list(args)
-        for place, slot in positional:
-            args[place] = values[slot]._data
+        for at, slot in positional:
+            args[at] = values[slot]._data
         if named:
-            kwargs = kwargs | {name: values[slot]._data for name, slot in named}
+            kwargs = {**kwargs, **{name: values[slot]._data for name, slot in named}}
         result = function(*args, **kwargs) if call is None else call(function, *args, **kwargs)
-        source = values[slot_of_rows]
+        source = values[first]
         if not layouts or type(result) is not Tensor or source._link is not None:
-            return finish(result, values, first)
+            return as_batches(result, values)
         if result is source._data and layouts[0] is source._layout:
             return source
         return wrapped(result, layouts[0], source._batch)
@@ -107,54 +118,71 @@ def _direct(
     return step
 
 
-def _on_parts(step: Step) -> Step:
-    """See Note [Deferred packing]."""
-
-    def run(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Any:
-        x = args[0]
-        if x._parts is None:
-            return step(function, args, kwargs, values)
-        parts, blocks = x._parts
-        results = [function(part, *args[1:], **kwargs) for part in parts]
-        return from_parts(results, x._layout, x._batch, blocks)
-
-    return run
-
-
-class _Finisher:
-    """Wraps the results of a call on packed data. It learns their layouts from the first."""
+class _ResultWrapper:
+    """Makes batches of the results of a call on packed data. The first call shows their layouts."""
 
     def __init__(
-        self, forms: list[Form | None], may_copy: bool, is_stacked: bool, target: Operand | None
+        self, alignment: Alignment, expected: list[ResultLayout | None], is_stacked: bool
     ) -> None:
-        self.forms, self.may_copy, self.is_stacked = forms, may_copy, is_stacked
-        self.target = None if target is None else target.slot
+        self.expected, self.is_stacked = expected, is_stacked  # None for a plain result
+        self.may_copy, self.first = alignment.description.may_copy, alignment.operands[0][0].slot
+        self.target = None if alignment.target is None else alignment.target.slot
         self.layouts: dict[int, Layout] = {}
 
-    def __call__(self, result: Any, values: list[Any], first: int, i: int = 0) -> Any:
+    def __call__(self, result: object, values: Values, i: int = 0) -> object:
         if not isinstance(result, Tensor):
-            if self.forms == [None] or not isinstance(result, tuple | list):
+            if self.expected == [None] or not isinstance(result, tuple | list):
                 return result
-            return type(result)([self(x, values, first, i) for i, x in enumerate(result)])
+            return type(result)([self(x, values, i) for i, x in enumerate(result)])
         if self.target is not None:
             return values[self.target]
-        form = self.forms[i if len(self.forms) > 1 else 0]
-        if form is None:
+        expected = self.expected[i if len(self.expected) > 1 else 0]
+        if expected is None:
             return result
         layout = self.layouts.get(i)
         if layout is None:
-            layout, batch = form.layout(result.shape[self.is_stacked :]), form.batch(values)
+            layout = expected.with_shape(result.shape[self.is_stacked :])
+            batch = expected.batch(values)
             if not batch.is_traced and list(result.shape) != layout.shape(batch.total):
                 return result  # a batch of one has been broadcast to another size
             self.layouts[i] = layout
-        if first < 0 or type(values[first]) is not PaddedTensor:
-            return wrapped(result, layout, form.batch(values))
-        source = values[first]
+        source = values[self.first]
+        if type(source) is not PaddedTensor:
+            return wrapped(result, layout, expected.batch(values))
         if self.may_copy and not has_true_strides(source):
             return undecided(wrapped(result, layout, source._batch), source)
         if result is source._data and layout is source._layout:
             return source
-        x = wrapped(result, layout, form.batch(values))
+        x = wrapped(result, layout, expected.batch(values))
         if source._link is not None and is_alias(result, source._data):
             x._link = source._link
         return x
+
+
+def as_reshape(description: Regrouped) -> Step:
+    slot, is_view = description.source.slot, description.is_view
+    layout = numbered(description.dims, [size.axis for size in padded_factors(description.dims)])
+    shape, lead = layout.shape(1), layout.lead_dim
+    before, width, after = shape[:lead], shape[lead], shape[lead + 1 :]
+
+    def step(
+        function: Function, args: Arguments, kwargs: Keywords, values: list[Any]
+    ) -> PaddedTensor:
+        x = values[slot]
+        data, batch = x._data, x._batch
+        result = wrapped(data.reshape(*before, width * batch.total, *after), layout, batch)
+        if x._link is None and data.is_contiguous():
+            return result
+        is_copy = not is_alias(result._data, data)
+        if not is_view and (not has_true_strides(x) or (is_copy and _has_single_row(batch))):
+            return undecided(result, x)
+        if is_view or not is_copy:
+            linked(result, x, lambda y: step(function, (), {}, [y] * (slot + 1)))
+        return result
+
+    return step
+
+
+def _has_single_row(batch: Batch) -> bool:
+    """Alone, such a sample needs no copy where the rows of the batch do."""
+    return not batch.is_traced and batch.count > 1 and 1 in batch.rows

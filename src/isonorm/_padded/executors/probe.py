@@ -1,4 +1,4 @@
-"""Operations without a rule, which a trial on one sample shows to keep the samples apart or not."""
+"""Operations without a rule. A trial on one sample shows whether they keep the samples apart."""
 
 import contextlib
 import math
@@ -8,22 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
+from ..calls import (
+    Arguments,
+    Function,
+    Keywords,
+    Values,
+    effects_of,
+    name_of,
+    replaced,
+    values_in,
+    written_by,
+)
 from ..context import current
 from ..errors import refuse
 from ..layout import padded_factors
 from ..size import Size
-from ..tensor import PaddedTensor, batch_in, samples_of
+from ..tensor import INTEGERS, PaddedTensor, batch_in, samples_of
 from .loop import check_positions, note, note_error, of_sample, per_sample
-from .stock import as_stock, as_stock_or_refused, is_stock
+from .stock import MIXES_POSITIONS, as_stock, as_stock_or_refused, is_stock
 
 
-def without_rule(function: Function, args: Arguments, kwargs: Keywords, found: list[Any]) -> Any:
-    """Run an operation of which nothing is known. `found` keeps what `_batch_dims` has found."""
+def without_rule(
+    function: Function, args: Arguments, kwargs: Keywords, found: list[list[int | None] | None]
+) -> Any:
+    """Run an operation of which nothing is known. `found` caches the answer of `_batch_dims`."""
     values = values_in(args, [*kwargs.values()])
     tensors = [x for x in values if type(x) is PaddedTensor]
     if any(x._layout.is_stock and x._layout.axes for x in tensors):
-        is_integer = [x.dtype in (torch.int32, torch.int64) for x in tensors[1:]]
+        is_integer = [x.dtype in INTEGERS for x in tensors[1:]]
         if any(is_integer) and batch_in(values).count > 1:
             refuse(f"{name_of(function)} gets each sample's own index into the joined samples")
     if all(x._layout.batch_dim is None for x in tensors):
@@ -34,27 +46,22 @@ def without_rule(function: Function, args: Arguments, kwargs: Keywords, found: l
         return as_stock(function, args, kwargs)
     if batch_in(values).is_traced:
         refuse(f"{name_of(function)} must run sample by sample")
-    written = [] if effects_of(function).is_norm else _targets(function, args, kwargs)
+    written = [] if effects_of(function).is_norm else written_by(function, args, kwargs)
     if written and PaddedTensor not in map(type, written) and not is_stock(values):
-        return per_sample(function, args, kwargs, None)  # for its error
+        return per_sample(function, args, kwargs, None)  # which refuses the write
     check_positions(function, args, kwargs)
     if not found:
         found.append(_batch_dims(function, args, kwargs, values))
     if found[0] is None:
-        why = "it combines samples of different sizes, position by position"
         if current.run is not None and batch_in(values).count > 1:  # even if the lengths agree
-            refuse(f"cannot follow the padding through {name_of(function)}: {why}")
-        return as_stock_or_refused(function, args, kwargs, why)
+            refuse(f"cannot follow the padding through {name_of(function)}: {MIXES_POSITIONS}")
+        return as_stock_or_refused(function, args, kwargs, MIXES_POSITIONS)
     note(f"{name_of(function)} has no rule")
     return per_sample(function, args, kwargs, found[0])
 
 
-def _targets(function: Function, args: Arguments, kwargs: Keywords) -> list[Any]:
-    return values_in(effects_of(function).written(args, kwargs))
-
-
 def _batch_dims(
-    function: Function, args: Arguments, kwargs: Keywords, values: list[Any]
+    function: Function, args: Arguments, kwargs: Keywords, values: Values
 ) -> list[int | None] | None:
     """Where each result has the batch, or None if the function does not keep the samples apart.
 
@@ -65,22 +72,21 @@ def _batch_dims(
     n = max(range(samples.count), key=samples.rows.__getitem__)
     copies = 3 if samples.count == 2 else 2
     tensors = {id(x): x for x in values if type(x) is PaddedTensor}
-    own = {key: samples_of(x)[n].detach() for key, x in tensors.items()}
-    variants = {key: _variants(own[key], x, copies) for key, x in tensors.items()}
+    variants = {key: _variants(samples_of(x)[n].detach(), x, copies) for key, x in tensors.items()}
     stacked = {key: _stacked(variants[key], x) for key, x in tensors.items()}
+    written = written_by(function, args, kwargs)
+    scratch = {id(x): x.clone() for x in written if type(x) is not PaddedTensor}
+    device = next(iter(stacked.values())).device
 
-    def results(parts: dict[int, Tensor], copies: int) -> list[Any]:
+    def results(parts: dict[int, Tensor], copies: int) -> list[Tensor]:
         each = {key: [part.clone()] * samples.count for key, part in parts.items()}
         replace = of_sample(each, n, True, copies)
-        own_args, own_kwargs = replaced(lambda x: spare.get(id(x), replace(x)), args, kwargs)
-        with torch.no_grad(), _same_draws(next(iter(own.values())).device):
-            result = function(*own_args, **own_kwargs)
+        trial_args, trial_kwargs = replaced(lambda x: scratch.get(id(x), replace(x)), args, kwargs)
+        with torch.no_grad(), _same_draws(device):
+            result = function(*trial_args, **trial_kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
 
-    spare = {
-        id(x): x.clone() for x in _targets(function, args, kwargs) if type(x) is not PaddedTensor
-    }
-    alone: list[list[Any]] = []
+    alone: list[list[Tensor]] = []
     try:
         alone += [results({key: xs[i] for key, xs in variants.items()}, 1) for i in range(copies)]
         together = results(stacked, copies)
@@ -94,16 +100,17 @@ def _batch_dims(
         raise  # what the sample raises alone
     if any(len(each) != len(together) for each in alone):
         return None
-    is_random = torch.Tag.nondeterministic_seeded in _tags(function)
+    is_random = _is_random(function)
     dims = [_batch_dim(y, xs, is_random) for y, *xs in zip(together, *alone, strict=True)]
     return None if -1 in dims else dims
 
 
-def _tags(function: Function) -> list[Any]:
+def _is_random(function: Function) -> bool:
     name = name_of(function)
+    # `gumbel_softmax` is no operator, so a random one stands in for it.
     packet = getattr(torch.ops.aten, "rrelu" if "gumbel" in name else name, None)
     overloads = packet.overloads() if packet is not None and name[0] != "_" else []
-    return [tag for overload in overloads for tag in getattr(packet, overload).tags]
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, x).tags for x in overloads)
 
 
 def _same_draws(device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -127,8 +134,11 @@ def _stacked(variants: list[Tensor], x: PaddedTensor) -> Tensor:
     return variants[0] if d is None else torch.cat(variants, d)
 
 
-def _batch_dim(together: Any, alone: Sequence[Any], is_random: bool) -> int | None:
-    """The dimension along which `together` joins the results `alone`, or -1 if there is none."""
+def _batch_dim(together: object, alone: Sequence[Tensor], is_random: bool) -> int | None:
+    """The dimension along which `together` concatenates the results `alone`, or -1.
+
+    None for a single value or anything but a tensor, which need no batch dimension.
+    """
     if isinstance(together, Tensor) and together.layout is not torch.strided:
         return -1
     if not isinstance(together, Tensor) or math.prod(together.shape) == alone[0].numel() == 1:

@@ -4,21 +4,24 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from isonorm._internals.tensors import PLAIN, is_alias
 
-from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
+from ..calls import Arguments, Function, Keywords, name_of, replaced, values_in, written_by
 from ..errors import UNPAD, refuse
 from ..packing import packed, unpacked
 from ..size import Size
 from ..tensor import PaddedTensor, batch_in, data_of, described, dims_of, for_caller, wrapped
 
+MIXES_POSITIONS = "it combines samples of different sizes, position by position"
 _RULE = f"{UNPAD[:-1]}, or give it a rule with isonorm.register_rule."
 
 
-def is_stock(values: Sequence[Any]) -> bool:
-    """Whether each value has a plain form, which is the batch as torch would have it unpadded."""
+def is_stock(values: Sequence[object]) -> bool:
+    """Whether `stock_form` can give each value as a plain tensor or number, without padding."""
 
-    def has_form(x: Any) -> bool:
+    def has_form(x: object) -> bool:
         if type(x) is Size:
             return x.joined or x.is_uniform
         if type(x) is not PaddedTensor:
@@ -31,12 +34,13 @@ def is_stock(values: Sequence[Any]) -> bool:
     return all(map(has_form, values))
 
 
-def stock_form(x: Any) -> Any:
+def stock_form(x: object) -> Any:
+    """What stock torch would have in the place of `x`."""
     if type(x) is not PaddedTensor:
         return x.value() if type(x) is Size else x
     if x._layout.is_stock:
         return data_of(x)
-    return unpacked(data_of(x), x._layout, x._batch, x._batch.blocks(((0, x._batch.count),)))[0]
+    return unpacked(data_of(x), x._layout, x._batch, x._batch.one_block())[0]
 
 
 def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: bool = True) -> Any:
@@ -46,17 +50,16 @@ def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: 
     is taken for a batch. Any other result is plain.
     """
     tensors = [x for x in values_in(args, [*kwargs.values()]) if type(x) is PaddedTensor]
-    forms = {id(x): stock_form(x) for x in tensors}
-    own_args, own_kwargs = replaced(lambda x: forms.get(id(x), stock_form(x)), args, kwargs)
-    results = function(*own_args, **own_kwargs)
-    for x in values_in(effects_of(function).written(args, kwargs)):
-        if type(x) is PaddedTensor and not is_alias(forms[id(x)], x._data):
-            blocks = x._batch.blocks(((0, x._batch.count),))
-            x._data.copy_(packed([forms[id(x)]], x._layout, x._batch, blocks))
+    plain = {id(x): stock_form(x) for x in tensors}
+    stock_args, stock_kwargs = replaced(lambda x: plain.get(id(x), stock_form(x)), args, kwargs)
+    results = function(*stock_args, **stock_kwargs)
+    for x in written_by(function, args, kwargs):
+        if type(x) is PaddedTensor and not is_alias(plain[id(x)], x._data):
+            x._data.copy_(packed([plain[id(x)]], x._layout, x._batch, x._batch.one_block()))
 
-    def marked(result: Any) -> Any:
+    def as_batch(result: Tensor) -> Tensor:
         for x in tensors:
-            if result is forms[id(x)]:
+            if result is plain[id(x)]:
                 return x
         if type(result) not in PLAIN or result.is_nested or result.is_sparse:
             return result
@@ -72,7 +75,7 @@ def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: 
         return functools.reduce(for_caller, tensors, result)
 
     is_many = isinstance(results, tuple | list) and not hasattr(results, "_make")
-    return type(results)([*map(marked, results)]) if is_many else marked(results)
+    return type(results)([*map(as_batch, results)]) if is_many else as_batch(results)
 
 
 def as_stock_or_refused(function: Function, args: Arguments, kwargs: Keywords, why: str) -> Any:
