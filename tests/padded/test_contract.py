@@ -299,6 +299,13 @@ def test_results_without_padding_work_as_plain_tensors_do():
 
 
 @pytest.mark.filterwarnings("ignore:Use of masked_fill_ on expanded tensors")
+def test_each_sample_looks_up_an_embedding_in_its_own_table():
+    length = isonorm.pad([torch.ones(2), torch.ones(4)]).shape[1]
+    table = (torch.arange(length) / length)[:, None]
+    found = torch.embedding(table, torch.tensor([1]))
+    assert [x.item() for x in found.unpad()] == [0.5, 0.25]
+
+
 def test_a_write_by_a_mask_to_an_expanded_view():
     x = isonorm.pad([torch.tensor([1.0, 3.0, 2.0]), torch.tensor([4.0])])
     x[..., None].expand(-1, -1, 2)[x > 2] = 0

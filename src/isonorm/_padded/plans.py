@@ -1,8 +1,9 @@
 """What a rule is given, and the descriptions that it can return.
 
 An operation means the loop over the samples. A rule only says which faster way equals that loop.
-It sees stand-ins that hold no lengths, so its answer serves every batch. If it returns None, the
-operation runs as the loop.
+It gets the call's arguments with an `Operand` for each tensor and a `Var` for each `Size`. These
+hold no lengths, so its answer serves every batch. If it returns None, the operation is treated as
+one that has no rule: see `executors/probe.py`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -17,12 +18,13 @@ from isonorm._core.devices import stream_of
 from .batch import Block
 from .calls import Arguments, Function, Keywords
 from .expression import Formula
-from .layout import Dim, Layout, constant_of, is_ordinary
+from .layout import Dim, Layout, constant_of, is_ordinary, padded_factors
 from .packing import mask_of
 from .size import Size
 from .tensor import PaddedTensor
 
-# A plan: it takes the function, its arguments, and the values in their slots.
+# A plan. It takes the function, its arguments, and the tensors and `Size`s among them, in order.
+# A place in that last list is a *slot*.
 Step: TypeAlias = Callable[[Function, Arguments, Keywords, list[Any]], Any]
 Labels: TypeAlias = Sequence[Hashable]
 
@@ -33,10 +35,11 @@ class Var:
 
     Attributes:
         number: Which of the call's distinct sizes it is.
-        slot: The tensor or the argument that has it.
-        axis: Its place among the axes of that tensor.
-        joined: As that of a `Size`.
-        factors: If it is a number times some axes of the first tensor: that, and their places.
+        slot: That of the tensor or the argument that has it.
+        axis: Its place among the padded axes of that tensor.
+        joined: Whether the batch size is a factor, as in N·T.
+        factors: If it is a product such as 2·H·W, the number and then the places of the axes in
+            the call's first `PaddedTensor`.
     """
 
     number: int
@@ -52,7 +55,7 @@ class Var:
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """Stands for a tensor. A plain one has no layout."""
+    """Stands for a tensor. Only a `PaddedTensor` has a layout."""
 
     slot: int
     dims: tuple[Dim, ...]
@@ -67,7 +70,19 @@ class Operand:
         """The number of values, for each position if it is padded."""
         return constant_of(tuple(factor for dim in self.dims for factor in dim))
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it differs by sample, but has neither a batch dimension nor a padded one."""
+        return self.layout is not None and self.layout.is_stacked
+
+    @property
+    def has_swapped_axes(self) -> bool:
+        """Whether its padded axes are in another order than in its data, as after `x.mT`."""
+        order = [factor.axis for factor in padded_factors(self.dims)]
+        return order != sorted(order)
+
     def size(self, d: int) -> int | None:
+        """None if the dimension is padded or holds the batch."""
         return self.dims[d][0] if is_ordinary(self.dims[d]) else None
 
 
@@ -75,13 +90,13 @@ class Operand:
 class Call:
     """What a rule knows besides the arguments."""
 
-    name: str
+    name: str  # of the function
     count: int  # of samples
-    operands: list[Operand]
+    operands: list[Operand]  # all tensors among the arguments
 
 
 class Group(NamedTuple):
-    """The samples that one padded call gets: each operand's slot, value and block."""
+    """The samples of one padded call: each operand's slot, whole batch, and block of samples."""
 
     slots: list[int]
     operands: list[PaddedTensor]
@@ -91,7 +106,7 @@ class Group(NamedTuple):
         return x.slot in self.slots and self.blocks[self.slots.index(x.slot)].is_padded
 
     def table(self, x: Operand, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
-        """What `build` returns, once for this block of this operand."""
+        """What `build` returns, cached for this block of this operand."""
         i = self.slots.index(x.slot)
         return self.operands[i]._batch.table((self.operands[i]._layout, self.blocks[i], key), build)
 
@@ -108,28 +123,39 @@ class Group(NamedTuple):
 class Aligned:
     """An operation whose dimensions line up by their labels, as those of `einsum` do.
 
-    It keeps the positions along a label apart, unless the label is `along` or no result has it.
-    None is a label that stands once.
+    Dimensions with the same label line up, and one labelled None lines up with no other. The
+    operation keeps the positions along a label apart, unless the label is in `along` or no result
+    has it. If it so keeps the samples and all padded positions apart, it is one call on the packed
+    data. Otherwise it is a call for each padded block of samples if it has a `fill`, and else the
+    loop. For example, with an (N, T, C) input:
+
+        F.linear    Aligned([(input, ["N", "T", None])], result=["N", "T", None])
+        x.sum(1)    Aligned([(input, ["N", "T", "C"])], result=["N", "C"], fill=0)
 
     Attributes:
         operands: Each tensor or `Size` that may be padded, with the label of each dimension.
-        result: The labels of every tensor that it returns, unless `results` has those of each.
-        along: The labels along which it works.
+        result: The labels of the tensor that it returns, or of all if they are alike.
+        results: The labels of each tensor that it returns, if they differ.
+        along: The labels along which it combines or moves positions.
         leading: If operands broadcast from the right, the labels that they may lack on the left.
         fill: A value for the padding with which a padded call gives each sample its own result.
-        fills: For some operands, another value.
-        padded: The padded call, if it must know the `Group`, which it is given first.
+        fills: Another such value for some of the operands.
+        padded: Replaces the function for a block that has padding. It gets the `Group`, the
+            function and its arguments.
         resize: For a label whose size changes, the new size from the old.
-        joins: Whether it is right on packed data if it works along the batch and all padded axes.
-        picks: Whether, along the batch, it only hands out the samples.
+        joins: Whether one call on the packed data is right if it works along the batch and all
+            padded axes at once, as a sum does.
+        picks: Whether it only hands out the samples if it works along the batch, as `unbind` does.
         may_copy: Whether the strides decide if it returns a view or a copy.
-        is_activation: Whether it makes a new value from each value of its one operand.
-        once: Whether it must be one call, as a collective must.
-        cannot_compile: Whether, for these operands, a compiler fails at dynamic sizes.
-        call: The call on plain tensors, if that is not the function itself.
-        shortcut: Is asked first, with the call's arguments, and may return the result.
+        is_activation: Whether it returns a new tensor, elementwise from its only operand.
+        once: Whether it must be a single call, as a collective must.
+        cannot_compile: Whether Inductor fails on it at dynamic sizes, for these operands.
+        call: Replaces the function on packed data and for a block without padding. It gets the
+            function and its arguments.
+        shortcut: Is tried before the blocks, with the function and its arguments as they were
+            given. It returns the result or None.
         work: The multiply-adds for each combination of the padded positions.
-        setup: The multiply-adds that one more call costs beyond the usual.
+        setup: The multiply-adds that one more call costs, beyond the overhead of any call.
     """
 
     operands: Sequence[tuple[Operand | Var, Labels]]
@@ -159,12 +185,12 @@ class Regrouped:
 
     dims: Sequence[Dim]
     source: Operand
-    is_view: bool  # whether it is one even where the data must be copied
+    is_view: bool  # whether writes must reach `source` even where its data has to be copied
 
 
 @dataclass
 class Composite:
-    """An operation that is written with others. `call` gets the function and its arguments."""
+    """An operation that is written with others. `call` gets the function and its real arguments."""
 
     call: Function
 

@@ -1,5 +1,6 @@
 """The table from torch's functions to their rules."""
 
+import inspect
 import operator
 import types
 from collections.abc import Callable, Hashable
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .calls import Function
-from .plans import Composite, Description, Step
+from .plans import Call, Composite, Description, Step
 
 _Rule = TypeVar("_Rule", bound=Function)
 _NAMESPACES = (torch, Tensor, Tensor.__base__, torch.nn.functional, torch.special)
@@ -43,18 +44,30 @@ def getters(names: str) -> list[Function]:
     return [getattr(Tensor, name).__get__ for name in names.split()]
 
 
+def setters(names: str) -> list[Function]:
+    return [getattr(Tensor, name).__set__ for name in names.split()]
+
+
 def rule(*entries: str | Function, sizes: bool = False) -> Callable[[_Rule], _Rule]:
-    """Register a built-in rule. Unless it takes `sizes`, a call with one runs as the loop."""
+    """Register a built-in rule, which has the function's parameters, after `call` if it needs one.
+
+    Unless it takes `sizes`, it is not asked about a call that has a `Size` as an argument.
+    """
 
     def register(describe: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(named(*entries), Rule(describe, sizes)))
+        def without_call(call: Call, *args: object, **kwargs: object) -> Description:
+            return describe(*args, **kwargs)
+
+        takes_call = "call" in inspect.signature(describe).parameters
+        entry = Rule(describe if takes_call else without_call, sizes)
+        RULES.update(dict.fromkeys(named(*entries), entry))
         return describe
 
     return register
 
 
 def composite(*entries: str | Function) -> Callable[[_Rule], _Rule]:
-    """Register an operation that is written with others. It gets the call as it was made."""
+    """Register an operation that is written with others. It gets the real arguments."""
 
     def register(call: _Rule) -> _Rule:
         rule(*entries, sizes=True)(lambda *args, **kwargs: Composite(call))

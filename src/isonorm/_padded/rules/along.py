@@ -1,11 +1,9 @@
 """Operations that work along a dimension: softmax, scans, sorting, transforms, flips and rolls."""
 
 import math
-from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fft
 
 from ..calls import Function
 from ..executors.moves import taken
@@ -13,18 +11,8 @@ from ..layout import coalesced, has_batch, layout_of
 from ..plans import Call, Composite, Description, Operand, Var
 from ..registry import composite, rule
 from ..tensor import PaddedTensor, wrapped
-from .common import (
-    PICKS_SAMPLES,
-    all_ordinary,
-    along,
-    body_of,
-    label_at,
-    labels_at,
-    labels_of,
-    moves_samples,
-    repeated,
-    unpacked_args,
-)
+from .common import body_of, moves_samples, picked_samples, repeated, unpacked_args
+from .labels import Ints, all_ordinary, along, label_at, labels_at, labels_of
 
 
 def softmax_dim(dim: int | None, rank: int) -> int:
@@ -34,104 +22,104 @@ def softmax_dim(dim: int | None, rank: int) -> int:
 
 @rule("softmax log_softmax softmin")
 def softmax(
-    call: Call, /, input: Operand, dim: Any = None, *args: Any, **kwargs: Any
+    call: Call, input: Operand, dim: int | None = None, *_: object, **__: object
 ) -> Description:
-    fill = math.inf if "min" in call.name else -math.inf
-    return along(
-        input, [softmax_dim(dim, input.rank)], fill=fill, joins=True, work=20 * input.width
-    )
+    d, fill = softmax_dim(dim, input.rank), math.inf if "min" in call.name else -math.inf
+    return along(input, [d], fill=fill, joins=True, work=20 * input.width)
 
 
 @rule("cumsum cumprod cummax cummin logcumsumexp")
-def scan(call: Call, /, input: Operand, dim: int, **kwargs: Any) -> Description:
+def scan(input: Operand, dim: int, **kwargs: object) -> Description:
     """The padding follows the valid positions, and so reaches none of them."""
     d = label_at(dim, input.rank)
     return along(input, [d], fill=1 if input.rank and len(input.dims[d]) == 1 else None)
 
 
 @rule("tril triu")
-def triangle(call: Call, /, input: Operand, diagonal: int = 0) -> Description:
-    is_simple = all(len(dim) == 1 for dim in input.dims[-2:])
-    return along(input, [-2, -1], fill=0 if is_simple else None, leading=labels_of(input)[:-2])
+def triangle(input: Operand, diagonal: int = 0) -> Description:
+    is_merged = any(len(dim) > 1 for dim in input.dims[-2:])
+    return along(input, [-2, -1], fill=None if is_merged else 0, leading=labels_of(input)[:-2])
 
 
 @rule("sort argsort glu")
-def sort(call: Call, /, input: Operand, dim: int = -1, *args: Any, **kwargs: Any) -> Description:
-    return along(input, [label_at(dim, input.rank)], call.name != "glu")
+def sort(call: Call, input: Operand, dim: int = -1, *_: object, **__: object) -> Description:
+    return along(input, [label_at(dim, input.rank)], keeps_size=call.name != "glu")
 
 
-@rule("topk diff", *[getattr(torch.fft, name) for name in ("fft", "ifft", "rfft", "irfft")])
+@rule("topk diff", fft.fft, fft.ifft, fft.rfft, fft.irfft)
 def resizing(
-    call: Call, /, input: Operand, *args: Any, dim: Any = -1, **kwargs: Any
+    call: Call, input: Operand, n: object = None, dim: int | None = None, *_: object, **__: object
 ) -> Description:
     if len(call.operands) > 1:
         return None
-    dim = args[1] if args[1:] else dim
-    return along(input, [label_at(-1 if dim is None else dim, input.rank)], False)
+    return along(input, [label_at(-1 if dim is None else dim, input.rank)], keeps_size=False)
 
 
 @rule("multinomial")
-def multinomial(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
-    return along(input, [-1], False)
+def multinomial(input: Operand, *_: object, **__: object) -> Description:
+    return along(input, [-1], keeps_size=False)
 
 
 @rule(F.normalize)
 def normalize(
-    call: Call, /, input: Operand, p: float = 2, dim: Any = 1, *args: Any, **kwargs: Any
+    input: Operand, p: float | str = 2, dim: Ints | None = 1, *_: object, **__: object
 ) -> Description:
-    dims = labels_of(input) if dim is None else labels_at(dim, input.rank)
-    return along(input, dims, fill=0 if isinstance(p, str) or p > 0 else None)
+    return along(input, labels_at(dim, input.rank), fill=0 if isinstance(p, str) or p > 0 else None)
 
 
 @composite(F.gumbel_softmax, F.lp_pool1d, F.lp_pool2d, F.lp_pool3d)
-def written_in_python(function: Function, *args: Any, **kwargs: Any) -> Any:
+def written_in_python(function: Function, *args: object, **kwargs: object) -> Tensor:
     return body_of(function)(*args, **kwargs)
 
 
-def _moved(x: Operand, dims: list[int], one_dim: Function) -> Description:
-    """An operation that rearranges each of `dims` by itself."""
+def _rearranged(x: Operand, dims: list[int], dim_by_dim: Function) -> Description:
+    """An operation that reorders each of `dims` by itself, as the composite `dim_by_dim` does."""
     if all_ordinary(x, dims) or not x.layout or not x.layout.axes or x.layout.is_stock:
         return along(x, dims)
     if moves_samples(x, dims):
-        return PICKS_SAMPLES
-    return Composite(one_dim) if all(len(x.dims[d]) == 1 for d in dims) else along(x, dims)
+        return Composite(picked_samples)
+    return Composite(dim_by_dim) if all(len(x.dims[d]) == 1 for d in dims) else along(x, dims)
 
 
 @rule("flip")
-def flip(call: Call, /, input: Operand, *args: Any, dims: Any = None) -> Description:
-    labels = labels_at(unpacked_args(args) if args else dims, input.rank)
+def flip(input: Operand, *args: Ints, dims: Ints | None = None) -> Description:
+    labels = labels_at(unpacked_args(args, dims), input.rank)
+    if not input.rank or len({*labels}) < len(labels):
+        return None
 
-    def flipped(function: Function, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def flipped(function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
         for d in labels:
-            if not isinstance(input.dims[d][0], Var):
+            if isinstance(input.dims[d][0], Var) and type(x) is PaddedTensor:
+                size = x.shape[d]
+                x = taken(x, d, size, lambda at, own: own(size) - 1 - at, ["flip"], x._batch)  # noqa: B023
+            else:
                 x = x.flip(d)
-                continue
-            size = x.shape[d]
-            x = taken(x, d, size, lambda at, own: own(size) - 1 - at, ["flip"], x._batch)  # noqa: B023
         return x
 
-    return _moved(input, labels, flipped) if input.rank and len({*labels}) == len(labels) else None
+    return _rearranged(input, labels, flipped)
 
 
 @rule("roll")
-def roll(call: Call, /, input: Operand, shifts: Any, dims: Any = ()) -> Description:
+def roll(input: Operand, shifts: Ints, dims: Ints | None = ()) -> Description:
     labels, steps = labels_at(() if dims is None else dims, input.rank), repeated(shifts, 1)
+    if not input.rank or len(labels) != len(steps):
+        return None
 
-    def rolled(function: Function, x: Any, *args: Any, **kwargs: Any) -> Tensor:
-        for d, step in zip(labels, steps, strict=True):
-            if not isinstance(input.dims[d][0], Var):
-                x = x.roll(step, d)
-                continue
-            size = x.shape[d]
-            x = taken(x, d, size, lambda at, own: (at - step) % own(size), ["roll", step], x._batch)  # noqa: B023
+    def rolled(function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
+        for d, n in zip(labels, steps, strict=True):
+            if isinstance(input.dims[d][0], Var) and type(x) is PaddedTensor:
+                size = x.shape[d]
+                x = taken(x, d, size, lambda at, own: (at - n) % own(size), ["roll", n], x._batch)  # noqa: B023
+            else:
+                x = x.roll(n, d)
         return x.contiguous()
 
-    return _moved(input, labels, rolled) if input.rank and len(labels) == len(steps) else None
+    return _rearranged(input, labels, rolled)
 
 
 @rule("repeat_interleave")
 def repeat_interleave(
-    call: Call, /, input: Operand, repeats: Any = None, dim: int | None = None, **kwargs: Any
+    input: Operand, repeats: int | Operand | None = None, dim: int | None = None, **kwargs: object
 ) -> Description:
     if not isinstance(repeats, int) or repeats < 1 or dim is None or not input.rank or kwargs:
         return None
@@ -139,7 +127,7 @@ def repeat_interleave(
     if len(input.dims[d]) == 1 and not has_batch(input.dims[d]):
         return along(input, [d], fill=0, resize={d: lambda size: size * repeats})
 
-    def interleaved(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    def interleaved(function: Function, x: PaddedTensor, *_: object, **__: object) -> Tensor:
         dims = list(x._layout.dims)
         dims[d] = coalesced((*dims[d], int(repeats)))
         return wrapped(function(x._data, repeats, d), layout_of(tuple(dims)), x._batch)

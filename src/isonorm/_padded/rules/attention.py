@@ -13,21 +13,23 @@ from isonorm._internals.tensors import is_plain
 from ..batch import ANY
 from ..calls import Function
 from ..executors.lining_up import like
-from ..plans import Call, Description, Group, Operand
+from ..plans import Aligned, Call, Description, Group, Operand
 from ..registry import composite, rule
 from ..tensor import PaddedTensor, dims_of
 from . import varlen
-from .common import body_of, labels_of
-from .products import product
+from .common import body_of
+from .labels import labels_of
+from .products import multiply_adds
 
-_SOFTMAX = 30  # what the softmax of one score costs, in multiply-adds
-_BLOCK = 5_000_000  # and what cutting three operands for one more block does, beyond the usual one
+# Costs, in multiply-adds.
+_SOFTMAX = 30  # of one score
+_BLOCK = 5_000_000  # of padding three operands, and not one, for one more block
+_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 
 @rule(F.scaled_dot_product_attention)
 def attention(
     call: Call,
-    /,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -36,21 +38,14 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Description:
-    rank = max(x.rank for x in call.operands)
     if min(query.rank, key.rank, value.rank) < 2 or None in (query.size(-1), value.size(-1)):
         return None
-    leading = labels_of(rank)[:-2]
-    operands = [
-        (x, [*labels_of(x)[:-2], *last][-x.rank :] if x.rank else [])
-        for x, last in zip((query, key, value, attn_mask), ("qd", "kd", "kd", "qk"), strict=True)
-        if x is not None
-    ]
     if is_causal and (len(query.dims[-2]) > 1 or len(key.dims[-2]) > 1):
         return None
-    # The causal mask hides the padding from the valid queries, if no key comes after the last.
+    # If queries and keys are equally long, the causal mask hides the padding from valid queries.
     hides_padding = is_causal and query.dims[-2] == key.dims[-2]
 
-    def padded(group: Group, function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    def padded(group: Group, function: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
         if hides_padding or not group.is_padded(key):
             return function(*args, **kwargs)
         named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
@@ -70,40 +65,45 @@ def attention(
             valid = mask & valid if mask.dtype == torch.bool else mask.where(valid, -torch.inf)
         return function(q, k, named["value"], valid, dropout_p, **options)
 
-    def shortcut(function: Function, *args: Any, **kwargs: Any) -> Tensor | None:
+    def flash(function: Function, *args: Tensor, **kwargs: object) -> Tensor | None:
         return varlen.attention(args[:3], dropout_p, is_causal, **options) if args[2:] else None
 
-    description = product(
-        operands, [*leading, "q", "d"], leading=leading, joins=False, padded=padded, fill=ANY
+    may_flash = attn_mask is None and 0 <= dropout_p < 1 and (hides_padding or not is_causal)
+    operands = [
+        (x, [*labels_of(x)[:-2], *last][-x.rank :] if x.rank else [])
+        for x, last in ((query, "qd"), (key, "kd"), (value, "kd"), (attn_mask, "qk"))
+        if x is not None
+    ]
+    leading, product = labels_of(max(x.rank for x in call.operands))[:-2], multiply_adds(operands)
+    return Aligned(
+        operands,
+        [*leading, "q", "d"],
+        along=["q", "k"] if is_causal else ["k"],
+        leading=leading,
+        fill=ANY,
+        fills={} if attn_mask is None else {attn_mask: 1},  # a query that sees no key may give NaN
+        padded=padded,
+        shortcut=flash if may_flash and call.operands[:3] == [query, key, value] else None,
+        work=2 * product + product * _SOFTMAX // query.dims[-1][0],
+        setup=_BLOCK,
     )
-    description.setup = _BLOCK
-    description.along = ["q", "k"] if is_causal else ["k"]
-    description.work += description.work + description.work * _SOFTMAX // query.dims[-1][0]
-    description.fills = {} if attn_mask is None else {attn_mask: 1}  # no row is hidden whole
-    if attn_mask is None and 0 <= dropout_p < 1 and (hides_padding or not is_causal):
-        description.shortcut = shortcut if call.operands[:3] == [query, key, value] else None
-    return description
-
-
-_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 
 @composite(F.multi_head_attention_forward)
-def multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """torch's own code, once its plain masks have the sizes of the batch."""
+def multi_head(function: Function, *args: object, **kwargs: object) -> object:
+    """torch's own code, once its plain masks are cut to the sizes of the batch."""
     named = _MULTI_HEAD.bind(*args, **kwargs).arguments
     query, key = dims_of(named["query"]), dims_of(named["key"])
     samples = next(x._batch for x in named.values() if type(x) is PaddedTensor)
     if len(query) == len(key) == 3:
         heads = (*query[1], named["num_heads"])
         shapes = {"key_padding_mask": [query[1], key[0]], "attn_mask": [heads, query[0], key[0]]}
-        for name, dims in shapes.items():
+        for name, shape in shapes.items():
             mask = named.get(name)
-            if (
-                is_plain(mask)
-                and mask.dim() >= 2
-                and any(type(f) is not int for d in dims[-mask.dim() :] for f in d)
-            ):
-                cut = like(mask, dims[-mask.dim() :], samples)
+            if not is_plain(mask) or mask.dim() < 2:
+                continue
+            dims = shape[-mask.dim() :]
+            if any(type(factor) is not int for dim in dims for factor in dim):
+                cut = like(mask, dims, samples)
                 named[name] = mask if cut is None else cut
     return body_of(function)(**named)

@@ -1,6 +1,6 @@
 """Questions to autograd, which knows a batch by its data. See Note [A batch and autograd]."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,39 +13,45 @@ from ..calls import Function
 from ..context import current
 from ..errors import refuse
 from ..executors.lining_up import as_data_of
-from ..registry import composite, getters
+from ..registry import composite, getters, setters
 from ..tensor import PaddedTensor, is_leaf, make_leaf, wrapped
 
 
-def _as_batch(grad: Any, x: Any) -> Any:
+def _as_batch(grad: Tensor | None, x: object) -> Tensor | None:
+    """A gradient for the data of `x`, as one for `x`."""
     if type(x) is not PaddedTensor or grad is None or type(grad) is PaddedTensor:
         return grad
     return wrapped(grad, x._layout, x._batch)
 
 
-def _ask(function: Function, x: PaddedTensor, *args: Any) -> Any:
-    """Ask the tensor that autograd knows: a leaf is the alias itself."""
+def _as_data(grad: Tensor | None, x: object) -> Tensor | None:
+    """A gradient for `x`, as one for its data."""
+    if type(x) is not PaddedTensor or grad is None:
+        return grad.filled() if type(grad) is PaddedTensor else grad
+    data = as_data_of(grad, x)
+    if data is None:
+        refuse(f"a gradient of shape {grad.shape} does not fit a batch of shape {x.shape}")
+    return data
+
+
+@composite("retain_grad", *getters("requires_grad is_leaf retains_grad grad_dtype"))
+def _ask(function: Function, x: PaddedTensor, *args: object) -> Any:
+    """Call it on the tensor that autograd knows: the data, or for a leaf the `PaddedTensor`."""
     if not is_leaf(x):
         return function(x._data, *args)
     with overrides_ignored():
         return function(x, *args)
 
 
-composite("retain_grad", *getters("requires_grad is_leaf retains_grad grad_dtype"))(_ask)
-
-
 @composite(*getters("grad_fn"))
-def grad_fn(function: Function, x: PaddedTensor) -> Any:
+def grad_fn(function: Function, x: PaddedTensor) -> object:
     node = _ask(function, x)
-    return (
-        node.next_functions[0][0]
-        if "_detached" in vars(x) and x._data is not x._detached and node
-        else node
-    )
+    is_unwrapping = "_detached" in vars(x) and x._data is not x._detached  # a node of our own
+    return node.next_functions[0][0] if is_unwrapping and node else node
 
 
-@composite("requires_grad_", Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-def set_requires_grad(function: Function, x: PaddedTensor, requires_grad: bool = True) -> Any:
+@composite("requires_grad_", *setters("requires_grad"))
+def set_requires_grad(function: Function, x: PaddedTensor, requires_grad: bool = True) -> object:
     if requires_grad and not _ask(Tensor.requires_grad.__get__, x):  # type: ignore[attr-defined]
         make_leaf(x)
     else:
@@ -54,12 +60,12 @@ def set_requires_grad(function: Function, x: PaddedTensor, requires_grad: bool =
 
 
 @composite(*getters("grad"))
-def get_grad(function: Function, x: PaddedTensor) -> Any:
+def get_grad(function: Function, x: PaddedTensor) -> Tensor | None:
     return _as_batch(_ask(function, x), x)
 
 
-@composite(Tensor.grad.__set__)  # type: ignore[union-attr]
-def set_grad(function: Function, x: Any, grad: Tensor | None) -> None:
+@composite(*setters("grad"))
+def set_grad(function: Function, x: Tensor, grad: Tensor | None) -> None:
     if type(x) is PaddedTensor:
         _ask(function, x, _as_data(grad, x))
     else:
@@ -67,10 +73,10 @@ def set_grad(function: Function, x: Any, grad: Tensor | None) -> None:
 
 
 @composite("register_hook")
-def register_hook(function: Function, x: PaddedTensor, hook: Callable[[Any], Any]) -> Any:
+def register_hook(function: Function, x: PaddedTensor, hook: Function) -> object:
     layout, batch = x._layout, x._batch
 
-    def on_batch(grad: Any) -> Any:
+    def on_batch(grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return hook(grad)
         own = grad if type(grad) is PaddedTensor else wrapped(grad, layout, batch)
@@ -79,38 +85,30 @@ def register_hook(function: Function, x: PaddedTensor, hook: Callable[[Any], Any
     return _ask(function, x, on_batch)
 
 
-def _as_data(grad: Any, x: Any) -> Any:
-    """A gradient for `x`, in the form of its data."""
-    if grad is None or (type(x) is not PaddedTensor and type(grad) is not PaddedTensor):
-        return grad
-    if type(x) is not PaddedTensor:
-        return grad.filled()
-    data = as_data_of(grad, x)
-    if data is None:
-        refuse(f"a gradient of shape {grad.shape} does not fit a batch of shape {x.shape}")
-    return data
+def _roots(outputs: object, grads: Any, is_own: bool = False) -> tuple[list[Any], list[Any]]:
+    """The plain tensors from which backward starts, and their gradients.
 
-
-def _roots(outputs: Any, grads: Any, is_own: bool = False) -> tuple[list[Any], list[Any]]:
-    """A reduction to a single value is differentiated as that of the whole batch.
-
-    With `is_own`, it is each sample's own, as a model needs that differentiates by its input.
+    A reduction to a single value is differentiated as that of the whole batch. With `is_own`, it
+    is each sample's own, as a model needs that differentiates by its input.
     """
-    outputs = list(outputs) if isinstance(outputs, Sequence) else [outputs]
-    grads = list(grads) if isinstance(grads, Sequence) else [grads] * len(outputs)
-    for i, (x, grad) in enumerate(zip(outputs, grads, strict=True)):
-        has_total = type(x) is PaddedTensor and x._total is not None and not is_own
-        if has_total and type(grad) is not PaddedTensor:
-            outputs[i] = x._total.value
-        elif type(x) is PaddedTensor and grad is None and x._layout.is_stacked:
-            outputs[i] = x._data.sum(0)
+    roots = list(outputs) if isinstance(outputs, Sequence) else [outputs]
+    seeds = list(grads) if isinstance(grads, Sequence) else [grads] * len(roots)
+    for i, (x, grad) in enumerate(zip(roots, seeds, strict=True)):
+        if type(x) is not PaddedTensor:
+            seeds[i] = _as_data(grad, x)
+        elif x._total is not None and not is_own and type(grad) is not PaddedTensor:
+            roots[i] = x._total.value
+        elif grad is None and x._layout.is_stacked:
+            roots[i] = x._data.sum(0)
         else:
-            outputs[i], grads[i] = x._data if type(x) is PaddedTensor else x, _as_data(grad, x)
-    return outputs, grads
+            roots[i], seeds[i] = x._data, _as_data(grad, x)
+    return roots, seeds
 
 
-def _targets(inputs: Any) -> list[Any]:
-    def target(x: Any) -> Any:
+def _targets(inputs: object) -> list[Any]:
+    """The `inputs` of a backward, as autograd knows them."""
+
+    def target(x: object) -> object:
         if type(x) is not PaddedTensor:
             return x
         return GradientEdge(*x._data.grad_fn.next_functions[0]) if is_leaf(x) else x._data  # type: ignore[union-attr]
@@ -119,20 +117,16 @@ def _targets(inputs: Any) -> list[Any]:
 
 
 @composite(Tensor.backward, torch.autograd.backward)
-def backward(
-    function: Function, tensors: Any, *args: Any, inputs: Any = None, **kwargs: Any
-) -> None:
-    grads = (
-        kwargs.pop("gradient", None) if function is Tensor.backward else kwargs.pop("grad_tensors")
-    )
-    inputs = (
-        None if inputs is None or (isinstance(inputs, tuple) and not inputs) else _targets(inputs)
-    )
+def backward(function: Function, tensors: object, *args: object, **kwargs: Any) -> None:
+    grads = kwargs.pop("gradient" if function is Tensor.backward else "grad_tensors", None)
+    inputs = kwargs.pop("inputs", None)
+    is_for_all = inputs is None or (isinstance(inputs, tuple) and not inputs)
+    inputs = None if is_for_all else _targets(inputs)
     torch.autograd.backward(*_roots(tensors, grads), inputs=inputs, **kwargs)
 
 
 @composite(torch.autograd.grad)
-def grad(function: Function, outputs: Any, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+def grad(function: Function, outputs: object, inputs: Sequence[Tensor], **kwargs: object) -> object:
     is_own = current.run is not None and all(type(x) is PaddedTensor for x in inputs)
     outputs, kwargs["grad_outputs"] = _roots(outputs, kwargs.get("grad_outputs"), is_own)
     materializes = kwargs.pop("materialize_grads", False)

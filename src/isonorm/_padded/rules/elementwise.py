@@ -1,5 +1,7 @@
 """Operations on each position by itself, with broadcasting, in place or not."""
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -9,11 +11,11 @@ from torch import Tensor
 from isonorm._core.devices import sent
 
 from ..calls import Function, effects_of, replaced
-from ..plans import Aligned, Call, Composite, Description, Operand, Var
+from ..plans import Call, Composite, Description, Operand, Var
 from ..registry import composite, getters, rule
 from ..size import Size
 from ..tensor import PaddedTensor
-from .common import along, broadcasting, labels_of
+from .labels import along, broadcasting, labels_of, unary
 
 # These take a tensor wherever they take a number.
 _BINARY = """
@@ -44,11 +46,11 @@ NAMES = f"{_BINARY} {_OTHERS}"
 
 
 @rule(_OTHERS, _COPIES, Tensor.normal_, torch.real, torch.imag, *getters("real imag data"))
-def elementwise(call: Call, /, *args: Any, **kwargs: Any) -> Description:
-    if call.name == "where" and len(args) + len(kwargs) == 1:
+def elementwise(call: Call, *args: object, **kwargs: object) -> Description:
+    if call.name == "where" and len(args) + len(kwargs) == 1:  # which is `nonzero`
         return None
     first, last = call.operands[0], call.operands[-1]
-    if "memory_format" in kwargs and first.layout is not None and first.layout.is_stacked:
+    if "memory_format" in kwargs and first.is_stacked:  # whose data has another rank
         return None
     takes_one_value = call.name in ("masked_fill", "masked_fill_", "fill_")
     if takes_one_value and last.layout is not None and last.rank == 0:
@@ -58,20 +60,20 @@ def elementwise(call: Call, /, *args: Any, **kwargs: Any) -> Description:
 
 
 @rule(_BINARY, sizes=True)
-def binary(call: Call, /, *args: Any, **kwargs: Any) -> Description:
+def binary(call: Call, *args: object, **kwargs: object) -> Description:
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Operand | Var)]
     if any(isinstance(x, Var) and x.joined for x in operands):
         return Composite(_with_batch_totals)
     if not call.operands:
         return None
-    kinds = [_kind_of(x) for x in args[:2]]
-    if not any(map(_kind_of, operands)):
+    kinds = [_scalar_kind(x) for x in args[:2]]
+    if not any(map(_scalar_kind, operands)):
         return broadcasting(operands)
-    if len(kinds) < 2 or any(map(_kind_of, [*args[2:], *kwargs.values()])):
+    if len(kinds) < 2 or any(map(_scalar_kind, [*args[2:], *kwargs.values()])):
         return None
 
-    def promoting(function: Function, a: Any, b: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Values for each sample have become rows, and must not get a tensor's say in the dtype."""
+    def promoting(function: Function, a: Any, b: Any, *args: object, **kwargs: object) -> Tensor:
+        """Promote types as for a number or a 0-d tensor, though the packed data has dimensions."""
         examples = [
             x if kind is None else x.new_empty(()) if kind is Tensor else x.new_zeros(()).tolist()
             for x, kind in zip((a, b), kinds, strict=True)
@@ -95,54 +97,50 @@ def binary(call: Call, /, *args: Any, **kwargs: Any) -> Description:
     return broadcasting(operands, call=promoting)
 
 
-def _kind_of(x: Any) -> type | None:
-    """What a value is for a sample alone, if that is a single number."""
+def _scalar_kind(x: object) -> type | None:
+    """For one value per sample: `Tensor` if alone it is a 0-d tensor, and `Size` if a number."""
     if isinstance(x, Operand):
         return Tensor if x.layout is not None and x.rank == 0 else None
     return Size if isinstance(x, Var) else None
 
 
-def _with_batch_totals(function: Function, *args: Any, **kwargs: Any) -> Any:
+def _with_batch_totals(function: Function, *args: object, **kwargs: object) -> object:
     """N·T has the batch size in it, and so counts the positions of all samples."""
     own = replaced(lambda x: x.value() if type(x) is Size and x.joined else x, args, kwargs)
     return function(*own[0], **own[1])
 
 
 @rule("to type type_as")
-def cast(call: Call, /, *args: Any, **kwargs: Any) -> Description:
+def cast(call: Call, *args: object, **kwargs: object) -> Description:
     if any(x.layout is not None for x in call.operands[1:]):
-        return Composite(_with_example)
+        return Composite(_cast_like_data)
     return elementwise(Call(call.name, call.count, call.operands[:1]), *args, **kwargs)
 
 
-def _with_example(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    args_, kwargs = replaced(lambda y: y._data if type(y) is PaddedTensor else y, args, kwargs)
-    return function(x, *args_, **kwargs)
+def _cast_like_data(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """In `x.to(batch)`, only the dtype and the device of the batch matter."""
+    own, kwargs = replaced(lambda y: y._data if type(y) is PaddedTensor else y, args, kwargs)
+    return function(x, *own, **kwargs)
 
 
 @rule("contiguous")
-def contiguous(call: Call, /, input: Operand, **kwargs: Any) -> Description:
-    order = [f.axis or 0 for dim in input.dims for f in dim if isinstance(f, Var)]
-    if order != sorted(order):  # the data's strides do not show that two padded axes are swapped
+def contiguous(input: Operand, **kwargs: object) -> Description:
+    if input.has_swapped_axes:  # a sample alone is copied, though the data may be contiguous
         return broadcasting([input], call=lambda _, x, **options: x.contiguous(**options).clone())
-    description = elementwise(call, input, **kwargs)
-    if isinstance(description, Aligned):
-        description.may_copy = True
-    return description
+    if "memory_format" in kwargs and input.is_stacked:
+        return None
+    return broadcasting([input], may_copy=True)
 
 
 @composite("broadcast_tensors")
 def broadcast_tensors(function: Function, *tensors: Tensor) -> tuple[Tensor, ...]:
-    shapes = [torch.empty_like(x, dtype=torch.bool) for x in tensors]
-    frame = shapes[0]
-    for other in shapes[1:]:
-        frame = frame | other
+    frame = functools.reduce(operator.or_, [torch.empty_like(x, dtype=torch.bool) for x in tensors])
     return tuple(x.expand_as(frame) for x in tensors)
 
 
 @rule(F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout)
 def channel_dropout(
-    call: Call, /, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
+    call: Call, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Description:
     if not training or p == 0:
         return broadcasting([input])
@@ -151,20 +149,20 @@ def channel_dropout(
 
 
 @rule("prelu")
-def prelu(call: Call, /, input: Operand, weight: Operand) -> Description:
+def prelu(input: Operand, weight: Operand) -> Description:
     return along(input, labels_of(input)[1:2] if weight.width > 1 else [])
 
 
 @rule("bucketize isin")
-def look_up(call: Call, /, input: Any, *args: Any, **kwargs: Any) -> Description:
+def look_up(input: Operand | float, *_: object, **__: object) -> Description:
     return broadcasting([input]) if isinstance(input, Operand) else None
 
 
 @rule("view_as_real")
-def view_as_real(call: Call, /, input: Operand) -> Description:
-    return Aligned([(input, labels_of(input))], [*labels_of(input), None])
+def view_as_real(input: Operand) -> Description:
+    return unary(input, [*labels_of(input), None])
 
 
 @rule("view_as_complex")
-def view_as_complex(call: Call, /, input: Operand) -> Description:
-    return Aligned([(input, labels_of(input))], labels_of(input)[:-1])
+def view_as_complex(input: Operand) -> Description:
+    return unary(input, labels_of(input)[:-1])

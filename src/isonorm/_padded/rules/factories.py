@@ -13,7 +13,6 @@ from ..context import current
 from ..errors import refuse
 from ..executors.lining_up import like, same_dim
 from ..executors.loop import joined, per_sample
-from ..executors.probe import without_rule
 from ..layout import (
     BATCH,
     Dim,
@@ -24,15 +23,16 @@ from ..layout import (
     layout_of,
     padded_factors,
 )
-from ..plans import Aligned, Call, Composite, Description, Operand
+from ..plans import Call, Composite, Description, Operand
 from ..registry import composite, named, rule
 from ..size import Count, Size, holds, without_batch_size
 from ..tensor import PaddedTensor, batch_in, described, dims_of, own_size, wrapped
 from ..views import linked, marked_as_arange, stored
-from .common import as_number, labels_of, unpacked_args
+from .common import as_number, fall_back, unpacked_args
+from .labels import labels_of, unary
 
 
-def dim_for(size: Any, may_be_batch: bool = True) -> Dim:
+def dim_for(size: int | Size, may_be_batch: bool = True) -> Dim:
     """The dimension that a size asks for."""
     if type(size) is Count or (type(size) is Size and size.joined):
         if not may_be_batch:
@@ -45,7 +45,7 @@ def dim_for(size: Any, may_be_batch: bool = True) -> Dim:
     return (size if type(size) is Size else int(size),)
 
 
-def dims_for(shape: Sequence[Any], has_batch_dim: bool = False) -> list[Dim]:
+def dims_for(shape: Sequence[int | Size], has_batch_dim: bool = False) -> list[Dim]:
     """Only the first size that has the batch size in it is the batch dimension."""
     dims: list[Dim] = []
     for size in shape:
@@ -53,7 +53,8 @@ def dims_for(shape: Sequence[Any], has_batch_dim: bool = False) -> list[Dim]:
     return dims
 
 
-def samples_for(*values: Any) -> Batch:
+def samples_for(*values: Sequence[object] | Tensor) -> Batch:
+    """The samples that a call is about. If nothing else tells, the last value holds a `Count`."""
     found = values_in(values)
     if any(type(x) in (PaddedTensor, Size) for x in found):
         return batch_in(found)
@@ -61,12 +62,14 @@ def samples_for(*values: Any) -> Batch:
     return batch_of(count, (), current.run is not None and current.run.alone)
 
 
-def _is_sized(shape: Sequence[Any]) -> bool:
+def _is_sized(shape: Sequence[object]) -> bool:
+    """Whether it has a size of the batch."""
     return any(type(n) is Size or type(n) is Count for n in shape)
 
 
 # `zeros(len(x), T)` has a plain N, which could also count heads or channels. So each sample gets N
-# rows, and keeps its own when they meet the batch. From this N on, that would take too much memory.
+# rows, and keeps its own when they meet the batch. That takes N² rows, so above this N we take the
+# dimension for the batch.
 _MANY = 128
 _FACTORIES = "zeros ones empty full rand randn new_zeros new_ones new_empty new_full"
 
@@ -82,7 +85,7 @@ def factory(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     data = [stored(x) for x in source]
     is_per_sample = any(type(x) in (PaddedTensor, Size) for x in (*rest, *kwargs.values()))
     if is_per_sample or any(isinstance(n, PaddedTensor) for n in shape):
-        return without_rule(function, (*data, shape, *rest), kwargs, [])
+        return fall_back(function, *data, shape, *rest, **kwargs)
     if not _is_sized(shape):
         return function(*data, shape, *rest, **kwargs)
     dims, samples = dims_for(shape), samples_for(source, shape)
@@ -95,38 +98,36 @@ def factory(function: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @composite("new new_tensor")
-def new(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def new(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     if any(type(y) in (PaddedTensor, Size) for y in values_in(args)):
-        return without_rule(function, (stored(x), *args), kwargs, [])
+        return fall_back(function, stored(x), *args, **kwargs)
     return function(stored(x), *args, **kwargs)
 
 
 @composite("tensor as_tensor")
 def tensor(
-    function: Function, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any
-) -> Any:
+    function: Function, data: object, dtype: Any = None, device: Any = None, **kwargs: object
+) -> Tensor:
     if type(data) is not PaddedTensor:
-        return without_rule(function, (data,), kwargs | {"dtype": dtype, "device": device}, [])
+        return fall_back(function, data, dtype=dtype, device=device, **kwargs)
     if function is torch.as_tensor:
         return data.to(device, dtype)
-    return (
-        data.detach().to(device, dtype, copy=True).requires_grad_(bool(kwargs.get("requires_grad")))
-    )
+    copy = data.detach().to(device, dtype, copy=True)
+    return copy.requires_grad_(bool(kwargs.get("requires_grad")))
 
 
 @composite("arange")
-def arange(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+def arange(function: Function, *args: Any, **kwargs: object) -> Tensor:
     args = tuple(as_number(x) if type(x) is PaddedTensor else x for x in args)
-    given: tuple[Any, ...] = (0, *args, 1) if len(args) == 1 else (*args, 1, 1, 1)
-    start, end, step = given[:3]
+    start, end, step, *_ = (0, *args, 1) if len(args) == 1 else (*args, 1, 1, 1)
     kinds = [n.kind if type(n) is Size and not n.joined else type(n) for n in (start, end)]
     if {*kinds, type(step)} != {int} or step < 1 or {"step", "end"} & {*kwargs}:
-        result = without_rule(function, args, kwargs, [])
+        result = fall_back(function, *args, **kwargs)
         return marked_as_arange(result) if len(args) == 1 and "end" not in kwargs else result
     length = end - start
     size = length if step == 1 else (length + step - 1) // step
     if type(size) is not Size or not holds(operator.ge, length, 0):
-        return without_rule(function, args, kwargs, [])
+        return fall_back(function, *args, **kwargs)
     layout, batch = described([(size,)], samples_for(args))
     example = function(0, **kwargs)
 
@@ -134,41 +135,32 @@ def arange(function: Function, *args: Any, **kwargs: Any) -> Tensor:
         position, sample = batch.positions()
         return position * step + (start.tensor()[sample] if type(start) is Size else start)
 
-    key = "arange", getattr(start, "each", start), step
-    return wrapped(
-        batch.index(key, example.device, build).to(example.dtype, copy=True), layout, batch
-    )
+    values = batch.index(("arange", getattr(start, "each", start), step), example.device, build)
+    return wrapped(values.to(example.dtype, copy=True), layout, batch)
 
 
 @rule("expand broadcast_to", sizes=True)
-def expand(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+def expand(call: Call, input: Operand, *args: object, **kwargs: object) -> Description:
     """Where only ordinary dimensions grow, as for grouped keys, it is a view of the data."""
-    shape = kwargs.get("size", unpacked_args(args))
-    if input.layout is None or len(shape) < input.rank:
+    shape = unpacked_args(args, kwargs.get("size"))
+    if input.layout is None or input.is_stacked or len(shape) < input.rank:
         return Composite(_expanded)
     own: list[Dim] = [*[(1,)] * (len(shape) - input.rank), *input.dims]
     sizes = []
     for dim, size in zip(own, shape, strict=True):
-        if is_ordinary(dim) and type(size) is int:
-            sizes.append(size)
-        elif is_ordinary(dim):
+        if is_ordinary(dim):
+            is_simple = type(size) is int
+        else:  # it must keep its size
+            is_simple = size == -1 or dim == (size,) or (dim == (BATCH,) and size == call.count)
+        if not is_simple:
             return Composite(_expanded)
-        elif size == -1 or dim == (size,) or (dim == (BATCH,) and size == call.count):
-            sizes.append(-1)
-        else:
-            return Composite(_expanded)
-    if input.layout.is_stacked:
-        return Composite(_expanded)
-    labelled = [(input, labels_of(input))]
-    return Aligned(
-        labelled, labels_of(len(shape)), call=lambda _, x, *args, **kwargs: x.expand(sizes)
-    )
+        sizes.append(size if is_ordinary(dim) else -1)
+    return unary(input, labels_of(len(shape)), call=lambda _, x, *args, **kwargs: x.expand(sizes))
 
 
-def _expanded(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    shape = kwargs.get("size", unpacked_args(args))
-    own = dims_of(x)
-    own = [(1,)] * (len(shape) - len(own)) + own
+def _expanded(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    shape = unpacked_args(args, kwargs.get("size"))
+    own = [(1,)] * (len(shape) - x.dim()) + dims_of(x)
     new = [n if is_ordinary(dim) else -1 for dim, n in zip(own, shape, strict=False)]
     wanted = dims_for(new, any(map(has_batch, own)))
     for d, (dim, size) in enumerate(zip(own, shape, strict=False)):
@@ -176,14 +168,15 @@ def _expanded(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
             wanted[d] = dim
         elif not is_ordinary(dim):
             if not _has_size(dim, size, x):
-                return without_rule(Tensor.expand, (x, shape), {}, [])
+                return fall_back(Tensor.expand, x, shape)
             wanted[d] = dim
     if type(x) is not PaddedTensor and all(map(is_ordinary, wanted)):
         return x.expand([int(n) for n in shape])
     return _expanded_to(x, wanted, samples_for(x, shape))
 
 
-def _has_size(dim: Dim, size: Any, x: Any) -> bool:
+def _has_size(dim: Dim, size: int | Size, x: Any) -> bool:
+    """Whether `size` is that of `dim`, a dimension of `x` that is padded or holds the batch."""
     if has_batch(dim) and type(size) is int:
         return not padded_factors([dim]) and size == x._batch.count * constant_of(dim)
     is_joined = type(size) is Count or (type(size) is Size and size.joined)
@@ -218,19 +211,18 @@ def expand_as(function: Function, x: Tensor, other: Tensor) -> Tensor:
 
 
 @composite("repeat")
-def repeat(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    repeats = kwargs.get("repeats", unpacked_args(args))
+def repeat(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """A size of the batch can only repeat a dimension of size 1, which is to expand it."""
+    repeats = unpacked_args(args, kwargs.get("repeats"))
     own = [(1,)] * (len(repeats) - x.dim()) + dims_of(x)
-    if len(own) > len(repeats) or any(_is_sized([n]) and d != (1,) for n, d in zip(repeats, own)):  # noqa: B905
+    pairs = list(zip(repeats, own, strict=False))
+    if len(own) > len(repeats) or any(_is_sized([n]) and dim != (1,) for n, dim in pairs):
         plain = [int(n) if type(n) is Count else n for n in repeats]
         if type(x) is not PaddedTensor and not _is_sized(plain):
             return function(x, plain)
-        return without_rule(function, (x, plain), {}, [])
+        return fall_back(function, x, plain)
     counts = [1 if _is_sized([n]) else n for n in repeats]
-    shape = [
-        n if _is_sized([n]) else 1 if d == (1,) else -1 for n, d in zip(repeats, own, strict=True)
-    ]
-    y: Any = _expanded(function, x, shape)
+    y = _expanded(function, x, [n if _is_sized([n]) else 1 if d == (1,) else -1 for n, d in pairs])
     if type(y) is not PaddedTensor:
         return function(y, counts)
     dims = [coalesced((n, *dim)) for n, dim in zip(counts, y._layout.dims, strict=True)]
@@ -238,8 +230,10 @@ def repeat(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return wrapped(data, layout_of(tuple(dims)), y._batch)
 
 
-def stacked(function: Function, tensors: Any, dim: Any = 0, **kwargs: Any) -> Tensor:
-    """A loop over the batch gets its samples without padding, and may stack its results."""
+def stacked(
+    function: Function, tensors: Sequence[Tensor], dim: int = 0, **kwargs: object
+) -> Tensor:
+    """`stack` or `cat` of what a model's loop over the batch has made of each unpadded sample."""
     is_stack, first = function is torch.stack, tensors[0] if tensors else None
     if first is None or dim != 0 or kwargs or any(x.dim() != first.dim() for x in tensors):
         return function(tensors, dim, **kwargs)
@@ -249,7 +243,7 @@ def stacked(function: Function, tensors: Any, dim: Any = 0, **kwargs: Any) -> Te
     return joined(parts, 0, (), batch_of(len(parts)))
 
 
-# What makes a batch of plain tensors, if one of its sizes is the batch size.
+# The functions that make a batch from plain arguments, if one of the sizes is the batch size.
 MAKERS: dict[Function, Function] = {
     **dict.fromkeys(named(_FACTORIES), factory),
     **dict.fromkeys(named("expand broadcast_to"), _expanded),

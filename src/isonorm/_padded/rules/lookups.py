@@ -13,18 +13,18 @@ from ..batch import Batch
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.moves import chosen
-from ..executors.probe import without_rule
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
-from ..layout import BATCH, has_batch, is_ordinary, padded_factors
-from ..plans import Aligned, Call, Description, Operand
+from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
+from ..plans import Aligned, Description, Operand
 from ..registry import rule
 from ..tensor import PaddedTensor, batch_in, dims_of
 from ..views import is_arange, stored
-from .common import labels_of
+from .common import fall_back
+from .labels import labels_of
 from .slicing import is_tracked
 
 
-def is_mask(item: Any) -> bool:
+def is_mask(item: object) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
@@ -47,26 +47,29 @@ def by_tensors(x: Any, items: list[Any]) -> Tensor:
     if at is None and dims[0] == (samples.count,) and numbers is not items[0] and places[1:]:
         return by_tensors(like(x, [(BATCH,), *dims[1:]], samples), items)  # as `zeros(len(x), T)`
     if at is None or (at in places and dims[at] != (BATCH,)):
-        return without_rule(Tensor.__getitem__, index, {}, [])
+        return fall_back(Tensor.__getitem__, *index)
     if at not in places:
         if all(type(item) is PaddedTensor and item._layout.batch_dim is None for item in indices):
             kept = [d for d in range(at) if d not in places]
             rank = max(item.dim() for item in indices) * (_first_place(places) <= len(kept))
             return per_sample(Tensor.__getitem__, index, {}, len(kept) + rank)
         if not any(has_batch(dim) for item in indices for dim in dims_of(item)):
-            return without_rule(Tensor.__getitem__, index, {}, [])
-    elif type(numbers) is PaddedTensor and (numbers is not items[at] or _numbers_samples(numbers)):
+            return fall_back(Tensor.__getitem__, *index)
+    elif type(numbers) is PaddedTensor and (
+        numbers is not items[at] or _holds_sample_numbers(numbers)
+    ):
         return _of_own_sample(x, [*items[:at], numbers, *items[at + 1 :]], at, places)
     elif places == [at] and indices[0].dim() == 1 and x._layout.axes and is_stock(indices):
         return chosen(x, [range(samples.count)[n] for n in indices[0].tolist()])
     return as_stock_or_refused(Tensor.__getitem__, index, {}, "it pairs samples")
 
 
-def _as_batch(index: Any, samples: Batch) -> Any:
+def _as_batch(index: object, samples: Batch) -> object:
     """`arange(N)`, along any dimension, as a batch. Anything else stays as it is."""
     count = samples.whole().samples
-    is_plain = isinstance(index, Tensor) and type(index) is not PaddedTensor
-    if not is_plain or (samples.is_traced and not is_arange(index)):
+    if not isinstance(index, Tensor) or type(index) is PaddedTensor:
+        return index
+    if samples.is_traced and not is_arange(index):
         return index
     if index.numel() != count or count not in index.shape:
         return index
@@ -76,7 +79,8 @@ def _as_batch(index: Any, samples: Batch) -> Any:
     return like(index, [(BATCH,) if i == d else (1,) for i in range(index.dim())], samples)
 
 
-def _numbers_samples(index: PaddedTensor) -> bool:
+def _holds_sample_numbers(index: PaddedTensor) -> bool:
+    """Whether each sample holds only its own number in the batch."""
     if index._layout.batch_dim is None or index._batch.is_traced:
         return False
     numbers = torch.arange(index._batch.count, device=index.device)
@@ -111,9 +115,10 @@ def _of_own_sample(x: PaddedTensor, items: list[Any], at: int, places: list[int]
 
 
 def _lie_within(position: Tensor, lengths: Tensor, is_own: bool) -> bool:
-    """A position that the model has computed for a sample fails on a GPU, as it does alone.
+    """Whether all positions lie within their samples.
 
-    Any other may be fine for the stock model, and is worth a wait for an error that can be caught.
+    If the model has computed them for each sample (`is_own`), a GPU only asserts it, as it does
+    alone. Others may be valid in the stock batch, and are worth a sync for an error to catch.
     """
     inside = stored((position >= 0) & (position < lengths)).all()
     if not is_own or inside.is_cpu or not has_assertions(inside.device):
@@ -134,18 +139,18 @@ def _look_up(x: Tensor, items: Sequence[Any]) -> Tensor:
     return PaddedTensor.__torch_function__(_look_up_data, (), (x, tuple(items)))
 
 
-def _look_up_data(x: Tensor, items: tuple[Any, ...]) -> Tensor:
+def _look_up_data(x: Tensor, items: tuple[Tensor | slice, ...]) -> Tensor:
+    """A function of its own, so that it can have another rule than `__getitem__` has."""
     return x[items]
 
 
 @rule(_look_up_data)
-def look_up(call: Call, /, x: Operand, items: tuple[Any, ...]) -> Description:
+def look_up(x: Operand, items: tuple[Any, ...]) -> Description:
     places = [d for d, item in enumerate(items) if isinstance(item, Operand)]
     frame = [("index", d) for d in labels_of(max(items[d].rank for d in places))]
     labels = [None if d in places else d for d in range(x.rank)]
-    result: list[Any] = [d for d in labels if d is not None]
-    at = _first_place(places)
-    result[at:at] = frame
+    kept, at = [d for d in labels if d is not None], _first_place(places)
+    result = [*kept[:at], *frame, *kept[at:]]
     if x.layout is not None:
         return Aligned([(x, labels)], result)
     indices = [(items[d], frame[len(frame) - items[d].rank :]) for d in places]
@@ -154,12 +159,12 @@ def look_up(call: Call, /, x: Operand, items: tuple[Any, ...]) -> Description:
     return Aligned(indices, result, leading=frame if at == 0 or has_rows else None)
 
 
-def _by_mask(x: Any, items: list[Any], indices: list[Any]) -> Tensor:
+def _by_mask(x: Any, items: list[Any], indices: list[Tensor]) -> Tensor:
     """The selected positions of a batch are joined, and keep track of their samples."""
     mask, d = indices[0], next(d for d, item in enumerate(items) if isinstance(item, Tensor))
     own, covered = dims_of(x), dims_of(mask)
     if len(indices) > 1 or len(own) < d + mask.dim():
-        return without_rule(Tensor.__getitem__, (x, tuple(items)), {}, [])
+        return fall_back(Tensor.__getitem__, x, tuple(items))
     if type(mask) is not PaddedTensor and all(map(is_ordinary, own[d : d + mask.dim()])):
         return _look_up(x, (*items[:d], *mask.nonzero().unbind(1), *items[d + 1 :]))
     samples = batch_in([x, mask])
@@ -176,15 +181,13 @@ def _by_mask(x: Any, items: list[Any], indices: list[Any]) -> Tensor:
     at = next((i for i, dim in enumerate(own) if has_batch(dim)), None)
     is_inside = at is not None and d <= at < d + mask.dim()
     if any(y is None for y in cut) or (is_inside and own[d][0] is not BATCH and samples.count > 1):
-        return as_stock_or_refused(Tensor.__getitem__, (x, tuple(items)), {}, _ORDER)
+        why = "its mask must have the shape of the batch, with the batch dimension first"
+        return as_stock_or_refused(Tensor.__getitem__, (x, tuple(items)), {}, why)
     at = d if is_inside else at if at is None or at < d else at - mask.dim() + 1
     return per_sample(Tensor.__getitem__, (cut[0], (*items[:d], cut[1])), {}, at, is_padded=d)
 
 
-def _is_cut(x: PaddedTensor, dims: list[Any]) -> bool:
-    return list(map(is_ordinary, dims_of(x))) == list(map(is_ordinary, dims)) or (
-        x._batch.is_uniform and x._layout.batch_dim is not None
-    )
-
-
-_ORDER = "its mask must have the shape of the batch, with the batch dimension first"
+def _is_cut(x: PaddedTensor, dims: list[Dim]) -> bool:
+    """Whether the samples of `x` have the sizes of `dims` already."""
+    is_alike = list(map(is_ordinary, dims_of(x))) == list(map(is_ordinary, dims))
+    return is_alike or (x._batch.is_uniform and x._layout.batch_dim is not None)

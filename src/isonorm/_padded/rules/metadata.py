@@ -1,6 +1,6 @@
 """Questions about a tensor, and the ways in which its values leave for Python."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ..executors.loop import joined_numbers, per_sample
 from ..executors.stock import as_stock, is_stock
 from ..expression import least, most
 from ..layout import BATCH, padded_factors
-from ..registry import composite, getters
+from ..registry import composite, getters, setters
 from ..size import Size, computed, total_of
 from ..tensor import PaddedTensor, dims_of, unbatched
 from ..views import before_write, stored
@@ -31,13 +31,14 @@ _QUESTIONS = """
 
 
 @composite(_QUESTIONS, *getters(_PROPERTIES), *TENSOR_QUESTIONS)
-def of_the_data(function: Function, *args: Any, **kwargs: Any) -> Any:
+def of_the_data(function: Function, *args: object, **kwargs: object) -> object:
     own_args, kwargs = replaced(lambda x: x._data if type(x) is PaddedTensor else x, args, kwargs)
     return function(*own_args, **kwargs)
 
 
-@composite(*getters("is_quantized"))
-def is_quantized(function: Function, x: PaddedTensor) -> bool:
+@composite(*getters("is_quantized"), IS_LEFT_ALIGNED)
+def never(function: Function, *args: object) -> bool:
+    """With a mask that is left-aligned, `nn.TransformerEncoder` would hide from any subclass."""
     return False
 
 
@@ -47,24 +48,15 @@ def share_memory(function: Function, x: PaddedTensor) -> Tensor:
     return x
 
 
-@composite(IS_LEFT_ALIGNED)
-def is_left_aligned(function: Function, *args: Any) -> bool:
-    """`nn.TransformerEncoder` asks this before it takes a path that no subclass sees."""
-    return False
-
-
 @composite("is_contiguous")
-def is_contiguous(function: Function, x: PaddedTensor, **kwargs: Any) -> bool:
+def is_contiguous(function: Function, x: PaddedTensor, **kwargs: object) -> bool:
     order = [axis.index for axis in padded_factors(x._layout.dims)]
     return order == sorted(order) and function(x._data, **kwargs)
 
 
 @composite("numel nelement")
-def numel(function: Function, input: PaddedTensor) -> Any:
-    count: Any = 1
-    for size in input.shape:
-        count = count * size
-    return count
+def numel(function: Function, input: PaddedTensor) -> int | Size:
+    return math.prod(input.shape)
 
 
 @composite("__len__")
@@ -80,40 +72,34 @@ def is_same_size(function: Function, input: Tensor, other: Tensor) -> bool:
 
 
 @composite("stride storage_offset data_ptr untyped_storage dim_order as_strided set resize")
-@composite("resize_as", *getters("nbytes"), Tensor.data.__set__)  # type: ignore[attr-defined]
-def of_the_memory(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
-    values = values_in(x, args)
-    if name_of(function) == "untyped_storage" and not is_stock(values):  # as an exporter asks
+@composite("resize_as", *getters("nbytes"), *setters("data"))
+def of_the_storage(function: Function, x: PaddedTensor, *args: object, **kwargs: object) -> object:
+    name, values = name_of(function), values_in(x, args)
+    if name == "untyped_storage" and not is_stock(values):  # as an exporter asks
         refuse("a batch has no storage in the order of its shape", f"{UNPAD} And {NO_EXAMPLE}")
     if not is_stock(values) or any(type(y) is PaddedTensor and y._layout.axes for y in values):
-        refuse(f"{name_of(function)} depends on how each sample lies in memory", USE_EXACT)
+        refuse(f"{name} depends on how each sample lies in memory", USE_EXACT)
     if effects_of(function).in_place:
         if type(x) is PaddedTensor:
-            refuse(
-                f"{name_of(function)} would give a batch other memory", "Use its result instead."
-            )
+            refuse(f"{name} would give a batch other memory", "Use its result instead.")
         before_write(x)
     return as_stock(function, (x, *args), kwargs)
 
 
 @composite("item tolist numpy __array__ __dlpack__ __bool__ __int__ __float__ __index__ is_nonzero")
-def leaving(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+def to_python(function: Function, x: PaddedTensor, *args: object, **kwargs: object) -> object:
     name = name_of(function)
-    if x._total is not None and current.run is None and x._batch.count > 1:
-        if name in ("item", "tolist"):
+    if x._total is not None and x._batch.count > 1:
+        if current.run is not None:
+            if x._total.is_shared:
+                refuse(f"{name} reads one number for all samples, from arithmetic on .numel()")
+        elif name in ("item", "tolist"):
             return total_of(function(x._total.value))
-        if name != "__bool__":
+        elif name != "__bool__":
             refuse(
                 "a reduction to a single value has a value for each sample",
                 "Use .item() for that of the whole batch, or .unpad() for each sample's.",
             )
-    if (
-        x._total is not None
-        and x._total.is_shared
-        and current.run is not None
-        and x._batch.count > 1
-    ):
-        refuse(f"{name} reads one number for all samples, from arithmetic on .numel()")
     if is_stock([x]):
         return as_stock(function, (x, *args), kwargs)
     if name == "tolist" and x._layout.dims[:1] == ((BATCH,),) and not x._batch.is_traced:
@@ -128,11 +114,13 @@ def leaving(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> A
     number = joined_numbers(each)
     if name == "item" and type(number) in (int, float) and len(each) > 1:
         number = Size(tuple(each))  # equal by chance, and still each sample's own
-    if name == "tolist":
-        for _ in range(x.dim()):
+    if name in ("item", "tolist"):
+        for _ in range(x.dim() if name == "tolist" else 0):
             number = [number]
-    conversions: dict[str, Any] = {"__bool__": bool, "is_nonzero": bool, "__float__": float}
-    return conversions.get(name, int if name[0] == "_" else lambda n: n)(number)
+        return number
+    if name in ("__bool__", "is_nonzero"):
+        return bool(number)
+    return float(number) if name == "__float__" else int(number)
 
 
 @composite("__format__")
@@ -148,20 +136,18 @@ def all_true(function: Function, x: PaddedTensor) -> Tensor:
 
 
 @composite("equal allclose")
-def compared(function: Function, input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:
+def equal(
+    function: Function, input: Tensor, other: Tensor, *args: object, **kwargs: object
+) -> bool:
     if is_stock([input, other]) and current.run is None:
         return as_stock(function, (input, other, *args), kwargs)
-    batch: Any = input if type(input) is PaddedTensor else other
-    pair: list[Any] = [
-        x
-        if type(x) is PaddedTensor or x.dim() != batch.dim()
-        else like(x, dims_of(batch), batch._batch)
-        for x in (input, other)
-    ]
-    if any(
-        x is None or getattr(x, "_batch", batch._batch).count != batch._batch.count for x in pair
-    ):
-        return False
+    batch = next(x for x in (input, other) if type(x) is PaddedTensor)
+    pair: list[Tensor | None] = [input, other]
+    for i, x in enumerate((input, other)):
+        if type(x) is not PaddedTensor and x.dim() == batch.dim():
+            pair[i] = like(x, dims_of(batch), batch._batch)
+        if pair[i] is None or (type(x) is PaddedTensor and x._batch.count != batch._batch.count):
+            return False
     each = per_sample(function, (*pair, *args), kwargs, None)
     return all(each.each) if type(each) is Size and current.run is None else bool(each)
 
@@ -175,6 +161,6 @@ _ON_SIZES: dict[Function, Function] = {
 
 
 @composite(*_ON_SIZES)
-def on_sizes(function: Function, *args: Any) -> Any:
+def on_sizes(function: Function, *args: object) -> int | Size:
     """How a captured graph spells arithmetic on sizes."""
     return _ON_SIZES[function](*args)

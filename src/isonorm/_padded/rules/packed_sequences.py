@@ -1,5 +1,6 @@
-"""A model's own use of `torch.nn.utils.rnn`. A packed sequence is just as in stock."""
+"""A model's own use of `torch.nn.utils.rnn`. A packed sequence holds plain tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from isonorm._internals.modes import subclasses_ignored
 from isonorm._internals.operators import PACK_PADDED, PAD_PACKED
 
 from ..batch import Batch, batch_of
-from ..calls import Function
+from ..calls import Arguments, Function
 from ..errors import refuse
 from ..executors.stock import as_stock, is_stock, stock_form
 from ..layout import BATCH
@@ -31,8 +32,8 @@ class _BatchSizes(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, function: Function, types: Sequence[type], args: Arguments = (), kwargs: Any = None
+    ) -> object:
         if function is PAD_PACKED:
             return unpack(function, *args)
         if PaddedTensor in types:
@@ -44,10 +45,10 @@ class _BatchSizes(Tensor):
 def padded_again(
     function: Function,
     count: int,
-    samples: Any,
+    samples: Sequence[Tensor],
     batch_first: bool = False,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     """`pad_sequence`, for what a loop over the batch has made of each sample."""
     x, lengths = function(samples, batch_first, *args, **kwargs), tuple(map(len, samples))
@@ -60,7 +61,9 @@ def padded_again(
 
 
 @composite(PACK_PADDED)
-def pack(function: Function, x: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+def pack(
+    function: Function, x: Tensor, lengths: Tensor, batch_first: bool
+) -> tuple[Tensor, Tensor]:
     rows, time = (dims_of(x)[d] for d in ((0, 1) if batch_first else (1, 0)))
     if type(x) is not PaddedTensor or not x._layout.axes:
         return as_stock(function, (x, lengths, batch_first), {}, keeps_rows=False)
@@ -68,13 +71,14 @@ def pack(function: Function, x: Any, lengths: Tensor, batch_first: bool) -> tupl
         refuse("pack_padded_sequence needs the batch and one padded dimension first")
     if x._batch.is_traced or not is_stock([lengths]):
         refuse("pack_padded_sequence needs the lengths as numbers")
-    if bool((stock_form(lengths) > x.lengths).any()):
+    lengths = stock_form(lengths)
+    if bool((lengths > x.lengths).any()):
         refuse("pack_padded_sequence gets lengths that include padding", "Pass each sample's own.")
-    if bool((stock_form(lengths).diff() > 0).any()):
+    if bool((lengths.diff() > 0).any()):
         refuse(
             "pack_padded_sequence gets lengths that are not sorted", "Pass enforce_sorted=False."
         )
-    data, sizes = function(x.filled(), stock_form(lengths), batch_first)
+    data, sizes = function(x.filled(), lengths, batch_first)
     sizes = sizes.as_subclass(_BatchSizes)
     sizes.length, sizes.samples = time[0], x._batch.resized(())
     return data, sizes
@@ -82,7 +86,7 @@ def pack(function: Function, x: Any, lengths: Tensor, batch_first: bool) -> tupl
 
 @composite(PAD_PACKED)
 def unpack(
-    function: Function, data: Tensor, sizes: Tensor, batch_first: bool, fill: float, total: Any
+    function: Function, data: Tensor, sizes: Tensor, batch_first: bool, fill: float, total: object
 ) -> tuple[Tensor, Tensor]:
     with subclasses_ignored():
         x, lengths = function(data, sizes, batch_first, fill, getattr(total, "padded", total))
@@ -93,7 +97,5 @@ def unpack(
         refuse("pad_packed_sequence fills each sample up to a size of its own")
     dims = [*[(own,), (BATCH,)][:: -1 if batch_first else 1], *dims_of(x)[2:]]
     layout, batch = described(dims, sizes.samples)
-    return (
-        wrapped(packed([x], layout, batch, [batch.whole()]), layout, batch),
-        wrapped(lengths, *described([(BATCH,)], batch)),
-    )
+    data = packed([x], layout, batch, [batch.whole()])
+    return wrapped(data, layout, batch), wrapped(lengths, *described([(BATCH,)], batch))

@@ -1,6 +1,6 @@
 """LSTM, GRU and plain RNN layers, which run on a packed sequence."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,13 +12,16 @@ from isonorm._internals.modes import TorchDispatchMode
 from ..calls import Function, name_of
 from ..context import current
 from ..errors import refuse
-from ..plans import Aligned, Call, Description, Group, Operand
+from ..plans import Aligned, Description, Group, Operand
 from ..registry import rule
 
-LAYERS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
-_EACH_STEP = 10**9  # a call of its own repeats every step, so samples share one wherever they can
+_Tensors: TypeAlias = list[Tensor]
 
-# The operator, the order in which it wants torch's gates, and its attributes.
+LAYERS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+_HOST = torch.device("cpu")
+_EACH_STEP = 10**9  # what one more call costs: it repeats every step, so samples should share one
+
+# ONNX's operator, the order in which it wants torch's gates, and its attributes.
 _ONNX: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "lstm": ("LSTM", [0, 3, 1, 2], {}),
     "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
@@ -28,7 +31,8 @@ _ONNX: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 
 @rule(*LAYERS)
-def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: Any) -> Description:
+def recurrent(input: Operand, hx: Any, weights: Any, *settings: int) -> Description:
+    # The overload for a packed sequence has other arguments.
     if isinstance(weights, Operand) or not isinstance(weights[0], Operand) or len(settings) != 6:
         return None
     *options, batch_first = settings
@@ -37,12 +41,12 @@ def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: A
     if len(input.dims[time]) > 1:
         return None
 
-    def padded(group: Group, function: Function, x: Tensor, hx: Any, weights: Any, *_: Any) -> Any:
+    def padded(group: Group, rnn: Function, x: Tensor, hx: Any, weights: Any, *_: object) -> object:
         initial = [hx] if isinstance(hx, Tensor) else list(hx)
         valid = group.mask(input, x.device if current.trace is not None else _HOST)
         valid = valid.expand(*x.shape[:2], 1).transpose(0, time)
-        run = _on_packed if current.trace is None else _unpacked
-        output, final = run(function, x.transpose(0, time), valid, initial, weights, options)
+        run = _on_packed if current.trace is None else _layer_by_layer
+        output, final = run(rnn, x.transpose(0, time), valid, initial, weights, *options)
         return output.transpose(0, time), *final
 
     return Aligned(
@@ -56,12 +60,9 @@ def recurrent(call: Call, /, input: Operand, hx: Any, weights: Any, *settings: A
     )
 
 
-_HOST = torch.device("cpu")
-
-
 def _on_packed(
-    function: Function, x: Tensor, valid: Tensor, initial: list[Tensor], weights: Any, options: Any
-) -> tuple[Tensor, list[Tensor]]:
+    rnn: Function, x: Tensor, valid: Tensor, initial: _Tensors, weights: _Tensors, *options: int
+) -> tuple[Tensor, _Tensors]:
     # torch cannot pack an empty row, so it gets one step of zeros, whose result is dropped.
     lengths, steps = valid.sum(0).flatten(), x.shape[:2]
     # Only the positions' numbers are packed, on the host: torch's own packing waits for a GPU.
@@ -72,7 +73,7 @@ def _on_packed(
     ordered = [h.index_select(1, order) for h in initial]
     hx = ordered if len(ordered) > 1 else ordered[0]
     data = x.flatten(0, 1).index_select(0, rows)
-    data, *states = function(data, packed.batch_sizes, hx, weights, *options)
+    data, *states = rnn(data, packed.batch_sizes, hx, weights, *options)
     output = data.new_zeros(steps.numel(), data.shape[1]).index_copy(0, rows, data)
     return output.unflatten(0, steps), [
         torch.where(ran.view(1, -1, 1), h.index_select(1, inverse), h0.to(h.dtype))
@@ -80,9 +81,9 @@ def _on_packed(
     ]
 
 
-def _unpacked(
-    function: Function, x: Tensor, valid: Tensor, initial: list[Tensor], weights: Any, options: Any
-) -> tuple[Tensor, list[Tensor]]:
+def _layer_by_layer(
+    rnn: Function, x: Tensor, valid: Tensor, initial: _Tensors, weights: _Tensors, *options: Any
+) -> tuple[Tensor, _Tensors]:
     """Run the layers one at a time on the padded batch: no graph can hold a packed sequence."""
     has_biases, layers, dropout, train, bidirectional = options
     lengths = valid.sum(0, keepdim=True)
@@ -104,13 +105,11 @@ def _unpacked(
             if len(state) == 2:
                 source, own[0] = _holding_the_cell(source, valid, own[0])
             if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-                output, cell = _onnx_layer(function, source, state, own, has_biases)
+                output, cell = _onnx_layer(rnn, source, state, own, has_biases)
             else:
                 hx = state if len(state) == 2 else state[0]
                 with torch.inference_mode(), _ShapesOnly():
-                    output, _, *cell = function(
-                        source, hx, own, has_biases, 1, 0.0, train, False, False
-                    )
+                    output, _, *cell = rnn(source, hx, own, has_biases, 1, 0.0, train, False, False)
             last = torch.where(lengths > 0, at(output, (lengths - 1).clamp(min=0)), state[0])
             finals.append([last, *cell])
             outputs.append(at(output, backwards) if i % directions else output)
@@ -119,17 +118,19 @@ def _unpacked(
     return x, [torch.cat(states) for states in zip(*finals, strict=True)]
 
 
-def empty_results(x: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...]:
-    """Tensors like a layer's results. To find their shapes, torch would fix the length."""
+def empty_results(x: Tensor, hx: Tensor | _Tensors, *settings: Any) -> tuple[Tensor, ...]:
+    """Tensors like a layer's results. torch's own meta function would specialize on the length."""
     states, is_bidirectional = [hx] if isinstance(hx, Tensor) else hx, settings[-2]
     output = x.new_empty(x.shape[0], x.shape[1], states[0].shape[2] * (1 + is_bidirectional))
     return output, *[h.new_empty(h.shape) for h in states]
 
 
 class _ShapesOnly(TorchDispatchMode):
-    """Lies under the tracer, which records the layer as torch's own operator."""
+    """Gives the tracer above it a layer's shapes, so that it records torch's own operator."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         is_layer = op.overloadpacket.__name__ in _ONNX
         return empty_results(*args) if is_layer else op(*args, **kwargs or {})
 
@@ -141,12 +142,12 @@ def _holding_the_cell(x: Tensor, valid: Tensor, weight: Tensor) -> tuple[Tensor,
 
 
 def _onnx_layer(
-    function: Function, x: Tensor, state: list[Tensor], weights: list[Tensor], has_biases: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """ONNX's own operator. The exporter's translation would fix the example's length."""
+    rnn: Function, x: Tensor, state: _Tensors, weights: _Tensors, has_biases: bool
+) -> tuple[Tensor, _Tensors]:
+    """ONNX's own operator. The exporter's translation would specialize on the length."""
     if len(weights) != 2 + 2 * has_biases:
         refuse("ONNX has no LSTM with proj_size", "Project the output with a linear layer.")
-    name, gates, settings = _ONNX[name_of(function)]
+    name, gates, settings = _ONNX[name_of(rnn)]
     w, r, *b = [torch.cat([t.chunk(len(gates))[gate] for gate in gates])[None] for t in weights]
     hidden = state[0].shape[2]
     output, *finals = torch.onnx.ops.symbolic_multi_out(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import Function, name_of
+from ..calls import Arguments, Function, Keywords, name_of
 from ..errors import refuse
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
@@ -17,7 +17,7 @@ from ..plans import Aligned, Call, Composite, Description, Group, Operand
 from ..registry import rule
 from ..tensor import PaddedTensor, Total, dims_of, wrapped
 from ..totals import shared
-from .common import broadcasting, labels_at, labels_of
+from .labels import Ints, broadcasting, label_at, labels_at, labels_except, labels_of, unary
 
 # The value that leaves each reduction's result as it is.
 _NEUTRAL = {
@@ -26,28 +26,37 @@ _NEUTRAL = {
     **dict.fromkeys(["amax", "max", "argmax", "logsumexp"], -math.inf),
     **dict.fromkeys(["amin", "min", "argmin"], math.inf),
 }
-_OF_ROWS = {"max": "amax", "min": "amin"}  # which share a gradient among ties, as `x.max()` does
+# Along a dimension, these share a gradient among ties, as `x.max()` and `x.min()` do.
+_ALONG_A_DIM = {"max": "amax", "min": "amin"}
 
 
-def _reduced(call: Call, x: Operand, dim: Any, keepdim: bool, **options: Any) -> Description:
-    is_all = dim is None or (isinstance(dim, Sequence) and not dim)
-    given = [] if is_all else list(dim) if isinstance(dim, Sequence) else [dim]
-    dims = labels_of(x) if is_all else labels_at(dim, x.rank)
+def _reduced_labels(x: Operand, dim: Ints | None) -> list[int]:
+    return labels_at(dim, x.rank) or labels_of(x)
+
+
+def _reduced(
+    call: Call, x: Operand, dim: Ints | None, keepdim: bool, **options: Any
+) -> Description:
+    given = [] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
+    dims = _reduced_labels(x, dim)
     if x.layout is None or not x.rank:
         return None
     is_single = all(x.dims[d] == (1,) for d in labels_of(x) if d not in dims)
     has_batch_dim = x.layout.batch_dim is not None
     may_be_batch = not has_batch_dim and call.count > 1 and x.dims[0] == (call.count,)
     if may_be_batch and x.layout.axes and labels_of(x)[0] in dims:
-        return Composite(_of_own_rows)
-    # A library that counts from the end takes the batch for something else, such as channels.
-    if is_all or (is_single and has_batch_dim and x.layout.batch_dim not in given):
-        return Composite(_single if is_all and not keepdim else _single_by_dims)
-    result = [None if d in dims else d for d in labels_of(x) if keepdim or d not in dims]
-    return Aligned([(x, labels_of(x))], result, **options)
+        return Composite(_over_plain_count)
+    # Only a dimension counted from the front names the batch. Code that counts from the end takes
+    # it for something else, such as channels, and gets each sample's own value.
+    if not given or (is_single and has_batch_dim and x.layout.batch_dim not in given):
+        return Composite(_over_all_dims if not given and not keepdim else _as_loop)
+    result = labels_except(x, dims) if keepdim else [d for d in labels_of(x) if d not in dims]
+    return unary(x, result, **options)
 
 
-def _of_own_rows(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+def _over_plain_count(
+    function: Function, x: PaddedTensor, *args: object, **kwargs: object
+) -> object:
     """A plain N, as in `arange(T) < lengths[:, None]`, may be the batch or count something else."""
     own = like(x, [(BATCH,), *dims_of(x)[1:]], x._batch)
     if own is None or x._batch.is_traced or not bool((own._data == 1).all()):
@@ -58,21 +67,24 @@ def _of_own_rows(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any)
     return function(own, *args, **kwargs)  # it is the mask
 
 
-def _single(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+def _over_all_dims(function: Function, x: PaddedTensor, *args: object, **kwargs: object) -> object:
     name = name_of(function)
     if name not in _NEUTRAL or args or {*kwargs} - {"dtype"}:
-        return _single_by_dims(function, x, *args, **kwargs)
-    if name in _OF_ROWS and not x._batch.is_traced and 0 in x._batch.rows and x._batch.total:
-        return shared(function(x._data), x._batch)  # as of `error[wrong].max()`
-    each = getattr(flat_samples(x), _OF_ROWS.get(name, name))(1, **kwargs)
+        return _as_loop(function, x, *args, **kwargs)
+    if name in _ALONG_A_DIM and not x._batch.is_traced and 0 in x._batch.rows and x._batch.total:
+        return shared(function(x._data), x._batch)  # an empty sample has no maximum of its own
+    each = getattr(flat_samples(x), _ALONG_A_DIM.get(name, name))(1, **kwargs)
     return _with_total(wrapped(each._data, layout_of(()), each._batch), function, x, args, kwargs)
 
 
-def _single_by_dims(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Any:
+def _as_loop(function: Function, x: PaddedTensor, *args: object, **kwargs: object) -> object:
     return _with_total(per_sample(function, (x, *args), kwargs, None), function, x, args, kwargs)
 
 
-def _with_total(result: Any, function: Function, x: PaddedTensor, args: Any, kwargs: Any) -> Any:
+def _with_total(
+    result: Any, function: Function, x: PaddedTensor, args: Arguments, kwargs: Keywords
+) -> object:
+    """Keep the whole batch's value beside the samples' own."""
     has_positions = name_of(function).startswith("arg") and not x._layout.is_stock
     if x._layout.is_stacked or has_positions:
         return result
@@ -98,45 +110,42 @@ def masked_mean(x: Tensor, mask: Tensor, dims: list[int]) -> Tensor:
 @rule("sum nansum mean prod amax amin any all count_nonzero logsumexp argmax argmin")
 @rule("max min median mode aminmax nanmean")
 def reduction(
-    call: Call, /, input: Operand, dim: Any = None, keepdim: bool = False, **kwargs: Any
+    call: Call, input: Operand, dim: Ints | None = None, keepdim: bool = False, **kwargs: object
 ) -> Description:
     if len(call.operands) > 1:
         return broadcasting(call.operands) if call.name in ("max", "min") else None
-    dims = labels_of(input) if dim in (None, (), []) else labels_at(dim, input.rank)
+    dims = _reduced_labels(input, dim)
     gives_positions = call.name in ("argmax", "argmin", "max", "min", "median", "mode")
-    is_scattered = gives_positions and any(len(input.dims[d]) > 1 for d in dims if input.rank)
+    # In a merged dimension, the padding would shift the positions.
+    is_shifted = gives_positions and any(len(input.dims[d]) > 1 for d in dims if input.rank)
 
-    def mean(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def mean(group: Group, function: Function, x: Tensor, *args: object, **kwargs: Any) -> Tensor:
         x = x.to(kwargs.get("dtype") or x.dtype)
         if not (x.is_floating_point() or x.is_complex()):
             return function(x, *args, **kwargs)  # for its error
         result = masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
         return result if keepdim else result.squeeze(dims)
 
-    return _reduced(
-        *(call, input, dim, keepdim),
-        fill=None if is_scattered else _NEUTRAL.get(call.name),
-        padded=mean if call.name == "mean" else None,
-        joins=not gives_positions,
-    )
+    fill = None if is_shifted else _NEUTRAL.get(call.name)
+    padded = mean if call.name == "mean" else None
+    return _reduced(call, input, dim, keepdim, fill=fill, padded=padded, joins=not gives_positions)
 
 
 @rule("var std var_mean std_mean")
 def spread(
     call: Call,
-    /,
     input: Operand,
     dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
-    **kwargs: Any,
+    correction: float | None = None,
 ) -> Description:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    correction = int(unbiased) if kwargs.get("correction") is None else kwargs["correction"]
-    dims = labels_of(input) if dim in (None, (), []) else labels_at(dim, input.rank)
+    correction = int(unbiased) if correction is None else correction
+    dims = _reduced_labels(input, dim)
 
-    def padded(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def padded(group: Group, function: Function, x: Tensor, *_: object, **__: object) -> object:
         mask = group.mask(input, x.device)
         mean = masked_mean(x, mask, dims)
         centred = (x - mean).masked_fill(~mask, 0)
@@ -145,10 +154,9 @@ def spread(
             result = torch.linalg.vector_norm(centred, 2, dims, True) / freedom.sqrt()
         else:
             result = centred.abs().square().sum(dims, keepdim=True) / freedom
-        pair = [
-            y if keepdim else y.squeeze(dims) for y in (result.to(x.real.dtype), mean.to(x.dtype))
-        ]
-        return tuple(pair) if call.name.endswith("mean") else pair[0]
+        pair = result.to(x.real.dtype), mean.to(x.dtype)
+        results = [y if keepdim else y.squeeze(dims) for y in pair]
+        return tuple(results) if call.name.endswith("mean") else results[0]
 
     return _reduced(call, input, dim, keepdim, fill=0, padded=padded, joins=True)
 
@@ -156,12 +164,11 @@ def spread(
 @rule("norm", torch.linalg.vector_norm, torch.linalg.norm)
 def norm(
     call: Call,
-    /,
     input: Operand,
-    p: Any = None,
-    dim: Any = None,
+    p: float | str | None = None,
+    dim: Ints | None = None,
     keepdim: bool = False,
-    *args: Any,
+    *args: object,
     **kwargs: Any,
 ) -> Description:
     p = kwargs.get("ord", p)
@@ -173,9 +180,7 @@ def norm(
 
 
 @rule("cosine_similarity")
-def cosine(call: Call, /, x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Description:
-    frame = labels_of(max(x1.rank, x2.rank))
-    (d,) = labels_at(dim, len(frame))
-    return Aligned(
-        [(x1, labels_of(x1)), (x2, labels_of(x2))], [label for label in frame if label != d]
-    )
+def cosine(x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Description:
+    rank = max(x1.rank, x2.rank)
+    result = [d for d in labels_of(rank) if d != label_at(dim, rank)]
+    return Aligned([(x1, labels_of(x1)), (x2, labels_of(x2))], result)

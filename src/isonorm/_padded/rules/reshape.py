@@ -14,18 +14,18 @@ from ..calls import Function
 from ..context import current
 from ..errors import refuse
 from ..executors.loop import per_sample
-from ..executors.probe import without_rule
 from ..executors.stock import as_stock, as_stock_or_refused
-from ..layout import BATCH, Dim, coalesced, has_batch, is_joined
+from ..layout import BATCH, Dim, coalesced, has_batch, is_joined, padded_factors
 from ..packing import padded_shape
-from ..plans import Aligned, Call, Composite, Description, Operand, Regrouped, Var
+from ..plans import Call, Composite, Description, Operand, Regrouped, Var
 from ..registry import composite, getters, rule
 from ..size import Count, Size, holds
 from ..tensor import PaddedTensor, described, from_padded, samples_of, wrapped
 from ..traced import ANY_COUNT
 from ..views import linked
-from .common import along, label_at, labels_at, labels_of, unpacked_args
+from .common import fall_back, unpacked_args
 from .factories import dims_for, samples_for
+from .labels import Ints, along, label_at, labels_at, labels_of, unary
 
 
 class _Wanted(NamedTuple):
@@ -36,8 +36,9 @@ class _Wanted(NamedTuple):
     has_batch: bool
 
 
-def _wanted(size: Any, x: Operand, count: int) -> _Wanted | None:
-    axes = sorted([f for d in x.dims for f in d if isinstance(f, Var)], key=lambda f: f.axis or 0)
+def _wanted(size: object, x: Operand, count: int) -> _Wanted | None:
+    """None if the size is no product of a number, the batch size and padded axes of `x`."""
+    axes = sorted(padded_factors(x.dims), key=lambda factor: factor.axis)
     shows_batch = any(map(has_batch, x.dims))
     if type(size) is Count and shows_batch:
         return _Wanted(size // count, [], True)
@@ -50,8 +51,12 @@ def _wanted(size: Any, x: Operand, count: int) -> _Wanted | None:
     return _Wanted(size.factors[0], [axes[k] for k in size.factors[1:]], size.joined)
 
 
-def _take(factors: deque[Any], wanted: _Wanted, count: int, is_named: bool) -> list[Any] | None:
-    """Take a dimension off the front. `is_named` says whether some size has the batch in it."""
+def _take(factors: deque[Any], wanted: _Wanted, count: int, is_named: bool) -> Dim | None:
+    """Take the factors of one new dimension off the front, or return None if they do not fit.
+
+    `is_named` says whether some size of the new shape is known to hold the batch. Otherwise a plain
+    number may stand for it.
+    """
     constant, axes, needs_batch = wanted.constant, list(wanted.axes), wanted.has_batch
     if count == constant == 1 and not axes and not is_named and factors and factors[0] is BATCH:
         needs_batch = True
@@ -72,40 +77,41 @@ def _take(factors: deque[Any], wanted: _Wanted, count: int, is_named: bool) -> l
         else:
             return None
         dim.append(factor)
-    return dim
+    return tuple(dim)
 
 
-def _new_dims(x: Operand, shape: Sequence[Any], count: int) -> list[Dim] | None:
+def _new_dims(x: Operand, shape: Sequence[object], count: int) -> list[Dim] | None:
     """The factors of `x`, in their order, as the dimensions of `shape`."""
     free = next((d for d, n in enumerate(shape) if type(n) is int and n == -1), len(shape))
-    wanted: list[Any] = [_wanted(size, x, count) for d, size in enumerate(shape) if d != free]
-    if None in wanted or not x.width:
+    found = [_wanted(size, x, count) for d, size in enumerate(shape) if d != free]
+    wanted = [size for size in found if size is not None]
+    if len(wanted) < len(found) or not x.width:
         return None
     is_named = any(size.has_batch for size in wanted)
     factors = deque(f for f in coalesced(f for dim in x.dims for f in dim) if f != 1)
+    # The sizes before a -1 take their factors from the front, and those after it from the back.
     left = [_take(factors, size, count, is_named) for size in wanted[:free]]
     factors.reverse()
     # In a batch of one, the 1 of `view(-1, 1)` is not the batch.
     right = [_take(factors, size, count, is_named or count == 1) for size in wanted[free:][::-1]]
     if free == len(shape) and count == 1 and list(factors) == [BATCH] and left and left[-1]:
-        left[-1].append(factors.pop())
+        left[-1] += (factors.pop(),)
     if None in left or None in right or (factors and free == len(shape)):
         return None
-    backwards: list[Any] = [list(factors)] * (free < len(shape)) + right[::-1]
+    backwards = [tuple(factors)] * (free < len(shape)) + [dim or () for dim in right[::-1]]
     return [coalesced(dim or ()) for dim in (*left, *[dim[::-1] for dim in backwards])]
 
 
 def _regrouped(x: Operand, dims: Sequence[Dim], is_view: bool) -> Description:
-    order = [f.axis or 0 for dim in x.dims for f in dim if isinstance(f, Var)]
-    merges = max(sum(isinstance(f, Var) for f in dim) for dim in (*dims, ())) > 1
-    if order != sorted(order) and merges:  # a sample alone is copied, but its data would not be
+    merges_axes = any(len(padded_factors([dim])) > 1 for dim in dims)
+    if merges_axes and x.has_swapped_axes:  # a sample alone is copied, but its data would not be
         return None
     return Regrouped(dims, x, is_view)
 
 
 @rule("view reshape", sizes=True)
-def reshape(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
-    shape = kwargs.get("size", kwargs.get("shape", unpacked_args(args)))
+def reshape(call: Call, input: Operand, *args: object, **kwargs: object) -> Description:
+    shape = unpacked_args(args, kwargs.get("size", kwargs.get("shape")))
     if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
         return along(input, [-1], keeps_size=False)
     dims = None if input.layout is None else _new_dims(input, shape, call.count)
@@ -113,13 +119,14 @@ def reshape(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Descrip
     return found or Composite(_reshaped)
 
 
-def _reshaped(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _reshaped(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     """A reshape whose sizes are no products of the factors that the tensor has."""
-    shape = list(kwargs.get("size", kwargs.get("shape", unpacked_args(args))))
+    shape = list(unpacked_args(args, kwargs.get("size", kwargs.get("shape"))))
     if type(x) is not PaddedTensor:
         return _reshaped_plain(function, x, shape)
     layout, batch = x._layout, x._batch
     if Size not in map(type, shape):
+        # In a shape with as many values as the padded batch, a padded size stands for its axis.
         if layout.axes and math.prod(shape) == math.prod(batch.padded) * batch.count * layout.width:
             for size, padded in zip(batch.sizes, batch.padded, strict=True):
                 places = [d for d, n in enumerate(shape) if type(n) is int and n == padded]
@@ -141,7 +148,7 @@ def _reshaped(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
     return per_sample(Tensor.reshape, (x, shape), {}, d, is_view=function is Tensor.view)
 
 
-def _reshaped_plain(function: Function, x: Tensor, shape: list[Any]) -> Tensor:
+def _reshaped_plain(function: Function, x: Tensor, shape: list[int | Size]) -> Tensor:
     """A plain tensor that is given a shape of the batch holds the samples, joined or padded."""
     samples, dims = samples_for(shape), dims_for(shape)
     if not any(map(has_batch, dims)) and dims[0] in ((-1,), (samples.count,)):
@@ -154,9 +161,8 @@ def _reshaped_plain(function: Function, x: Tensor, shape: list[Any]) -> Tensor:
         layout, batch = described(resolved(free), samples)
         if is_packed:
             return wrapped(y.reshape(layout.shape(batch.total)), layout, batch)
-        return from_padded(
-            y.reshape(padded_shape(layout, batch.as_plain())), resolved(free), samples
-        )
+        padded = y.reshape(padded_shape(layout, batch.as_plain()))
+        return from_padded(padded, resolved(free), samples)
 
     layout, batch = described(resolved(1), samples)
     has_free = any(type(size) is int and size == -1 for size in shape)
@@ -169,7 +175,7 @@ def _reshaped_plain(function: Function, x: Tensor, shape: list[Any]) -> Tensor:
         if layout.batch_dim is not None and rest == 0 and (has_free or free == 1):
             again = functools.partial(view, free=int(free), is_packed=is_packed)
             return linked(again(x), x, again)
-    return without_rule(function, (x, shape), {}, [])
+    return fall_back(function, x, shape)
 
 
 @composite("view_as reshape_as")
@@ -182,48 +188,41 @@ def reshape_as(function: Function, x: Tensor, other: Tensor) -> Tensor:
 
 
 @rule("flatten ravel")
-def flatten(call: Call, /, input: Operand, start_dim: int = 0, end_dim: int = -1) -> Description:
+def flatten(input: Operand, start_dim: int = 0, end_dim: int = -1) -> Description:
     start, end = [input.rank + label_at(d, input.rank) for d in (start_dim, end_dim)]
     if not 0 <= start <= end:
-        return Regrouped([(1,)], input, False) if input.rank == 0 else None
+        return Regrouped([(1,)], input, is_view=False) if input.rank == 0 else None
     merged = coalesced(f for dim in input.dims[start : end + 1] for f in dim)
-    return _regrouped(input, [*input.dims[:start], merged, *input.dims[end + 1 :]], False)
+    return _regrouped(input, [*input.dims[:start], merged, *input.dims[end + 1 :]], is_view=False)
 
 
 @composite("unflatten")
-def unflatten(function: Function, input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
+def unflatten(function: Function, input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     shape, d = input.shape, input.dim() + label_at(dim, input.dim())
     return input.view([*shape[:d], *sizes, *shape[d + 1 :]])
 
 
 @rule(torch.unsqueeze, Tensor.unsqueeze)
-def unsqueeze(call: Call, /, input: Operand, dim: int) -> Description:
-    if input.layout is not None and input.layout.is_stacked:
-        dims = list(input.dims)
-        dims.insert(input.rank + 1 + label_at(dim, input.rank + 1), (1,))
-        return Regrouped(dims, input, True)
-    result = labels_of(input)
-    result.insert(input.rank + 1 + label_at(dim, input.rank + 1), None)
-    return Aligned([(input, labels_of(input))], result)
+def unsqueeze(input: Operand, dim: int) -> Description:
+    labels, d = labels_of(input), input.rank + 1 + label_at(dim, input.rank + 1)
+    if input.is_stacked:
+        return Regrouped([*input.dims[:d], (1,), *input.dims[d:]], input, is_view=True)
+    return unary(input, [*labels[:d], None, *labels[d:]])
 
 
 @rule(torch.squeeze, Tensor.squeeze)
-def squeeze(call: Call, /, input: Operand, *args: Any, dim: Any = None) -> Description:
-    dim = unpacked_args(args) if args else dim
-    named = labels_of(input) if dim is None else labels_at(dim, input.rank)
+def squeeze(call: Call, input: Operand, *args: Ints, dim: Ints | None = None) -> Description:
+    named = labels_at(unpacked_args(args) if args else dim, input.rank)
     ones = [(1,), (BATCH,)] if call.count == 1 else [(1,)]
-    kept = [
-        own
-        for d, own in zip(labels_of(input), input.dims, strict=True)
-        if d not in named or own not in ones
-    ]
-    padded = [f for d in named if input.rank for f in input.dims[d] if isinstance(f, Var)]
-    names_batch = any(input.dims[d] == (BATCH,) for d in named if input.rank)
-    may_drop_batch = names_batch and call.count == ANY_COUNT  # in a graph, for any batch size
+    named_dims = [input.dims[d] for d in named if input.rank]
+    padded = padded_factors(named_dims)
+    # A graph that is traced for any batch size may run on a batch of one.
+    may_drop_batch = (BATCH,) in named_dims and call.count == ANY_COUNT
     if not padded and not may_drop_batch:
-        return Regrouped(kept, input, True)
+        kept = [d for d in labels_of(input) if d not in named or input.dims[d] not in ones]
+        return Regrouped([input.dims[d] for d in kept], input, is_view=True)
 
-    def squeezed(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    def squeezed(function: Function, x: PaddedTensor, *_: object, **__: object) -> Tensor:
         if may_drop_batch and current.trace and current.trace.rows == 1:
             refuse("it squeezes a batch of one")
         if all(holds(operator.ne, f.size_in([x]), 1) for f in padded):
@@ -244,16 +243,16 @@ _AS_OPERATORS = [getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "ma
 @rule(torch.permute, Tensor.permute, torch.transpose, Tensor.transpose, torch.t, Tensor.t)
 @rule("movedim moveaxis adjoint", torch.swapaxes, Tensor.swapaxes, torch.swapdims, Tensor.swapdims)
 @rule(*getters("T mT H mH"), *_AS_OPERATORS)
-def permutation(call: Call, /, input: Operand, *args: Any, **kwargs: Any) -> Description:
+def permutation(call: Call, input: Operand, *args: object, **kwargs: object) -> Description:
     """torch's own function tells the order, on a tensor whose sizes number its dimensions."""
     example = torch.empty((), device="cpu").expand([d + 2 for d in range(input.rank)])
     method = getattr(example, call.name.rpartition("_")[2])
     result = method(*args, **kwargs) if callable(method) else method
-    return Aligned([(input, labels_of(input))], [n - 2 - input.rank for n in result.shape])
+    return unary(input, [n - 2 - input.rank for n in result.shape])
 
 
 @composite(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.transpose_, Tensor.swapaxes_, Tensor.t_)
-def view_in_place(function: Function, x: PaddedTensor, *args: Any, **kwargs: Any) -> Tensor:
+def view_in_place(function: Function, x: PaddedTensor, *args: object, **kwargs: object) -> Tensor:
     view = getattr(x, function.__name__[:-1])(*args, **kwargs)
     state = dict(vars(view))
     vars(x).clear()

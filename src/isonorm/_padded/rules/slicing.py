@@ -18,41 +18,42 @@ from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..expression import least, most
 from ..layout import BATCH, has_batch, is_ordinary
 from ..places import Places
-from ..plans import Composite
 from ..size import Size, computed, holds
 from ..tensor import PaddedTensor, dims_of
 from ..views import linked
-from .common import PICKS_SAMPLES
+from .common import picked_samples
 
 ALL = slice(None)
-_MERGED = "it picks positions from a dimension in which the samples are merged"
 
 
-def parts_of(items: Sequence[Any]) -> list[Any]:
+def parts_of(items: Sequence[object]) -> list[object]:
+    """The items of an index, with the three numbers of each slice in its place."""
     return [n for x in items for n in ((x.start, x.stop, x.step) if type(x) is slice else (x,))]
 
 
-def is_tracked(values: Sequence[Any]) -> bool:
+def is_tracked(values: Sequence[object]) -> bool:
+    """Whether any of them differs by sample."""
     return any(type(x) is PaddedTensor or type(x) is Size for x in values)
 
 
-def _bound(n: Any, length: Any) -> Any:
+def _bound(n: int, length: int) -> int:
     """Where a slice's bound lies in a dimension of this length."""
     if type(n) is int and n >= 0:
         return least(n, length)
     return least(most(from_the_start(n, length), 0), length)
 
 
-def from_the_start(n: Any, length: Any) -> Any:
+def from_the_start(n: Any, length: int) -> Any:
+    """A position that may count from the end."""
     if isinstance(n, Tensor):
         return n + length * (n < 0)
     return n + length if n < 0 else n
 
 
-def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
+def sliced(x: Any, d: int, item: Any, samples: Batch) -> Tensor:
     """`x` with a number or a slice along dimension `d`."""
     dim, index = dims_of(x)[d], (*[ALL] * d, item)
-    if type(x) is not PaddedTensor and (own := _as_callers(x, d, item, samples)) is not None:
+    if type(x) is not PaddedTensor and (own := _padded_like_input(x, d, item, samples)) is not None:
         return sliced(own, d, item, samples)
     if not is_tracked(parts_of([item])):
         if is_ordinary(dim):
@@ -70,13 +71,8 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
     if len(dim) > 1 or type(step) is not int or step < 1 or float in map(_kind, parts_of([item])):
         return per_sample(Tensor.__getitem__, (x, index), {}, at)
     (length,) = dim
-    if (
-        is_slice
-        and samples.is_traced
-        and type(length) is int
-        and step == 1
-        and _is_inside(item, length)
-    ):
+    is_traced_table = samples.is_traced and type(length) is int
+    if is_slice and is_traced_table and step == 1 and _is_inside(item, length):
         start, size = 0 if item.start is None else item.start, item.stop
         size = size if type(start) is int and start == 0 else size - start
     elif is_slice:
@@ -93,10 +89,9 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
 
     is_simple = type(x) is PaddedTensor and x._layout.axes == 1 and not x._layout.is_merged
     gap = _has_gap(size, length, step) if is_simple else None
-
     has_gap = is_simple and gap is not False and not samples.is_traced
 
-    def source(at: Tensor, own: Callable[[Any], Any]) -> Tensor:
+    def source(at: Tensor, own: Callable[[int | Size], Tensor | int]) -> Tensor:
         return own(start) + at * step
 
     def view(y: Tensor) -> PaddedTensor:
@@ -111,11 +106,15 @@ def sliced(x: Any, d: int, item: Any, samples: Any) -> Tensor:
     return result if is_slice else result.squeeze(d)
 
 
-def _as_callers(x: Tensor, d: int, item: Any, samples: Batch) -> PaddedTensor | None:
-    """`labels[:, :T]` starts where the caller's samples do, but `table[:, :T]` starts at 0."""
+def _padded_like_input(x: Tensor, d: int, item: object, samples: Batch) -> PaddedTensor | None:
+    """A plain tensor as a batch, if it is padded as the caller's input is, and not on the right.
+
+    `labels[:, :T]` then starts where the caller's samples do, whereas `table[:, :T]` starts at 0.
+    """
     places = next((n.places for n in parts_of([item]) if type(n) is Size and n.places), None)
-    is_wide = places is not None and places.is_plain and d > 0 and _has_width(x.shape[d], places)
-    if places is None or not is_wide or places.is_front:
+    if places is None or not places.is_plain or d == 0:
+        return None
+    if not _has_width(x.shape[d], places) or places.is_front:
         return None
     size = Size(places.lengths, places.width, places=places)
     rows = samples.resized([size]).as_given().samples
@@ -132,7 +131,7 @@ def _has_width(size: int, places: Places) -> bool:
     return (type(size) is int) == (type(places.width) is int) and size == places.width
 
 
-def _has_gap(size: Any, length: Any, step: int) -> bool | None:
+def _has_gap(size: Any, length: int | Size, step: int) -> bool | None:
     """Whether a slice leaves out some positions. None if its strides depend on the sample."""
     if type(length) is not Size or length.is_traced or step > 1:
         return None
@@ -143,39 +142,34 @@ def _has_gap(size: Any, length: Any, step: int) -> bool | None:
 
 def _is_inside(item: slice, length: int) -> bool:
     """A graph asserts what holds for the example, and `table[:T]` then has just the size T."""
-    return (
-        item.stop is not None
-        and 0 <= (0 if item.start is None else item.start) <= item.stop <= length
-    )
+    start = 0 if item.start is None else item.start
+    return item.stop is not None and 0 <= start <= item.stop <= length
 
 
-def _kind(n: Any) -> type:
+def _kind(n: object) -> type:
     return n.kind if type(n) is Size else type(n)
 
 
-def _simplest(size: Size, *others: Any) -> Any:
-    """A size that is known already, or 1 if the slice is one position of every sample."""
+def _simplest(size: int | Size, *others: object) -> int | Size:
+    """One of the `others` that equals `size`, or 1 if the slice is one position of every sample."""
     if type(size) is not Size:
         return size
-    if (
-        size.constant == 1
-        and (size.is_traced or size.padded == 1)
-        and not any(getattr(x, "each", None) == size.each for x in others)
-    ):
+    sizes = [x for x in others if type(x) is Size]
+    is_one = size.constant == 1 and (size.is_traced or size.padded == 1)
+    if is_one and not any(x.each == size.each for x in sizes):
         return 1
-    return next(
-        (x for x in others if type(x) is Size and not x.is_traced and _is_same(x, size)), size
-    )
+    return next((x for x in sizes if not x.is_traced and _is_same(x, size)), size)
 
 
 def _is_same(a: Size, b: Size) -> bool:
     return a.each == b.each and (a.padded == b.padded or not (a.has_spare or b.has_spare))
 
 
-def _some_samples(x: PaddedTensor, d: int, item: Any) -> Tensor:
-    if not x._layout.axes or x._layout.dims[d] != (BATCH,):
-        if is_stock([x]):
-            return as_stock(Tensor.__getitem__, (x, (*[ALL] * d, item)), {}, keeps_rows=False)
-        return as_stock_or_refused(Tensor.__getitem__, (x, (*[ALL] * d, item)), {}, _MERGED)
-    assert isinstance(PICKS_SAMPLES, Composite)
-    return PICKS_SAMPLES.call(Tensor.__getitem__, x, (*[ALL] * d, item))
+def _some_samples(x: PaddedTensor, d: int, item: int | slice) -> Tensor:
+    index = (*[ALL] * d, item)
+    if x._layout.axes and x._layout.dims[d] == (BATCH,):
+        return picked_samples(Tensor.__getitem__, x, index)
+    if is_stock([x]):
+        return as_stock(Tensor.__getitem__, (x, index), {}, keeps_rows=False)
+    why = "it picks positions from a dimension in which the samples are merged"
+    return as_stock_or_refused(Tensor.__getitem__, (x, index), {}, why)

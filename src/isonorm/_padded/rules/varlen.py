@@ -97,14 +97,9 @@ def _compare(device: torch.device, dtype: torch.dtype, features: int) -> None:
 
         leaves = [x.to(device).requires_grad_() for x in inputs]
         offsets = [_offsets(n).to(device) for n in (queries, keys)]
+        longest = max(queries), max(keys)
         found = flash_attention(
-            *leaves,
-            *offsets,
-            max(queries),
-            max(keys),
-            dropout_p=0.0,
-            is_causal=is_causal,
-            scale=0.2,
+            *leaves, *offsets, *longest, dropout_p=0.0, is_causal=is_causal, scale=0.2
         )
         grads = torch.autograd.grad(found, leaves, leaves[0].detach())
         selfcheck.assert_near([found, *grads], [wanted, *wanted_grads], dtype)

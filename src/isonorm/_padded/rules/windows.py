@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +13,15 @@ from ..batch import ANY
 from ..calls import Function
 from ..context import current
 from ..executors.moves import Source, taken
-from ..executors.probe import without_rule
-from ..expression import least
+from ..expression import Formula, least
 from ..layout import has_batch
 from ..plans import Aligned, Call, Composite, Description, Group, Operand, Var
 from ..registry import rule
 from ..size import Size, computed, holds
 from ..tensor import batch_in, dims_of
 from ..views import stored
-from .common import all_ordinary, along, as_number, labels_of, repeated
+from .common import as_number, fall_back, repeated
+from .labels import Ints, all_ordinary, along, label_at, labels_except, labels_of, unary
 from .reductions import masked_mean
 
 _REORDER = 30  # what a CPU's convolution spends on each weight in every call, in multiply-adds
@@ -34,28 +34,31 @@ class _Window(NamedTuple):
     dilation: int
     ceil_mode: bool = False
 
-    def count(self, length: Any) -> Any:
-        room = length + 2 * self.padding - self.dilation * (self.size - 1) - 1
+    def output_size(self, length: int) -> int:
+        last_start = length + 2 * self.padding - self.dilation * (self.size - 1) - 1
         if not self.ceil_mode:
-            return room // self.stride + 1
+            return last_start // self.stride + 1
         # A last window that would start in the border is left out.
-        return least(room + self.stride - 1, length + self.padding - 1) // self.stride + 1
+        return least(last_start + self.stride - 1, length + self.padding - 1) // self.stride + 1
+
+
+def _windows(k: int, *settings: Any) -> list[Formula | None]:
+    """The `counts` of `_sliding`, from the fields of `_Window` as torch's functions take them."""
+    windows = [_Window(*each) for each in zip(*[repeated(s, k) for s in settings], strict=True)]
+    return [None if window[:3] == (1, 1, 0) else window.output_size for window in windows]
 
 
 def _spatial_rank(call: Call) -> int:
     return next(int(c) for c in call.name if c.isdigit())
 
 
-def _sliding(x: Operand, counts: Sequence[Any], **options: Any) -> Aligned:
-    """`counts` has each last dimension's new size from the old, or None if it is pointwise."""
+def _sliding(
+    x: Operand, counts: Sequence[Formula | None], mixes_channels: bool = False, **options: Any
+) -> Aligned:
+    """`counts` gives each spatial dimension's new size from the old. None is a pointwise window."""
     resize = {d: count for d, count in zip(labels_of(len(counts)), counts, strict=True) if count}
-    dims = [*resize, *options.pop("channels", ())]
+    dims = [*resize, -len(counts) - 1] if mixes_channels else list(resize)
     return along(x, dims, resize=resize, cannot_compile=_needs_grad, **options)
-
-
-def _windows(k: int, *settings: Any) -> list[Any]:
-    windows = [_Window(*each) for each in zip(*[repeated(s, k) for s in settings], strict=True)]
-    return [None if window[:3] == (1, 1, 0) else window.count for window in windows]
 
 
 def _is_convolvable(x: Operand, weight: Operand, k: int) -> bool:
@@ -64,55 +67,57 @@ def _is_convolvable(x: Operand, weight: Operand, k: int) -> bool:
     return has_ranks and weight.layout is None and bool(x.size(-k - 1))
 
 
-def _costs(x: Operand, weight: Operand, k: int, strides: Any) -> dict[str, Any]:
-    fixed = math.prod([x.size(d) or 1 for d in labels_of(k)])
-    work = weight.width * fixed // math.prod(repeated(strides, k))
-    return {"fill": 0, "work": work, "setup": _REORDER * weight.width, "channels": [-k - 1]}
+def _convolving(
+    x: Operand, weight: Operand, counts: Sequence[Formula | None], strides: Ints, fill: float
+) -> Aligned:
+    unpadded = math.prod([x.size(d) or 1 for d in labels_of(len(counts))])
+    work = weight.width * unpadded // math.prod(repeated(strides, len(counts)))
+    setup = _REORDER * weight.width
+    return _sliding(x, counts, mixes_channels=True, fill=fill, work=work, setup=setup)
 
 
 def _needs_grad(tensors: list[Tensor]) -> bool:
-    """In backward, Inductor fixes a convolution's sizes, and fails on a max pool's padding."""
+    """Inductor's backward specializes on a convolution's sizes, and fails on a padded max pool."""
     return torch.is_grad_enabled() and any(stored(x).requires_grad for x in tensors)
 
 
 @rule("conv1d conv2d conv3d")
 def convolution(
     call: Call,
-    /,
     input: Operand,
     weight: Operand,
     bias: Operand | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
 ) -> Description:
     k = _spatial_rank(call)
     if not _is_convolvable(input, weight, k):
         return None
-    sizes = [weight.size(d) for d in labels_of(k)]
+    sizes = [size for (size,) in weight.dims[2:]]
+    margins = 0 if padding == "valid" else padding
     if padding == "same":
         counts = [None if size == 1 else lambda length: length for size in sizes]
     else:
-        counts = _windows(k, sizes, stride, 0 if padding == "valid" else padding, dilation)
-    has_border = padding == "same" or (padding != "valid" and any(repeated(padding, k)))
+        counts = _windows(k, sizes, stride, margins, dilation)
+    has_border = padding == "same" or any(repeated(margins, k))
     if current.trace is not None and {*sizes, groups} == {1} and not has_border:
         return Composite(functools.partial(_pointwise, repeated(stride, k)))
-    return _sliding(
-        input, counts, **_costs(input, weight, k, stride) | {"fill": 0 if has_border else ANY}
-    )
+    # Without a border, no valid window reaches into the padding.
+    return _convolving(input, weight, counts, stride, fill=0 if has_border else ANY)
 
 
 def _pointwise(
     strides: list[int],
-    _: Function,
+    function: Function,
     input: Tensor,
     weight: Tensor,
-    bias: Any = None,
-    *args: Any,
-    **kwargs: Any,
+    bias: Tensor | None = None,
+    *_: object,
+    **__: object,
 ) -> Tensor:
-    """For a graph. Its rows are channels-last, in which torch's strided 1×1 backward can crash."""
+    """A 1×1 convolution in a graph, where it is channels-last and torch's backward can crash."""
     steps = [slice(None)] * (input.dim() - len(strides)) + [slice(None, None, n) for n in strides]
     x, channels = input[tuple(steps)], -len(strides) - 1
     return F.linear(x.movedim(channels, -1), weight.flatten(1), bias).movedim(-1, channels)
@@ -121,39 +126,36 @@ def _pointwise(
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def transposed_convolution(
     call: Call,
-    /,
     input: Operand,
     weight: Operand,
     bias: Operand | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: Ints = 1,
 ) -> Description:
     k = _spatial_rank(call)
     if not _is_convolvable(input, weight, k):
         return None
-    sizes = [weight.size(d) for d in labels_of(k)]
-    settings = zip(
-        *[repeated(s, k) for s in (sizes, stride, padding, output_padding, dilation)], strict=True
-    )
+    sizes = [size for (size,) in weight.dims[2:]]
+    settings = [repeated(s, k) for s in (sizes, stride, padding, output_padding, dilation)]
 
-    def count(size: int, step: int, margin: int, extra: int, spacing: int) -> Any:
+    def count(size: int, step: int, margin: int, extra: int, spacing: int) -> Formula:
         return lambda length: (length - 1) * step - 2 * margin + spacing * (size - 1) + extra + 1
 
-    return _sliding(input, [count(*each) for each in settings], **_costs(input, weight, k, 1))
+    counts = [count(*each) for each in zip(*settings, strict=True)]
+    return _convolving(input, weight, counts, strides=1, fill=0)
 
 
 @rule("max_pool1d max_pool2d max_pool3d")
 def max_pool(
     call: Call,
-    /,
     input: Operand,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Description:
@@ -162,26 +164,23 @@ def max_pool(
         return None
     counts = _windows(k, kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
 
-    def in_two_dimensions(
-        group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        """The exporter fixes the length of the input of `max_pool1d`."""
+    def as_2d(group: Group, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
+        """The exporter specializes on the length of the input of `max_pool1d`."""
         settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
         size, step, margin, spacing = [(unit, *repeated(value, 1)) for unit, value in settings]
         return F.max_pool2d(x.unsqueeze(-2), size, step, margin, spacing, ceil_mode).squeeze(-2)
 
-    padded = in_two_dimensions if k == 1 else None
+    padded = as_2d if k == 1 else None
     return _sliding(input, counts, fill=-math.inf, padded=padded, work=100 * input.width)
 
 
 @rule("avg_pool1d avg_pool2d avg_pool3d")
 def average_pool(
     call: Call,
-    /,
     input: Operand,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -198,7 +197,7 @@ def average_pool(
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 @rule(F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)
 def adaptive_pool(
-    call: Call, /, input: Operand, output_size: Any, return_indices: bool = False
+    call: Call, input: Operand, output_size: Ints, return_indices: bool = False
 ) -> Description:
     k = _spatial_rank(call)
     sizes = dict(zip(labels_of(k), repeated(output_size, k), strict=False))
@@ -206,74 +205,66 @@ def adaptive_pool(
     if return_indices or input.rank <= k:
         return None
     if any(sizes[d] != 1 for d in dims):
-        return along(input, dims, False)
+        return along(input, dims, keeps_size=False)
     if "max" in call.name:
-        return along(input, dims, False, fill=-math.inf)
+        return along(input, dims, keeps_size=False, fill=-math.inf)
 
-    def mean(group: Group, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def mean(group: Group, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
         return masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
 
-    return along(input, dims, False, fill=0, padded=mean)
+    return along(input, dims, keeps_size=False, fill=0, padded=mean)
 
 
 @rule(F.interpolate)
 def interpolate(
-    call: Call,
-    /,
     input: Operand,
-    size: Any = None,
-    scale_factor: Any = None,
+    size: Ints | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
-    *args: Any,
-    **kwargs: Any,
+    *_: object,
+    **__: object,
 ) -> Description:
     factors = repeated(scale_factor, input.rank - 2)
-    if "nearest" in mode and all(
-        isinstance(f, int | float) and f >= 1 and f % 1 == 0 for f in factors
-    ):
-        counts = [lambda length, f=int(f): length * f for f in factors]
-        return _sliding(input, counts, fill=0) if len(counts) == input.rank - 2 else None
-    return along(input, labels_of(input)[2:], False)
+    whole = [int(f) for f in factors if isinstance(f, int | float) and f >= 1 and f % 1 == 0]
+    if "nearest" not in mode or len(whole) < len(factors):
+        return along(input, labels_of(input)[2:], keeps_size=False)
+    counts = [lambda length, factor=factor: length * factor for factor in whole]
+    return _sliding(input, counts, fill=0) if len(counts) == input.rank - 2 else None
 
 
 @rule("pixel_shuffle")
-def pixel_shuffle(call: Call, /, input: Operand, upscale_factor: int) -> Description:
+def pixel_shuffle(input: Operand, upscale_factor: int) -> Description:
+    if input.rank < 3 or not input.size(-3):
+        return None
     counts = [lambda length: length * upscale_factor] * 2
-    return (
-        _sliding(input, counts, fill=0, channels=[-3])
-        if input.rank > 2 and input.size(-3)
-        else None
-    )
+    return _sliding(input, counts, mixes_channels=True, fill=0)
 
 
 @rule(Tensor.unfold)
-def unfold(call: Call, /, input: Operand, dimension: int, size: int, step: int) -> Description:
+def unfold(input: Operand, dimension: int, size: int, step: int) -> Description:
     if not input.rank or not -input.rank <= dimension < input.rank:
         return None
-    labels, d = labels_of(input), dimension % input.rank - input.rank
-    return Aligned([(input, labels)], [*[None if label == d else label for label in labels], None])
+    return unary(input, [*labels_except(input, [label_at(dimension, input.rank)]), None])
 
 
 @rule(F.pad, sizes=True)
 def pad(
-    call: Call, /, input: Operand, pad: Sequence[Any], mode: str = "constant", value: Any = None
+    input: Operand, pad: Sequence[object], mode: str = "constant", value: object = None
 ) -> Description:
-    margins = {-1 - i: pad[2 * i : 2 * i + 2] for i in range(len(pad) // 2)}
-    dims = [
-        d for d, pair in margins.items() if any(isinstance(n, Var | Operand) or n for n in pair)
-    ]
-    if len(pad) % 2 or len(margins) > input.rank or isinstance(value, Operand | Var):
+    if len(pad) % 2 or len(pad) > 2 * input.rank or isinstance(value, Operand | Var):
         return None
     if not any(isinstance(n, Var | Operand) for n in pad):
-        if all_ordinary(input, dims):
-            return along(input, dims, False)
-        if any(has_batch(input.dims[d]) or len(input.dims[d]) > 1 for d in dims):
-            return along(input, dims, False)
+        dims = [-1 - i for i in range(len(pad) // 2) if any(pad[2 * i : 2 * i + 2])]
+        is_merged = any(has_batch(input.dims[d]) or len(input.dims[d]) > 1 for d in dims)
+        if is_merged or all_ordinary(input, dims):
+            return along(input, dims, keeps_size=False)
     return Composite(_bordered)
 
 
-def _source(mode: str, before: Any, length: Any) -> Source:
-    def source(at: Tensor, own: Any) -> Tensor:
+def _source(mode: str, before: int | Size, length: int | Size) -> Source:
+    """From a position in the result of `pad`, to that in its input."""
+
+    def source(at: Tensor, own: Callable[[int | Size], Any]) -> Tensor:
         at, last = at - own(before), own(length) - 1
         if mode == "reflect":
             return last - (last - at.abs()).abs()
@@ -285,37 +276,29 @@ def _source(mode: str, before: Any, length: Any) -> Source:
 
 
 def _bordered(
-    function: Function, x: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None
+    function: Function,
+    x: Tensor,
+    pad: Sequence[Any],
+    mode: str = "constant",
+    value: float | None = None,
 ) -> Tensor:
     samples, pad = batch_in([x, *pad]), list(map(as_number, pad))
     sides = [(-1 - i, *pad[2 * i : 2 * i + 2]) for i in range(len(pad) // 2)]
     sides = [side for side in sides if any(type(n) is Size or n for n in side[1:])]
 
-    def fits(length: Any, before: Any, after: Any) -> Any:
+    def fits(length: int, before: int, after: int) -> bool:
+        """Whether the margins suit a sample of this length. Otherwise the loop runs, or raises."""
+        size = length + before + after
         if mode == "constant":
-            return (
-                (length > 0)
-                & (length + before + after >= 0)
-                & (length + least(before, 0) + least(after, 0) > 0)
-            )
-        reach = (
-            length - 1
-            if mode == "reflect"
-            else length + before + after
-            if mode == "replicate"
-            else length
-        )
+            kept = length + least(before, 0) + least(after, 0)
+            return (length > 0) & (size >= 0) & (kept > 0)
+        reach = length - 1 if mode == "reflect" else size if mode == "replicate" else length
         return (length > 0) & (least(before, after) >= 0) & (before <= reach) & (after <= reach)
 
     for d, *margins in sides:
-        dim = dims_of(x)[d]
-        is_simple = (
-            len(dim) == 1
-            and not has_batch(dim)
-            and not any(getattr(n, "joined", 0) for n in margins)
-        )
-        if not (is_simple and holds(fits, dim[0], *margins)):
-            return without_rule(function, (x, pad, mode, value), {}, [])
+        dim, is_joined = dims_of(x)[d], any(getattr(n, "joined", 0) for n in margins)
+        if len(dim) > 1 or has_batch(dim) or is_joined or not holds(fits, dim[0], *margins):
+            return fall_back(function, x, pad, mode, value)
     for d, before, after in sides:
         length, fill = x.shape[d], (value or 0) if mode == "constant" else None
         if Size not in map(type, (length, before, after)):
@@ -324,5 +307,7 @@ def _bordered(
             continue
         size = computed(lambda *n: sum(n), length, before, after)
         x = taken(x, d, size, _source(mode, before, length), [mode, before], samples, fill)
+    if not sides:
+        return x.clone()
     is_channels_last = x.dim() > 3 and x.movedim(1, -1).is_contiguous()
-    return x.clone() if not sides else x if is_channels_last else x.contiguous()
+    return x if is_channels_last else x.contiguous()
