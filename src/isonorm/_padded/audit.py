@@ -5,7 +5,7 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from isonorm._core.errors import ArgumentError
 
 from .batching import pad
+from .calls import Function
 from .compare import Tree, copied, error, leaves, tree_of
 from .context import current
 from .errors import PaddingError
@@ -21,11 +22,15 @@ from .state import full_precision, restored
 from .tensor import PaddedTensor
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 5e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_Key: TypeAlias = tuple[str, int]  # a module's name, and how often it has been called before
+_OUTSIDE: _Key = "", -1  # the code that calls the model
 
 
-class _Call(NamedTuple):
+class _Record(NamedTuple):
+    """One call of a module, with its class's name and copies of its first input and its outputs."""
+
     kind: str
-    caller: tuple[str, int]
+    caller: _Key
     inputs: Tree
     outputs: Tree
 
@@ -35,7 +40,7 @@ def check(
     samples: Iterable[Tensor],
     dim: int | Sequence[int] = 0,
     *,
-    run: Callable[[nn.Module, PaddedTensor], Any] | None = None,
+    run: Callable[[nn.Module, PaddedTensor], object] | None = None,
     rtol: float | None = None,
 ) -> Report:
     """Find out whether padding changes a model's answer, and which module lets it in first.
@@ -91,21 +96,19 @@ def check(
         batched = _calls(model, run, batch)
     finally:
         current.notes = previous
-    rows: dict[tuple[str, int], Row] = {}
-    input_errors: dict[tuple[str, int], float] = {}
-    checked_to_the_end = set()
+    rows: dict[_Key, Row] = {}
+    input_errors: dict[_Key, float] = {}
+    found_in_output = set()
     for n, sample in enumerate(samples):
         # By default the sample runs as a plain tensor, so no rule has a part in the reference.
-        single = (
-            sample.detach().unsqueeze(0).clone() if run is None else pad([sample], dim).detach()
-        )
-        for key, alone in _calls(model, run, single).items():
+        single = sample.unsqueeze(0).clone() if run is None else pad([sample], dim)
+        for key, alone in _calls(model, run, single.detach()).items():
             if key not in batched:
                 continue
             call = batched[key]
             worst = error(call.outputs, alone.outputs, n, len(samples), merged=not key[0])
             if worst is not None and not key[0]:
-                checked_to_the_end.add(n)
+                found_in_output.add(n)
             if worst is not None and (key not in rows or worst > rows[key].error):
                 rows[key] = Row(key[0], call.kind, worst, n)
             before = error(call.inputs, alone.inputs, n, len(samples)) or 0.0
@@ -115,7 +118,7 @@ def check(
             "check found no output with a batch dimension to compare. Have run= return a tensor "
             "with a row per sample."
         )
-    if len(checked_to_the_end) < len(samples):
+    if len(found_in_output) < len(samples):
         warnings.warn(
             "check could not find each sample in the model's output, so it compared only the "
             "submodules. Have run= return a tensor with a row per sample.",
@@ -130,9 +133,8 @@ def check(
     # A module whose input is already wrong is not to blame: the code that called it is.
     while leak is not None and leak[0] and input_errors.get(leak, 0.0) > rtol:
         leak = batched[leak].caller
-    return Report(
-        leak and leak[0], rtol, tuple(rows[key] for key in order), *_by_name(model, notes)
-    )
+    per_sample, operations = _by_name(model, notes)
+    return Report(leak and leak[0], rtol, tuple(rows[key] for key in order), per_sample, operations)
 
 
 def _by_name(model: nn.Module, notes: list[tuple[nn.Module, str, bool]]) -> list[dict[str, str]]:
@@ -147,32 +149,32 @@ def _by_name(model: nn.Module, notes: list[tuple[nn.Module, str, bool]]) -> list
     return [modules, operations]
 
 
-def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _Call]:
-    """Run the model once. Calls are keyed by name and repeat, in the order in which they return."""
+def _calls(model: nn.Module, run: Function | None, batch: Tensor) -> dict[_Key, _Record]:
+    """Run the model once. The calls of its modules are in the order in which they return."""
     names = {module: name for name, module in model.named_modules()}
-    calls: dict[tuple[str, int], _Call] = {}
+    calls: dict[_Key, _Record] = {}
     repeats: Counter[str] = Counter()
-    stack: list[tuple[tuple[str, int], Tree]] = [(("", -1), [])]
+    stack: list[tuple[_Key, Tree]] = [(_OUTSIDE, [])]
 
-    def copies(value: Any, first: bool = False) -> Tree:
+    def copies(value: object, first: bool = False) -> Tree:
         """A later layer may write to the tensors in place."""
         tree = tree_of(value)
         return copied([*itertools.islice(leaves(tree), 1)] if first else tree)
 
-    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        if current.run is not None and current.run.alone:  # the module around it is compared
+    def enter(module: nn.Module, args: object, kwargs: object) -> None:
+        if current.run is not None and current.run.alone:  # only the split module is compared
             return
         name = names[module]
         stack.append(((name, repeats[name]), copies((args, kwargs), first=True)))
         repeats[name] += 1
 
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
+    def leave(module: nn.Module, args: object, output: object) -> None:
         if current.run is not None and current.run.alone:
             return
         while stack[-1][0][0] != names[module]:  # a try that `exact` has given up
             stack.pop()
         key, inputs = stack.pop()
-        calls[key] = _Call(type(module).__name__, stack[-1][0], inputs, copies(output))
+        calls[key] = _Record(type(module).__name__, stack[-1][0], inputs, copies(output))
 
     device = next(model.parameters(), batch).device
     with restored(model), full_precision(device), torch.no_grad(), contextlib.ExitStack() as hooks:
@@ -187,5 +189,5 @@ def _calls(model: nn.Module, run: Any, batch: Tensor) -> dict[tuple[str, int], _
             refusal.add_note(f"It was raised in {stack[-1][0][0] or 'the model itself'}.")
             raise
         if run is not None or ("", 0) not in calls:
-            calls["", -1] = _Call("", ("", -1), [], copies(output))
+            calls[_OUTSIDE] = _Record("", _OUTSIDE, [], copies(output))
     return calls

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from .tensor import PaddedTensor, data_of, samples_of, wrapped
 Tree: TypeAlias = "Tensor | list[Tree]"
 
 
-def tree_of(value: Any, parents: tuple[int, ...] = ()) -> Tree:
+def tree_of(value: object, parents: tuple[int, ...] = ()) -> Tree:
     """The numbers in a value, as tensors in nested lists."""
     if isinstance(value, Tensor):
         return value
@@ -30,7 +30,7 @@ def tree_of(value: Any, parents: tuple[int, ...] = ()) -> Tree:
         items = list(value.values() if isinstance(value, Mapping) else value)
     elif dataclasses.is_dataclass(value):
         items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    else:  # as a distribution has them. Its other attributes could lead anywhere.
+    else:  # an object's own tensors, as in a distribution. Other attributes could lead anywhere.
         attributes = {} if callable(value) else getattr(value, "__dict__", {})
         items = [item for item in attributes.values() if isinstance(item, Tensor)]
     return [] if id(value) in parents else [tree_of(v, (*parents, id(value))) for v in items]
@@ -60,10 +60,10 @@ def error(batched: Tree, alone: Tree, n: int, samples: int, merged: bool = False
     if isinstance(batched, Tensor) or isinstance(alone, Tensor):
         return math.inf if samples == 1 else None
     found = [error(a, b, n, samples, merged) for a, b in zip(batched, alone, strict=False)]
-    readings = [max((e for e in found if e is not None), default=None)]
+    candidates = [max((e for e in found if e is not None), default=None)]
     if samples > 1 and (len(batched), len(alone)) == (samples, 1):  # an entry per sample
-        readings.append(error(batched[n], alone[0], 0, 1))
-    return min((e for e in readings if e is not None), default=None)
+        candidates.append(error(batched[n], alone[0], 0, 1))
+    return min((e for e in candidates if e is not None), default=None)
 
 
 def _tensor_error(
@@ -79,16 +79,16 @@ def _tensor_error(
         return _distance(part.reshape(alone.shape), alone) if same else math.inf
     if batched.dim() != alone.dim():  # `squeeze()` also drops the dimension of a batch of one
         batched, alone = batched.squeeze(), alone.squeeze()
-    # Nothing marks the batch of a plain tensor. Where several readings fit, the best one counts.
+    # Nothing marks a plain tensor's batch dimension, so the closest candidate counts.
     parts = [
         part[tuple(slice(size) for size in alone.shape)]
-        for part in _readings(batched, alone, n, samples, merged)
+        for part in _candidates(batched, alone, n, samples, merged)
     ]
     errors = [_distance(p, alone) if p.shape == alone.shape else math.inf for p in parts]
     return min(errors, default=None)
 
 
-def _readings(
+def _candidates(
     batched: Tensor, alone: Tensor, n: int, samples: int, merged: bool
 ) -> Iterator[Tensor]:
     """The parts of a plain tensor that may be sample n, still padded."""
@@ -108,13 +108,13 @@ def _readings(
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    exact = not (expected.is_floating_point() or expected.is_complex())
+    is_discrete = not (expected.is_floating_point() or expected.is_complex())
     wide = torch.complex128 if expected.is_complex() else torch.float64
     actual, expected = actual.cpu().to(wide), expected.cpu().to(wide)
     differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
     if not differs.any():
         return 0.0
-    if exact:  # a token or a length that is off by one is not nearly right
+    if is_discrete:  # a token or a length that is off by one is not nearly right
         return math.inf
     # The huge values that stand for -inf in masked scores would hide every other difference.
     sizes = expected.abs().nan_to_num(0, 0, 0)

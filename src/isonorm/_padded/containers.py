@@ -5,10 +5,10 @@ import functools
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from operator import is_, is_not
-from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any, NamedTuple
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,40 +17,49 @@ from torch import Tensor, nn
 from isonorm._internals.modules import buffers_of, children_of, forward_hooks_of, parameters_of
 
 from .size import Size
+from .tensor import PaddedTensor
 
+# A copy of what a container holds. For an array or a generator, a list with its state.
+Contents: TypeAlias = dict[Any, Any] | list[Any]
 _CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
-_OWN = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DEPTH = 3  # of objects within objects: enough for a cache of caches of layers
-_MANY = 1000  # a longer container is kept, but not searched
+_MANY = 1000  # a longer container is listed, but not searched
+_is_not_none = functools.partial(is_not, None)
 
 
 class Reachable(NamedTuple):
-    containers: list[Any]  # an object's attributes are a container too
+    containers: list[object]  # an object's attributes are a container too
     tensors: list[Tensor]
     sizes: list[Size]
     modules: list[nn.Module]
 
+    @property
+    def batches(self) -> list[PaddedTensor]:
+        return [x for x in self.tensors if type(x) is PaddedTensor]
 
-def reachable(roots: Iterable[Any], ambient: bool = False) -> Reachable:
-    """`ambient` adds what is not a sample's own: generators, hooks and what they can reach."""
+
+def reachable(roots: Iterable[object], ambient: bool = False) -> Reachable:
+    """All that the roots hold. `ambient` adds random generators, hooks and what hooks refer to."""
     found = containers, tensors, sizes, modules = Reachable([], [], [], [])
     seen: set[int] = set()
-    pending = [(root, 0) for root in roots][::-1]
+    pending: list[tuple[Any, int]] = [(root, 0) for root in roots][::-1]
     while pending:
         value, depth = pending.pop()
         if id(value) in seen:
             continue
         seen.add(id(value))
-        kind: Any = type(value)
-        inside: Iterable[Any] = ()
+        kind: Any = type(value)  # `isinstance` would believe the `__class__` of a proxy
+        inside: Iterable[object] = ()
         if issubclass(kind, nn.Module):
             own, buffers = value.__dict__, buffers_of(value)
             modules.append(value)
             containers += own, buffers
             stored: Any = (*parameters_of(value).values(), *buffers.values())
-            tensors += filter(_is_given, stored)
-            inside, depth = [*map(own.get, own.keys() - _OWN), *children_of(value).values()], 0
+            tensors += filter(_is_not_none, stored)
+            added = map(own.get, own.keys() - _MODULE_ATTRIBUTES)
+            inside, depth = [*added, *children_of(value).values()], 0
             if ambient:
                 hooks = forward_hooks_of(value)
                 containers += hooks
@@ -75,32 +84,28 @@ def reachable(roots: Iterable[Any], ambient: bool = False) -> Reachable:
             inside, depth = [getattr(value, "__dict__", None)], depth + 1
             if _slots_of(kind):
                 containers.append(value)
-                inside += contents(value).values()
+                inside += values_of(contents(value))
         pending += [(item, depth) for item in inside if type(item) not in _CONSTANTS]
     return found
 
 
-_is_given = functools.partial(is_not, None)
-
-
 def fingerprint(root: nn.Module) -> int:
-    """Changes if the model's state does, and keeps none of it alive."""
+    """A hash that changes if the model's containers do, and keeps nothing in them alive."""
 
-    def marks(container: Any) -> Any:
-        items = contents(container)
-        values = items.values() if type(items) is dict else items
+    def marks(container: object) -> tuple[object, ...]:
+        values = values_of(contents(container))
         return tuple([x if type(x) in _CONSTANTS else id(x) for x in values])
 
     found = reachable([root], ambient=True).containers
     return hash(tuple([marks(x) for x in found if not isinstance(x, _GENERATORS)]))
 
 
-def context_values() -> list[Any]:
+def context_values() -> list[object]:
     """The values of the context variables, in which libraries collect what their hooks see."""
     return list(contextvars.copy_context().values())
 
 
-def _held_by(function: Any) -> list[Any]:
+def _held_by(function: object) -> list[object]:
     """The objects that a hook can reach, and in which it may collect what it sees."""
     if isinstance(function, MethodType):
         return [function.__self__]
@@ -117,24 +122,20 @@ def _held_by(function: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def is_record(kind: Any) -> bool:
-    """Whether its attributes are state. Python's own objects, such as loggers, are not."""
+def is_record(kind: type) -> bool:
+    """Whether a class's attributes hold state. Those of Python's own, as of a logger, do not."""
     package = str(kind.__module__).partition(".")[0]
     is_foreign = package not in sys.stdlib_module_names and package != "isonorm"
     return kind is SimpleNamespace or (is_foreign and not issubclass(kind, type))
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> tuple[Any, ...]:
-    slot = type(functools.partial.func)
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
     classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return tuple(
-        member for base in classes for member in vars(base).values() if type(member) is slot
-    )
+    return [x for base in classes for x in vars(base).values() if type(x) is MemberDescriptorType]
 
 
-def contents(container: Any) -> Any:
-    """What it holds now, as a new dict or list."""
+def contents(container: object) -> Contents:
     if type(container) is dict:
         return container.copy()
     if isinstance(container, dict):
@@ -151,11 +152,22 @@ def contents(container: Any) -> Any:
         return [container.bit_generator.state]
     if isinstance(container, np.random.RandomState):
         return [container.get_state(legacy=False)]
-    kind: Any = type(container)
+    kind: type = type(container)
     return {s: s.__get__(container) for s in _slots_of(kind) if hasattr(container, s.__name__)}
 
 
-def put(container: Any, new: Any) -> None:
+def values_of(held: Contents) -> Collection[object]:
+    return held.values() if type(held) is dict else held
+
+
+def with_items(old: tuple[object, ...], items: list[object]) -> tuple[object, ...]:
+    """A tuple of the same class with these items, which is `old` itself if it has them."""
+    if all(map(is_, items, old)):
+        return old
+    return getattr(type(old), "_make", type(old))(items)
+
+
+def put(container: object, new: Any) -> None:
     """Give it these contents, by the base class's methods: a subclass may forbid writes."""
     if isinstance(container, dict):
         base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
@@ -178,13 +190,13 @@ def put(container: Any, new: Any) -> None:
     elif isinstance(container, np.random.RandomState):
         container.set_state(new[0])
     else:
-        for slot in contents(container).keys() - new.keys():
+        for slot in {*contents(container)} - new.keys():
             slot.__delete__(container)
         for slot, value in new.items():
             slot.__set__(container, value)
 
 
-def holds(container: Any, old: Any) -> bool:
+def holds(container: Any, old: Contents) -> bool:
     """Whether it still has these contents."""
     if type(container) is not dict:
         if isinstance(container, (np.ndarray, *_GENERATORS)):

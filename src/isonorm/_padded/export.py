@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,12 +64,12 @@ class Exportable(nn.Module):
         super().__init__()
         self.model, self.dims, self.training = model, dims, model.training
 
-    def forward(self, tensor: Tensor, lengths: Tensor) -> Any:
+    def forward(self, tensor: Tensor, lengths: Tensor) -> object:
         refuse_strict_export()
         if torch.compiler.is_dynamo_compiling() or not graph_being_recorded():
             return _mapped(_as_pair, self.model(as_padded(tensor, lengths, dim=self.dims)))
 
-        def call() -> Any:
+        def call() -> object:
             batch = as_padded(tensor, lengths, dim=self.dims)
             with running_in(Run()):
                 output = self.model(batch)
@@ -87,8 +86,8 @@ def _as_pair(x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     return (x.filled(), x.lengths) if x._layout.axes else x.filled()
 
 
-def exported(model: nn.Module, call: Callable[[], Any]) -> Any:
-    """What `call` returns. Each tensor fails for lengths that the graph is not right for."""
+def exported(model: nn.Module, call: Callable[[], object]) -> object:
+    """Trace `call`. In the graph, each result raises for lengths that break an assumption."""
     trace = Trace()
     with _naming_the_module(model, trace), trace.active():
         output = call()
@@ -96,11 +95,13 @@ def exported(model: nn.Module, call: Callable[[], Any]) -> Any:
         return output
     is_right = torch.stack([x.all() for x in _conditions(trace)]).all()
     assert_async(is_right, _OTHER_LENGTHS)
+    # ONNX drops the assertion, so each result also depends on a zero that fails to compute.
     zero = zero_or_error(is_right)
     return _mapped(lambda x: x | zero.to(x) if x.dtype == torch.bool else x + zero.to(x), output)
 
 
 def _conditions(trace: Trace) -> Iterator[Tensor]:
+    """What must be true of the lengths and masks. See Note [Right by construction]."""
     yield from trace.conditions
     for each, truth in trace.assumptions.values():
         yield trace.tensor(each).bool() == truth
@@ -130,7 +131,8 @@ def _naming_the_module(model: nn.Module, trace: Trace) -> Iterator[None]:
             raise PaddingError(f"cannot export {where}: {trace.refusal}. {_FIX}") from None
 
 
-def _mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
+def _mapped(convert: Callable[[Tensor], object], value: object) -> object:
+    """A copy of an output, with `convert` of each tensor in it."""
     if isinstance(value, Tensor):
         return convert(value)
     if isinstance(value, Mapping):

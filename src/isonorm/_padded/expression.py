@@ -9,19 +9,21 @@ is recorded as an *assumption*. No graph runs on lengths that break one of its a
 Two sizes that are not found equal are treated as independent, which is right for any lengths.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from .errors import refuse
 
 Formula: TypeAlias = Callable[..., Any]  # of numbers, and in a graph of SymInts or `Expression`s
 Number: TypeAlias = int | float
-_MADE_UP = 10  # lengths, beside the example's
+_Value = TypeVar("_Value")
+_MADE_UP = 10  # how many lengths are made up, beside the example's
 
 
 class Expression:
@@ -29,12 +31,13 @@ class Expression:
 
     Attributes:
         guesses: Its values for the example's padded size, and then for the made-up lengths.
+        number: Its index in `lengths.all`.
     """
 
     def __init__(
         self,
         lengths: "Lengths",
-        guesses: tuple[Any, ...],
+        guesses: tuple[Number, ...],
         operation: Formula | None = None,
         operands: tuple["Expression | Number", ...] = (),
     ) -> None:
@@ -62,12 +65,12 @@ class Expression:
             self.lengths.assumptions[id(self)] = self, truth
         return truth
 
-    def constant(self) -> Any:
+    def constant(self) -> Number | None:
         """Its value if that does not depend on the lengths, and otherwise None."""
         return self.guesses[0] if self == self.lengths.constant(self.guesses[0]) else None
 
-    def evaluated(self, known: dict[int, Any], apply: Callable[..., Any]) -> Any:
-        """`known` has the values of the lengths, by id. `apply` gets each operation."""
+    def evaluated(self, known: dict[int, _Value], apply: Callable[..., _Value]) -> _Value:
+        """`known` has the lengths' values, by id. `apply(operation, *values)` computes the rest."""
         if id(self) not in known:
             values = [
                 x.evaluated(known, apply) if type(x) is Expression else x for x in self.operands
@@ -109,7 +112,7 @@ class Lengths:
             self._made[key] = Expression(self, tuple(map(operation, *columns)), operation, operands)
         return self._made[key]
 
-    def computed(self, formula: Formula, *operands: Any) -> Expression:
+    def computed(self, formula: Formula, *operands: Expression | Number) -> Expression:
         if any(isinstance(x, torch.SymInt) for x in operands):
             refuse("it combines a sample's size with a dynamic size of a plain tensor")
         values = [
@@ -121,8 +124,19 @@ class Lengths:
         result = formula(*values)
         return result if type(result) is Expression else self.constant(result)
 
+    @functools.cached_property
+    def evaluate(self) -> Callable[..., list[Number]]:
+        """Once tracing is over: Python code that computes `all` from one sample's lengths."""
+        graph = fx.Graph()
+        nodes = {id(x): graph.placeholder(f"length{k}") for k, x in enumerate(self.variables)}
+        graph.output(
+            [x.evaluated(nodes, lambda f, *args: graph.call_function(f, args)) for x in self.all]
+        )
+        return fx.GraphModule({}, graph).forward
 
-def _constant(length: Any, value: Number) -> Number:
+
+def _constant(length: object, value: Number) -> Number:
+    """It takes a length only so that, on tensors, the result has an entry per sample."""
     return value
 
 
@@ -140,7 +154,7 @@ def most(a: Any, b: Any) -> Any:
     return -least(-a, -b)
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: Tensor | Number) -> Tensor | Number:
     return x.double() if isinstance(x, Tensor) else x
 
 
@@ -158,17 +172,16 @@ _ON_TENSORS: dict[Formula | None, Formula] = {
 }
 
 
-def on_tensors(operation: Formula, *operands: Any) -> Tensor:
+def on_tensors(operation: Formula, *operands: Tensor | Number) -> Tensor:
     if float in map(type, operands) and operation is not _constant:
         operands = tuple(map(_wide, operands))
     return _ON_TENSORS.get(operation, operation)(*operands)
 
 
 def _method(operation: Formula, is_reflected: bool) -> Formula:
-    def method(self: Expression, *others: Any) -> Expression:
-        return self.lengths.applied(
-            operation, *((*others, self) if is_reflected else (self, *others))
-        )
+    def method(self: Expression, *others: Expression | Number) -> Expression:
+        operands = (*others, self) if is_reflected else (self, *others)
+        return self.lengths.applied(operation, *operands)
 
     return method
 

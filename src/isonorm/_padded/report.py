@@ -1,7 +1,7 @@
 """What `check` found."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _SHOWN = 12
 
@@ -33,7 +33,7 @@ class Report:
     per_sample: dict[str, str] = field(default_factory=dict, hash=False)
     _operations: dict[str, str] = field(default_factory=dict, hash=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """A report that 0.1 pickled lacks the last two fields."""
         vars(self).update({"per_sample": {}, "_operations": {}} | state)
 
@@ -55,9 +55,8 @@ class Report:
             worst = max(range(len(self.rows)), key=lambda i: self.rows[i].error)
             shown = sorted({worst, len(self.rows) - 1})
         else:
-            verdict = (
-                f"Padding leaks first in {self.first_leak or 'the forward of the model itself'}"
-            )
+            where = self.first_leak or "the forward of the model itself"
+            verdict = f"Padding leaks first in {where}"
             first = [row.error > self.rtol for row in self.rows].index(True)
             start = max(first - 2, 0)
             shown = sorted({*range(len(self.rows))[start : start + _SHOWN], len(self.rows) - 1})

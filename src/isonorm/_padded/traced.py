@@ -31,9 +31,9 @@ class Trace(Lengths):
     Attributes:
         rows: The batch size, which may be symbolic.
         dims: The sizes of padded dimensions. No sample may exceed their padded size.
-        places: Those of the inputs.
+        places: Where the caller has the positions of each input.
         conditions: In an exported graph, what must hold for the values of a mask.
-        operators: Ours, which only a compiled graph may hold.
+        operators: isonorm's own, which a compiled graph may hold and an exported one may not.
         refusal: Why the graph cannot be traced.
     """
 
@@ -81,12 +81,13 @@ class Trace(Lengths):
         if (constant := each.constant()) is not None:
             return self.rows * constant
         if each not in self.totals:
-            self.totals[each] = total = each.evaluated(self._on_host, on_tensors).sum().item()
+            total: Any = each.evaluated(self._on_host, on_tensors).sum().item()
+            self.totals[each] = total
             assume(total >= 2)  # as torch assumes of any dynamic size
         return self.totals[each]
 
     def set_total(self, sizes: Sequence[Size], total: int) -> None:
-        """For packed data that the graph is given."""
+        """For an input that is already packed, whose number of rows is a symbol of the graph."""
         self.totals.setdefault(_product(sizes), total)
 
     def batch(self, sizes: Sequence[Size] = ()) -> "TracedBatch":
@@ -104,7 +105,7 @@ class Trace(Lengths):
                 yield
             if self.count == ANY_COUNT and is_fixed(self.rows):
                 self.refusal = self.refusal or "it uses the batch size as a number, as len(x) does"
-        except (TypeError, RuntimeError):  # what C code and vmap make of a refusal
+        except (TypeError, RuntimeError):  # C code and vmap turn a `Split` into these
             if self.refusal is None:
                 raise
         finally:
@@ -118,7 +119,13 @@ def _product(sizes: Sequence[Size]) -> Expression:
 
 
 class TracedPlaces:
-    """As `Places`. It knows them from `valid`, or else assumes that the padding is on the right."""
+    """As `Places`, from the mask `valid`. Without one, it assumes padding on the right.
+
+    Attributes:
+        assumes_front: Whether the graph is right only if each sample starts its row, without holes.
+        assumes_own_rows: Whether it is right only if no row holds several samples.
+        records: The calls of `record_cat` and `record_slice`, to repeat on each batch's `Places`.
+    """
 
     rows = None
 
@@ -126,7 +133,7 @@ class TracedPlaces:
         self.lengths, self.width = size.each, size.padded
         self.is_plain, self.valid = is_plain, valid
         self.assumes_front = self.assumes_own_rows = False
-        self.records: list[tuple[Any, ...]] = []
+        self.records: list[tuple[str, *tuple[object, ...]]] = []
         self._with_gaps: set[Expression] = set()
         size.places = self  # type: ignore[assignment]
         size.each.lengths.places.append(self)
@@ -160,7 +167,7 @@ class TracedPlaces:
 
 
 class _Whole(Block):
-    """Its sizes are symbols, which have no hash."""
+    """The block of all samples. It goes by identity, since symbolic sizes have no hash."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__
 
@@ -248,6 +255,7 @@ class TracedBatch(Batch):
         return self.index(block, device, build)
 
     def _nearest(self, block: Block, device: torch.device) -> Tensor:
+        """For each position of the padded block, the packed row of the nearest valid one."""
         steps = self._steps(block, self.trace.device)
         row = steps[0][0].minimum(steps[0][1] - 1)
         for positions, lengths in steps[1:]:
@@ -256,7 +264,7 @@ class TracedBatch(Batch):
         return (row + starts).clamp(0, self.total - 1)
 
     def _moved(self, x: Tensor, is_packing: bool) -> Tensor:
-        """In a graph the rows are the first dimension."""
+        """Pack `x`, or pad it. In a graph the rows are the first dimension."""
         block, device, operators = self._whole, x.device, self.trace.operators
 
         def nearest() -> Tensor:
@@ -272,8 +280,8 @@ class TracedBatch(Batch):
             return super().valid_rows(padded, at, block)
         return self._moved(padded, is_packing=True)
 
-    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: Any) -> Tensor:
-        """`unpacked` fills the padding afterwards."""
+    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: object) -> Tensor:
+        """The padding gets copies of valid rows. `unpacked` fills it afterwards."""
         if block.is_given:
             return super().padded_rows(rows, at, block, fill)
         return self._moved(rows, is_packing=False)

@@ -3,7 +3,6 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +12,8 @@ from isonorm._internals import dynamo
 from isonorm._internals.autograd import in_backward, inside_function_forward, open_checkpoint
 from isonorm._internals.dynamo import Backend
 
-from ..calls import Function
-from ..containers import reachable
+from ..calls import Arguments, Function, Keywords
+from ..containers import Contents, reachable
 from ..context import Run, current, without_mode
 from ..errors import PaddingError, warn
 from ..indices import MayBeIndex
@@ -25,75 +24,64 @@ from ..size import Count, Size
 from ..tensor import PaddedTensor, data_of
 from .graph import Graph, Totals
 from .host import UnfitBatchError
-from .inputs import RecurrenceInOneNode, inputs_of, require_batch, running, stand_ins
+from .inputs import Inputs, RecurrenceInOneNode, inputs_of, require_batch, running, stand_ins
 
 
 class Compiler:
-    """What one backend compiles."""
+    """The graphs of exact models' methods, for one of the user's backends."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._packing = functools.partial(Graph, backend)
+        self._packing_backend = functools.partial(Graph, backend)
         self._captured = functools.lru_cache(256)(self._capture)
         self.as_stock = functools.lru_cache(256)(self._as_stock)
 
     def _capture(self, function: Function) -> Function:
-        own = with_own_code(_on_stand_ins)
-        return torch.compile(own, backend=self._packing, fullgraph=True, dynamic=True)
+        own = _with_own_code(_on_stand_ins)
+        return torch.compile(own, backend=self._packing_backend, fullgraph=True, dynamic=True)
 
     def _as_stock(self, function: Function) -> Function:
-        """For a call that turns out to have no padding of its own."""
+        """An ordinary compiled function, for a call that turns out to have no padding."""
 
-        def stock(*args: Any, **kwargs: Any) -> Any:
+        def stock(*args: object, **kwargs: object) -> object:
             return function(*args, **kwargs)
 
-        return torch.compile(with_own_code(stock), backend=self._backend)
+        return torch.compile(_with_own_code(stock), backend=self._backend)
 
-    def run(self, run: Run, call: Call) -> Any:
-        """The result of a method on batches, from a graph if it can be."""
-        settings, found = settings_of(call.module), dict[int, Any]()
-        is_first = len({*run.modules}) == 1
-        if settings is None or call.name == "__call__" or not (is_first or call.name == "forward"):
+    def run(self, run: Run, call: Call) -> object:
+        """The result of a method on batches, from a graph if it can be captured."""
+        module, name, function = call.module, call.signature.name, call.function
+        is_outermost = len({*run.modules}) == 1
+        if name == "__call__" or not (is_outermost or name == "forward"):
             return call.run()
+        found: dict[int, object] = {}
         arguments = _without_batches((call.args, call.kwargs), found)
-        batches = [*found.values()]
-        inputs = inputs_of([x for x in batches if type(x) is PaddedTensor])
-        if not inputs.sizes and not is_first:
+        inputs = inputs_of([x for x in found.values() if type(x) is PaddedTensor])
+        if not inputs.sizes and not is_outermost:
             return call.run()
-        kind = (
-            call.name,
-            call.module.training,
-            *[x if type(x) is bool else type(x) for x in call.arguments()],
-        )
-        if kind in settings.uncompiled:
+        kind = name, module.training, *[x if type(x) is bool else type(x) for x in call.arguments()]
+        if kind in call.settings.uncompiled:
             return call.run()
-        if (reason := _obstacle(batches, inputs.sizes)) is not None:
+        if (reason := _obstacle(inputs, has_others=len(found) > len(inputs.batches))) is not None:
             return _eagerly(run, call, reason)
-        running.inputs, running.totals = inputs, Totals(inputs.sizes)
+
+        totals = Totals(inputs.sizes)
+        running.inputs, running.totals = inputs, totals
         try:
             with without_mode(), dynamo.every_size_dynamic():
-                data = list(map(data_of, inputs.batches))
-                captured = self._captured(call.function)
-                return captured(
-                    call.function,
-                    call.module,
-                    arguments,
-                    running.totals,
-                    inputs.key(),
-                    data,
-                    inputs.lengths(),
-                )
+                packed = inputs.key(), list(map(data_of, inputs.batches)), inputs.lengths()
+                return self._captured(function)(function, module, arguments, totals, *packed)
         except UnfitBatchError as error:
             reason = str(error)
         except dynamo.COMPILE_ERRORS as error:
-            settings.uncompiled.add(kind)
+            call.settings.uncompiled.add(kind)
             _warn(run, call, dynamo.reason_for(error), "Its submodules are compiled. ")
         finally:
             del running.inputs, running.totals
         return call.run() if reason is None else _eagerly(run, call, reason)
 
 
-def with_own_code(function: Any) -> Function:
+def _with_own_code(function: Function) -> Function:
     """A copy, for which Dynamo keeps graphs and counts recompilations apart from other copies."""
     code = function.__code__.replace()
     return types.FunctionType(code, function.__globals__, None, None, function.__closure__)
@@ -111,8 +99,8 @@ class _Holder(NamedTuple):
     items: Any
 
 
-def _without_batches(value: Any, found: dict[int, Any]) -> Any:
-    """`found` gets the batches, and anything else that has lengths, by id."""
+def _without_batches(value: Any, found: dict[int, object]) -> object:
+    """The value with `_Slot`s. `found` gets the batches, and all else that has lengths, by id."""
     kind = type(value)
     if kind in (tuple, list, dict):
         given = value if kind is dict else dict(enumerate(value))
@@ -125,13 +113,15 @@ def _without_batches(value: Any, found: dict[int, Any]) -> Any:
         return _Slot([*found].index(id(value)))
     if kind not in ATOMS and not isinstance(value, nn.Module):
         held = reachable([value])
-        if held.sizes or PaddedTensor in map(type, held.tensors):
+        if held.sizes or held.batches:
             found[id(value)] = value
     return value
 
 
-def _with_batches(value: Any, batches: list[Tensor], copies: list[Any]) -> Any:
-    """`copies` gets each container that is rebuilt, with its contents."""
+def _with_batches(
+    value: object, batches: list[Tensor], copies: list[tuple[Contents, list[object]]]
+) -> Any:
+    """The inverse. `copies` gets each container that is rebuilt, with its keys and values."""
     if type(value) is not _Holder:
         return batches[value.number] if type(value) is _Slot else value
     if type(value.items) is dict:
@@ -142,15 +132,15 @@ def _with_batches(value: Any, batches: list[Tensor], copies: list[Any]) -> Any:
     return copy
 
 
-def _contents(container: Any) -> list[Any]:
+def _contents(container: Contents) -> list[object]:
     return [*container, *container.values()] if type(container) is dict else [*container]
 
 
 def _on_stand_ins(
-    function: Function, module: nn.Module, arguments: Any, totals: Totals, *inputs: Any
-) -> Any:
-    """Only the guards read `totals`."""
-    copies: list[Any] = []
+    function: Function, module: nn.Module, arguments: object, totals: Totals, *inputs: Any
+) -> object:
+    """The frame that Dynamo captures. Only its guards read `totals`, by that name."""
+    copies: list[tuple[Contents, list[object]]] = []
     args, kwargs = _with_batches(arguments, stand_ins(*inputs), copies)
     result = function(module, *args, **kwargs)
     for copy, before in copies:
@@ -160,7 +150,9 @@ def _on_stand_ins(
     return result
 
 
-def inner(function: Function, module: nn.Module, mask: Any, args: Any, kwargs: Any) -> Any:
+def inner(
+    function: Function, module: nn.Module, mask: object, args: Arguments, kwargs: Keywords
+) -> object:
     """What Dynamo traces for each method of an exact module, while it captures a graph."""
     if mask is not None:
         require_batch(mask)
@@ -170,19 +162,21 @@ def inner(function: Function, module: nn.Module, mask: Any, args: Any, kwargs: A
         return function(module, *args, **kwargs)
 
 
-def _obstacle(found: list[Any], sizes: list[Size]) -> str | None:
-    if any(type(x) is not PaddedTensor or x._total is not None for x in found):
+def _obstacle(inputs: Inputs, has_others: bool) -> str | None:
+    """Why a call cannot run as a graph. `has_others` tells of lengths outside of its batches."""
+    batches, sizes, _ = inputs
+    if has_others or any(x._total is not None for x in batches):
         return "an argument is a cache of a padded batch, or a size or a position in one"
     if any(0 in size.each for size in sizes):
         return "a sample is empty"
-    if not sizes or len({x._batch.count for x in found}) > 1:
+    if not sizes or len({x._batch.count for x in batches}) > 1:
         return "its arguments have no padded dimension, or different batch sizes"
     if open_checkpoint() or in_backward() or inside_function_forward():
         return "it is inside a checkpoint or an autograd.Function"
     return None
 
 
-def _eagerly(run: Run, call: Call, reason: str) -> Any:
+def _eagerly(run: Run, call: Call, reason: str) -> object:
     _warn(run, call, reason)
     compiler, current.compiler = current.compiler, None
     try:
@@ -194,11 +188,11 @@ def _eagerly(run: Run, call: Call, reason: str) -> Any:
 def _warn(run: Run, call: Call, reason: str, more: str = "") -> None:
     """Once for each model."""
     settings = settings_of(run.modules[0])
-    if settings is not None and "compile" not in settings.warned:
-        settings.warned.add("compile")
+    if settings is not None and "not compiled" not in settings.warned:
+        settings.warned.add("not compiled")
         warn(
-            f"torch.compile runs {type(call.module).__name__}.{call.name} eagerly: {reason}. "
-            f"{more}The result is exact."
+            f"torch.compile runs {type(call.module).__name__}.{call.signature.name} eagerly: "
+            f"{reason}. {more}The result is exact."
         )
 
 
@@ -207,7 +201,10 @@ _COMPILERS: weakref.WeakValueDictionary[int, Compiler] = weakref.WeakValueDictio
 
 @torch.compiler.assume_constant_result
 def compiler_number() -> int:
-    """Dynamo keeps a frame's code for one backend, and the backend alive, which keeps this."""
+    """The key of the current backend's `Compiler`, as a constant that traced code can pass on.
+
+    The backend holds the compiler, and Dynamo holds the backend for as long as the traced code.
+    """
     backend = dynamo.current_backend()
     compiler = vars(backend).setdefault("isonorm_compiler", Compiler(backend))
     _COMPILERS[id(compiler)] = compiler
@@ -226,8 +223,8 @@ is_fullgraph = torch.compiler.assume_constant_result(dynamo.is_fullgraph)
     reason="isonorm reads the padding between graphs. Leave out fullgraph=True: the model is still "
     "captured as one graph, or a warning says why not."
 )
-def compiling(number: int, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a method of an exact model in eager mode, in which it then runs as a graph."""
+def compiling(number: int, method: Function, args: Arguments, kwargs: Keywords) -> object:
+    """Call a method's wrapper again, outside Dynamo. It makes the batches, and runs a graph."""
     previous, current.compiler = current.compiler, _COMPILERS[number]
     try:
         return method(*args, **kwargs)

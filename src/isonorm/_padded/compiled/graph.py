@@ -31,20 +31,20 @@ from .lookups import avoid_atomic_sums
 from .operators import Operators
 
 
-class _Batch(NamedTuple):
-    """A result that is a batch. Its tensors are the graph's outputs of these numbers."""
+class _Result(NamedTuple):
+    """How to build a result that is a batch. Its tensors are given as indices of the outputs."""
 
     data: int
     layout: Layout
     batch: Batch
-    total: tuple[int, bool, bool] | None
-    source: int | None  # among the inputs and then the results, one of which it may be a view
+    total: tuple[int, bool, bool] | None  # the fields of a `Total`
+    source: int | None  # what it may be a view of, as an index into the inputs and then the results
 
 
 class Graph:
     """What Dynamo calls in place of the captured graph. It returns batches, as the method does."""
 
-    def __init__(self, backend: Backend, module: GraphModule, examples: list[Any]) -> None:
+    def __init__(self, backend: Backend, module: GraphModule, examples: list[object]) -> None:
         fakes = dynamo.examples_of(module)
         if any(type(x) is PaddedTensor for x in examples):
             raise PaddingError("it reads a batch that is no argument of its own")
@@ -62,13 +62,13 @@ class Graph:
             raise PaddingError("it compares a sample's size with that of a tensor it does not use")
         restore_own_calls(module.graph)
         module.recompile()
-        self._trace, self._written = Trace(), set[int]()
-        self._results: list[_Batch | int] = []
+        self.trace, self._written = Trace(), set[int]()
+        self._results: list[_Result | int] = []
         packed = dynamo.retraced(functools.partial(self._on_batches, module), module)
         if torch.is_grad_enabled():
             avoid_atomic_sums(packed)
         self._totals, symbols = list[Expression](), []
-        for each, total in self._trace.totals.items():
+        for each, total in self.trace.totals.items():
             if not dynamo.has_example(total):  # it is no size of an input
                 self._totals.append(each)
                 key = running.totals.key_for(self, each)
@@ -76,12 +76,10 @@ class Graph:
                 symbols.append(dynamo.as_input(packed, total, example, "totals", key))
         self._compiled = dynamo.compiled_by(backend, packed, [*examples, *symbols])
 
-    def sizes_for(self, given: list[Size]) -> HostSizes:
-        return HostSizes(self._trace, self._operators.evaluate(), given)
-
-    def _on_batches(self, module: GraphModule, *inputs: Any) -> list[Any]:
-        trace, written, lengths = self._trace, set(), [inputs[i] for i in self._lengths]
-        trace.operators = self._operators = Operators(trace, lengths)
+    def _on_batches(self, module: GraphModule, *inputs: Any) -> list[object]:
+        """Run the captured graph through the rules, and note how to build its results."""
+        trace, written, lengths = self.trace, set(), [inputs[i] for i in self._lengths]
+        trace.operators = Operators(trace, lengths)
         run = Run(before_write=[lambda x, _: written.add(storage_id(x))])
         lowering.active = True
         try:
@@ -95,7 +93,7 @@ class Graph:
                     own.setdefault(rows, trace.batch().length)
                 with running_in(run):
                     results = module(*[own.get(symbol_of(x), x) for x in inputs])
-                outputs: list[Any] = []
+                outputs: list[object] = []
                 self._results = [self._described(x, outputs, [*inputs, *results]) for x in results]
         finally:
             lowering.active = False
@@ -104,8 +102,10 @@ class Graph:
         }
         return outputs
 
-    def _described(self, x: Any, outputs: list[Any], others: list[Any]) -> _Batch | int:
-        def number(value: Any) -> int:
+    def _described(self, x: object, outputs: list[object], others: list[object]) -> _Result | int:
+        """Adds the tensors of `x` to `outputs`. A plain result is described by its index there."""
+
+        def number(value: object) -> int:
             outputs.append(value)
             return len(outputs) - 1
 
@@ -117,7 +117,7 @@ class Graph:
         sources = {storage_id(stored(y)) for y in _sources(x)}
         ids = [isinstance(y, Tensor) and storage_id(stored(y)) for y in others]
         source = next((i for i, own in enumerate(ids) if own in sources), None)
-        return _Batch(number(stored(x)), x._layout, x._batch, total, source)
+        return _Result(number(stored(x)), x._layout, x._batch, total, source)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         given, run = running.inputs, current.run
@@ -136,14 +136,15 @@ class Graph:
             after_write(x)
         results = [_built(x, outputs, sizes) for x in self._results]
         for i, (x, y) in enumerate(zip(self._results, results, strict=True)):
-            if type(x) is _Batch and x.source is not None:
+            if type(x) is _Result and x.source is not None:
                 source = [*inputs, *results][x.source]
                 results[i] = undecided(y, batches.get(id(source), source))
-            elif type(x) is _Batch:
+            elif type(x) is _Result:
                 y._link = next((z._link for z in given.batches if is_alias(z._data, y._data)), None)
         return results
 
-    def _check_guards(self, inputs: Sequence[Any], given: list[Size]) -> None:
+    def _check_guards(self, inputs: Sequence[int], given: list[Size]) -> None:
+        """Dynamo's guards on the padded sizes must hold for each sample's sizes too."""
         values = {name: inputs[i] for name, i in self._symbols.items()}
         for sample in {*zip(*[size.each for size in given], strict=True)}:
             if not self._guards_hold(values | dict(zip(self._names, sample, strict=True))):
@@ -152,13 +153,16 @@ class Graph:
 
 
 class Totals:
-    """For one call, the rows of the batches inside graphs, as Dynamo's guards ask for them."""
+    """For one call, the number of packed rows of each batch that a graph computes.
+
+    Those are inputs of the compiled graph, so Dynamo's guards read them, as `totals[key]`.
+    """
 
     _known: ClassVar[dict[int, tuple[weakref.ref[Graph], Expression]]] = {}
     _keys = itertools.count()
 
     def __init__(self, given: list[Size]) -> None:
-        self.sizes = functools.cache(lambda graph: graph.sizes_for(given))
+        self.sizes = functools.cache(lambda graph: HostSizes(graph.trace, given))
 
     def key_for(self, graph: Graph, each: Expression) -> int:
         key = next(self._keys)
@@ -166,18 +170,18 @@ class Totals:
         return key
 
     def __getitem__(self, key: int) -> int:
-        """A batch for which it is less than 2 passes the guards, and is then found unfit."""
+        """At least 2, so that the guards pass. `HostSizes.check` then refuses a smaller total."""
         graph, each = self._known[key]
         return max(sum(self.sizes(graph()).each(each)), 2)
 
 
-def _sources(x: Any) -> Iterator[Tensor]:
+def _sources(x: Tensor) -> Iterator[Tensor]:
     while (link := getattr(x, "_link", None)) is not None:
         yield (x := link.source)
 
 
-def _built(result: _Batch | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
-    if not isinstance(result, _Batch):
+def _built(result: _Result | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
+    if not isinstance(result, _Result):
         return outputs[result]
     x = wrapped(outputs[result.data], result.layout, sizes.batch(result.batch))
     if result.total is not None:

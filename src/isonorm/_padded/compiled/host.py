@@ -1,9 +1,7 @@
 """The values of a graph's sizes for one batch, and whether the graph is right for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from torch import fx
 
 from ..batch import Batch, batch_of
 from ..calls import mapped
@@ -16,22 +14,14 @@ class UnfitBatchError(Exception):
     """The graph is not right for this batch. Nothing has run yet."""
 
 
-def as_function(trace: Trace) -> Callable[..., tuple[Any, ...]]:
-    """From one sample's lengths to the value of every expression, as straight Python code."""
-    graph = fx.Graph()
-    nodes = {id(x): graph.placeholder(f"length{k}") for k, x in enumerate(trace.variables)}
-    graph.output(
-        [x.evaluated(nodes, lambda f, *args: graph.call_function(f, args)) for x in trace.all]
-    )
-    return fx.GraphModule({}, graph).forward
-
-
 class HostSizes:
-    def __init__(self, trace: Trace, function: Callable[..., Any], given: Sequence[Size]) -> None:
-        self._trace, self._count, self._batches = trace, len(given[0].each), dict[Any, Batch]()
+    """Turns a trace's sizes and batches into real ones, from the sizes of the `given` inputs."""
+
+    def __init__(self, trace: Trace, given: Sequence[Size]) -> None:
+        self._trace, self._count, self._batches = trace, len(given[0].each), dict[Batch, Batch]()
         self._places = {id(x.places): y.places for x, y in zip(trace.inputs, given, strict=True)}
-        self._padded = function(*[x.padded for x in given])
-        self._columns = [*zip(*map(function, *[x.each for x in given]), strict=True)]
+        self._padded = trace.evaluate(*[x.padded for x in given])
+        self._columns = [*zip(*map(trace.evaluate, *[x.each for x in given]), strict=True)]
 
     def each(self, expression: Expression) -> tuple[Any, ...]:
         return self._columns[expression.number]
@@ -58,7 +48,8 @@ class HostSizes:
         if any(sum(self.each(expression)) < 2 for expression in trace.totals):
             raise UnfitBatchError("the batch has, or shrinks to, a single position")
         for traced in trace.places:
-            places: Any = self._places[id(traced)]
+            places = self._places[id(traced)]
+            assert places is not None
             is_moved = traced.assumes_front and not places.is_front
             if is_moved or (traced.assumes_own_rows and places.rows is not None):
                 raise UnfitBatchError("a plain tensor meets samples that do not start their rows")

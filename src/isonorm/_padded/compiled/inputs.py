@@ -4,8 +4,8 @@ Dynamo calls each of them on its fake tensors, and keeps it in the graph as one 
 """
 
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from isonorm._internals.compiler import assume
 
 from ..batch import Block
+from ..calls import Arguments, Function, Keywords
 from ..context import current
 from ..errors import refuse
 from ..layout import Layout
@@ -21,6 +22,9 @@ from ..packing import padded_shape
 from ..rules.recurrent import LAYERS, empty_results
 from ..size import Size
 from ..tensor import PaddedTensor, wrapped
+
+if TYPE_CHECKING:
+    from .graph import Totals
 
 
 class Inputs(NamedTuple):
@@ -42,7 +46,7 @@ class Inputs(NamedTuple):
 
 def inputs_of(batches: list[PaddedTensor]) -> Inputs:
     """The height and width of one batch stay two sizes, even if all of its images are square."""
-    found: dict[Any, tuple[int, Size]] = {}
+    found: dict[Hashable, tuple[int, Size]] = {}
     layouts = []
     for x in batches:
         ids = [id(size) for size in x._batch.sizes]
@@ -53,8 +57,10 @@ def inputs_of(batches: list[PaddedTensor]) -> Inputs:
 
 
 class _Running(threading.local):
+    """The call that is being captured or run, for what cannot pass through Dynamo."""
+
     inputs: Inputs
-    totals: Any
+    totals: "Totals"
 
 
 running = _Running()
@@ -84,7 +90,7 @@ def stand_ins(key: str, data: Sequence[Tensor], lengths: Sequence[Tensor]) -> li
 
 
 @torch.compiler.allow_in_graph
-def require_batch(mask: Tensor) -> None:
+def require_batch(mask: object) -> None:
     """A submodule with a plain mask of its own, such as a decoder, makes its batches eagerly."""
     if current.trace is not None and type(mask) is not PaddedTensor:
         refuse("a submodule is given a mask of its own")
@@ -96,9 +102,11 @@ def _recurrent_layer(name: str, *args: Any) -> tuple[Tensor, ...]:
 
 
 class RecurrenceInOneNode(TorchFunctionMode):
-    """Dynamo would go through an LSTM's steps, and so fix the length."""
+    """Dynamo would unroll an LSTM's steps, and so specialize the graph on the length."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func in LAYERS:
             return _recurrent_layer(func.__name__, *args)
         return func(*args, **kwargs or {})

@@ -1,6 +1,6 @@
 """Index look-ups in a compiled graph, with a backward that is no atomic sum.
 
-That is what autograd would give them. It is slow, and where Inductor 2.13 tiles it for several CPU
+autograd's own backward is one. That is slow, and where Inductor 2.13 tiles it for several CPU
 threads, it writes out of bounds. These are operators with `CompositeImplicitAutograd`: unlike a
 Function they survive in a graph, and unlike with a `custom_op` a backend sees inside them.
 """
@@ -15,7 +15,7 @@ _aten = torch.ops.aten
 
 
 class _Moved(torch.autograd.Function):
-    """Between packed and padded data. What lands in the padding has no gradient to pass on."""
+    """Packs or pads. The backward is the opposite look-up, since padding passes on no gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, is_packing: bool, *tables: Tensor) -> Tensor:

@@ -20,37 +20,39 @@ from ..size import Size
 from ..tensor import PaddedTensor, wrapped
 from ..traced import Trace
 from ..views import stored
-from .host import HostSizes, as_function
+from .host import HostSizes
 
 
 class _Packed(NamedTuple):
+    """A batch without its data."""
+
     layout: Layout
     batch: Batch
     dtype: torch.dtype
 
 
-def _packed(x: Any) -> _Packed | None:
-    is_batch = type(x) is PaddedTensor
-    return _Packed(x._layout, x._batch, x.dtype) if is_batch else None
+def _packed(x: PaddedTensor) -> _Packed:
+    return _Packed(x._layout, x._batch, x.dtype)
 
 
 class _Call:
     """A call without its tensors, which the operator finds by its number."""
 
-    def __init__(self, owner: "Operators", function: Function, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, owner: "Operators", function: Function, args: Arguments, kwargs: Keywords
+    ) -> None:
         values = values_in(args, [*kwargs.values()])
         self.function, self.sizes_for = function, owner.sizes_for
         self.args, self.kwargs = with_values(args, kwargs, [_SLOT] * len(values))
-        self.operands, self.results = list(map(_packed, values)), list[Any]()
+        self.operands = [_packed(x) if type(x) is PaddedTensor else None for x in values]
+        self.results: list[_Packed] = []
         kind = values[0].device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     def run(self, lengths: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         sizes = self.sizes_for(*[tuple(x.tolist()) for x in lengths])
         values = [
-            x
-            if own is None
-            else wrapped(x.movedim(0, own.layout.lead_dim), own.layout, sizes.batch(own.batch))
+            x if own is None else _from_rows(x, own.layout, sizes.batch(own.batch))
             for x, own in zip(tensors, self.operands, strict=True)
         ]
         with torch.autocast(*self.autocast):
@@ -66,6 +68,10 @@ def _rows_first(x: Tensor) -> Tensor:
     return stored(x).movedim(x._layout.lead_dim, 0) if type(x) is PaddedTensor else x
 
 
+def _from_rows(rows: Tensor, layout: Layout, batch: Batch) -> PaddedTensor:
+    return wrapped(rows.movedim(0, layout.lead_dim), layout, batch)
+
+
 _SLOT = Size((0,))  # any value that takes a slot
 _CALLS: weakref.WeakValueDictionary[int, _Call] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -73,18 +79,15 @@ _ANY_STRIDES = (torch.Tag.flexible_layout,)
 
 
 class Operators:
-    """Puts them in one graph, and keeps the calls of `in_blocks` for as long as that lives."""
+    """Puts our operators into one graph, and keeps their `_Call`s for as long as it lives."""
 
     def __init__(self, trace: Trace, lengths: list[Tensor]) -> None:
         self._lengths, self._calls = lengths, list[_Call]()
-        self.evaluate = evaluate = functools.cache(lambda: as_function(trace))
-        self.sizes_for = functools.lru_cache(1)(
-            lambda *each: HostSizes(trace, evaluate(), [*map(Size, each)])
-        )
+        self.sizes_for = functools.lru_cache(1)(lambda *each: HostSizes(trace, [*map(Size, each)]))
         self.moved = torch.ops.isonorm.moved
 
-    def in_blocks(self, function: Function, args: Arguments, kwargs: Keywords, like: Any) -> Any:
-        """`like` is the result on one block, whose nodes are left without users."""
+    def in_blocks(self, function: Function, args: Arguments, kwargs: Keywords, like: Any) -> object:
+        """`like` is the result on one block. Only its shapes are used, so its nodes get dropped."""
         call, number, results = _Call(self, function, args, kwargs), next(_NUMBERS), values_in(like)
         call.results = list(map(_packed, results))
         self._calls.append(_CALLS.setdefault(number, call))
@@ -92,10 +95,7 @@ class Operators:
         needs_grad = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
         lengths, rows = [x[:, 0] for x in self._lengths], [x._batch.total for x in results]
         _, *data = _in_blocks(number, lengths, rows, tensors, needs_grad)
-        own = [
-            wrapped(y.movedim(0, x._layout.lead_dim), x._layout, x._batch)
-            for x, y in zip(results, data, strict=True)
-        ]
+        own = [_from_rows(y, x._layout, x._batch) for x, y in zip(results, data, strict=True)]
         return own[0] if isinstance(like, Tensor) else type(like)(own)
 
 
@@ -107,7 +107,7 @@ def _in_blocks(
     tensors: list[Tensor],
     needs_grad: list[bool],
 ) -> list[Tensor]:
-    """The first result only carries autograd's record of the call, on its storage, to backward."""
+    """The first result is a dummy, whose storage carries the call's autograd graph to backward."""
     call, record = _CALLS[number], torch.empty(1, device="cpu")
     if any(needs_grad):
         # Leaving inference mode turns autograd on, which is off inside an operator.
@@ -133,7 +133,9 @@ def _same(x: Tensor) -> Tensor:
 
 
 @_in_blocks.register_fake
-def _(number: int, lengths: Any, rows: list[int], tensors: list[Tensor], needs_grad: Any) -> Any:
+def _(
+    number: int, lengths: object, rows: list[int], tensors: list[Tensor], needs_grad: object
+) -> list[Tensor]:
     results = [torch.empty(1, device="cpu")]
     for (layout, _, dtype), total in zip(_CALLS[number].results, rows, strict=True):
         shape = layout.shape(total)
@@ -145,7 +147,7 @@ def _(number: int, lengths: Any, rows: list[int], tensors: list[Tensor], needs_g
 def _in_blocks_backward(
     record: Tensor, grads: list[Tensor], tensors: list[Tensor], needs_grad: list[bool]
 ) -> list[Tensor]:
-    """It takes all `tensors`, so that a compiler does not reuse memory that the record reads."""
+    """It takes all `tensors`, so that a compiler reuses no buffer that autograd has saved."""
     edges, leaves = record.untyped_storage().isonorm_record  # type: ignore[attr-defined]
     pairs = [(edge, grad) for edge, grad in zip(edges, grads, strict=True) if edge is not None]
     with torch.inference_mode(False):
@@ -154,7 +156,7 @@ def _in_blocks_backward(
 
 
 @_in_blocks_backward.register_fake
-def _(record: Tensor, grads: Any, tensors: list[Tensor], needs_grad: list[bool]) -> list[Tensor]:
+def _(record: Tensor, grads: object, tensors: list[Tensor], needs_grad: list[bool]) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in itertools.compress(tensors, needs_grad)]
 
 
@@ -165,16 +167,11 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     ctx.save_for_backward(output[0], *tensors)
 
 
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[object, ...]:
     record, *tensors = ctx.saved_tensors
     found = iter(_in_blocks_backward(record, grads[1:], tensors, ctx.needs_grad))
-    return (
-        None,
-        [None] * ctx.count,
-        None,
-        [next(found) if x else None for x in ctx.needs_grad],
-        None,
-    )
+    of_tensors = [next(found) if is_needed else None for is_needed in ctx.needs_grad]
+    return None, [None] * ctx.count, None, of_tensors, None
 
 
 _in_blocks.register_autograd(_backward, setup_context=_setup_context)

@@ -6,7 +6,7 @@ from ..model.modules import make_exact
 
 
 class Method:
-    """It is loaded before its module's state, from which `Exact.__setstate__` then drops it."""
+    """It is loaded before its module's state. The module's `__setstate__` then drops it."""
 
     stored_with_format_2 = True
 

@@ -1,152 +1,145 @@
 """Try a method on the batch. If it needs one number, undo the try and split it.
 
-Saving the state before every method would cost more than many models do. So that happens in a
-model's first call. In later ones only the outermost method's is saved, and a method that turns out
-to need a split starts the model again. Once calls leave the model as it was, not even that is
-searched: a fingerprint shows afterwards whether the try has changed anything unsaved.
+A snapshot before every method would cost more than many models do, so only a model's first call
+takes those. Later calls take one before the outermost method. If an inner method then turns out to
+need a split, the model starts again, with all snapshots. Once calls leave the model as it was, even
+the outermost snapshot is partial, and a fingerprint shows whether a try has changed anything else.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from isonorm._internals.autograd import close_checkpoints
 from isonorm._internals.modes import function_mode_active
 
-from ..calls import Function
-from ..containers import context_values, fingerprint
+from ..containers import fingerprint
 from ..context import Mode, Refusal, Run, current, running_in
 from ..errors import UNPAD, USE_EXACT, PaddingError, Split, warn
 from ..tensor import PaddedTensor
-from .boundary import has_padding, require_clear_batch, settle
+from .boundary import drop_batches_in_model, has_padding, require_clear_batch
 from .call import Call
-from .settings import History, Settings, settings_of
+from .settings import History, settings_of
 from .snapshot import Snapshot
 from .split import sample_by_sample
 
 _MOVE_OUT = "Move what needs one sample's size into a submodule of its own, or use .unpad()."
-
 _STEADY_CALLS = 32  # after which a steady model is searched again, in case its owner has changed it
 
 
 class _Restart(BaseException):
-    """The try of the method that must be split cannot be undone by itself."""
+    """Leaves the model, because only the outermost snapshot can undo an inner method's try."""
 
 
-def run_outermost(call: Call, settings: Settings, plain_arguments: Sequence[Tensor] = ()) -> Any:
+def run_outermost(call: Call, plain_arguments: Sequence[Tensor] = ()) -> object:
+    """Start a `Run`. If its batches were made from plain tensors, `plain_arguments` has those."""
     if current.trace is not None:
         with running_in(Run(plain_arguments=plain_arguments)):
             return call.run()
-    root = call.module
-    method = call.name, root.training, *[name for name, x in call.kwargs.items() if x is True]
-    known = settings.histories.get(method)
-    run = Run(settings.options.strict, saves=0 if known else 1, plain_arguments=plain_arguments)
+    root, settings = call.module, call.settings
+    kind = call.signature.name, root.training, *[k for k, x in call.kwargs.items() if x is True]
+    history = settings.histories.get(kind)
+    run = Run(settings.options.strict, saves=0 if history else 1, plain_arguments=plain_arguments)
     run.count = next((x._batch.count for x in _given(call) if type(x) is PaddedTensor), 0)
-    if known is not None and known.is_steady and known.calls % _STEADY_CALLS:
-        state = Snapshot([*call.arguments(), *context_values()], run, steady=root)
-    else:
-        state = Snapshot([*call.values(), *context_values()], run)
+    is_steady = history is not None and history.is_steady and history.calls % _STEADY_CALLS > 0
+    snapshot = Snapshot(call, run, is_partial=is_steady)
     try:
-        output = _until_it_runs(run, call, state, known)
+        output = _with_restarts(run, call, snapshot, history)
     finally:
-        state.close()
-    if state.is_partial and known is not None and not state.modules:
-        known.calls += 1
+        snapshot.close()
+    if history is not None and is_steady and not snapshot.modules:
+        history.calls += 1
     else:
-        settings.histories[method] = History(root, known)
+        settings.histories[kind] = History(root, history)
     _remember(run, root)
     return output
 
 
-def _given(call: Call) -> Iterator[Any]:
+def _given(call: Call) -> Iterator[object]:
     for x in call.arguments():
         yield from x.values() if isinstance(x, Mapping) else [x]
 
 
-def _until_it_runs(run: Run, call: Call, state: Snapshot, known: History | None) -> Any:
+def _with_restarts(run: Run, call: Call, snapshot: Snapshot, history: History | None) -> object:
     while True:
         try:
             with running_in(run):
-                output = run_inner(run, *call)
-            settle(state)
+                output = run_inner(run, call)
+            drop_batches_in_model(snapshot)
             return output
         except (Split, _Restart) as error:
             close_checkpoints(error)
             is_final = type(error) is Split or run.strict
-        obstacle = state.obstacle()
+        obstacle = snapshot.obstacle()
         if obstacle is None:
-            state.restore()
-            if state.is_partial and known and fingerprint(call.module) != known.fingerprint:
+            snapshot.restore()
+            if snapshot.is_partial and history and fingerprint(call.module) != history.fingerprint:
                 obstacle = "it may have changed the model's lists, dicts, arrays or hooks"
-                known.is_steady = False
+                history.is_steady = False
         if is_final or obstacle is not None:
             raise _explained(run, call.module, None if is_final else obstacle)
         run.refusal, run.saves = None, 2
 
 
-def run_inner(
-    run: Run, module: nn.Module, name: str, function: Function, args: Any, kwargs: Any
-) -> Any:
-    if run.refusal is not None:  # which the calling method has caught
+def run_inner(run: Run, call: Call) -> object:
+    """Run a method on the batch, or sample by sample if it needs that, now or as found before."""
+    if run.refusal is not None:  # the calling method has caught the exception
         raise Split
     if current.trace is not None:  # a graph cannot split a method
-        return function(module, *args, **kwargs)
+        return call.run()
     if not function_mode_active():  # as when a backward inside the model runs a checkpoint again
         with Mode():
-            return run_inner(run, module, name, function, args, kwargs)
-    key, state, is_doubtful = (module, name), None, False
-    reason, settings = run.splits.get(key), settings_of(module)
-    if reason is None and settings is not None and settings.splits and not run.strict:
-        reason = settings.splits.get((name, module.training))
-        if reason is not None and reason.had_padding and not has_padding([*args, *kwargs.values()]):
+            return run_inner(run, call)
+
+    module, settings, signature, function, args, kwargs = call
+    key, snapshot, is_retry = (module, signature.name), None, False
+    reason = run.splits.get(key)
+    if reason is None and settings.splits and not run.strict:
+        reason = settings.splits.get((signature.name, module.training))
+        if reason is not None and reason.had_padding and not has_padding(call.arguments()):
             reason = None  # as in a step of decoding, after the prompt
-        if reason is not None and reason.is_condition:
-            settings.splits.pop((name, module.training), None)
-            reason, is_doubtful = None, True
+        if reason is not None and reason.is_condition:  # on which this batch's samples may agree
+            settings.splits.pop((signature.name, module.training), None)
+            reason, is_retry = None, True
     run.modules.append(module)
     try:
-        if reason is None:
-            if is_doubtful or run.saves > 1 or (run.saves and key not in run.tried):
-                run.tried.add(key)
-                state = Snapshot([module, *args, *kwargs.values(), *context_values()], run)
-            try:
-                if current.compiler is None:
-                    output = function(module, *args, **kwargs)
-                else:
-                    output = current.compiler.run(run, Call(module, name, function, args, kwargs))
-                if len(run.modules) == 1:
-                    require_clear_batch(output)
-                if run.refusal is None:
-                    return output
-            except Split as error:
-                close_checkpoints(error)
-            except (TypeError, RuntimeError):  # what C code and vmap make of a refusal
-                if run.refusal is None:
-                    raise
-            finally:
-                if state is not None:
-                    state.close()
-            assert run.refusal is not None
-            run.splits[key] = run.refusal._replace(
-                had_padding=has_padding([*args, *kwargs.values()])
-            )
-            reason = _undone(run, key, state)
-        return _split(run, Call(module, name, function, args, kwargs), reason)
+        if reason is not None:
+            return _split(run, call, reason)
+        if is_retry or run.saves > 1 or (run.saves and key not in run.tried):
+            run.tried.add(key)
+            snapshot = Snapshot(call, run)
+        try:
+            if current.compiler is None:
+                output = function(module, *args, **kwargs)
+            else:
+                output = current.compiler.run(run, call)
+            if len(run.modules) == 1:
+                require_clear_batch(output)
+            if run.refusal is None:
+                return output
+        except Split as error:
+            close_checkpoints(error)
+        except (TypeError, RuntimeError):  # C code and vmap turn a `Split` into these
+            if run.refusal is None:
+                raise
+        finally:
+            if snapshot is not None:
+                snapshot.close()
+
+        assert run.refusal is not None
+        reason = run.splits[key] = run.refusal._replace(had_padding=has_padding(call.arguments()))
+        run.refusal = None
+        if run.strict or snapshot is None or snapshot.obstacle():
+            raise _Restart
+        snapshot.restore()
+        return _split(run, call, reason)
     finally:
         run.modules.pop()
 
 
-def _undone(run: Run, key: tuple[nn.Module, str], state: Snapshot | None) -> Refusal:
-    run.refusal = None
-    if run.strict or state is None or state.obstacle():
-        raise _Restart
-    state.restore()
-    return run.splits[key]
-
-
-def _split(run: Run, call: Call, reason: Refusal) -> Any:
-    key = call.module, call.name
+def _split(run: Run, call: Call, reason: Refusal) -> object:
+    """Run a method sample by sample. If that is refused too, the calling method is split."""
+    key = call.module, call.signature.name
     try:
         output = sample_by_sample(run, call)
     except Split:

@@ -1,7 +1,6 @@
-"""What enters an exact model, and what stays behind in it."""
+"""Checks on what enters an exact model, what it returns, and what stays behind in it."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -20,58 +19,62 @@ from .call import Call
 from .snapshot import Snapshot
 
 ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})
-_TRACKED = frozenset({PaddedTensor, Size})
+_PER_SAMPLE = frozenset({PaddedTensor, Size})
 
 
-def batches_in(args: Any, kwargs: dict[str, Any], deep: bool) -> bool:
+def has_batch(args: Iterable[object], kwargs: Mapping[str, object], deep: bool) -> bool:
     """Whether an argument is or holds a batch. With `deep`, also inside an object, as a cache."""
     others = []
     for x in (*args, *kwargs.values()):
         if type(x) is PaddedTensor:
             return True
         if isinstance(x, tuple | list | dict) and not deep:
-            if batches_in(x.values() if isinstance(x, dict) else x, {}, deep):
+            if has_batch(x.values() if isinstance(x, dict) else x, {}, deep):
                 return True
         elif type(x) not in ATOMS and not isinstance(x, nn.Module):
             others.append(x)
-    return deep and bool(others) and PaddedTensor in map(type, reachable(others).tensors)
+    return deep and bool(others) and bool(reachable(others).batches)
 
 
-def has_padding(arguments: Iterable[Any]) -> bool:
+def has_padding(arguments: Iterable[object]) -> bool:
     return any(type(x) is PaddedTensor and x._layout.axes for x in arguments)
 
 
-def admitted(call: Call) -> Call:
-    """The call, in which a plain mask or the lengths of a batch are a batch too."""
+def with_masks_as_batches(call: Call) -> Call:
+    """Make batches of the plain arguments that equal the mask or the lengths of a batch."""
     arguments = call.arguments()
     batches = [x._batch for x in arguments if type(x) is PaddedTensor and x._layout.axes == 1]
-
-    def recognized(x: Any) -> Any:
-        for batch in batches if type(x) is Tensor and not x.requires_grad else ():
-            (size,) = batch.sizes
-            if x.shape == (batch.count,) and x.dtype in INTEGERS:
-                if tuple(x.tolist()) == size.each:
-                    return like(x, [(BATCH,)], batch)
-            elif x.shape == (batch.count, *batch.padded) and not x.is_meta:
-                valid, given = batch.valid(batch.whole(), torch.device("cpu")), x.cpu()
-                masks = [valid] if size.places is None else [valid, _as_given(batch)]
-                if any(torch.equal(given, m.to(x.dtype)) for own in masks for m in (own, ~own)):
-                    return like(x, [(BATCH,), (size,)], batch)
-                if size.places is None and torch.equal(given, valid.flip(1).to(x.dtype)):
-                    return like(x.flip(1), [(BATCH,), (size,)], batch)  # padded on the left
-        return x
-
-    return call.with_arguments(list(map(recognized, arguments))) if batches else call
+    if not batches:
+        return call
+    return call.with_arguments(
+        [_recognized(x, batches) if type(x) is Tensor else x for x in arguments]
+    )
 
 
-def _as_given(batch: Batch) -> Tensor:
+def _recognized(x: Tensor, batches: list[Batch]) -> object:
+    for batch in () if x.requires_grad else batches:
+        (size,) = batch.sizes
+        if x.shape == (batch.count,) and x.dtype in INTEGERS:
+            if tuple(x.tolist()) == size.each:
+                return like(x, [(BATCH,)], batch)
+        elif x.shape == (batch.count, *batch.padded) and not x.is_meta:
+            valid, given = batch.valid(batch.whole(), torch.device("cpu")), x.cpu()
+            masks = [valid] if size.places is None else [valid, _callers_mask(batch)]
+            if any(torch.equal(given, m.to(x.dtype)) for own in masks for m in (own, ~own)):
+                return like(x, [(BATCH,), (size,)], batch)
+            if size.places is None and torch.equal(given, valid.flip(1).to(x.dtype)):
+                return like(x.flip(1), [(BATCH,), (size,)], batch)  # padded on the left
+    return x
+
+
+def _callers_mask(batch: Batch) -> Tensor:
     mask = torch.zeros(batch.count, *batch.padded, dtype=torch.bool, device="cpu")
     mask.view(-1)[batch.indices(batch.as_given(), mask.device)] = True
     return mask
 
 
-def require_clear_batch(output: Any) -> None:
-    """A plain N, as in `ones(len(x), T)`, gives each sample N rows, where alone it has one."""
+def require_clear_batch(output: object) -> None:
+    """Refuse an output like `ones(len(x), T)`. Each sample has N rows in it, but alone has one."""
     for x in values_in([*output.values()] if isinstance(output, dict) else output):
         if type(x) is PaddedTensor and x._layout.batch_dim is None and x._total is None:
             count, rows = x._batch.count, x.shape[0] if x.dim() else 0
@@ -79,17 +82,17 @@ def require_clear_batch(output: Any) -> None:
                 refuse("it returns a dimension that has the batch size, and may be the batch")
 
 
-def settle(state: Snapshot) -> None:
-    """Leave no value of each sample's own in a module that later batches would read.
+def drop_batches_in_model(snapshot: Snapshot) -> None:
+    """Replace the per-sample values that a call has left in modules for the next one to read.
 
     What is computed from sizes, such as a table of positions, is a cache, and keeps that of the
     largest sample. A counter or a buffer that would differ between the samples is an error.
     """
-    for module in state.modules:
+    for module in snapshot.modules:
         for table in vars(module), buffers_of(module):
-            if _TRACKED.isdisjoint(map(type, table.values())):
+            if _PER_SAMPLE.isdisjoint(map(type, table.values())):
                 continue
-            own = {k: x for k, x in table.items() if type(x) in _TRACKED}
+            own = {k: x for k, x in table.items() if type(x) in _PER_SAMPLE}
             has_cache = any(type(x) is PaddedTensor and _is_cache(x) for x in own.values())
             for name, x in own.items():
                 if type(x) is Size and (x.is_dim or has_cache or x.joined or x.is_uniform):
@@ -99,7 +102,7 @@ def settle(state: Snapshot) -> None:
                 elif type(x) is Size or table is buffers_of(module):
                     if type(x) is PaddedTensor and (x._layout.is_stock or x._layout.axes):
                         continue
-                    state.restore()
+                    snapshot.restore()
                     raise PaddingError(
                         f"the model leaves a different value for each sample in "
                         f"{type(module).__name__}.{name}. For a statistic of the batch, name the "

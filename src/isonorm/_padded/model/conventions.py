@@ -1,10 +1,10 @@
 """How a call on plain tensors says where its padding is: each library's names, in its own sense.
 
-Only the input that the mask describes, and arguments that hold a value per token by their very
-name, become batches. Any other tensor lines up by position when it meets a batch.
+Only the input that the mask describes becomes a batch, with the arguments whose names say that they
+hold a value per token. Any other tensor lines up by position when it meets a batch.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ from ..places import Places
 from ..size import Size
 from ..tensor import PaddedTensor
 from ..traced import TracedPlaces
-from .caches import cache_per_sample, is_cached, with_encoder_outputs
-from .masks import Named, Padding, packed_samples, padding_of, valid_in
+from .caches import cache_as_batches, is_cached, with_encoder_outputs
+from .masks import Key, Named, Replacements, as_batch, if_padded, packed_size, valid_in
 from .settings import Options
 
 _TOKENS = ("input_ids", "inputs_embeds")
@@ -36,21 +36,22 @@ _INPUTS = {
     "src_key_padding_mask": ("src",),
     "position_ids": _TOKENS,
 }
-NAMES = tuple(_INPUTS)
+_MASKS = tuple(_INPUTS)
 PER_TOKEN = (*_TOKENS, "token_type_ids", "mm_token_type_ids", "position_ids", "shift_labels")
 _POSITIONS = ("start_positions", "end_positions")
 _INDICES = ("logits_to_keep", "mc_token_ids", "cls_index", "entity_position_ids")
 _TURN_OFF = "If it does not mark padding, pass mask=False to exact."
 
 
-def names_in(options: Options) -> tuple[str, ...]:
+def mask_names(options: Options) -> tuple[str, ...]:
+    """The names of the arguments that may say where the padding is."""
     if options.lengths is not None or isinstance(options.mask, str):
         return (options.lengths or str(options.mask),)
-    return () if options.mask is False else NAMES
+    return () if options.mask is False else _MASKS
 
 
-def says_padding(name: str, value: Any, options: Options) -> bool:
-    """A recognized name may also hold a mask for pairs of positions, which is the model's own."""
+def says_padding(name: str, value: object, options: Options) -> bool:
+    """A known name may also hold a mask for pairs of positions, which is left to the model."""
     if value is None or type(value) is PaddedTensor:
         return False
     if name in (options.lengths, options.mask):
@@ -60,132 +61,187 @@ def says_padding(name: str, value: Any, options: Options) -> bool:
 
 def batches_for(
     module: nn.Module, named: Named, options: Options, is_direct: bool
-) -> dict[Any, Any] | None:
+) -> Replacements | None:
     """The arguments to replace, or None if nothing in the call says where the padding is.
 
-    `is_direct` tells that the user makes this call, and not the model. `host`, here and below, is
-    `named` with the tensors whose values are needed on the host, so that a GPU is waited for once.
+    `is_direct` tells that the user makes this call, and not the model.
     """
-    names = [name for name in names_in(options) if says_padding(name, named.get(name), options)]
+    names = [name for name in mask_names(options) if says_padding(name, named.get(name), options)]
     if not names:
         return None
-    read_names = [name for name in (*names, *_POSITIONS) if type(named.get(name)) in PLAIN]
-    read = [named[name] for name in read_names]
-    host = {**named, **dict(zip(read_names, read if current.trace else fetched(read), strict=True))}
+    read = {key: named[key] for key in (*names, *_POSITIONS) if type(named.get(key)) in PLAIN}
+    copies = () if current.trace else zip(read, fetched([*read.values()]), strict=True)
+    reader = _Reader(module, named, {**named, **dict(copies)}, options)
     if "position_ids" in names and options.mask is None:
         names.remove("position_ids")
-        packed = _packed_rows(module, named, host, is_direct) if options.dim is None else None
-        if packed is not None:
-            return _with_indices(module, named, packed)
-    batches: dict[Any, Any] | None = None
+        if options.dim is None and (packed := reader.packed_rows(is_direct)) is not None:
+            return reader.with_indices(packed)
+    batches: Replacements | None = None
     for name in names:
-        key = _input_of(name, named, options)
         try:
-            reader = _by_lengths if name == options.lengths else _by_mask
-            batches = (batches or {}) | reader(module, named, host, name, key, options)
+            found = reader.by_lengths(name) if name == options.lengths else reader.by_mask(name)
+            batches = (batches or {}) | found
         except ArgumentError as error:
             is_named = name in (options.lengths, options.mask)
             if is_named or is_direct:  # a model's inner modules use these names for other masks too
                 fix = "" if is_named else f" {_TURN_OFF}"
                 raise ArgumentError(f"argument {name!r} does not fit: {error}{fix}") from None
-    return batches and _with_indices(module, named, batches)
+    return batches and reader.with_indices(batches)
 
 
-def may_be_indices(named: Named, batches: Named) -> list[Any]:
-    """See `indices.py`. A tensor that has the padded size holds a value for each position."""
+def may_be_indices(named: Named, batches: Named) -> list[Key]:
+    """The integer arguments that may hold positions, if the padding is not on the right.
+
+    A tensor that has the padded size is not among them: it holds a value for each position.
+    """
     sizes = [size for x in batches.values() if type(x) is PaddedTensor for size in x._batch.sizes]
     others = {key: x for key, x in named.items() if key not in batches and is_integer(x)}
     widths = [x.padded for x in sizes if others and x.places and not x.places.is_front]
     return [key for key, x in others.items() if widths and {*widths}.isdisjoint(x.shape[1:])]
 
 
-def _with_indices(module: nn.Module, named: Named, batches: dict[Any, Any]) -> dict[Any, Any]:
-    is_known = type(module).__module__.startswith(("transformers.", "peft."))
-    keys = may_be_indices(
-        {k: x for k, x in named.items() if k in _INDICES or not is_known}, batches
-    )
-    return batches | {key: followed(named[key]) for key in keys}
+class _Reader(NamedTuple):
+    """Makes the batches of one call."""
+
+    module: nn.Module
+    named: Named
+    # The same, with the tensors that are read copied to the host together, in one wait for a GPU.
+    host: Named
+    options: Options
+
+    def by_lengths(self, name: str) -> Replacements:
+        key = self._input_of(name)
+        x, lengths = self._tensor_at(key), self.named[name]
+        batch_dim, dims = _padded_dims(x, self.options.dim or (1,))
+        sizes = sizes_from_lengths(self.host[name], x, dims, batch_dim)
+        for size in sizes:
+            if size.is_traced:
+                TracedPlaces(size, is_plain=True)
+            else:
+                size.places = Places(size.each, size.padded)
+        batches: Replacements = {key: as_batch(x, if_padded(sizes), dims, batch_dim)}
+        if isinstance(lengths, Tensor):
+            batches[name] = as_batch(lengths)
+        return batches
+
+    def by_mask(self, name: str) -> Replacements:
+        module, named, host, options = self
+        key, mask = self._input_of(name), named[name]
+        if not isinstance(mask, Tensor):
+            raise ArgumentError(f"it must be a tensor: got {type(mask).__name__}.")
+        # A mask may have further dimensions of size 1, as (N, 1, T) has.
+        rank = 1 + (len(options.dim) if options.dim else 1 + (name == "pixel_mask"))
+        mask_dims = [d for d in range(1, mask.dim()) if mask.dim() == rank or mask.shape[d] > 1]
+        valid = valid_in(module, name, host[name])
+        valid = valid.reshape(*mask.shape[:1], *[mask.shape[d] for d in mask_dims])
+        if key == "encoder_outputs":
+            return with_encoder_outputs(named, name, valid)
+        x = self._tensor_at(key)
+        if is_fixed_window(module, key, x, mask):
+            return {}
+
+        dim = options.dim or _usual_dims(module, name, key, x, valid.shape)
+        batch_dim, dims = _padded_dims(x, dim)
+        cached = valid.shape[-1] - x.shape[dims[0]] if name == "attention_mask" else 0
+        cached = cached if cached > 0 and is_cached(named, valid[:, :cached]) else 0
+        shape = tuple([x.shape[d] for d in (batch_dim, *dims)])
+        if valid[..., cached:].shape != shape:
+            raise ArgumentError(
+                f"the input {key!r} has shape {tuple(x.shape)}, so along dim={(*dims,)} its mask "
+                f"must have shape {shape}: got {tuple(mask.shape)}."
+            )
+        if current.trace is None and current.compiler is None and len(valid) <= 1 and valid.all():
+            return {}
+
+        sizes = if_padded(sizes_from_mask(valid[..., cached:], True))
+        mask_sizes = if_padded(sizes_from_mask(valid, True)) if cached else sizes
+        batches: Replacements = {key: as_batch(x, sizes, dims, batch_dim)}
+        batches[name] = as_batch(mask, mask_sizes, mask_dims)
+        if name == "attention_mask" and key in _TOKENS:
+            batches = self._per_token(sizes, shape) | batches
+            if mask_sizes:
+                cache_as_batches(named, shape[0])
+        return batches
+
+    def packed_rows(self, is_direct: bool) -> Replacements | None:
+        """The batches, if `position_ids` restart within a row, which then holds several samples."""
+        module, named, host, _ = self
+        key, mask = self._input_of("position_ids"), named.get("attention_mask")
+        x, positions = named.get(key), named["position_ids"]
+        if not is_plain(x) or not (is_direct or key in _TOKENS) or x.dim() < 2:
+            return None
+        shape = tuple(x.shape[:2])
+        if positions.shape not in (shape, (1, shape[1])) or shape[1] < 2 or not shape[0]:
+            return None
+        if mask is not None and (not is_plain(mask) or mask.shape != shape):
+            return None
+        if current.trace is not None:
+            if mask is None:
+                raise PaddingError(
+                    "a graph cannot find packed samples. Pass an attention_mask too."
+                )
+            last = positions.expand(shape).masked_fill(mask != 1, -1)
+            current.trace.conditions.append((last[:, 1:] > last[:, :-1]) | (mask[:, 1:] != 1))
+            return None
+
+        # Whether the mask is well-formed is checked by `by_mask`.
+        valid = np.ones(shape, bool)
+        if mask is not None:
+            valid = (host["attention_mask"] == 1).cpu().numpy()
+        size = packed_size(np.broadcast_to(host["position_ids"].cpu().numpy(), shape), valid)
+        if size is None:
+            return None
+        expanded = self._replace(named={**named, "position_ids": positions.expand(shape)})
+        batches = expanded._per_token([size], shape) | {key: as_batch(x, [size])}
+        if mask is not None or (key in _TOKENS and hasattr(module, "config")):
+            # Without a mask, transformers would search each sample for packed texts again.
+            mask = positions.new_ones(shape) if mask is None else mask
+            batches["attention_mask"] = as_batch(mask, [size])
+        return batches
+
+    def with_indices(self, batches: Replacements) -> Replacements:
+        """Add the arguments that may hold positions, marked so that `indices.py` follows them."""
+        has_known_names = type(self.module).__module__.startswith(("transformers.", "peft."))
+        suspects = {k: x for k, x in self.named.items() if k in _INDICES or not has_known_names}
+        return batches | {key: followed(suspects[key]) for key in may_be_indices(suspects, batches)}
+
+    def _input_of(self, name: str) -> Key:
+        """The argument that a mask describes, or "" if the call has no other tensor."""
+        if name not in (self.options.lengths, self.options.mask):
+            for known in _INPUTS[name]:
+                if self.named.get(known) is not None:
+                    return known
+        tensors = (key for key, x in self.named.items() if isinstance(x, Tensor))
+        return next((key for key in tensors if key != name and key not in _INPUTS), "")
+
+    def _tensor_at(self, key: Key) -> Tensor:
+        x = self.named.get(key)
+        if not isinstance(x, Tensor) or x.dim() < 2 or x.is_nested or x.layout != torch.strided:
+            raise ArgumentError("the call has no dense tensor with a batch dimension to describe.")
+        return x
+
+    def _per_token(self, sizes: list[Size], shape: tuple[int, ...]) -> Replacements:
+        """transformers' arguments that count in tokens, for an input of this (N, T) shape."""
+        batches: Replacements = {}
+        config = getattr(self.module, "config", None)
+        has_no_decoder = getattr(config, "is_encoder_decoder", None) is False
+        for name in (*PER_TOKEN, "labels") if has_no_decoder else PER_TOKEN:
+            x = self.named.get(name)
+            if not is_plain(x) or (name == "labels" and x.is_floating_point()):
+                continue
+            if name == "position_ids" and x.dim() == 3 and x.shape[1:] == shape:  # (axes, N, T)
+                batches[name] = as_batch(x, sizes, dims=[2], batch_dim=1)
+            elif x.shape[:2] == shape:
+                batches[name] = as_batch(x, sizes)
+        for name in _POSITIONS:
+            if is_plain(x := self.named.get(name)) and x.numel() == shape[0] and sizes:
+                batches[name] = as_batch(sent(_from_own_start(self.host[name], sizes[0]), x.device))
+        if getattr(self.named.get("cache_position"), "shape", None) == shape[1:]:
+            batches["cache_position"] = None  # the model then finds each sample's from the cache
+        return batches
 
 
-def _input_of(name: str, named: Named, options: Options) -> Any:
-    if name not in (options.lengths, options.mask):
-        for key in _INPUTS[name]:
-            if named.get(key) is not None:
-                return key
-    tensors = (key for key, x in named.items() if isinstance(x, Tensor) and key not in _INPUTS)
-    return next((key for key in tensors if key != name), None)
-
-
-def _tensor_at(named: Named, key: Any) -> Tensor:
-    x = named.get(key)
-    if not isinstance(x, Tensor) or x.dim() < 2 or x.is_nested or x.layout != torch.strided:
-        raise ArgumentError("the call has no dense tensor with a batch dimension to describe.")
-    return x
-
-
-def _padded_dims(x: Tensor, dim: tuple[int, ...]) -> tuple[int, list[int]]:
-    dims = checked_dims(dim, x.dim(), "dim")
-    if len(dims) == x.dim():
-        raise ArgumentError(f"dim must leave a dimension for the batch: got {dim} of {x.dim()}.")
-    return min({*range(x.dim())} - {*dims}), dims
-
-
-def _by_lengths(
-    module: nn.Module, named: Named, host: Named, name: str, key: Any, options: Options
-) -> dict[Any, Any]:
-    x, lengths = _tensor_at(named, key), named[name]
-    batch_dim, dims = _padded_dims(x, options.dim or (1,))
-    sizes = sizes_from_lengths(host[name], x, dims, batch_dim)
-    for size in sizes:
-        if size.is_traced:
-            TracedPlaces(size, is_plain=True)
-        else:
-            size.places = Places(size.each, size.padded)
-    padding = padding_of(batch_dim, dims, sizes)
-    batches = {key: padding.batch(x)}
-    if isinstance(lengths, Tensor):
-        batches[name] = Padding(0, [], []).batch(lengths)
-    return batches
-
-
-def _by_mask(
-    module: nn.Module, named: Named, host: Named, name: str, key: Any, options: Options
-) -> dict[Any, Any]:
-    mask = named[name]
-    if not isinstance(mask, Tensor):
-        raise ArgumentError(f"it must be a tensor: got {type(mask).__name__}.")
-    count = len(options.dim) if options.dim else 1 + (name == "pixel_mask")
-    own = [d for d in range(1, mask.dim()) if mask.dim() == count + 1 or mask.shape[d] > 1]
-    valid = valid_in(module, name, host[name]).reshape(
-        *mask.shape[:1], *[mask.shape[d] for d in own]
-    )
-    if key == "encoder_outputs":
-        return with_encoder_outputs(named, name, valid)
-    x = _tensor_at(named, key)
-    if is_fixed_window(module, key, x, mask):
-        return {}
-    batch_dim, dims = _padded_dims(x, options.dim or _usual_dims(module, name, key, x, valid.shape))
-    past = valid.shape[-1] - x.shape[dims[0]] if name == "attention_mask" else 0
-    past = past if past > 0 and is_cached(named, valid[:, :past]) else 0
-    shape = tuple([x.shape[d] for d in (batch_dim, *dims)])
-    if valid[..., past:].shape != shape:
-        raise ArgumentError(
-            f"the input {key!r} has shape {tuple(x.shape)}, so along dim={(*dims,)} its mask must "
-            f"have shape {shape}: got {tuple(mask.shape)}."
-        )
-    if current.trace is None and current.compiler is None and len(valid) <= 1 and valid.all():
-        return {}
-    padding = padding_of(batch_dim, dims, sizes_from_mask(valid[..., past:], True))
-    whole = padding_of(0, own, sizes_from_mask(valid, True) if past else padding.sizes)
-    batches = {key: padding.batch(x), name: whole._replace(dims=own).batch(mask)}
-    if name == "attention_mask" and key in _TOKENS:
-        batches = _per_token(module, named, host, padding, shape) | batches
-        if whole.sizes:
-            cache_per_sample(named, shape[0])
-    return batches
-
-
-def is_fixed_window(module: nn.Module, key: Any, x: Tensor, mask: Tensor) -> bool:
+def is_fixed_window(module: nn.Module, key: Key, x: Tensor, mask: Tensor) -> bool:
     """Whisper's (N, bins, T) features are filled up to 30 seconds for a single clip too."""
     if key != "input_features" or x.dim() != 3 or not x.shape[::2] == mask.shape != x.shape[:2]:
         return False
@@ -194,8 +250,9 @@ def is_fixed_window(module: nn.Module, key: Any, x: Tensor, mask: Tensor) -> boo
 
 
 def _usual_dims(
-    module: nn.Module, name: str, key: Any, x: Tensor, shape: tuple[int, ...]
+    module: nn.Module, name: str, key: Key, x: Tensor, shape: tuple[int, ...]
 ) -> tuple[int, ...]:
+    """The padded dimensions of the input `x`, by the conventions for a mask of this name."""
     if name == "pixel_mask":
         return -2, -1
     is_audio = name == "padding_mask" or key in _AUDIO
@@ -208,27 +265,12 @@ def _usual_dims(
     return (1,)
 
 
-def _per_token(
-    module: nn.Module, named: Named, host: Named, padding: Padding, shape: tuple[int, ...]
-) -> dict[Any, Any]:
-    """transformers' arguments that count in tokens."""
-    batches: dict[Any, Any] = {}
-    has_no_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", None) is False
-    for name in (*PER_TOKEN, *["labels"] * has_no_decoder):
-        x = named.get(name)
-        if not is_plain(x) or (name == "labels" and x.is_floating_point()):
-            continue
-        if name == "position_ids" and x.dim() == 3 and x.shape[1:] == shape:  # a row for each axis
-            batches[name] = padding._replace(batch_dim=1, dims=[2]).batch(x)
-        elif x.shape[:2] == shape:
-            batches[name] = padding._replace(batch_dim=0, dims=[1]).batch(x)
-    for name in _POSITIONS:
-        if is_plain(x := named.get(name)) and x.numel() == shape[0] and padding.sizes:
-            own = _from_own_start(host[name], padding.sizes[0])
-            batches[name] = Padding(0, [], []).batch(sent(own, x.device))
-    if getattr(named.get("cache_position"), "shape", None) == shape[1:]:
-        batches["cache_position"] = None  # the model then finds each sample's own from the cache
-    return batches
+def _padded_dims(x: Tensor, dim: tuple[int, ...]) -> tuple[int, list[int]]:
+    """The batch dimension, which is the first that is not padded, and the padded ones."""
+    dims = checked_dims(dim, x.dim(), "dim")
+    if len(dims) == x.dim():
+        raise ArgumentError(f"dim must leave a dimension for the batch: got {dim} of {x.dim()}.")
+    return min({*range(x.dim())} - {*dims}), dims
 
 
 def _from_own_start(index: Tensor, size: Size) -> Tensor:
@@ -239,38 +281,3 @@ def _from_own_start(index: Tensor, size: Size) -> Tensor:
     each = np.split(size.places.columns(size), np.cumsum(size.each)[:-1])
     own = list(map(np.searchsorted, each, index.flatten().tolist()))
     return index.new_tensor(own).view(index.shape)
-
-
-def _packed_rows(
-    module: nn.Module, named: Named, host: Named, is_direct: bool
-) -> dict[Any, Any] | None:
-    key, mask = _input_of("position_ids", named, Options()), named.get("attention_mask")
-    x, positions = named.get(key), named["position_ids"]
-    if not is_plain(x) or not (is_direct or key in _TOKENS) or x.dim() < 2:
-        return None
-    shape = tuple(x.shape[:2])
-    if positions.shape not in (shape, (1, shape[1])) or shape[1] < 2 or not shape[0]:
-        return None
-    if mask is not None and (not is_plain(mask) or mask.shape != shape):
-        return None
-    if current.trace is not None:
-        if mask is None:
-            raise PaddingError("a graph cannot find packed samples. Pass an attention_mask too.")
-        last = positions.expand(shape).masked_fill(mask != 1, -1)
-        current.trace.conditions.append((last[:, 1:] > last[:, :-1]) | (mask[:, 1:] != 1))
-        return None
-    # Whether the mask is well-formed is checked by `_by_mask`.
-    valid = np.ones(shape, bool) if mask is None else (host["attention_mask"] == 1).cpu().numpy()
-    padding = packed_samples(np.broadcast_to(host["position_ids"].cpu().numpy(), shape), valid)
-    if padding is None:
-        return None
-    batches = _per_token(
-        module, {**named, "position_ids": positions.expand(shape)}, host, padding, shape
-    )
-    batches[key] = padding.batch(x)
-    if mask is not None or (key in _TOKENS and hasattr(module, "config")):
-        # Without a mask, transformers would search each sample for packed texts again.
-        batches["attention_mask"] = padding.batch(
-            positions.new_ones(shape) if mask is None else mask
-        )
-    return batches

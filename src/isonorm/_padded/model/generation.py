@@ -4,8 +4,7 @@ The cache holds batches from one call to the next. What is left to do here is wh
 gets wrong: it needs the padding on one side, and some logits processors read it as tokens.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,16 +19,15 @@ from ..context import PlainCall, current, without_mode
 from ..tensor import PaddedTensor
 from .attempts import run_inner
 from .call import Call
-from .conventions import PER_TOKEN, is_fixed_window, names_in, says_padding
-from .entry import Signature, as_stock, enter, plain_call, warn_if_batch
-from .masks import valid_in
+from .conventions import PER_TOKEN, is_fixed_window, mask_names, says_padding
+from .entry import as_stock, enter, plain_call, warn_if_batch
+from .masks import Key, Named, Replacements, valid_in
 from .outputs import CACHES, as_plain
-from .settings import Settings
 
 _MASK = "attention_mask"
 _INPUTS = ("inputs", "input_values", "input_features", *PER_TOKEN)
-_KIND, _CHUNKS = "cache_implementation", "prefill_chunk_size"
-# They read the prompt's tokens, or count them. The others see only the scores or the new tokens.
+_CACHE_KIND, _CHUNKS = "cache_implementation", "prefill_chunk_size"
+# The logits processors that read or count the prompt's tokens.
 _READ_THE_PROMPT = """
     RepetitionPenalty NoRepeatNGram SequenceBias NoBadWords MinLength Watermark ForcedBOSToken
     EncoderRepetitionPenalty EncoderNoRepeatNGram
@@ -38,55 +36,47 @@ _READ_THE_PROMPT = """
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
-def generate(call: Call, signature: Signature, settings: Settings) -> Any:
-    model, named = call.module, signature.named(call.args, call.kwargs)
-    is_theirs = hasattr(model, "generation_config") or "transformers." in type(model).__module__
-    # One that takes the prompts by name, as BLIP's does, works on them before it calls the loop.
-    if not is_theirs or {"input_ids", _MASK} <= {*signature.declared}:
-        return _as_any_method(call, signature, settings)
-    inputs = {name: named[name] for name in _INPUTS if isinstance(named.get(name), Tensor)}
+def generate(call: Call) -> object:
+    model, named, run = call.module, call.named(), current.run
+    inputs: dict[Key, Tensor] = {k: named[k] for k in _INPUTS if isinstance(named.get(k), Tensor)}
     if not inputs and call.args and isinstance(call.args[0], Tensor):
         inputs = {next(iter(named)): call.args[0]}
     batches = [x for x in inputs.values() if type(x) is PaddedTensor]
-    if not all(map(_is_sequence, batches)):
-        return _as_any_method(call, signature, settings)
-    is_outermost = current.run is None
-    with _outside_the_run():
-        if batches:
-            return _on_batches(call, signature, settings, named, inputs, is_outermost)
-        return _on_plain_tensors(call, signature, settings, named, inputs)
+    is_theirs = hasattr(model, "generation_config") or "transformers." in type(model).__module__
+    # One that takes the prompts by name, as BLIP's does, works on them before it calls the loop.
+    is_the_loop = is_theirs and not {"input_ids", _MASK} <= {*call.signature.declared}
+    if not (is_the_loop and all(map(_is_sequence, batches))):
+        return enter(call) if run is None else run_inner(run, call)
 
-
-def _as_any_method(call: Call, signature: Signature, settings: Settings) -> Any:
-    run = current.run
-    return enter(call, signature, settings) if run is None else run_inner(run, *call)
-
-
-def _is_sequence(x: PaddedTensor) -> bool:
-    is_padded = x.dim() > 1 and type(x.shape[1]) is not int
-    return x._layout.batch_dim == 0 and x.dim() > 1 and x._layout.axes == is_padded
-
-
-@contextlib.contextmanager
-def _outside_the_run() -> Iterator[None]:
-    """For a model of the user's that calls `generate` on its batch."""
-    run, current.run = current.run, None
+    current.run = None  # the loop leaves it, if a model of the user's calls `generate` on its batch
     try:
         with without_mode():
-            yield
+            if batches:
+                return _on_batches(call, inputs, batches[0], is_outermost=run is None)
+            return _on_plain_tensors(call, inputs)
     finally:
         current.run = run
 
 
-def _on_plain_tensors(
-    call: Call, signature: Signature, settings: Settings, named: Any, inputs: dict[Any, Tensor]
-) -> Any:
-    model, mask, outer = call.module, named.get(_MASK), current.plain
-    has_mask = _MASK in names_in(settings.options) and says_padding(_MASK, mask, settings.options)
+def _is_sequence(x: PaddedTensor) -> bool:
+    """Whether it is (N, T, ...), and padded along T if at all."""
+    is_padded = x.dim() > 1 and type(x.shape[1]) is not int
+    return x._layout.batch_dim == 0 and x.dim() > 1 and x._layout.axes == is_padded
+
+
+def _marks_padding(mask: object, call: Call) -> bool:
+    options = call.settings.options
+    return _MASK in mask_names(options) and says_padding(_MASK, mask, options)
+
+
+def _on_plain_tensors(call: Call, inputs: dict[Key, Tensor]) -> Any:
+    model: Any = call.module
+    named, outer = call.named(), current.plain
     own, moved = PlainCall((), is_generating=True), {}
     if getattr(model.config, "is_encoder_decoder", False):
-        own.encoder = model.get_encoder()  # type: ignore[operator]
-    if has_mask:
+        own.encoder = model.get_encoder()
+    if _marks_padding(named.get(_MASK), call):
+        mask = named[_MASK]
         if outer is not None:
             outer.is_told = True
         if any(is_fixed_window(model, name, x, mask) for name, x in inputs.items()):
@@ -99,35 +89,40 @@ def _on_plain_tensors(
             moved = _to_one_side(named, inputs, valid, is_left=own.encoder is None)
             call = _without_fixed_sizes(call, named)
     with plain_call(own):
-        output = as_plain(signature.replaced(call, moved).run())
-    prompt = next(iter(inputs), None)
-    if prompt in moved and own.encoder is None and inputs[prompt].dim() == 2:
-        tokens, prompts = getattr(output, "sequences", output), inputs[prompt]
-        starts = tokens[:, : prompts.shape[1]].unflatten(0, (len(mask), -1))
-        if torch.equal(starts[:, 0], moved[prompt].to(tokens)):
-            with torch.inference_mode(tokens.is_inference()):
-                starts.copy_(prompts[:, None])
+        output = as_plain(call.replaced(moved).run())
+    first = next(iter(inputs), "")
+    if first in moved and own.encoder is None and inputs[first].dim() == 2:
+        _put_back_prompts(getattr(output, "sequences", output), inputs[first], moved[first])
     if outer is None and not own.is_told:
-        warn_if_batch(call, [*named.values()], settings)
+        warn_if_batch(call)
     return output
 
 
-def _without_fixed_sizes(call: Call, named: Any) -> Call:
-    """A static cache has room for the padding, and a chunk of the prompt may hold nothing else."""
+def _put_back_prompts(tokens: Any, prompts: Tensor, moved: Any) -> None:
+    """If the result starts with the prompts whose padding was moved, give it the caller's."""
+    starts = tokens[:, : prompts.shape[1]].unflatten(0, (len(prompts), -1))
+    if torch.equal(starts[:, 0], moved.to(tokens)):
+        with torch.inference_mode(tokens.is_inference()):
+            starts.copy_(prompts[:, None])
+
+
+def _without_fixed_sizes(call: Call, named: Named) -> Call:
+    """A static cache would keep the padding, and a chunk of the prompt may hold only padding."""
     config = named.get("generation_config") or getattr(call.module, "generation_config", None)
-    options: dict[str, Any] = {}
-    if "static" in str(named.get(_KIND, getattr(config, _KIND, None))):
-        options[_KIND] = "dynamic"
+    options: dict[str, object] = {}
+    if "static" in str(named.get(_CACHE_KIND, getattr(config, _CACHE_KIND, None))):
+        options[_CACHE_KIND] = "dynamic"
     if named.get(_CHUNKS, getattr(config, _CHUNKS, None)) is not None:
         options[_CHUNKS] = None
     return call._replace(kwargs=call.kwargs | options)
 
 
 def _to_one_side(
-    named: Any, inputs: dict[Any, Tensor], valid: np.ndarray, is_left: bool
-) -> dict[Any, Any]:
-    """The arguments to replace. The loop goes on from each row's last column."""
-    mask, replaced = named[_MASK], {}
+    named: Named, inputs: dict[Key, Tensor], valid: np.ndarray, is_left: bool
+) -> Replacements:
+    """Move all padding to one side, since the loop goes on from each row's last column."""
+    mask = named[_MASK]
+    replaced: Replacements = {}
     inputs = {name: x for name, x in inputs.items() if x.shape[:2] == mask.shape}
     if inputs and not valid[:, -1 if is_left else 0].all():
         order = torch.from_numpy((valid == is_left).argsort(1, kind="stable"))
@@ -136,45 +131,39 @@ def _to_one_side(
             replaced[name] = x[sent(rows, x.device), sent(order, x.device)]
     for name in CACHES if inputs else ():
         # The loop reads a cache's length as one number. Without it, the prompt is computed again.
-        held = reachable([named.get(name)]).tensors
+        held = reachable([named.get(name)])
         is_static = "Static" in type(named.get(name)).__name__
-        if (
-            is_static
-            or PaddedTensor in map(type, held)
-            or (replaced and any(map(Tensor.numel, held)))
-        ):
+        if is_static or held.batches or (replaced and any(map(Tensor.numel, held.tensors))):
             replaced[name] = None
     return replaced
 
 
 def _on_batches(
-    call: Call,
-    signature: Signature,
-    settings: Settings,
-    named: Any,
-    inputs: dict[Any, Tensor],
-    is_outermost: bool,
-) -> Any:
-    """Each sample of the result has its prompt and its new tokens, for the user up to its end."""
+    call: Call, inputs: dict[Key, Tensor], first: PaddedTensor, is_outermost: bool
+) -> object:
+    """Each sample of the result has its prompt and its new tokens.
+
+    If the user has made the call, a sample stops at its first end-of-sequence token.
+    """
     model: Any = call.module
-    first = next(x for x in inputs.values() if type(x) is PaddedTensor)
+    named = call.named()
     mask = first.mask.flatten(1).expand(-1, first.filled().shape[1]).long()
     plain = {
         name: x.filled()
         for name, x in named.items()
         if type(x) is PaddedTensor and (name in inputs or not x._layout.axes)
     } | {_MASK: mask}
-    call = signature.replaced(call, plain)
+    call = call.replaced(plain)
     call = call if _MASK in named else call._replace(kwargs=call.kwargs | {_MASK: mask})
-    inputs = {name: plain.get(name, x) for name, x in inputs.items()}
-    output = _on_plain_tensors(call, signature, settings, named | plain, inputs)
+    output = _on_plain_tensors(call, {name: plain.get(name, x) for name, x in inputs.items()})
+
     tokens = getattr(output, "sequences", output)
     has_prompt = first.dim() == 2 and not model.config.is_encoder_decoder
     new = tokens[:, mask.shape[1] * has_prompt :]
     config = named.get("generation_config") or model.generation_config
     ends = named.get("eos_token_id", config.eos_token_id) if is_outermost else None
     is_end = torch.isin(new, new.new_tensor([] if ends is None else ends))
-    is_end[:, 0] &= not model.config.is_encoder_decoder
+    is_end[:, 0] &= not model.config.is_encoder_decoder  # a decoder may start with that token
     tokens = as_padded(new, mask=is_end.cumsum(1) <= is_end, dim=1)
     if has_prompt:
         owners = torch.arange(len(new), device="cpu") // (len(new) // len(mask))
@@ -185,17 +174,19 @@ def _on_batches(
     return output
 
 
-def logits_processors(call: Call, signature: Signature, settings: Settings) -> Any:
-    """Those that read the prompt get each sample's, without its padding."""
-    processors, named = call.run(), signature.named(call.args, call.kwargs)
+def logits_processors(call: Call) -> object:
+    """Build the processors that read the prompt once for each sample, without its padding."""
+    model: Any = call.module
+    processors: Any = call.run()
+    named = call.named()
     mask: Any = (named.get("model_kwargs") or {}).get(_MASK)
     prompts = named.get("encoder_input_ids")
-    if not says_padding(_MASK, mask, settings.options) or _MASK not in names_in(settings.options):
+    if not _marks_padding(mask, call):
         return processors
     if type(prompts) is not Tensor or prompts.shape != (len(prompts), mask.shape[1]):
         return processors
-    valid = valid_in(call.module, _MASK, mask)[:: len(mask) // len(prompts)]
-    has_prompt = not call.module.config.is_encoder_decoder  # type: ignore[union-attr]
+    valid = valid_in(model, _MASK, mask)[:: len(mask) // len(prompts)]
+    has_prompt = not model.config.is_encoder_decoder
     alone: list[Any] = []
     for i, processor in enumerate(processors if not valid.all() else ()):
         kind = type(processor).__name__.removesuffix("LogitsProcessor")
@@ -207,9 +198,7 @@ def logits_processors(call: Call, signature: Signature, settings: Settings) -> A
         ):
             continue
         alone = alone or [
-            signature.replaced(
-                call, {"encoder_input_ids": _valid_of(x[None], own), "model_kwargs": {}}
-            ).run()
+            call.replaced({"encoder_input_ids": _valid_of(x[None], own), "model_kwargs": {}}).run()
             for x, own in zip(prompts, valid, strict=True)
         ]
         # One that the caller has built holds prompts of the caller's choice.
@@ -223,14 +212,15 @@ def _valid_of(ids: Tensor, valid: np.ndarray) -> Tensor:
 
 
 class _PerSample:
+    """A logits processor that gives each sample's rows, without padding, to that sample's own."""
+
     def __init__(self, processors: Sequence[Processor], valid: np.ndarray | None) -> None:
         self.processors, self.valid = processors, valid
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         count, results = len(self.processors), []
-        for n, (ids, own) in enumerate(
-            zip(input_ids.chunk(count), scores.chunk(count), strict=True)
-        ):
+        samples = zip(input_ids.chunk(count), scores.chunk(count), strict=True)
+        for n, (ids, own) in enumerate(samples):
             if self.valid is not None:
                 kept = np.append(self.valid[n], np.ones(ids.shape[1] - self.valid.shape[1], bool))
                 ids = _valid_of(ids, kept)
@@ -238,5 +228,5 @@ class _PerSample:
         return torch.cat(results)
 
 
-# The methods of transformers' models that get more than the others.
+# The methods of transformers' models whose wrappers come here, and not to `enter`.
 METHODS = {"generate": generate, "_get_logits_processor": logits_processors}

@@ -1,7 +1,7 @@
 """Read the padding from a mask or from positions, and make batches of what they describe."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,45 +17,48 @@ from ..size import Size
 from ..tensor import PaddedTensor, described, from_padded, wrapped
 from ..views import linked
 
-Named = Mapping[Any, Any]  # a call's arguments, by name or, if they have none, by position
+Key: TypeAlias = str | int  # an argument's name, or its position if it has none
+Named: TypeAlias = Mapping[Key, Any]  # a call's arguments
+Replacements: TypeAlias = dict[Key, object]  # what takes the place of some of them
 
 
-class Padding(NamedTuple):
-    """Where the samples lie in an input. It has no `sizes` if there is no padding."""
-
-    batch_dim: int
-    dims: list[int]
-    sizes: list[Size]
-
-    def batch(self, x: Tensor) -> PaddedTensor:
-        dims = dims_with(x, self.batch_dim, self.dims, self.sizes)
-        samples = batch_of(len(self.sizes[0].each) if self.sizes else x.shape[self.batch_dim])
-        if not self.sizes:
-            return wrapped(x, *described(dims, samples))
-        return linked(from_padded(x, dims, samples), x, lambda y: from_padded(y, dims, samples))
+def as_batch(
+    x: Tensor, sizes: Sequence[Size] = (), dims: Sequence[int] = (1,), batch_dim: int = 0
+) -> PaddedTensor:
+    """A batch that acts as a view of `x`, with `sizes` along `dims`, or else without padding."""
+    own = dims_with(x, batch_dim, dims, sizes)
+    if not sizes:
+        return wrapped(x, *described(own, batch_of(x.shape[batch_dim])))
+    samples = batch_of(len(sizes[0].each))
+    return linked(from_padded(x, own, samples), x, lambda y: from_padded(y, own, samples))
 
 
-def padding_of(batch_dim: int, dims: list[int], sizes: list[Size]) -> Padding:
-    """A graph serves batches with and without padding, so it gets the sizes of both."""
+def if_padded(sizes: list[Size]) -> list[Size]:
+    """No sizes if no sample has padding, except in a graph, which must serve later batches too."""
     is_graph = current.trace is not None or current.compiler is not None
     is_padded = is_graph or any(min(x.each, default=x.padded) < x.padded for x in sizes)
-    return Padding(batch_dim, dims, sizes if is_padded else [])
+    return sizes if is_padded else []
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
 
 
 def valid_in(module: nn.Module, name: str, mask: Tensor) -> Array:
-    """True where the mask does not mark padding. It is a tensor only in a graph."""
+    """True where the mask does not mark padding. A NumPy array, or in a graph a tensor."""
     is_float, trace = mask.is_floating_point(), current.trace
     values: Array = mask.float() if is_float else mask
     values = values.numpy(force=True) if trace is None else values.float()
-    is_unsure = name == "padding_mask" and not type(module).__module__.startswith("transformers.")
+    # Libraries disagree about which value of a `padding_mask` marks the padding.
+    is_unsure = name == "padding_mask" and not is_from_transformers(module)
     if name == "src_key_padding_mask" or (is_unsure and mask.dtype == torch.bool):
         valid, padding = values == 0, values <= -1e4 if is_float else values == 1
     else:
         valid, padding = values == 1, values == 0
         if is_float:
-            is_added = ~(values > 0).any()  # to the scores
-            valid = valid | (padding & is_added)
-            padding = (padding & ~is_added) | ((values <= -1e4) & is_added)
+            is_additive = ~(values > 0).any()  # it is added to scores, so 0 is valid
+            valid = valid | (padding & is_additive)
+            padding = (padding & ~is_additive) | ((values <= -1e4) & is_additive)
     if trace is not None:
         trace.conditions += [valid | padding, valid.flatten(1).long().sum(1) > 0]
         trace.conditions += [valid[:, 0].any()] if is_unsure and valid.ndim == 2 else []
@@ -65,10 +68,10 @@ def valid_in(module: nn.Module, name: str, mask: Tensor) -> Array:
             f"it must hold one value for valid positions and one for padding: got "
             f"{values[~(valid | padding)][0]}."
         )
-    filled = valid.reshape(len(valid), -1).any(1) if valid.size else np.ones(1, bool)
+    has_valid = valid.reshape(len(valid), -1).any(1) if valid.size else np.ones(1, bool)
     is_reversed = is_unsure and valid.ndim == 2 and padding[:, 0].all()
-    if not filled.all() or is_reversed:
-        found = "no sample's first" if filled.all() else f"none of sample {filled.argmin()}'s"
+    if not has_valid.all() or is_reversed:
+        found = "no sample's first" if has_valid.all() else f"none of sample {has_valid.argmin()}'s"
         raise ArgumentError(
             f"{values[padding][0]} is read as padding, by which {found} positions are valid. "
             "Invert the mask, or leave out empty samples."
@@ -76,8 +79,8 @@ def valid_in(module: nn.Module, name: str, mask: Tensor) -> Array:
     return valid
 
 
-def packed_samples(positions: np.ndarray, valid: np.ndarray) -> Padding | None:
-    """If the positions restart in a row, a sample for each run of them."""
+def packed_size(positions: np.ndarray, valid: np.ndarray) -> Size | None:
+    """If the positions restart in a row, a size with a sample for each run of them."""
     (rows, columns), values, width = valid.nonzero(), positions[valid], valid.shape[1]
     is_first = np.diff(rows, prepend=-1) > 0
     first = values[is_first][np.cumsum(is_first) - 1]
@@ -86,5 +89,4 @@ def packed_samples(positions: np.ndarray, valid: np.ndarray) -> Padding | None:
         return None
     starts = np.flatnonzero(is_first | restarts)
     lengths = tuple(np.diff(starts, append=len(values)).tolist())
-    places = Places(lengths, width, columns, rows[starts])
-    return Padding(0, [1], [Size(lengths, width, places=places)])
+    return Size(lengths, width, places=Places(lengths, width, columns, rows[starts]))

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -22,12 +22,13 @@ from ..calls import Function
 from ..context import current
 from ..export import refuse_strict_export
 from .attempts import run_inner
-from .boundary import batches_in
-from .call import Call
-from .conventions import names_in
-from .entry import Signature, enter, enter_inner
+from .boundary import has_batch
+from .call import Call, Signature
+from .conventions import mask_names
+from .entry import enter, with_own_batches
 from .generation import METHODS as GENERATION
-from .pipelines import give_batches, is_pipeline, take_batches_away
+from .masks import is_from_transformers
+from .pipelines import model_of, set_collating
 from .settings import ATTRIBUTE, Options, Settings, settings_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -73,7 +74,7 @@ def exact(
     >>> exact(Mean(), lengths="lengths")(x, torch.tensor([4, 2]))
     tensor([1.7500, 6.0000])
     """
-    root: Any = model.model if is_pipeline(model) else model  # type: ignore[attr-defined]
+    root = model_of(model)
     if not isinstance(root, nn.Module):
         raise TypeError(f"model must be an nn.Module: got {type(root).__name__}. Wrap it in one.")
     if isinstance(root, torch.jit.ScriptModule):
@@ -84,11 +85,13 @@ def exact(
         vars(module)[ATTRIBUTE] = Settings(options, module is root)
         make_exact(module)
     if root is not model:
-        take_batches_away(model) if mask is False else give_batches(model)
+        set_collating(model, makes_batches=mask is not False)
     return model
 
 
-def _checked(modules: list[nn.Module], mask: Any, lengths: Any, dim: Any, strict: bool) -> Options:
+def _checked(
+    modules: list[nn.Module], mask: object, lengths: object, dim: Any, strict: bool
+) -> Options:
     if not (isinstance(mask, str | None) or mask is False) or not isinstance(lengths, str | None):
         got = mask if isinstance(lengths, str | None) else lengths
         raise TypeError(
@@ -112,20 +115,20 @@ def _checked(modules: list[nn.Module], mask: Any, lengths: Any, dim: Any, strict
     return Options(mask, lengths, dims, bool(strict))
 
 
-def undo_exact(model: Any) -> None:
+def undo_exact(model: object) -> None:
     """Take away all that `exact` has added to a model or a pipeline."""
-    if is_pipeline(model):
-        take_batches_away(model)
-        model = model.model
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        vars(module).pop(ATTRIBUTE, None)  # which turns off a subclass that another has built on
+    root = model_of(model)
+    if root is not model:
+        set_collating(model, makes_batches=False)
+    for module in root.modules() if isinstance(root, nn.Module) else ():
+        vars(module).pop(ATTRIBUTE, None)  # for a class that a library has derived from ours
         if Exact in type(module).__bases__:
             module.__class__ = type(module).__bases__[0]
 
 
 @contextlib.contextmanager
 def without_exact(model: nn.Module) -> Iterator[None]:
-    """Show the modules' own classes for a while, to code that goes by them or replaces them."""
+    """Give the modules their own classes for a while, for code that reads or replaces those."""
     settings = {module: own for module in model.modules() if (own := settings_of(module))}
     undo_exact(model)
     try:
@@ -151,24 +154,26 @@ def _may_be_split(module: nn.Module) -> bool:
 
 
 class Exact:
-    """The second base of such a subclass, which marks it.
+    """The second base of each subclass that `exact` makes, which marks it.
 
-    Python changes an object's class only if the first base stays, so this overrides nothing.
+    Python lets `__class__` change only if the first base stays, so this one can override nothing.
     """
 
     __slots__ = ()
 
 
-def _overrides(cls: Any) -> list[Callable[..., Any]]:
-    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
+def _overrides(cls: Any) -> list[Function]:
+    """The subclass's methods that tell snapshots of new attributes, and that serve pickle."""
+
+    def __setattr__(self: nn.Module, name: str, value: object) -> None:
         _before_setattr(self)
         cls.__setattr__(self, name, value)
 
-    def register_buffer(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def register_buffer(self: nn.Module, *args: object, **kwargs: object) -> None:
         _before_setattr(self)
         cls.register_buffer(self, *args, **kwargs)
 
-    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[object, ...]:
         """Pickle cannot find the subclass by its name."""
         rebuild, args, *state = cls.__reduce_ex__(self, protocol)
         own = [x.__bases__[0] if isinstance(x, type) and Exact in x.__bases__ else x for x in args]
@@ -176,9 +181,10 @@ def _overrides(cls: Any) -> list[Callable[..., Any]]:
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         for name, method in list(state.items()):
-            if hasattr(type(method), "stored_with_format_2"):
-                state[ATTRIBUTE] = Settings()
-                state.update({name: method.own}) if method.own is not None else state.pop(name)
+            if hasattr(type(method), "stored_with_format_2"):  # see `exact/modules.py`
+                state[ATTRIBUTE], state[name] = Settings(), method.own
+                if method.own is None:
+                    del state[name]
         cls.__setstate__(self, state)
         make_exact(self)
 
@@ -186,21 +192,22 @@ def _overrides(cls: Any) -> list[Callable[..., Any]]:
     return [__setattr__, register_buffer, __reduce_ex__, __setstate__]
 
 
-def _before_setattr(module: Any) -> None:
+def _before_setattr(module: nn.Module) -> None:
     if not is_dynamo_compiling() and current.run is not None:
         for save in current.run.before_setattr:
             save(module)
 
 
-def _rebuilt(rebuild: Function, *args: Any) -> nn.Module:
+def _rebuilt(rebuild: Function, *args: object) -> nn.Module:
     """Pickles name this function, so it must stay here."""
     return make_exact(rebuild(*args))
 
 
 def make_exact(module: _Module) -> _Module:
-    """`__call__` is wrapped only where it must be, since every call pays for that.
+    """Give a module the subclass. `__call__` is wrapped only where needed, since every call pays.
 
-    The root's takes in its hooks, and any module's takes in a `forward` on the instance.
+    The root needs it so that its hooks are part of the run, and so does any module with a `forward`
+    on the instance, which hides the subclass's.
     """
     cls, settings = type(module), settings_of(module)
     wraps_call = "forward" in vars(module) or (settings is not None and settings.is_root)
@@ -210,17 +217,15 @@ def make_exact(module: _Module) -> _Module:
     return module
 
 
-def _exact_class(cls: type[nn.Module], wraps_call: bool) -> Any:
+def _exact_class(cls: type[nn.Module], wraps_call: bool) -> type:
     """It has the names of `cls`, by which libraries choose what to initialize, record or shard."""
     for subclass in type.__subclasses__(cls):
         if subclass.__bases__ == (cls, Exact) and ("__call__" in vars(subclass)) == wraps_call:
             return subclass
-    members: dict[str, Any] = {
-        name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")
-    }
+    members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {method.__name__: method for method in _overrides(cls)}
     names = [*_methods_of(cls), *["__call__"] * wraps_call]
-    members |= {name: _splittable(cls, name) for name in names}
+    members |= {name: _wrapper(cls, name) for name in names}
     return types.new_class(cls.__name__, (cls, Exact), {}, lambda body: body.update(members))
 
 
@@ -234,10 +239,10 @@ def _methods_of(cls: type[nn.Module]) -> Iterator[str]:
 
 def _passes_masks(root: nn.Module) -> bool:
     """Whether a model of the user's may give a submodule a mask, and go on with its batches."""
-    if type(root).__module__.startswith("transformers."):
+    if is_from_transformers(root):
         return False
     inner = [type(module) for module in root.modules() if module is not root]
-    return _takes_any(tuple(names_in(root.__dict__[ATTRIBUTE].options)), *inner)
+    return _takes_any(tuple(mask_names(root.__dict__[ATTRIBUTE].options)), *inner)
 
 
 @evaluated_while_compiling
@@ -245,39 +250,45 @@ def _takes_any(names: tuple[str, ...], *classes: type[nn.Module]) -> bool:
     return any({*names} & {*Signature(cls, "forward").declared} for cls in {*classes})
 
 
-def _splittable(cls: type[nn.Module], name: str) -> Callable[..., Any]:
-    is_call = name == "__call__"  # which is split only if `forward` is not the class's
-    signature, special = Signature(cls, name), GENERATION.get(name)
+def _wrapper(cls: type[nn.Module], name: str) -> Function:
+    """What takes the place of a method. See Note [The way of a call]."""
+    is_call, signature, special = name == "__call__", Signature(cls, name), GENERATION.get(name)
 
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         function = getattr(cls, name)
         if current.is_stock or ATTRIBUTE not in self.__dict__:
             return function(self, *args, **kwargs)
         settings = self.__dict__[ATTRIBUTE]
-        if is_dynamo_compiling():
+        options = settings.options
+
+        if is_dynamo_compiling():  # see Note [Compiling]
             from ..compiled import capture
 
             if capture.is_capturing():
-                mask = signature.mask(settings.options, args, kwargs)
+                mask = signature.mask(options, args, kwargs)
                 return capture.inner(function, self, mask, args, kwargs)
             if (
-                batches_in(args, kwargs, deep=False)
-                or signature.says(settings.options, args, kwargs)
+                has_batch(args, kwargs, deep=False)
+                or signature.mask(options, args, kwargs) is not None
+                or signature.features(options, args, kwargs) is not None
                 or (settings.is_root and _passes_masks(self) and not capture.is_fullgraph())
             ):
                 refuse_strict_export()
                 return capture.compiling(capture.compiler_number(), method, (self, *args), kwargs)
             return function(self, *args, **kwargs)
+
         run = current.run
-        if run is None:
-            return (special or enter)(Call(self, name, function, args, kwargs), signature, settings)
-        if run.alone or (is_call and "forward" not in self.__dict__):
+        # `__call__` is split only if the instance has its own `forward`, which has no wrapper.
+        if run is not None and (run.alone or (is_call and "forward" not in self.__dict__)):
             return function(self, *args, **kwargs)
+        call = Call(self, settings, signature, function, args, kwargs)
         if special is not None:
-            return special(Call(self, name, function, args, kwargs), signature, settings)
-        if signature.has_mask(settings.options, args, kwargs):
-            return enter_inner(run, Call(self, name, function, args, kwargs), signature, settings)
-        return run_inner(run, self, name, function, args, kwargs)
+            return special(call)
+        if run is None:
+            return enter(call)
+        if signature.mask(options, args, kwargs) is not None:
+            call = with_own_batches(call)
+        return run_inner(run, call)
 
     method.__code__ = method.__code__.replace()  # Dynamo limits the graphs for each code object
     return functools.wraps(getattr(cls, name))(method)

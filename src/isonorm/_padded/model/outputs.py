@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from isonorm._internals.modes import overrides_ignored
 
 from ..batch import batch_for
-from ..containers import contents, is_record, put, reachable
+from ..containers import contents, is_record, put, reachable, with_items
 from ..errors import PaddingError
 from ..indices import MayBeIndex, unfollowed
 from ..packing import unpacked
@@ -19,35 +19,36 @@ from ..tensor import PaddedTensor, data_of, samples_of
 from .boundary import ATOMS
 
 CACHES = ("cache", "past_key_values")
+_PerSample: TypeAlias = PaddedTensor | Size | Count
 
 
-def returned(output: Any) -> Any:
-    """All that has no padding becomes plain, with a row for each sample.
+def as_batches(output: object) -> object:
+    """For a caller who has passed a batch. All that has no padding becomes plain.
 
     A reduction to a single value stays as it is, since it may be a loss.
     """
-
-    def converted(x: Any) -> Any:
-        if type(x) is PaddedTensor:
-            return x if x._layout.axes or x._total else data_of(x)
-        return int(x) if type(x) is Count else x.value() if x.joined else x.tensor()
-
-    return _mapped(converted, output, {})
+    return _mapped(_plain_unless_padded, output, {})
 
 
-def as_plain(output: Any) -> Any:
+def _plain_unless_padded(x: _PerSample) -> object:
+    if type(x) is PaddedTensor:
+        return x if x._layout.axes or x._total else data_of(x)
+    if type(x) is Size:
+        return x.value() if x.joined else x.tensor()
+    return int(x)
+
+
+def as_plain(output: object) -> object:
     """As the stock model has it, with 0 in the padding. Only a cache keeps its batches."""
-
-    def converted(x: Any) -> Any:
-        if type(x) is PaddedTensor:
-            return _as_given(x)
-        return int(x) if type(x) is Count else x.padded * (batch_for(x).total if x.joined else 1)
-
     with overrides_ignored():
-        return _mapped(converted, output, {})
+        return _mapped(_plain, output, {})
 
 
-def _as_given(x: PaddedTensor) -> Tensor:
+def _plain(x: _PerSample) -> object:
+    if type(x) is Size:
+        return x.padded * (batch_for(x).total if x.joined else 1)
+    if type(x) is not PaddedTensor:
+        return int(x)
     layout, batch = x._layout, x._batch
     if x._total is not None:
         return x._total.value
@@ -72,22 +73,27 @@ def _shared(x: PaddedTensor) -> Tensor:
     return nn.functional.pad(largest, [n for end in reversed(ends) for n in (0, end)])
 
 
-def _mapped(convert: Callable[[Any], Any], value: Any, done: dict[int, Any]) -> Any:
-    """Tuples are made anew, and other containers are changed in place."""
+def _mapped(
+    convert: Callable[[_PerSample], object], value: Any, done: dict[int, tuple[object, object]]
+) -> object:
+    """Tuples are made anew, and other containers are changed in place.
+
+    `done` has each value so far by its id, which it keeps from being reused, with its result.
+    """
     kind = type(value)
     if kind in ATOMS or kind is MayBeIndex:
         return unfollowed(value)
     if id(value) in done:
         return done[id(value)][1]
-    done[id(value)] = value, value  # the first keeps its id from being reused
+    done[id(value)] = value, value
     if kind in (PaddedTensor, Size, Count):
         done[id(value)] = value, convert(value)
     elif issubclass(kind, tuple):
-        items = [_mapped(convert, item, done) for item in value]
-        make = torch.Size if value.__class__ is torch.Size else getattr(kind, "_make", kind)
-        is_same = all(a is b for a, b in zip(items, value, strict=True))
-        is_shape = make is not torch.Size or Tensor not in map(type, items)
-        done[id(value)] = value, value if is_same else (make if is_shape else tuple)(items)
+        items: list[Any] = [_mapped(convert, item, done) for item in value]
+        if value.__class__ is torch.Size:
+            done[id(value)] = value, (tuple if Tensor in map(type, items) else torch.Size)(items)
+        else:
+            done[id(value)] = value, with_items(value, items)
     else:
         for container in _containers_of(value):
             old = contents(container)
@@ -99,7 +105,8 @@ def _mapped(convert: Callable[[Any], Any], value: Any, done: dict[int, Any]) -> 
     return done[id(value)][1]
 
 
-def _containers_of(value: Any) -> list[Any]:
+def _containers_of(value: object) -> list[object]:
+    """The value, its attributes, both or neither, as far as batches must be replaced in them."""
     kind: Any = type(value)
     containers = [value] if issubclass(kind, dict | list) else []
     if dataclasses.is_dataclass(kind):
@@ -107,6 +114,6 @@ def _containers_of(value: Any) -> list[Any]:
     if containers or issubclass(kind, nn.Module | Tensor) or not is_record(kind):
         return containers
     is_cache = any("Cache" in base.__name__ for base in kind.__mro__)
-    if is_cache or PaddedTensor not in map(type, reachable([value]).tensors):
+    if is_cache or not reachable([value]).batches:
         return []
     return [getattr(value, "__dict__", value)]

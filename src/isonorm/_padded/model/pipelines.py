@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from ..batching import pad
 
 _COUNT = "num_return_sequences"
-Items = list[Mapping[str, Any]]
+_Items = list[Mapping[str, Any]]
 
 
 def is_pipeline(value: object) -> bool:
@@ -25,16 +25,19 @@ def is_pipeline(value: object) -> bool:
     )
 
 
-def give_batches(pipeline: Any) -> None:
-    pipeline.get_iterator = functools.partial(_get_iterator, pipeline)
+def model_of(value: Any) -> object:
+    """The model of a pipeline, or any other value as it is."""
+    return value.model if is_pipeline(value) else value
 
 
-def take_batches_away(pipeline: Any) -> None:
-    if getattr(vars(pipeline).get("get_iterator"), "func", None) is _get_iterator:
+def set_collating(pipeline: Any, makes_batches: bool) -> None:
+    if makes_batches:
+        pipeline.get_iterator = functools.partial(_get_iterator, pipeline)
+    elif getattr(vars(pipeline).get("get_iterator"), "func", None) is _get_iterator:
         del pipeline.get_iterator
 
 
-def _get_iterator(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+def _get_iterator(pipeline: Any, *args: object, **kwargs: object) -> object:
     """Pickles name this function, so it must stay here."""
     loader = iterator = type(pipeline).get_iterator(pipeline, *args, **kwargs)
     while not isinstance(loader, DataLoader):
@@ -44,28 +47,25 @@ def _get_iterator(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
     return iterator
 
 
-def _takes_batches(pipeline: Any, options: Mapping[str, Any]) -> bool:
-    """Otherwise `generate` finds the padding from the mask, and decoding drops it."""
+def _takes_batches(pipeline: Any, options: Mapping[str, object]) -> bool:
+    """If it does not, `generate` finds the padding from the mask, and decoding drops it."""
     model = pipeline.model
     if not (hasattr(model, "_get_logits_processor") and pipeline._pipeline_calls_generate):
         return True
-    configs: tuple[Any, ...] = (
-        options.get("generation_config"),
-        getattr(pipeline, "generation_config", None),
-    )
-    configs += (model.generation_config,)
+    configs = [options.get("generation_config"), getattr(pipeline, "generation_config", None)]
+    configs.append(model.generation_config)
     counts = [options.get(_COUNT), *[getattr(config, _COUNT, None) for config in configs]]
     return {*counts} <= {None, 1} and not model.config.is_encoder_decoder
 
 
-def _collated(stock: Callable[[Items], dict[str, Any]], items: Items) -> dict[str, Any]:
+def _collated(stock: Callable[[_Items], dict[str, object]], items: _Items) -> dict[str, object]:
     keys = [key for key in items[0] if all(_is_one_sample(item.get(key)) for item in items)]
     others = stock([{key: x for key, x in item.items() if key not in keys} for item in items])
     batches = {key: _batch([item[key][0] for item in items]) for key in keys}
     return {key: (others | batches)[key] for key in items[0]}
 
 
-def _is_one_sample(x: Any) -> bool:
+def _is_one_sample(x: object) -> bool:
     return type(x) is Tensor and x.dim() > 1 and len(x) == 1
 
 

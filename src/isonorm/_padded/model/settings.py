@@ -1,7 +1,7 @@
 """The arguments of `exact`, and what earlier calls have shown about a module."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -9,7 +9,6 @@ from ..containers import fingerprint
 from ..context import Refusal
 
 ATTRIBUTE = "_exact_settings"
-Method = tuple[str, bool]  # its name, and whether the module is training
 
 
 class Options(NamedTuple):
@@ -20,7 +19,7 @@ class Options(NamedTuple):
 
 
 class History:
-    """What the outermost calls of one method have done to the model."""
+    """What outermost calls have done to the model, which is *steady* if they change nothing."""
 
     def __init__(self, root: nn.Module, before: "History | None") -> None:
         self.fingerprint, self.calls = fingerprint(root), 1
@@ -33,15 +32,16 @@ class Settings:
 
     options: Options = field(default_factory=Options)
     is_root: bool = False
-    splits: dict[Method, Refusal] = field(default_factory=dict)
-    # By method and by the options of the call, since a new one may make a model add hooks.
+    # Why methods must be split, by their name and by whether the module is training.
+    splits: dict[tuple[str, bool], Refusal] = field(default_factory=dict)
+    # By method, mode and flags, since one like `output_attentions` may make a model add hooks.
     histories: dict[tuple[object, ...], History] = field(default_factory=dict)
-    # The split methods, "" for a stock batch, and "compile".
+    # What has had its warning: the names of split methods, "no mask" and "not compiled".
     warned: set[str] = field(default_factory=set)
     # The kinds of calls that Dynamo could not capture.
     uncompiled: set[tuple[object, ...]] = field(default_factory=set)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickles name both classes, so they must stay here."""
         return Settings, (self.options, self.is_root)
 
