@@ -17,8 +17,7 @@ from ..containers import Contents, reachable
 from ..context import Run, current, without_mode
 from ..errors import PaddingError, warn
 from ..indices import MayBeIndex
-from ..model.boundary import ATOMS
-from ..model.call import Call
+from ..model.call import ATOMS, Call
 from ..model.settings import settings_of
 from ..size import Count, Size
 from ..tensor import PaddedTensor, data_of

@@ -17,8 +17,8 @@ from ..containers import fingerprint
 from ..context import Mode, Refusal, Run, current, running_in
 from ..errors import UNPAD, USE_EXACT, PaddingError, Split, warn
 from ..tensor import PaddedTensor
-from .boundary import drop_batches_in_model, has_padding, require_clear_batch
-from .call import Call
+from .call import Call, has_padding
+from .outputs import drop_batches_in_model, require_clear_batch
 from .settings import History, settings_of
 from .snapshot import Snapshot
 from .split import sample_by_sample

@@ -1,20 +1,23 @@
-"""A call of a module's method, and the search for a mask among its arguments."""
+"""A call of a module's method, and the search for masks and batches among its arguments."""
 
 import inspect
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
 from isonorm._internals.tensors import PLAIN
 
 from ..calls import Function
+from ..containers import reachable
+from ..tensor import PaddedTensor
 from .conventions import mask_names, says_padding
 from .masks import Key, Named
 from .settings import Options, Settings
 
 # A dict that holds the inputs with their mask, as sentence-transformers passes one.
 Features: TypeAlias = MutableMapping[Any, object]
+ATOMS = frozenset({Tensor, nn.Parameter, int, float, bool, str, type(None)})  # they hold no batch
 # Their methods give each device its part of the arguments, or take a mask but run no layer on it.
 _PASS_ON = ("torch.nn.parallel", "transformers.generation", "transformers.modeling_utils")
 
@@ -96,3 +99,21 @@ class Call(NamedTuple):
         call = self.with_arguments(list(map(values.get, keys, self.arguments())))
         added = {k: values[k] for k in self.signature.declared if k in values and k not in keys}
         return call._replace(kwargs=call.kwargs | added) if added else call
+
+
+def has_batch(args: Iterable[object], kwargs: Mapping[str, object], deep: bool) -> bool:
+    """Whether an argument is or holds a batch. With `deep`, also inside an object, as a cache."""
+    others = []
+    for x in (*args, *kwargs.values()):
+        if type(x) is PaddedTensor:
+            return True
+        if isinstance(x, tuple | list | dict) and not deep:
+            if has_batch(x.values() if isinstance(x, dict) else x, {}, deep):
+                return True
+        elif type(x) not in ATOMS and not isinstance(x, nn.Module):
+            others.append(x)
+    return deep and bool(others) and bool(reachable(others).batches)
+
+
+def has_padding(arguments: Iterable[object]) -> bool:
+    return any(type(x) is PaddedTensor and x._layout.axes for x in arguments)

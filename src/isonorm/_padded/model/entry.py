@@ -16,10 +16,9 @@ from ..export import exported
 from ..indices import unfollowed
 from ..tensor import PaddedTensor
 from .attempts import run_outermost
-from .boundary import has_batch, has_padding, with_masks_as_batches
-from .call import Call, Features
+from .call import Call, Features, has_batch, has_padding
 from .conventions import batches_for, mask_names, may_be_indices
-from .masks import Key, Named, is_from_transformers
+from .masks import Key, Named, is_from_transformers, recognized
 from .outputs import as_batches, as_plain
 
 _NAME_IT = (
@@ -47,7 +46,7 @@ def enter(call: Call) -> object:
     given = features.values() if features else call.arguments()
     makes_batches = has_mask and (is_generating or PaddedTensor not in map(type, given))
     if not makes_batches and has_batch(args, kwargs, deep=outer is None or is_generating):
-        output = run_outermost(with_masks_as_batches(call))
+        output = run_outermost(_with_masks_as_batches(call))
         # A checkpoint runs a part of the model again, which must see what it saw the first time.
         return output if not settings.is_root and in_backward() else as_batches(output)
     if signature.name == "__call__" and "forward" not in vars(module):
@@ -64,6 +63,15 @@ def with_own_batches(call: Call) -> Call:
         if batches and has_padding(batches.values()):
             return call.replaced(batches)
     return call
+
+
+def _with_masks_as_batches(call: Call) -> Call:
+    """Beside a batch, the caller may pass its mask or its lengths as plain tensors."""
+    given = call.arguments()
+    batches = [x._batch for x in given if type(x) is PaddedTensor and x._layout.axes == 1]
+    if not batches:
+        return call
+    return call.with_arguments([recognized(x, batches) if type(x) is Tensor else x for x in given])
 
 
 def _with_mask(call: Call, features: Features | None) -> object:

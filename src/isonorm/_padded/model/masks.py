@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from isonorm._core.errors import ArgumentError
 
-from ..batch import Array, batch_of
+from ..batch import Array, Batch, batch_of
 from ..batching import dims_with
 from ..context import current
+from ..executors.lining_up import like
+from ..layout import BATCH
 from ..places import Places
 from ..size import Size
-from ..tensor import PaddedTensor, described, from_padded, wrapped
+from ..tensor import INTEGERS, PaddedTensor, described, from_padded, wrapped
 from ..views import linked
 
 Key: TypeAlias = str | int  # an argument's name, or its position if it has none
@@ -90,3 +92,26 @@ def packed_size(positions: np.ndarray, valid: np.ndarray) -> Size | None:
     starts = np.flatnonzero(is_first | restarts)
     lengths = tuple(np.diff(starts, append=len(values)).tolist())
     return Size(lengths, width, places=Places(lengths, width, columns, rows[starts]))
+
+
+def recognized(x: Tensor, batches: list[Batch]) -> object:
+    """A batch, if `x` equals the mask or the lengths of one of these. Otherwise `x`."""
+    for batch in () if x.requires_grad else batches:
+        (size,) = batch.sizes
+        if x.shape == (batch.count,) and x.dtype in INTEGERS:
+            if tuple(x.tolist()) == size.each:
+                return like(x, [(BATCH,)], batch)
+        elif x.shape == (batch.count, *batch.padded) and not x.is_meta:
+            valid, given = batch.valid(batch.whole(), torch.device("cpu")), x.cpu()
+            masks = [valid] if size.places is None else [valid, _callers_mask(batch)]
+            if any(torch.equal(given, m.to(x.dtype)) for own in masks for m in (own, ~own)):
+                return like(x, [(BATCH,), (size,)], batch)
+            if size.places is None and torch.equal(given, valid.flip(1).to(x.dtype)):
+                return like(x.flip(1), [(BATCH,), (size,)], batch)  # padded on the left
+    return x
+
+
+def _callers_mask(batch: Batch) -> Tensor:
+    mask = torch.zeros(batch.count, *batch.padded, dtype=torch.bool, device="cpu")
+    mask.view(-1)[batch.indices(batch.as_given(), mask.device)] = True
+    return mask

@@ -22,8 +22,7 @@ from ..calls import Function
 from ..context import current
 from ..export import refuse_strict_export
 from .attempts import run_inner
-from .boundary import has_batch
-from .call import Call, Signature
+from .call import Call, Signature, has_batch
 from .conventions import mask_names
 from .entry import enter, with_own_batches
 from .generation import METHODS as GENERATION
@@ -121,7 +120,7 @@ def undo_exact(model: object) -> None:
     if root is not model:
         set_collating(model, makes_batches=False)
     for module in root.modules() if isinstance(root, nn.Module) else ():
-        vars(module).pop(ATTRIBUTE, None)  # for a class that a library has derived from ours
+        vars(module).pop(ATTRIBUTE, None)  # that also turns off any class derived from ours
         if Exact in type(module).__bases__:
             module.__class__ = type(module).__bases__[0]
 

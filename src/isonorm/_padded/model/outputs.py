@@ -1,4 +1,4 @@
-"""What an exact model returns: batches to a caller who has passed one, else plain tensors."""
+"""What an exact model returns, and what its call leaves behind in its modules."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,17 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from isonorm._internals.modes import overrides_ignored
+from isonorm._internals.modules import buffers_of
 
 from ..batch import batch_for
+from ..calls import values_in
 from ..containers import contents, is_record, put, reachable, with_items
-from ..errors import PaddingError
+from ..errors import PaddingError, refuse
 from ..indices import MayBeIndex, unfollowed
 from ..packing import unpacked
 from ..size import Count, Size
 from ..tensor import PaddedTensor, data_of, samples_of
-from .boundary import ATOMS
+from .call import ATOMS
+from .snapshot import Snapshot
 
 CACHES = ("cache", "past_key_values")
+_MUST_NOT_STAY = frozenset({PaddedTensor, Size})
 _PerSample: TypeAlias = PaddedTensor | Size | Count
 
 
@@ -117,3 +121,44 @@ def _containers_of(value: object) -> list[object]:
     if is_cache or not reachable([value]).batches:
         return []
     return [getattr(value, "__dict__", value)]
+
+
+def require_clear_batch(output: object) -> None:
+    """Refuse an output like `ones(len(x), T)`. Each sample has N rows in it, but alone has one."""
+    for x in values_in([*output.values()] if isinstance(output, dict) else output):
+        if type(x) is PaddedTensor and x._layout.batch_dim is None and x._total is None:
+            count, rows = x._batch.count, x.shape[0] if x.dim() else 0
+            if {*getattr(rows, "each", [rows])} == {count} and (count > 1 or x._layout.is_stacked):
+                refuse("it returns a dimension that has the batch size, and may be the batch")
+
+
+def drop_batches_in_model(snapshot: Snapshot) -> None:
+    """Replace the per-sample values that a call has left in modules for the next one to read.
+
+    What is computed from sizes, such as a table of positions, is a cache, and keeps that of the
+    largest sample. A counter or a buffer that would differ between the samples is an error.
+    """
+    for module in snapshot.modules:
+        for table in vars(module), buffers_of(module):
+            if _MUST_NOT_STAY.isdisjoint(map(type, table.values())):
+                continue
+            own = {k: x for k, x in table.items() if type(x) in _MUST_NOT_STAY}
+            has_cache = any(type(x) is PaddedTensor and _is_from_sizes(x) for x in own.values())
+            for name, x in own.items():
+                if type(x) is Size and (x.is_dim or has_cache or x.joined or x.is_uniform):
+                    table[name] = x.value() if x.joined else max(x.each)
+                elif type(x) is PaddedTensor and _is_from_sizes(x):
+                    table[name] = max(samples_of(x), key=Tensor.numel).clone()
+                elif type(x) is Size or table is buffers_of(module):
+                    if type(x) is PaddedTensor and (x._layout.is_stock or x._layout.axes):
+                        continue
+                    snapshot.restore()
+                    raise PaddingError(
+                        f"the model leaves a different value for each sample in "
+                        f"{type(module).__name__}.{name}. For a statistic of the batch, name the "
+                        "batch dimension, as in x.flatten().mean(0)."
+                    )
+
+
+def _is_from_sizes(x: PaddedTensor) -> bool:
+    return x._layout.batch_dim is None and x._layout.axes > 0
