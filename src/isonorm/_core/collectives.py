@@ -19,7 +19,7 @@ from isonorm._internals.autograd import function_output
 from isonorm._internals.compiler import evaluated_while_compiling
 from isonorm._internals.tensors import is_dtensor
 
-from .devices import values_at_hand
+from .devices import is_eager_cpu
 from .errors import ArgumentError
 from .values import require
 
@@ -29,7 +29,7 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 class Grid(NamedTuple):
     """The ranks along some dimensions of a device mesh. A collective takes one step along each."""
 
-    groups: tuple["dist.ProcessGroup", ...]
+    groups: tuple["Group", ...]
 
 
 Ranks: TypeAlias = "Group | Grid"
@@ -125,7 +125,7 @@ def add_up(tensor: Tensor, group: Ranks, call: str) -> Tensor:
         return tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
     code, count = digest(f"{call} {tensor.dtype}", tensor.shape), tensor.numel()
     sent = _sendable(tensor).new_empty(count + _DIGEST_BITS, dtype=wide)
-    total, tail, on_host = sent[:count].view(tensor.shape), sent[count:], values_at_hand(sent)
+    total, tail, on_host = sent[:count].view(tensor.shape), sent[count:], is_eager_cpu(sent)
     bits = (1 << torch.arange(_DIGEST_BITS, device=sent.device)) & code
     total.copy_(tensor.detach())
     tail.copy_(bits)

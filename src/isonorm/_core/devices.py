@@ -21,7 +21,7 @@ def has_assertions(device: torch.device) -> bool:
     return device.type != _MPS
 
 
-def values_at_hand(tensor: Tensor) -> bool:
+def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether this is an ordinary CPU tensor in eager mode."""
     return (
         not torch.compiler.is_compiling()
@@ -36,7 +36,7 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def stream_of(device: torch.device) -> Hashable:
+def stream_key(device: torch.device) -> Hashable:
     """The current stream, as a cache key: another could not use the tensor without a sync."""
     if device.type == "cpu" or not _is_accelerator(device):
         return device
@@ -52,7 +52,7 @@ def sent(values: Tensor, device: torch.device) -> Tensor:
     """
     if not values.is_cpu or device.type in ("cpu", _MPS):
         return values.to(device)
-    if values_at_hand(values) and _is_accelerator(device):
+    if is_eager_cpu(values) and _is_accelerator(device):
         _refuse_capture(device)
         values = values.contiguous().pin_memory()
     return values.to(device, non_blocking=True)

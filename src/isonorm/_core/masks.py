@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isonorm._internals.modes import dispatch_mode_active
 
-from .devices import sent, values_at_hand
+from .devices import is_eager_cpu, sent
 from .errors import ArgumentError
 from .offsets import Packed, within
 from .spec import Operands, Spec, packed_dim
@@ -132,7 +132,7 @@ def checked_padding(
             f"lengths need an input with a dimension to measure: got shape {tuple(x.shape)}. "
             "To leave out whole samples, give a mask of shape (N,)."
         )
-    is_eager = values_at_hand(x) and not dispatch_mode_active()  # a mode may make fake tensors
+    is_eager = is_eager_cpu(x) and not dispatch_mode_active()  # a mode may make fake tensors
     if is_eager and (cached := cached_lengths(lengths, x.shape)) is not None:
         return None, cached
     lengths = checked_lengths(lengths, x.shape[2:], "cpu", require)
@@ -215,7 +215,7 @@ def as_bool(mask: Tensor, require: Require = require) -> Tensor:
     if mask.dtype == torch.bool:
         return mask
     valid = mask.bool()
-    if values_at_hand(mask) and torch.equal(mask, valid):
+    if is_eager_cpu(mask) and torch.equal(mask, valid):
         return valid
     fix = "For an additive mask, pass mask == 0."
     ok = (mask == 1) == valid

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from isonorm._internals.compiler import exporting
 
-from .devices import sent, values_at_hand
+from .devices import is_eager_cpu, sent
 from .errors import ArgumentError
 from .values import Require, drops_assertions, zero_or_error
 
@@ -58,7 +58,7 @@ def checked_offsets(offsets: Offsets, x: Tensor, dim: int, require: Require) -> 
     if drops_assertions():
         ok = torch.cat([given[:1] == 0, given[1:] >= given[:-1], given <= total])
         given = given + zero_or_error(ok)
-    if not (values_at_hand(given) or exporting()):  # a kernel may run before those checks
+    if not (is_eager_cpu(given) or exporting()):  # a kernel may run before those checks
         given = torch.cat([given[:1] * 0, given[1:].clamp(0, total)]).cummax(0).values
     return sent(given, x.device)
 

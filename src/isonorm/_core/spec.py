@@ -49,7 +49,7 @@ class Operands(NamedTuple):
     """A call's tensors. `mask`, `lengths` or `offsets` give the valid data, or it is all of `x`.
 
     The *stream* is `x + residual`, in the residual's dtype. It is what a norm normalizes.
-    Before `checked_extent`, `mask` and `lengths` are the user's, and `mask` may be a `Packed`.
+    Before `checked_inputs`, `mask` and `lengths` are the user's, and `mask` may be a `Packed`.
     """
 
     x: Tensor  # in backward, a norm's stream if it has one, and a softmax's output

@@ -47,7 +47,7 @@ def drops_assertions() -> bool:
     return graph_being_recorded()
 
 
-def surely(condition: bool) -> bool:
+def known_true(condition: bool) -> bool:
     """A condition on sizes. It is false where a compiler cannot know them, as in `x[keep]`."""
     if torch.compiler.is_compiling() or isinstance(condition, torch.SymBool):
         from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import

@@ -50,7 +50,7 @@ def is_pending(value: object) -> bool:
     return type(value).__name__ == "AsyncCollectiveTensor" and not is_dynamo_compiling()
 
 
-def arrived(value: Any) -> Any:
+def waited_for(value: Any) -> Any:
     """A pending collective's result as a plain tensor, for the kernels. Others stay as they are."""
     return _Arrived.apply(value) if is_pending(value) else value
 
@@ -90,7 +90,7 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def has_own_memory(tensor: Tensor) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     """False for the gradients without storage that autograd passes: batched ones and zeros."""
     return _has_storage(tensor) and not tensor._is_zerotensor()
 

@@ -124,7 +124,7 @@ def _of_rows(
     return Geometry(shape, tuple(order), outer, width, math.prod(shape) // (outer * width))
 
 
-def has_plain_lengths(geometry: Geometry) -> bool:
+def has_ordered_positions(geometry: Geometry) -> bool:
     """Whether there are at most three spatial dimensions, stored in order after the batch's."""
     order = [d for d in geometry.order if d != 1]
     return len(geometry.shape) <= 5 and order == sorted(order)

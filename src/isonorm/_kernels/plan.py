@@ -3,7 +3,7 @@
 This is the part that the backends share. Making a `Plan` takes three steps:
 
 1. `geometry.py` views the input as (outer, width, inner).
-2. `forms.py` checks each operand's size, and says which strides and dtype kernels need it in.
+2. `metas.py` checks each operand's size, and says which strides and dtype kernels need it in.
 3. The backend's `prepare` gets both as a `Problem`, and returns a function that launches kernels.
 
 Running it copies the operands that have other strides or dtypes, allocates results, and launches.
@@ -38,8 +38,8 @@ from isonorm._core.statistics import narrowed, widened
 from .backends import KERNELS
 from .broadcast import Broadcast, is_broadcast
 from .cache import arranger, picker, remember, variants_of
-from .forms import BUFFERS, mask_meta, operand_meta, output_dtypes, problem_of, table_metas
 from .memory import TensorMeta
+from .metas import BUFFERS, mask_meta, operand_meta, output_dtypes, problem_of, table_metas
 from .problem import Launch
 
 Tensors: TypeAlias = tuple[Tensor, ...]
@@ -104,7 +104,7 @@ class Plan:
         outputs |= {f"{name}_grad": metas[name] for name in spec.step_grads.split()}
         tables = table_metas(problem, operands, table_dtype(spec, backend, x.device))
 
-        launch = kernels.prepare(problem._replace(forms=metas | outputs | tables))
+        launch = kernels.prepare(problem._replace(metas=metas | outputs | tables))
         run = _allocating(launch, x.dtype, outputs, tables, "grad" in self.copies and bool(dtypes))
         if self.copies:
             run = _on_copies(run, spec, self.operands, self.copies, len(dtypes))

@@ -15,12 +15,12 @@ class Problem(NamedTuple):
     spec: Spec
     geometry: Geometry
     mask: MaskLayout
-    forms: dict[str, TensorMeta]  # of the operands that are present and then the results, by name
+    metas: dict[str, TensorMeta]  # of the operands that are present and then the results, by name
 
     @property
     def is_padded(self) -> bool:
         return bool(self.mask.shape)
 
 
-# A backend's `prepare(problem)` returns this. It takes the tensors of `forms`, in their order.
+# A backend's `prepare(problem)` returns this. It takes the tensors of `metas`, in their order.
 Launch: TypeAlias = Callable[[tuple[Tensor, ...]], None]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 from isonorm._internals.compiler import evaluated_while_compiling, exporting
 from isonorm._internals.tensors import is_alias
 from isonorm._padded import PaddedTensor
@@ -44,7 +44,7 @@ def with_torch_strides(operator: str, x: Tensor, rank: int = 1) -> Tensor:
         return x
     shape, may_be_symbolic = x.shape, is_dynamo_compiling() or type(x) is not Tensor
     # A dimension of size 1 may have any stride, by which a convolution then picks its layout.
-    has_one = any(surely(size == 1) for size in shape) if may_be_symbolic else 1 in shape
+    has_one = any(known_true(size == 1) for size in shape) if may_be_symbolic else 1 in shape
     if not has_one and x.is_contiguous() and x.itemsize > 2:
         return x
     if may_be_symbolic and exporting():  # the graph gets torch's own operator
@@ -66,7 +66,11 @@ def _strides_of_copy(
 ) -> _Shape | None:
     """None if the input needs no copy."""
     has_channels = operator in ("batch_norm", "instance_norm", "group_norm")
-    if len(shape) <= has_channels or not dtype.is_floating_point or surely(math.prod(shape) == 0):
+    if (
+        len(shape) <= has_channels
+        or not dtype.is_floating_point
+        or known_true(math.prod(shape) == 0)
+    ):
         return None
     sizes, given = _shrunk(shape, strides)
     wanted, saves_input = _probed_outside_graph(operator, rank, sizes, given, dtype, device)
@@ -81,8 +85,8 @@ _cached_strides_of_copy = functools.lru_cache(maxsize=1024)(_strides_of_copy)
 
 def _shrunk(shape: _Shape, strides: _Shape) -> tuple[_Shape, _Shape]:
     """Sizes of at most 2, and strides in the same order, with gaps in the same places."""
-    sizes = [1 if surely(size == 1) else 2 for size in shape]
-    ends = [1, *[n * own for n, own in zip(shape, strides, strict=True) if not surely(n == 1)]]
+    sizes = [1 if known_true(size == 1) else 2 for size in shape]
+    ends = [1, *[n * own for n, own in zip(shape, strides, strict=True) if not known_true(n == 1)]]
     dims = list(zip(sizes, strides, strict=True))
     gaps = [own for own in strides if own > 0 and not any(own == end for end in ends)]
 

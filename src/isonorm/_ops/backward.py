@@ -22,11 +22,11 @@ from isonorm._core.spec import (
     parameter_shape,
 )
 from isonorm._core.statistics import RSTD, widened
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 from isonorm._internals.modes import dispatch_mode_active, func_transform_active, transform_active
-from isonorm._internals.tensors import arrived, has_own_memory, suits_kernels
+from isonorm._internals.tensors import has_storage, suits_kernels, waited_for
 from isonorm._kernels.cache import Variants, arranger, remember
-from isonorm._kernels.forms import parameter_dtype
+from isonorm._kernels.metas import parameter_dtype
 from isonorm._kernels.plan import Plan, plan_for
 from isonorm._reference.common import nonzero, select, working_dtype
 
@@ -97,7 +97,7 @@ def backward_of(
 
 
 def _are_alike(one: Tensor, other: Tensor) -> bool:
-    return one.dtype == other.dtype and all(map(surely, map(eq, one.shape, other.shape)))
+    return one.dtype == other.dtype and all(map(known_true, map(eq, one.shape, other.shape)))
 
 
 def gradients(
@@ -105,8 +105,8 @@ def gradients(
 ) -> Gradients:
     """A gradient for each of forward's arguments."""
     spec, sources = backward.spec, backward.sources
-    grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else arrived(grad)
-    stream_grad = None if stream_grad is None else arrived(stream_grad)
+    grad = torch.zeros_like(saved[0], dtype=backward.dtype) if grad is None else waited_for(grad)
+    stream_grad = None if stream_grad is None else waited_for(stream_grad)
     tensors = dict(zip(backward.saved, saved, strict=True))
     operands = Operands(**tensors, stream_grad=stream_grad, grad=grad)
     route = backward_route(backward.route, grad)
@@ -191,7 +191,7 @@ def backward_route(forward: Route | None, grad: Tensor) -> Route | None:
         return None
     if forward.as_op or is_dynamo_compiling():
         return Route(forward.backend, True)
-    if not (suits_kernels(grad) and has_own_memory(grad)):
+    if not (suits_kernels(grad) and has_storage(grad)):
         return None
     return Route(forward.backend, True) if dispatch_mode_active() else forward
 

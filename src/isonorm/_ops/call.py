@@ -21,7 +21,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.overrides import has_torch_function
 
 from isonorm import _reference as reference
-from isonorm._core.devices import sent, stream_of
+from isonorm._core.devices import sent, stream_key
 from isonorm._core.masks import as_bool, cached_lengths, checked_padding
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import Operands, Spec
@@ -30,7 +30,7 @@ from isonorm._kernels.backends import KERNELS
 from isonorm._kernels.cache import Variants, arranger, picker, remember, variants_of
 
 from .autograd import Runner, run_as_op, runner_for
-from .extents import checked_extent
+from .extents import checked_inputs
 from .overrides import Entry, as_entry, overridden
 from .routing import chosen, route_for
 from .steps import Output, around_torch, finish, mixes_dtypes, needs_finishing, split, with_steps
@@ -92,7 +92,7 @@ def prepared(check: Callable[..., CheckedCall | TorchFallback]) -> Entry:
             return around_torch(checked, x, given_steps)
 
         spec, given = checked
-        operands, steps = checked_extent(spec, given, given_steps, args[0])
+        operands, steps = checked_inputs(spec, given, given_steps, args[0])
         if steps is not None:
             spec, operands = with_steps(spec, operands, steps)
             if needs_finishing(steps):
@@ -169,7 +169,7 @@ def _padding_check(
         if (lengths := cached_lengths(padding, shape)) is None:
             return x, checked_padding(x, None, padding)[1], *others
         if device is not None:
-            lengths = _cached_on_device(lengths, device, stream_of(device))
+            lengths = _cached_on_device(lengths, device, stream_key(device))
         return x, lengths, *others
 
     return check

@@ -25,7 +25,7 @@ from isonorm._reference.steps import stream_of
 from . import channel
 from .autograd import needs_grad
 from .call import CheckedCall, execute
-from .extents import checked_extent
+from .extents import checked_inputs
 from .measure import measure
 from .moments import Moments, check_moments, shapes_for
 from .overrides import overridable
@@ -49,7 +49,7 @@ def group_norm(
 ) -> Any:
     spec, operands = checked_call(Operands(x, mask, lengths, weight, bias), groups, eps, past)
     steps = Steps(*tail) if tail else NO_STEPS
-    operands, checked = checked_extent(spec, operands, steps if tail else None, x)
+    operands, checked = checked_inputs(spec, operands, steps if tail else None, x)
     steps = checked or steps
     if not _kernels_can_merge(spec, operands, past):
         return normalized(spec, operands, steps, lambda own: so_far(own, past, operands.offsets))

@@ -16,7 +16,7 @@ from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import Lengths
 from isonorm._core.spec import APPLY, CHANNEL, REDUCE, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import groups_of
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 from isonorm._internals.autograd import in_backward
 from isonorm._internals.modes import dispatch_modes_disabled, lowering
 
@@ -57,7 +57,7 @@ def batch_norm(
         return Tensor.clone
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var, batches)
     call = checked_batch_norm(operands, training, momentum, eps)
-    if training and _is_unpadded(operands) and surely(x.shape[0] * math.prod(x.shape[2:]) == 1):
+    if training and _is_unpadded(operands) and known_true(x.shape[0] * math.prod(x.shape[2:]) == 1):
         raise too_few("value per channel", x.size())
     is_cumulative = momentum is None and batches is not None  # torch's op cannot do that
     return by_torch if exports_to_torch_ops(mask, lengths) and not is_cumulative else call
@@ -93,7 +93,7 @@ def instance_norm(
     operands = Operands(x, mask, lengths, weight, bias, running_mean, running_var)
     groups = x.shape[1] if use_input_stats and x.shape[1] > 0 else None
     spec = _running_spec(operands, groups, checked_eps(eps), use_input_stats, momentum, True)
-    if use_input_stats and _is_unpadded(operands) and surely(math.prod(x.shape[2:]) == 1):
+    if use_input_stats and _is_unpadded(operands) and known_true(math.prod(x.shape[2:]) == 1):
         raise too_few("spatial element", x.size())
     if exports_to_torch_ops(mask, lengths):
         weight, bias = _cast_like(running_var, weight, bias)
@@ -113,7 +113,7 @@ def group_norm(
     eps: float,
 ) -> CheckedCall | TorchFallback:
     spec, operands = checked_group_norm(Operands(x, mask, lengths, weight, bias), groups, eps)
-    if _is_unpadded(operands) and surely(x.numel() == groups):
+    if _is_unpadded(operands) and known_true(x.numel() == groups):
         raise too_few("value per channel", [1, groups, *x.shape[2:]])
     if exports_to_torch_ops(mask, lengths):
         return lambda x: F.group_norm(x, groups, weight, bias, eps)

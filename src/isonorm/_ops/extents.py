@@ -19,7 +19,7 @@ def implied_dims(spec: Spec) -> tuple[int, ...]:
     return spec.dims if spec.family == ROW and spec.rule in (CENTRED, RMS) else ()
 
 
-def checked_extent(
+def checked_inputs(
     spec: Spec, operands: Operands, steps: Steps | None, given: Tensor, require: Require = require
 ) -> tuple[Operands, Steps | None]:
     """The operands and steps as kernels take them. `given` is the input before autocast."""

@@ -17,7 +17,7 @@ from isonorm._reference.standardize import table_of
 
 from . import channel
 from .checks import check_jagged_channels, checked_eps
-from .extents import checked_extent
+from .extents import checked_inputs
 from .measure import measure
 from .overrides import overridable
 from .steps import steps_of
@@ -108,7 +108,7 @@ def moments(
     channel.check_channels(x)
     groups = checked_groups(x, groups)
     spec = Spec(CHANNEL, groups=groups if per_sample else None)
-    found = Moments(*measure(spec, checked_extent(spec, Operands(x, mask, lengths), None, x)[0]))
+    found = Moments(*measure(spec, checked_inputs(spec, Operands(x, mask, lengths), None, x)[0]))
     if per_sample or groups == x.shape[1]:
         return found
     if x.shape[1] == 0:

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from torch.overrides import handle_torch_function, has_torch_function
 
-from isonorm._internals.tensors import arrived, is_jagged, is_pending
+from isonorm._internals.tensors import is_jagged, is_pending, waited_for
 
 Entry: TypeAlias = Callable[..., Any]
 _Override = TypeVar("_Override", bound=Entry)
@@ -24,7 +24,7 @@ def overridden(entry: Entry, args: tuple[object, ...], kwargs: Mapping[str, obje
     if has_torch_function(args) and not is_jagged(args[0]):
         return handle_torch_function(entry, args, *args, **kwargs)
     if any(map(is_pending, args)):  # tensor-parallel layers return `AsyncCollectiveTensor`s
-        return entry(*map(arrived, args), **kwargs)
+        return entry(*map(waited_for, args), **kwargs)
     override = entry.overrides.get(type(args[0]).__name__)  # type: ignore[attr-defined]
     return NotImplemented if override is None else override(entry, *args, **kwargs)
 

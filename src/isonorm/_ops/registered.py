@@ -18,7 +18,7 @@ from isonorm._core.spec import (
     parameter_shape,
     table_shape,
 )
-from isonorm._kernels.forms import output_dtypes
+from isonorm._kernels.metas import output_dtypes
 from isonorm._kernels.plan import plan_for, table_dtype
 
 _OPERANDS = ", ".join(f"Tensor{'?' * (name != 'x')} {name}" for name in Operands._fields)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from isonorm._core.errors import ArgumentError
 from isonorm._core.spec import Operands, Spec
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 from isonorm._internals.compiler import evaluated_while_compiling, exporting
 from isonorm._internals.modes import dispatch_mode_active, graph_being_recorded, transform_active
-from isonorm._internals.tensors import has_own_memory, suits_kernels
+from isonorm._internals.tensors import has_storage, suits_kernels
 from isonorm._kernels.backends import obstacle_for
 
 from .selfcheck import fault_of
@@ -88,7 +88,7 @@ def route(
             f"the {name} kernels cannot serve this call: {obstacle}. "
             "Outside use_backend() it runs in plain torch."
         )
-    if obstacle is not None or backend is None or surely(x.numel() == 0):
+    if obstacle is not None or backend is None or known_true(x.numel() == 0):
         return None
     return Route(backend, compiling or dispatch_mode_active())
 
@@ -98,7 +98,7 @@ def route_for(spec: Spec, operands: Operands) -> Route | None:
     found, offsets = route(spec.family, *operands), operands.offsets
     if found is None or offsets is None:
         return found
-    return None if found.backend == "fallback" or surely(offsets.shape[0] == 1) else found
+    return None if found.backend == "fallback" or known_true(offsets.shape[0] == 1) else found
 
 
 @evaluated_while_compiling
@@ -129,6 +129,6 @@ def _obstacle(compiling: bool, x: Tensor, others: tuple[Tensor | None, ...]) -> 
             continue
         if not suits_kernels(tensor):
             return f"it has an argument of type {type(tensor).__name__}"
-        if not compiling and not has_own_memory(tensor):
+        if not compiling and not has_storage(tensor):
             return "it has an argument with no memory of its own"
     return None

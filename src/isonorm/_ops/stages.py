@@ -31,7 +31,7 @@ from isonorm._core.statistics import (
     merged_moments,
     widened,
 )
-from isonorm._kernels.forms import parameter_dtype
+from isonorm._kernels.metas import parameter_dtype
 from isonorm._reference.standardize import l2_table
 
 from . import routing

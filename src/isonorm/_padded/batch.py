@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isonorm._core.devices import sent, stream_of
+from isonorm._core.devices import sent, stream_key
 
 from .context import current
 from .layout import Layout
@@ -94,7 +94,7 @@ class Batch:
 
     def index(self, key: Hashable, device: torch.device, build: Callable[[], Tensor]) -> Tensor:
         """A table that is built on the host, on `device`."""
-        key = key, stream_of(device)
+        key = key, stream_key(device)
         found = self._tables.get(key)
         return self.table(key, lambda: sent(build(), device)) if found is None else found
 
@@ -181,7 +181,7 @@ class Batch:
         """Whether `exact` made it from plain tensors, with whose padding other operands agree."""
         return any(size.places is not None and size.places.is_plain for size in self.sizes)
 
-    def as_plain(self) -> Block:
+    def block_of_plain(self) -> Block:
         """All samples, in the layout of a plain operand that lines up with them."""
         return self.as_given() if self.is_plain else self.whole()
 

@@ -19,7 +19,7 @@ from .layout import BATCH, Dim
 from .packing import packed
 from .places import places_in
 from .size import Size
-from .tensor import PaddedTensor, described, from_padded, wrapped
+from .tensor import PaddedTensor, described, from_data, from_padded
 from .views import linked
 
 
@@ -75,7 +75,7 @@ def _padded(samples: list[Tensor], dim: int | Sequence[int]) -> PaddedTensor:
     layout, batch = described([(BATCH,), *factors], batch_of(len(samples)))
     parts = [sample.contiguous().unsqueeze(0) for sample in samples]
     data = packed(parts, layout, batch, batch.each_sample())
-    return wrapped(data if len(samples) > 1 else data.clone(), layout, batch)
+    return from_data(data if len(samples) > 1 else data.clone(), layout, batch)
 
 
 @never_compiled
@@ -133,7 +133,7 @@ def as_padded(
     factors, samples = dims_with(tensor, batch, dims, sizes), batch_of(tensor.shape[batch])
     if any(size.places is not None for size in sizes):
         layout, moved = described(factors, samples)
-        return wrapped(packed([tensor], layout, moved, [moved.as_given()]), layout, moved)
+        return from_data(packed([tensor], layout, moved, [moved.as_given()]), layout, moved)
 
     def view(padded: Tensor) -> PaddedTensor:
         if not padded.requires_grad or samples.is_traced:
@@ -144,7 +144,7 @@ def as_padded(
             sample[tuple([slice(f.each[n] if type(f) is Size else None) for (f,) in factors])]
             for n, sample in enumerate(padded.split(1, batch))
         ]
-        return wrapped(packed(parts, layout, lengths, lengths.each_sample()), layout, lengths)
+        return from_data(packed(parts, layout, lengths, lengths.each_sample()), layout, lengths)
 
     return linked(view(tensor), tensor, view, has_strides=True)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from .batching import as_padded
-from .tensor import PaddedTensor, data_of, samples_of, wrapped
+from .tensor import PaddedTensor, data_of, from_data, samples_of
 
 Tree: TypeAlias = "Tensor | list[Tree]"
 
@@ -38,7 +38,7 @@ def tree_of(value: object, parents: tuple[int, ...] = ()) -> Tree:
 
 def copied(tree: Tree) -> Tree:
     if type(tree) is PaddedTensor:
-        return wrapped(data_of(tree).detach().clone(), tree._layout, tree._batch)
+        return from_data(data_of(tree).detach().clone(), tree._layout, tree._batch)
     return tree.detach().clone() if isinstance(tree, Tensor) else [copied(item) for item in tree]
 
 

@@ -40,8 +40,8 @@ class Reachable(NamedTuple):
         return [x for x in self.tensors if type(x) is PaddedTensor]
 
 
-def reachable(roots: Iterable[object], ambient: bool = False) -> Reachable:
-    """All that the roots hold. `ambient` adds random generators, hooks and what hooks refer to."""
+def reachable(roots: Iterable[object], with_hooks: bool = False) -> Reachable:
+    """All that the roots hold. `with_hooks` adds hooks, what they refer to, and generators."""
     found = containers, tensors, sizes, modules = Reachable([], [], [], [])
     seen: set[int] = set()
     pending: list[tuple[Any, int]] = [(root, 0) for root in roots][::-1]
@@ -60,7 +60,7 @@ def reachable(roots: Iterable[object], ambient: bool = False) -> Reachable:
             tensors += filter(_is_not_none, stored)
             added = map(own.get, own.keys() - _MODULE_ATTRIBUTES)
             inside, depth = [*added, *children_of(value).values()], 0
-            if ambient:
+            if with_hooks:
                 hooks = forward_hooks_of(value)
                 containers += hooks
                 for hook in (*hooks[0].values(), *hooks[1].values()):
@@ -76,7 +76,7 @@ def reachable(roots: Iterable[object], ambient: bool = False) -> Reachable:
                 inside = value.values() if issubclass(kind, dict) else value
                 inside = [*inside, getattr(value, "__dict__", None)] if kind is not dict else inside
         elif issubclass(kind, _GENERATORS):
-            containers += [value] if ambient and kind is not random.SystemRandom else []
+            containers += [value] if with_hooks and kind is not random.SystemRandom else []
         elif kind is np.ndarray:
             if value.flags.writeable and not value.dtype.hasobject:
                 containers.append(value)
@@ -96,7 +96,7 @@ def fingerprint(root: nn.Module) -> int:
         values = values_of(contents(container))
         return tuple([x if type(x) in _CONSTANTS else id(x) for x in values])
 
-    found = reachable([root], ambient=True).containers
+    found = reachable([root], with_hooks=True).containers
     return hash(tuple([marks(x) for x in found if not isinstance(x, _GENERATORS)]))
 
 

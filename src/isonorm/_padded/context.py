@@ -78,7 +78,7 @@ class PlainCall:
     # While `generate` runs, the encoder. Its results stay batches, for the decoder's calls.
     encoder: nn.Module | None = None
     # Whether an argument has said where the padding is, or that there is none.
-    is_told: bool = False
+    knows_padding: bool = False
     # Whether the inner modules that make batches return them, so that the code around is exact too.
     keeps_batches: bool = False
 

@@ -38,10 +38,10 @@ from .errors import COUNTS, NO_EXAMPLE, PaddingError, refuse
 from .layout import BATCH
 from .planner import make_plan, size_relations, with_effects
 from .registry import PLANS
-from .rules.factories import MAKERS, stacked
-from .rules.packed_sequences import padded_again
+from .rules.factories import FACTORIES, stack_samples
+from .rules.packed_sequences import pad_samples
 from .size import Count, Size
-from .tensor import PaddedTensor, wrapped
+from .tensor import PaddedTensor, from_data
 from .views import marked_as_arange
 
 _MOST_PLANS = 4096
@@ -147,12 +147,12 @@ def _on_plain_tensors(
             return function(*args, **kwargs)
     if has_count and run.alone and effects.in_place and "add" in name_of(function):
         refuse(COUNTS)
-    if has_count and function in MAKERS and not run.alone:
-        return MAKERS[function](function, *args, **kwargs)
+    if has_count and function in FACTORIES and not run.alone:
+        return FACTORIES[function](function, *args, **kwargs)
     if function in (torch.stack, torch.cat) and args and not run.alone and "axis" not in kwargs:
-        return stacked(function, *args, **kwargs)
+        return stack_samples(function, *args, **kwargs)
     if function is PAD_SEQUENCE and not run.alone:
-        return padded_again(function, run.count, *args, **kwargs)
+        return pad_samples(function, run.count, *args, **kwargs)
     if effects.is_pure and "out" not in kwargs:
         is_arange = function is torch.arange and len(args) == 1 and "end" not in kwargs
         result = function(*args, **kwargs)
@@ -171,7 +171,7 @@ def _torch_dispatch(
     data = {id(x): x._detached if "_detached" in vars(x) else x._data for x in tensors}
     if op is torch.ops.aten.detach.default:  # as autograd saves and restores a tensor
         (x,) = tensors
-        return wrapped(data[id(x)].detach(), x._layout, x._batch, has_own_history=True)
+        return from_data(data[id(x)].detach(), x._layout, x._batch, has_own_history=True)
     is_gradient = in_backward()
     if is_gradient:
         is_summed = op is torch.ops.aten.sum.dim_IntList  # by autograd, to the input's shape

@@ -96,7 +96,9 @@ class Layout:
         self.lead = self.factors.index(first)
         self.lead_dim = next(d for d, dim in enumerate(self._stored) if first in dim)
         self.is_merged = len(self.factors) > len(self._stored)
-        self.is_stock = self.batch_dim is not None and is_joined(dims[self.batch_dim], self.axes)
+        self.is_stock = self.batch_dim is not None and holds_all_rows(
+            dims[self.batch_dim], self.axes
+        )
         self.width = constant_of(tuple(self.factors))
 
     def shape(self, rows: int) -> list[int]:
@@ -115,7 +117,7 @@ class Layout:
         return f"({', '.join('·'.join(map(str, dim)) for dim in self.dims)})"
 
 
-def is_joined(dim: Dim, axes: int) -> bool:
+def holds_all_rows(dim: Dim, axes: int) -> bool:
     """Whether `dim` holds all rows, as N·T does: the batch, and then each padded axis in order."""
     if not has_batch(dim):
         return False

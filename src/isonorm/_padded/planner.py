@@ -23,7 +23,7 @@ from .executors.probe import without_rule
 from .executors.stock import MIXES_POSITIONS, as_stock_or_refused
 from .indices import MayBeIndex, with_indices
 from .layout import BATCH, has_batch
-from .plans import Aligned, Call, Composite, Description, Operand, Regrouped, Step, Var
+from .plans import Aligned, Composite, Description, Operand, Regrouped, RuleContext, Step, Var
 from .registry import RULES, USER_RULES
 from .size import Size, computed
 from .tensor import PaddedTensor, batch_in
@@ -46,7 +46,7 @@ def make_plan(function: Function, args: Arguments, kwargs: Keywords, values: lis
     rule, description = RULES.get(function), None
     if rule and (rule.takes_sizes or len(operands) == len(stand_ins)) and kwargs.get("out") is None:
         named = {_NUMPY_NAMES.get(k, k): value for k, value in rule_kwargs.items() if k != "out"}
-        call = Call(name_of(function), batch_in(values).count, operands)
+        call = RuleContext(name_of(function), batch_in(values).count, operands)
         description = rule.describe(call, *rule_args, **named)
 
     if isinstance(description, Composite):
@@ -171,8 +171,8 @@ def _stand_ins(values: Values, sized: Sequence[Batch | Size]) -> list[Operand | 
             dims = [[f if type(f) is int else axes[f.index] for f in d] for d in x._layout.dims]
             stand_ins.append(Operand(slot, tuple(map(tuple, dims)), x._layout))
         elif type(x) is Size:
-            _, has_batch_size, number, factors = next(relations)
-            stand_ins.append(Var(number, slot, None, has_batch_size, factors or ()))
+            _, includes_batch, number, factors = next(relations)
+            stand_ins.append(Var(number, slot, None, includes_batch, factors or ()))
         else:
             stand_ins.append(Operand(slot, tuple([(example_size(n),) for n in x.shape])))
     return stand_ins
@@ -196,7 +196,7 @@ def size_relations(sized: Sequence[Batch | Size]) -> list[tuple[Any, ...]]:
             if first is not None and all(x.each != size.each for size in first.sizes):
                 factors = _as_product(x, first)
             number = numbers.setdefault(x.each, len(numbers))
-            relations.append((len(x.each), x.joined, number, factors))
+            relations.append((len(x.each), x.includes_batch, number, factors))
     return relations
 
 

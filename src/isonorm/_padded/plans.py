@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from isonorm._core.devices import stream_of
+from isonorm._core.devices import stream_key
 
 from .batch import Block
 from .calls import Arguments, Function, Keywords
@@ -37,7 +37,7 @@ class Var:
         number: Which of the call's distinct sizes it is.
         slot: That of the tensor or the argument that has it.
         axis: Its place among the padded axes of that tensor.
-        joined: Whether the batch size is a factor, as in N·T.
+        includes_batch: Whether the batch size is a factor, as in N·T.
         factors: If it is a product such as 2·H·W, the number and then the places of the axes in
             the call's first `PaddedTensor`.
     """
@@ -45,12 +45,12 @@ class Var:
     number: int
     slot: int = field(compare=False)
     axis: int | None = field(default=None, compare=False)
-    joined: bool = field(default=False, compare=False)
+    includes_batch: bool = field(default=False, compare=False)
     factors: Dim = field(default=(), compare=False)
 
     def size_in(self, values: Sequence[Any]) -> Size:
         value = values[self.slot]
-        return value.own() if self.axis is None else value._batch.sizes[self.axis]
+        return value.without_batch() if self.axis is None else value._batch.sizes[self.axis]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class Operand:
 
 
 @dataclass
-class Call:
+class RuleContext:
     """What a rule knows besides the arguments."""
 
     name: str  # of the function
@@ -95,7 +95,7 @@ class Call:
     operands: list[Operand]  # all tensors among the arguments
 
 
-class Group(NamedTuple):
+class PaddedBlock(NamedTuple):
     """The samples of one padded call: each operand's slot, whole batch, and block of samples."""
 
     slots: list[int]
@@ -115,7 +115,7 @@ class Group(NamedTuple):
         i = self.slots.index(x.slot)
         own = self.operands[i]
         return self.table(
-            x, stream_of(device), lambda: mask_of(own._layout, own._batch, self.blocks[i], device)
+            x, stream_key(device), lambda: mask_of(own._layout, own._batch, self.blocks[i], device)
         )
 
 
@@ -140,7 +140,7 @@ class Aligned:
         leading: If operands broadcast from the right, the labels that they may lack on the left.
         fill: A value for the padding with which a padded call gives each sample its own result.
         fills: Another such value for some of the operands.
-        padded: Replaces the function for a block that has padding. It gets the `Group`, the
+        padded: Replaces the function for a block that has padding. It gets the `PaddedBlock`, the
             function and its arguments.
         resize: For a label whose size changes, the new size from the old.
         joins: Whether one call on the packed data is right if it works along the batch and all

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from .calls import Function
-from .plans import Call, Composite, Description, Step
+from .plans import Composite, Description, RuleContext, Step
 
 _Rule = TypeVar("_Rule", bound=Function)
 _NAMESPACES = (torch, Tensor, Tensor.__base__, torch.nn.functional, torch.special)
 
 
 class Rule(NamedTuple):
-    describe: Callable[..., Description]  # takes a `Call`, and stand-ins for the arguments
+    describe: Callable[..., Description]  # takes a `RuleContext`, and stand-ins for the arguments
     takes_sizes: bool  # whether an argument may be a `Size`
 
 
@@ -55,7 +55,7 @@ def rule(*entries: str | Function, sizes: bool = False) -> Callable[[_Rule], _Ru
     """
 
     def register(describe: _Rule) -> _Rule:
-        def without_call(call: Call, *args: object, **kwargs: object) -> Description:
+        def without_call(call: RuleContext, *args: object, **kwargs: object) -> Description:
             return describe(*args, **kwargs)
 
         takes_call = "call" in inspect.signature(describe).parameters

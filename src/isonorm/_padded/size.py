@@ -70,23 +70,24 @@ class Size:
     Attributes:
         each: The samples' values. In a graph, an `Expression`: see Note [Right by construction].
         padded: The value for the batch as `filled` gives it.
-        joined: Whether the batch size is a factor, as in N·T. As one number it is then their sum.
+        includes_batch: Whether the batch size is a factor, as in N·T. As one number, such a size
+            is the sum over the samples.
         places: Where the caller had the valid positions of the input that it is computed from.
         is_dim: Whether it is the size of a tensor's dimension.
     """
 
-    __slots__ = ("each", "is_dim", "joined", "padded", "places")
+    __slots__ = ("each", "includes_batch", "is_dim", "padded", "places")
     dispatch: ClassVar[Callable[..., object]]  # `dispatch.py` sets it
 
     def __init__(
         self,
         each: Any,
         padded: Any = None,
-        joined: bool = False,
+        includes_batch: bool = False,
         places: Places | None = None,
     ) -> None:
         self.each, self.padded = each, max(each) if padded is None else padded
-        self.joined, self.places, self.is_dim = joined, places, False
+        self.includes_batch, self.places, self.is_dim = includes_batch, places, False
 
     # Note [How torch sees a size]
     # Under `context.Mode`, torch's argument parser must accept a size wherever it accepts an int.
@@ -133,17 +134,17 @@ class Size:
     @property
     def is_uniform(self) -> bool:
         """Whether one number can replace it: all samples agree, and the caller's size does too."""
-        return self.constant is not None and (self.is_traced or not self.has_spare)
+        return self.constant is not None and (self.is_traced or not self.has_extra_padding)
 
     @property
-    def has_spare(self) -> bool:
+    def has_extra_padding(self) -> bool:
         """Whether the caller's plain tensors have it larger than any sample does."""
         is_plain = self.places is not None and self.places.is_plain
         return is_plain and (self.is_traced or self.padded not in self.each)
 
-    def own(self) -> "Size":
+    def without_batch(self) -> "Size":
         """Without the batch size as a factor."""
-        if not self.joined:
+        if not self.includes_batch:
             return self
         return Size(self.each, self.padded, False, self.places)
 
@@ -154,7 +155,7 @@ class Size:
 
     def value(self) -> Any:
         """As one number. It refuses if the samples differ."""
-        if self.joined:
+        if self.includes_batch:
             return self.each.lengths.total(self.each) if self.is_traced else sum(self.each)
         if not self.is_uniform:
             self._refuse()
@@ -171,7 +172,7 @@ class Size:
     def __format__(self, spec: str) -> str:
         if self.is_traced:
             return "?"
-        if self.joined:
+        if self.includes_batch:
             return format(self.value(), spec)
         values = self.each[:1] if len({*self.each}) == 1 else self.each
         return "|".join([format(value, spec) for value in values])
@@ -180,22 +181,24 @@ class Size:
         return format(self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
-        return Size, (self.each, self.padded, self.joined)
+        return Size, (self.each, self.padded, self.includes_batch)
 
     def __hash__(self) -> int:
         return hash(self.value())
 
     def __index__(self) -> int:
-        if not (self.joined or self.is_uniform or has_mode()):
+        if not (self.includes_batch or self.is_uniform or has_mode()):
             # torch's argument parser tries this, drops the error, and then finds the override.
             raise PaddingError(f"{self._reason()}. {USE_EXACT}")
         return operator.index(self.value())
 
     def __int__(self) -> int:
-        return int((self if self.joined else computed(math.trunc, self)).value())
+        return int((self if self.includes_batch else computed(math.trunc, self)).value())
 
     def __float__(self) -> float:
-        if self.joined and len(self.each) > 1 and has_mode():  # as in `math.sqrt(x.numel())`
+        if (
+            self.includes_batch and len(self.each) > 1 and has_mode()
+        ):  # as in `math.sqrt(x.numel())`
             self._refuse()
         return float(self.value())
 
@@ -204,7 +207,7 @@ class Size:
 
     def __bool__(self) -> bool:
         truths = set(map(bool, self.guesses))
-        if len(truths) > 1 and not self.joined:
+        if len(truths) > 1 and not self.includes_batch:
             reason = "the samples disagree about a condition on their sizes or values"
             refuse(reason, USE_EXACT, is_condition=True)
         return bool(self.each) if self.is_traced else True in truths
@@ -238,7 +241,7 @@ def holds(formula: Formula, *operands: object) -> bool:
 
 def without_batch_size(x: Any) -> Any:
     """A number as a batch of one would have it."""
-    return x // x.samples if type(x) is Count else x.own() if type(x) is Size else x
+    return x // x.samples if type(x) is Count else x.without_batch() if type(x) is Size else x
 
 
 class FloatTotal(float):

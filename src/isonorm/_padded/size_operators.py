@@ -43,7 +43,7 @@ def _arithmetic(operation: Formula, *operands: Any) -> object:
 
 
 def _has_batch_size(x: object) -> bool:
-    return type(x) is Count or (type(x) is Size and x.joined)
+    return type(x) is Count or (type(x) is Size and x.includes_batch)
 
 
 def _with_batch_size(operation: Formula, operands: tuple[Any, ...]) -> object:
@@ -57,7 +57,7 @@ def _with_batch_size(operation: Formula, operands: tuple[Any, ...]) -> object:
         operation is operator.floordiv and has[0] and holds(lambda a, b: a % b < 1, *alone)
     ):
         result = computed(operation, *alone)
-        result.joined = True
+        result.includes_batch = True
         return result
     others = [x for x, has_it in zip(operands, has, strict=True) if not has_it]
     if Size in map(type, others) and (Count not in map(type, operands) or is_quotient):

@@ -19,7 +19,7 @@ from .tensor import PaddedTensor
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
     """On exit, put back the model's caches, observers and attributes, and all random state."""
-    found, tensors, *_ = reachable([model], ambient=True)
+    found, tensors, *_ = reachable([model], with_hooks=True)
     containers = [(container, contents(container)) for container in found]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise ArgumentError("check would initialize the model's lazy layers. Run it once first.")

@@ -113,7 +113,7 @@ class PaddedTensor(Tensor):
     @never_compiled
     def lengths(self) -> Tensor:
         """Each sample's size along the padded dimensions, in their order: int64, (N,) or (N, k)."""
-        sizes = [own_size(dim) for dim in dims_of(self) if padded_factors([dim])]
+        sizes = [size_alone(dim) for dim in dims_of(self) if padded_factors([dim])]
         if not sizes:
             return torch.zeros(self._batch.count, 0, dtype=torch.int64, device="cpu")
         return torch.stack([size.tensor() for size in sizes], 1).squeeze(1)
@@ -182,7 +182,7 @@ class PaddedTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         data = data_of(self)
-        twin = wrapped(copy.deepcopy(data.detach(), memo), self._layout, self._batch)
+        twin = from_data(copy.deepcopy(data.detach(), memo), self._layout, self._batch)
         if self._total is not None:
             twin._total = self._total._replace(value=self._total.value.detach().clone())
         return twin.requires_grad_(data.requires_grad)
@@ -197,7 +197,7 @@ class PaddedTensor(Tensor):
         return self._data
 
 
-def wrapped(
+def from_data(
     data: Tensor, layout: Layout, batch: Batch, has_own_history: bool = False
 ) -> PaddedTensor:
     """The `PaddedTensor` for packed data. `has_own_history` is for a `grad_fn` on the alias."""
@@ -254,7 +254,7 @@ def _as_batch(
     """The backward of a `Function` gets the gradient of a batch as a batch."""
     with overrides_ignored():
         return tuple(
-            wrapped(grad, layout, batch) if i == at and type(grad) is Tensor else grad
+            from_data(grad, layout, batch) if i == at and type(grad) is Tensor else grad
             for i, grad in enumerate(grads)
         )
 
@@ -290,11 +290,11 @@ def _size_of(dim: Dim, batch: Batch) -> int | Size:
     if len(dim) == 1:
         (f,) = dim
         return f if type(f) is int else batch.length if f is BATCH else batch.sizes[f.index]
-    size = own_size(tuple([f if type(f) is int else (*batch.sizes, f)[f.index] for f in dim]))
+    size = size_alone(tuple([f if type(f) is int else (*batch.sizes, f)[f.index] for f in dim]))
     return batch.length * size if has_batch(dim) else size
 
 
-def own_size(dim: Dim) -> Any:
+def size_alone(dim: Dim) -> Any:
     """The size of a dimension for a sample alone."""
     factors = [f for f in dim if f is not BATCH]
     return factors[0] if len(factors) == 1 else computed(lambda *n: math.prod(n), *factors)
@@ -345,13 +345,13 @@ def with_batch_dim(x: PaddedTensor) -> PaddedTensor:
     if layout.batch_dim is not None:
         return x
     data = data if layout.is_stacked else data.unsqueeze(0)
-    return wrapped(data, layout_of(((BATCH,), *layout.dims)), x._batch)
+    return from_data(data, layout_of(((BATCH,), *layout.dims)), x._batch)
 
 
 def from_padded(padded: Tensor, dims: Sequence[Dim], samples: Batch) -> PaddedTensor:
     """The valid positions of a plain tensor that has the padded sizes of `dims`."""
     layout, batch = described(dims, samples)
-    return wrapped(packed([padded], layout, batch, [batch.as_plain()]), layout, batch)
+    return from_data(packed([padded], layout, batch, [batch.block_of_plain()]), layout, batch)
 
 
 def unpickled(padded: Tensor, stored: Sequence[Sequence[Sequence[Any]]]) -> Tensor:

@@ -16,7 +16,7 @@ from .context import current
 from .errors import refuse
 from .plans import Step
 from .size import Count, FloatTotal, IntTotal, Size, without_batch_size
-from .tensor import PaddedTensor, Total, described, wrapped
+from .tensor import PaddedTensor, Total, described, from_data
 
 # These ask about the tensor itself, or their rules handle totals.
 _NEED_NO_TOTAL = {
@@ -31,7 +31,7 @@ _SHAPING = ("expand", "broadcast", "repeat", "tile", "view", "reshape", "flatten
 def _whole(x: object) -> object:
     """The value for the whole batch. That of a size is its mean."""
     if type(x) is Size:
-        if x.joined or x.is_uniform:
+        if x.includes_batch or x.is_uniform:
             return x.value()
         return x.tensor().double().mean() if x.is_traced else sum(x.each) / len(x.each)
     return x._total.value if type(x) is PaddedTensor and x._total else x
@@ -44,7 +44,7 @@ def has_number_of_batch(args: Arguments, kwargs: Keywords) -> bool:
 def shared(value: Tensor, samples: Batch) -> PaddedTensor:
     """A total of which the samples have no values of their own."""
     layout, batch = described([(n,) for n in value.shape], samples)
-    result = wrapped(value.expand(batch.total, *value.shape), layout, batch)
+    result = from_data(value.expand(batch.total, *value.shape), layout, batch)
     result._total = Total(value, False, True)
     return result
 
@@ -76,7 +76,7 @@ def with_totals(step: Step) -> Step:
             return written[0] if written else shared(found, tensors[0]._batch)
 
         # Otherwise the call runs twice: on the samples' values, without totals, and on the totals.
-        bare = {id(x): wrapped(x._data, x._layout, x._batch) for x in tensors}
+        bare = {id(x): from_data(x._data, x._layout, x._batch) for x in tensors}
         takes_sizes = any(word in name_of(function) for word in _SHAPING)
 
         def per_sample(x: object) -> object:

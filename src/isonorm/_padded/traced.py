@@ -181,7 +181,7 @@ class TracedBatch(Batch):
     def __init__(self, trace: Trace, sizes: tuple[Size, ...]) -> None:
         self.trace, self.count, self.sizes, self.alone = trace, trace.count, sizes, False
         self.token, self.shapes, self._tables = object(), {}, {}
-        self.length = Size(trace.constant(1), 1, joined=True)
+        self.length = Size(trace.constant(1), 1, includes_batch=True)
         self.rows = _product(sizes or [self.length])
         self.total, self.padded = trace.total(self.rows), tuple([size.padded for size in sizes])
         self._whole = _Whole((0, trace.rows), trace.rows, self.padded, self.total, bool(sizes))
@@ -280,7 +280,7 @@ class TracedBatch(Batch):
             return super().valid_rows(padded, at, block)
         return self._moved(padded, is_packing=True)
 
-    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: object) -> Tensor:
+    def padded_rows(self, rows: Tensor, at: int, block: Block, fill: float) -> Tensor:
         """The padding gets copies of valid rows. `unpacked` fills it afterwards."""
         if block.is_given:
             return super().padded_rows(rows, at, block, fill)

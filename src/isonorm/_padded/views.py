@@ -12,14 +12,14 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 from isonorm._internals.modes import is_watched, subclasses_ignored
-from isonorm._internals.tensors import PLAIN, has_own_memory, is_alias, version
+from isonorm._internals.tensors import PLAIN, has_storage, is_alias, version
 
 from .calls import Arguments, Function, Keywords, mapped, name_of, replaced, values_in, written_by
 from .context import current
 from .errors import refuse
-from .tensor import PaddedTensor, data_of, for_caller, wrapped
+from .tensor import PaddedTensor, data_of, for_caller, from_data
 
 View = Callable[..., PaddedTensor]  # takes the view again, of a tensor like the source
 _CLONE = "Write to a .clone() of it, or compute the result out of place."
@@ -40,7 +40,7 @@ def _cannot_be_read(x: Tensor) -> bool:
     """Whether reading a plain tensor would wait for a device, or for a graph to run."""
     if current.trace is not None:
         return type(x) in PLAIN
-    return type(x) is Tensor and not x.is_cpu and has_own_memory(x)
+    return type(x) is Tensor and not x.is_cpu and has_storage(x)
 
 
 def marked_as_arange(x: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ def linked(
 
 def undecided(result: PaddedTensor, source: Tensor) -> PaddedTensor:
     """`result` may or may not be a view of `source`. It is right until either is written."""
-    result = wrapped(result._data, result._layout, result._batch)
+    result = from_data(result._data, result._layout, result._batch)
     result._link = Link(source, result._data, None, False, False)
     return result
 
@@ -191,14 +191,15 @@ def numbered_like(x: Tensor) -> Tensor:
     """A tensor like `x` that holds the flat index of each of its stored values."""
     data = stored(x)
     numbers = torch.arange(data.numel(), device=data.device).view(data.shape)
-    return wrapped(numbers, x._layout, x._batch) if type(x) is PaddedTensor else numbers
+    return from_data(numbers, x._layout, x._batch) if type(x) is PaddedTensor else numbers
 
 
 def put(x: Tensor, indices: Tensor, values: Tensor, refuses_repeats: bool) -> None:
     """Write `values` to these `indices` from `numbered_like(x)`."""
     data = stored(x)
     is_expanded = any(
-        surely(step == 0) and size > 1 for size, step in zip(data.shape, data.stride(), strict=True)
+        known_true(step == 0) and size > 1
+        for size, step in zip(data.shape, data.stride(), strict=True)
     )
     is_checked = refuses_repeats and current.trace is None
     if is_expanded or (is_checked and len(indices.unique()) < indices.numel()):

@@ -28,10 +28,8 @@ from isonorm._core.statistics import widened
 from . import causal, channel, softmax, steps
 from .common import as_fallback as as_fallback
 from .common import finished, working_dtype
-from .norm import StagedNorm
+from .norm import StagedNorm as StagedNorm
 from .standardize import table_of
-
-staged = StagedNorm
 
 
 def compute(spec: Spec, operands: Operands) -> Results:

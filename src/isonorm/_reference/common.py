@@ -58,7 +58,7 @@ def select(mask: Tensor | None, x: Tensor, fill: float = 0.0) -> Tensor:
     return x if mask is None else torch.where(mask, x, fill)
 
 
-def widened(x: Tensor, mask: Tensor | None) -> Tensor:
+def in_working_dtype(x: Tensor, mask: Tensor | None) -> Tensor:
     """`x` in the working precision, with zeros in its padding."""
     return select(mask, x.to(torch.promote_types(x.dtype, working_dtype(x))))
 

@@ -19,7 +19,16 @@ from isonorm._core.spec import (
 )
 from isonorm._core.statistics import CENTRED, COUNT, L2_CLAMP, RMS, RSTD, narrowed
 
-from .common import finished, fresh, inverse, nonzero, reuse, select, widened, working_dtype
+from .common import (
+    finished,
+    fresh,
+    in_working_dtype,
+    inverse,
+    nonzero,
+    reuse,
+    select,
+    working_dtype,
+)
 from .reductions import Span, spread, total
 from .standardize import Standardized, centred, halved_difference, to_unit_length
 
@@ -137,7 +146,7 @@ class StagedNorm:
 
     def _grouped(self, values: Tensor) -> Tensor:
         """In the working precision, and with zeros in the padding."""
-        return grouped(widened(values, self.mask), self.groups)
+        return grouped(in_working_dtype(values, self.mask), self.groups)
 
     def _ungrouped(self, values: Tensor) -> Tensor:
         return values if self.groups is None else values.flatten(1, 2)

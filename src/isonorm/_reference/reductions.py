@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core.offsets import Segments
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 
 from .common import mode, select
 
@@ -41,13 +41,13 @@ def largest(x: Tensor, mask: Tensor | None, span: Span) -> Tensor:
     lowest = torch.finfo(x.dtype).min
     if isinstance(span, Segments):
         return span.largest(select(mask, x.detach(), -torch.inf)).clamp_min(lowest)
-    if any(surely(x.shape[d] == 0) for d in span):
+    if any(known_true(x.shape[d] == 0) for d in span):
         return x.detach().sum(span, keepdim=True) + lowest
     return _reduced(torch.amax, select(mask, x.detach(), -torch.inf), span).clamp_min(lowest)
 
 
 def smallest(x: Tensor, mask: Tensor | None, span: Span) -> Tensor:
-    if mask is not None or isinstance(span, Segments) or surely(x.numel() == 0):
+    if mask is not None or isinstance(span, Segments) or known_true(x.numel() == 0):
         return -largest(-x.detach(), mask, span)
     return _reduced(torch.amin, x.detach(), span)
 

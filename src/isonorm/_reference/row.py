@@ -5,7 +5,7 @@ from torch import Tensor
 
 from isonorm._core.spec import ROW, Spec
 
-from .common import finished, nonzero, select, widened
+from .common import finished, in_working_dtype, nonzero, select
 from .norm import StagedNorm
 from .reductions import largest
 from .standardize import l2_denominator
@@ -18,7 +18,7 @@ def normalize(
     if p == 2 and not x.is_complex():
         rows = StagedNorm(Spec(ROW, dims, rule=rule), x, mask)
         return rows.normalize(rows.standardize(eps), None, None)
-    wide = widened(x, mask)
+    wide = in_working_dtype(x, mask)
     peak = largest(wide.abs(), None, dims).clamp_min(0.0)
     # A norm has no derivative at 0, so a zero vector is measured as ones, and then weighted by 0.
     z = torch.where(peak == 0, 1.0, wide / nonzero(peak))

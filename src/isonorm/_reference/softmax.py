@@ -6,7 +6,7 @@ from torch import Tensor
 from isonorm._core.offsets import along
 from isonorm._core.spec import Operands
 
-from .common import finished, fresh, nonzero, reuse, select, widened, working_dtype
+from .common import finished, fresh, in_working_dtype, nonzero, reuse, select, working_dtype
 from .reductions import Span, largest, spread, total
 
 
@@ -24,7 +24,7 @@ def normalize(x: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
 
 def gradient(grad: Tensor, y: Tensor, mask: Tensor | None, span: Span, log: bool) -> Tensor:
     """The input's gradient as a differentiable function of the output, which is what is saved."""
-    g, output = widened(grad, mask), y.to(working_dtype(y))
+    g, output = in_working_dtype(grad, mask), y.to(working_dtype(y))
     if log:
         is_empty = spread(largest(output, None, span) == torch.finfo(output.dtype).min, span)
         dx = output.exp()
@@ -64,8 +64,8 @@ def apply(operands: Operands, mask: Tensor | None, dim: int, log: bool) -> Tenso
     x, grad = operands.x, operands.grad
     peak, scale, offset = operands.statistics.to(working_dtype(x))
     if log:
-        return finished(widened(x, mask) - peak - offset, x, mask, -torch.inf)
-    dx = (widened(x, mask) - peak).exp() * scale
+        return finished(in_working_dtype(x, mask) - peak - offset, x, mask, -torch.inf)
+    dx = (in_working_dtype(x, mask) - peak).exp() * scale
     dx = dx - _weighted(offset, operands.weight, dim)
     return finished(dx if grad is None else dx + grad, x, mask)
 

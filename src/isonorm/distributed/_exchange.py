@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives, values
-from isonorm._core.devices import has_assertions, is_capturing, sent, values_at_hand, wide_dtype
+from isonorm._core.devices import has_assertions, is_capturing, is_eager_cpu, sent, wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import wide
 from isonorm._internals.compiler import never_compiled
@@ -50,7 +50,7 @@ class Exchange:
 
     def require(self, ok: Tensor, culprits: Tensor, rule: str, fix: str) -> None:
         """`values.require`, except that a result which the host cannot read goes in the header."""
-        if values_at_hand(ok):
+        if is_eager_cpu(ok):
             values.require(ok, culprits, rule, fix)
         else:
             self._ok = ok.all() if self._ok is None else ok.all() & self._ok
@@ -75,7 +75,7 @@ class Exchange:
         x, shape = self.x, collectives.digest("", self.shape)  # which is 0 for no sizes
         ok, call = self.error is None, collectives.digest(self.call)
         rest = [_DTYPE_CODES[x.dtype], *self.settings.values()]
-        if wait or not ok or values_at_hand(x):
+        if wait or not ok or is_eager_cpu(x):
             return self._header_with_text([ok, call, shape, *rest])
         header = _constant([ok, call, 0, *rest, *[0] * (HEADER - 3 - len(rest))], x.device)
         if len(self.shape) == 0 or collectives.world_size(self.group) == 1:
@@ -105,7 +105,7 @@ class Exchange:
 
     def received(self, gathered: Tensor, pieces: list[Tensor], wait: bool = False) -> list[Tensor]:
         """Check the headers in what `send` returned, and split the rest into tables."""
-        is_read = wait or values_at_hand(gathered) or not has_assertions(gathered.device)
+        is_read = wait or is_eager_cpu(gathered) or not has_assertions(gathered.device)
         if is_read or self.error is not None:
             self._check(gathered)
         else:

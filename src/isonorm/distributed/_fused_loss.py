@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from isonorm._core import collectives
-from isonorm._core.devices import values_at_hand
+from isonorm._core.devices import is_eager_cpu
 from isonorm._core.spec import APPLY, SOFTMAX, Operands, Spec
 from isonorm._internals.operators import assert_async
 from isonorm._ops import selfcheck, stages
@@ -91,7 +91,7 @@ class FusedLoss(torch.autograd.Function):
         shared = dict(gathered=gathered, sums=picked.new_empty(target.numel() + 3), loss=loss)
         _launch("merge_ranks", x, options, ranks, **shared, terms=terms)
         _launch("finish", x, options, ranks, **shared, share=share, ok=ok)
-        if values_at_hand(ok) and not ok:  # run the host's checks, which raise a precise error
+        if is_eager_cpu(ok) and not ok:  # run the host's checks, which raise a precise error
             found, _, everyones, _ = exchange.received(gathered, tables)
             shards.check_targets(everyones[:, 0], shards.count_classes(found), options.ignore_index)
         assert_async(ok, "a rank has a bad target, class_offset or argument.")

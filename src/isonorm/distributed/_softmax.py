@@ -17,14 +17,14 @@ from isonorm._core.masks import checked_mask
 from isonorm._core.spec import SOFTMAX, Operands, Spec
 from isonorm._core.statistics import computed_dtype, merged_exponentials, wide
 from isonorm._internals.autograd import function_output
-from isonorm._internals.tensors import arrived, is_dtensor
+from isonorm._internals.tensors import is_dtensor, waited_for
 from isonorm._ops import stages
 from isonorm._ops.backward import backward_route
 from isonorm._ops.checks import autocast, check_input, checked_dim
 from isonorm._ops.overrides import overridable
 from isonorm._ops.routing import Route, route
 from isonorm._ops.softmax import softmax
-from isonorm._reference.common import nonzero, select, widened
+from isonorm._reference.common import in_working_dtype, nonzero, select
 
 from ._dtensor.logits import Logits
 from ._dtensor.operands import local_operands
@@ -157,7 +157,7 @@ def probabilities(
     x: Tensor, mask: Tensor | None, dim: int, peak: Tensor, extra_mass: float, group: Ranks
 ) -> Tensor:
     """This rank's shard of the softmax, by operations that autograd can differentiate."""
-    powers = select(mask, widened(x, mask) - peak, -torch.inf).exp()
+    powers = select(mask, in_working_dtype(x, mask) - peak, -torch.inf).exp()
     mass = collectives.sum_shared(powers.sum(dim, keepdim=True), group)
     return powers / nonzero(mass + extra_mass)
 
@@ -177,7 +177,7 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """dx = y · (g − Σ g·y)."""
         (y, mask), (dim, _, _, group) = ctx.saved_tensors, ctx.setup
-        dx = select(mask, arrived(grad)).to(computed_dtype(y.dtype)) * y
+        dx = select(mask, waited_for(grad)).to(computed_dtype(y.dtype)) * y
         total = collectives.sum_gradient(dx.sum(dim, keepdim=True), group, "a softmax")
         dx = dx - y * total if torch.is_grad_enabled() else dx.addcmul_(y, -total)
         return select(mask, dx).to(y.dtype), None, None, None, None
@@ -196,7 +196,7 @@ class _LogSoftmax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """dx = g − softmax · Σ g."""
         x, mask, peak, mass = ctx.saved_tensors
-        (dim, extra_mass, chosen, group), grad = ctx.setup, arrived(grad)
+        (dim, extra_mass, chosen, group), grad = ctx.setup, waited_for(grad)
         mask = mass != 0 if mask is None else mask & (mass != 0)  # a row of −inf has no gradient
         local = wide(select(mask, grad).sum(dim, keepdim=True, dtype=computed_dtype(x.dtype)))
         if torch.is_grad_enabled():

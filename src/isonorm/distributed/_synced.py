@@ -11,17 +11,17 @@ from torch import Tensor
 from isonorm import _reference as reference
 from isonorm._core import collectives
 from isonorm._core.collectives import Ranks
-from isonorm._core.devices import values_at_hand, wide_dtype
+from isonorm._core.devices import is_eager_cpu, wide_dtype
 from isonorm._core.errors import ArgumentError
 from isonorm._core.masks import valid_mask
 from isonorm._core.spec import CHANNEL, OUTPUT_STEPS, TRACK, Operands, Spec, replaced
 from isonorm._core.statistics import COUNT, merged_moments, widened
 from isonorm._internals.autograd import function_output
-from isonorm._internals.tensors import arrived
+from isonorm._internals.tensors import waited_for
 from isonorm._ops import channel, stages
 from isonorm._ops.autograd import needs_grad
 from isonorm._ops.backward import backward_route, differentiate, shaped
-from isonorm._ops.extents import checked_extent
+from isonorm._ops.extents import checked_inputs
 from isonorm._ops.routing import Route, route_for
 from isonorm._ops.steps import Steps, finish, with_steps
 
@@ -106,13 +106,13 @@ def synced(
     tables, masked, wanted = exchange.gather(local, [is_padded], [wants_grad])
     statistics = stages.merge(tables, spec, x)
     statistics = statistics if pieces is None else pieces.own(statistics)
-    unmasked = values_at_hand(masked) and not masked.any()
+    unmasked = is_eager_cpu(masked) and not masked.any()
     is_batch_norm = spec.family == CHANNEL and spec.groups is None
     if is_batch_norm and unmasked and statistics[COUNT, :1].tolist() == [1]:
         raise channel.too_few("value per channel", "1 over all ranks")
 
     x = operands.x
-    if torch.is_grad_enabled() and not x.requires_grad and values_at_hand(wanted) and wanted.any():
+    if torch.is_grad_enabled() and not x.requires_grad and is_eager_cpu(wanted) and wanted.any():
         x = collectives.tracked(x)  # another rank needs this one to take part in backward
     merged = replaced(operands, x=x, statistics=statistics)
     y = _Norm.apply((spec, chosen, peers), *(getattr(merged, name) for name in _TENSORS))
@@ -137,7 +137,7 @@ def _prepared(
     exchange: Exchange, spec: Spec, operands: Operands, steps: Steps | None
 ) -> tuple[Spec, Operands, Steps | None, Route | None]:
     """The call with its padding checked and its residual added, and its route."""
-    operands, steps = checked_extent(spec, operands, steps, exchange.x, exchange.require)
+    operands, steps = checked_inputs(spec, operands, steps, exchange.x, exchange.require)
     if steps is not None:
         spec, operands = with_steps(spec, operands, steps)
         if steps.residual is not None:
@@ -171,7 +171,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Every rank takes part, since another may need a gradient that this one does not."""
-        (spec, chosen, peers), grad = ctx.settings, arrived(grad)
+        (spec, chosen, peers), grad = ctx.settings, waited_for(grad)
         operands = Operands(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)), grad=grad)
         needs = dict(zip(_TENSORS, ctx.needs_input_grad[1:], strict=True))
         if torch.is_grad_enabled():
@@ -207,15 +207,17 @@ def _differentiate_reference(
     """The gradients for `create_graph=True`, from differentiable operations and collectives."""
     mask, statistics = valid_mask(spec, operands), widened(operands.statistics)
 
-    def call(*tensors: Tensor) -> Tensor | None:
+    def call(*tensors: Tensor) -> Tensor:
         t = Operands(**dict(zip(needs, tensors, strict=True)))
 
         def norm(x: Tensor) -> tuple[Tensor, None]:
             shared = functools.partial(peers.total, over_ranks=collectives.sum_shared)
-            staged = reference.staged(spec, x, mask, t.offsets)
+            staged = reference.StagedNorm(spec, x, mask, t.offsets)
             return staged.refine(statistics, t.weight, t.bias, spec.eps, shared), None
 
-        return reference.around(norm, spec, t, mask).out
+        out = reference.around(norm, spec, t, mask).out
+        assert out is not None
+        return out
 
     inputs = [getattr(operands, name) for name in needs]
     grads = differentiate(call, inputs, list(needs.values()), operands.grad)

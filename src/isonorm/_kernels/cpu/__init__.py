@@ -10,7 +10,7 @@ kernels, start with `tasks`, which defines their words, and go on to `norm_conti
 
 import torch
 
-from ..geometry import has_plain_lengths as reads_lengths
+from ..geometry import has_ordered_positions as reads_lengths
 from .compiler import OBSTACLE
 from .plan import prepare
 

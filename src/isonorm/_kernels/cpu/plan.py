@@ -54,7 +54,7 @@ def prepare(problem: Problem) -> Launch:
     else:
         program.place_steps()
         program.add_norm()
-    if spec.stages & TRACK and "running_mean" in problem.forms:
+    if spec.stages & TRACK and "running_mean" in problem.metas:
         program.add(running.track, Variant(running=program.variant.running), workers=1)
     return launcher(program.tensors, program.scratch, program.aliases, program.rounds)
 
@@ -74,13 +74,13 @@ class _Program:
     """Collects the rounds of a call, and says what each of the kernels' `Pointers` points to."""
 
     def __init__(self, problem: Problem) -> None:
-        self.spec, self.geometry, _, self.forms = problem
-        self.tensors = list(problem.forms)  # the pointer to each tensor of the call, in order
+        self.spec, self.geometry, _, self.metas = problem
+        self.tensors = list(problem.metas)  # the pointer to each tensor of the call, in order
         self.scratch: dict[str, int] = {}  # pointers to so many bytes of scratch memory
         self.aliases: dict[str, str] = {}  # pointers that equal another one
         self.rounds: list[Round] = []
         self.variant, self.numbers = _variant_of(problem), _numbers_of(problem)
-        self.computed = computed_dtype(problem.forms["x"].dtype)
+        self.computed = computed_dtype(problem.metas["x"].dtype)
 
     def rename(self, name: str, pointer: str) -> None:
         self.tensors[self.tensors.index(name)] = pointer
@@ -106,8 +106,8 @@ class _Program:
 
     def place_steps(self) -> None:
         """Set the pointers of a residual, and of a stash if one pays. See `pointwise`."""
-        spec, forms, variant = self.spec, self.forms, self.variant
-        if "residual" in forms:  # the sum has the residual's dtype, which kernels take from `a.x`
+        spec, metas, variant = self.spec, self.metas, self.variant
+        if "residual" in metas:  # the sum has the residual's dtype, which kernels take from `a.x`
             self.rename("x", "addend")
             self.rename("residual", "x")
         if not (variant.activation in COSTLY or variant.scale or variant.shift or variant.gate):
@@ -117,7 +117,7 @@ class _Program:
         elif spec.stages & REDUCE:
             # Without a scale, the gradient to stash is that of the shift, which is written anyway.
             for name in ["out", "stream"] if variant.scale else ["shift_grad", "out", "stream"]:
-                if name in forms and forms[name].dtype == self.computed:
+                if name in metas and metas[name].dtype == self.computed:
                     self.aliases["stash"], self.variant = name, variant._replace(stashes=True)
                     break
 
@@ -209,7 +209,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _variant_of(problem: Problem) -> Variant:
-    dtypes = {name: _name(form.dtype) for name, form in problem.forms.items()}
+    dtypes = {name: _name(meta.dtype) for name, meta in problem.metas.items()}
     parameter = next(filter(None, map(dtypes.get, ("weight", "bias", "weight_grad", "x"))))
     data, output = dtypes.get("residual", dtypes["x"]), dtypes.get("grad", dtypes["x"])
     return Variant(
@@ -229,7 +229,7 @@ def _variant_of(problem: Problem) -> Variant:
 
 
 def _numbers_of(problem: Problem) -> Numbers:
-    spec, geometry, mask, forms = problem
+    spec, geometry, mask, metas = problem
     elements = math.prod(geometry.shape)
     workers = count_workers(elements)
     if geometry.sets > 1 and spec.parameter_grads is not None:
@@ -238,7 +238,7 @@ def _numbers_of(problem: Problem) -> Numbers:
     n = Numbers(
         eps=spec.eps,
         momentum=spec.momentum or 0.0,
-        cumulative=spec.momentum is None and "batches" in forms,
+        cumulative=spec.momentum is None and "batches" in metas,
         rule=spec.rule,
         frozen=spec.frozen,
         log=spec.log,
@@ -257,7 +257,7 @@ def _numbers_of(problem: Problem) -> Numbers:
         mask_tail=mask.tail,
         mask_width=mask.width,
         mask_inner=mask.inner,
-        exceeds_cache=sum(form.nbytes for form in forms.values()) > _CACHE,
+        exceeds_cache=sum(meta.nbytes for meta in metas.values()) > _CACHE,
         workers=workers,
     )
     if not spec.causal:

@@ -32,8 +32,8 @@ def prepare(problem: Problem) -> Launch:
         (schedule.softmax_backward if spec.backward else schedule.softmax_forward)()
     else:
         (schedule.norm_backward if spec.backward else schedule.norm_forward)()
-    names = list(problem.forms) + ["slices", "first_slices"] * geometry.packed
-    launch = launcher(names, schedule.scratch, schedule.calls, problem.forms["x"].device)
+    names = list(problem.metas) + ["slices", "first_slices"] * geometry.packed
+    launch = launcher(names, schedule.scratch, schedule.calls, problem.metas["x"].device)
     if not geometry.packed:
         return launch
     offsets, rows = names.index("offsets"), schedule.config.COLUMNS

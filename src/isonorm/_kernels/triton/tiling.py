@@ -11,7 +11,7 @@ from triton import next_power_of_2
 from isonorm._core.spec import APPLY, CHANNEL, OUTPUT_STEPS, REDUCE, ROW, SOFTMAX, TRACK
 from isonorm._core.statistics import floor_of
 
-from ..geometry import Geometry, has_plain_lengths
+from ..geometry import Geometry, has_ordered_positions
 from ..problem import Problem
 from .arguments import Config
 from .launch import WARP
@@ -34,7 +34,7 @@ _CACHED_TILES, _ENOUGH_PROGRAMS = 8, 1024
 def reads_lengths(geometry: Geometry) -> bool:
     """Whether the kernels take lengths for such an input, and need no mask made of them."""
     sample = math.prod(geometry.shape[2:])
-    return has_plain_lengths(geometry) and not (geometry.pooled and geometry.width != sample)
+    return has_ordered_positions(geometry) and not (geometry.pooled and geometry.width != sample)
 
 
 class TileShape(NamedTuple):

@@ -22,7 +22,7 @@ from ..errors import PaddingError
 from ..expression import Expression
 from ..layout import Layout
 from ..size import Size
-from ..tensor import PaddedTensor, Total, wrapped
+from ..tensor import PaddedTensor, Total, from_data
 from ..traced import Trace, TracedPlaces
 from ..views import after_write, before_write, stored, undecided
 from .host import HostSizes, UnfitBatchError
@@ -183,7 +183,7 @@ def _sources(x: Tensor) -> Iterator[Tensor]:
 def _built(result: _Result | int, outputs: Sequence[Any], sizes: HostSizes) -> Any:
     if not isinstance(result, _Result):
         return outputs[result]
-    x = wrapped(outputs[result.data], result.layout, sizes.batch(result.batch))
+    x = from_data(outputs[result.data], result.layout, sizes.batch(result.batch))
     if result.total is not None:
         x._total = Total(outputs[result.total[0]], *result.total[1:])
     return x

@@ -28,7 +28,9 @@ class HostSizes:
 
     def of(self, size: Size) -> Size:
         places = size.places and self._places[id(size.places)]
-        return Size(self.each(size.each), self._padded[size.each.number], size.joined, places)
+        return Size(
+            self.each(size.each), self._padded[size.each.number], size.includes_batch, places
+        )
 
     def batch(self, traced: Batch) -> Batch:
         if traced not in self._batches:

@@ -21,7 +21,7 @@ from ..layout import Layout
 from ..packing import padded_shape
 from ..rules.recurrent import LAYERS, empty_results
 from ..size import Size
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_data
 
 if TYPE_CHECKING:
     from .graph import Totals
@@ -85,7 +85,7 @@ def stand_ins(key: str, data: Sequence[Tensor], lengths: Sequence[Tensor]) -> li
         batch = trace.batch(own_sizes)
         for size, wanted in zip(x.shape, layout.shape(batch.total), strict=True):
             assume(size == wanted)
-        results.append(wrapped(x, layout, batch))
+        results.append(from_data(x, layout, batch))
     return results
 
 

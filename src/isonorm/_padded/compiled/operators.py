@@ -17,7 +17,7 @@ from ..calls import Arguments, Function, Keywords, values_in, with_values
 from ..dispatch import dispatch
 from ..layout import Layout
 from ..size import Size
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_data
 from ..traced import Trace
 from ..views import stored
 from .host import HostSizes
@@ -69,7 +69,7 @@ def _rows_first(x: Tensor) -> Tensor:
 
 
 def _from_rows(rows: Tensor, layout: Layout, batch: Batch) -> PaddedTensor:
-    return wrapped(rows.movedim(0, layout.lead_dim), layout, batch)
+    return from_data(rows.movedim(0, layout.lead_dim), layout, batch)
 
 
 _SLOT = Size((0,))  # any value that takes a slot

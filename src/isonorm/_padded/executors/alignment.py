@@ -9,7 +9,7 @@ from ..errors import refuse
 from ..layout import BATCH, Dim, Layout, has_batch, is_ordinary, layout_of, numbered, padded_factors
 from ..plans import Aligned, Labels, Operand, Step, Var
 from ..size import Size
-from ..tensor import PaddedTensor, batch_in, wrapped
+from ..tensor import PaddedTensor, batch_in, from_data
 from .lining_up import lined_up
 from .loop import check_positions, per_sample
 
@@ -49,9 +49,9 @@ class Converter(NamedTuple):
             return x
         batch = self.batch(values)
         if type(x) is Size:
-            x = wrapped(x.tensor(), layout_of(()), batch.resized(()))
+            x = from_data(x.tensor(), layout_of(()), batch.resized(()))
         data = lined_up(x, self.layout, batch, self.axes, rows_inner)
-        return None if data is None else wrapped(data, self.layout, batch)
+        return None if data is None else from_data(data, self.layout, batch)
 
 
 class Alignment:

@@ -26,9 +26,9 @@ from ..context import current
 from ..expression import Formula, least
 from ..layout import Layout, layout_of, padded_factors
 from ..packing import packed, unpacked
-from ..plans import Group, Step
+from ..plans import PaddedBlock, Step
 from ..size import Size, computed, holds
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_data
 from . import costs
 from .alignment import Alignment, Locations, ResultLayout, as_loop
 from .costs import Costs, spans_of
@@ -105,7 +105,7 @@ class _InBlocks:
         for i in schedule.running:
             part_args, part_kwargs = self._arguments(args, kwargs, values, [x[i] for x in parts])
             if schedule.is_padded[i] and description.padded is not None:
-                group = Group(self.slots, operands, [blocks[i] for blocks in schedule.inputs])
+                group = PaddedBlock(self.slots, operands, [blocks[i] for blocks in schedule.inputs])
                 results.append(description.padded(group, function, *part_args, **part_kwargs))
             elif description.call is not None:
                 results.append(description.call(function, *part_args, **part_kwargs))
@@ -161,7 +161,7 @@ class _InBlocks:
             return _from_parts(parts, layout, batch or first, blocks)
         data = packed(parts, layout, batch or first, blocks)
         data = data.squeeze(0) if layout.axes else data
-        return wrapped(data, layout_of(layout.dims[1:]), batch or first)
+        return from_data(data, layout_of(layout.dims[1:]), batch or first)
 
     def _schedule(
         self, operands: list[PaddedTensor], values: Values, prices: Costs
@@ -216,7 +216,7 @@ def _from_parts(
         or inside_function_forward()
         or is_watched()
     ):
-        return wrapped(packed(parts, layout, batch, blocks), layout, batch)
+        return from_data(packed(parts, layout, batch, blocks), layout, batch)
     x = without_storage(PaddedTensor, parts[0].new_empty(()).expand(layout.shape(batch.total)))
     x._layout, x._batch, x._parts = layout, batch, (parts, blocks)
     return x

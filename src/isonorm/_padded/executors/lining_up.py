@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from isonorm._core.values import surely
+from isonorm._core.values import known_true
 
 from ..batch import Batch
 from ..errors import PaddingError, refuse
-from ..layout import BATCH, Axis, Dim, Layout, axis, is_joined, is_ordinary
+from ..layout import BATCH, Axis, Dim, Layout, axis, holds_all_rows, is_ordinary
 from ..packing import gathered
-from ..tensor import PaddedTensor, described, dims_of, wrapped
+from ..tensor import PaddedTensor, described, dims_of, from_data
 from ..views import stored
 
 
@@ -22,15 +22,15 @@ def _extents(size: int, dim: Dim, layout: Layout, batch: Batch) -> list[int] | N
     That dimension has the padded size. Or it has no padding, because the samples are equally long,
     or because it holds the rows of all samples. None if `size` fits none of these.
     """
-    samples = batch.as_plain().samples
+    samples = batch.block_of_plain().samples
     readings = [(*batch.padded, samples)]
     if batch.is_uniform:
         readings.append((*[size.each[0] for size in batch.sizes], samples))
-    if layout.axes and is_joined(dim, layout.axes):
+    if layout.axes and holds_all_rows(dim, layout.axes):
         readings.append((*[1] * layout.axes, batch.total))
     for sizes in readings:
         extents = [f if type(f) is int else sizes[f.index] for f in dim]
-        if surely(math.prod(extents) == size):
+        if known_true(math.prod(extents) == size):
             return extents
     return None
 
@@ -108,7 +108,9 @@ def _is_packed_already(shape: list[int], cut: dict[int, int], layout: Layout, ba
     """Whether `_extents` has found all rows in one dimension."""
     if not layout.axes or len(cut) <= layout.axes:
         return False
-    return all(surely(shape[d] == (batch.total if k == BATCH.index else 1)) for d, k in cut.items())
+    return all(
+        known_true(shape[d] == (batch.total if k == BATCH.index else 1)) for d, k in cut.items()
+    )
 
 
 def _in_either_order(
@@ -171,7 +173,7 @@ def like(x: Tensor, dims: Sequence[Dim], samples: Batch) -> PaddedTensor | None:
                 pairs = zip(factors, targets, strict=True)
                 axes |= {f.index: g.index for f, g in pairs if type(f) is Axis and f is not BATCH}
     data = lined_up(x, layout, batch, [axes[k] for k in sorted(axes)])
-    return None if data is None else wrapped(data, layout, batch)
+    return None if data is None else from_data(data, layout, batch)
 
 
 def as_data_of(x: Tensor, batch: PaddedTensor) -> Tensor | None:

@@ -24,9 +24,9 @@ from ..tensor import (
     data_of,
     described,
     dims_of,
-    own_size,
+    from_data,
     samples_of,
-    wrapped,
+    size_alone,
 )
 from ..views import has_true_strides, linked, undecided
 from .stock import as_stock, is_stock
@@ -39,7 +39,7 @@ _START_FROM_BATCH = (
 )
 
 
-def joined(
+def from_samples(
     parts: Sequence[Tensor],
     batch_dim: int | None,
     sources: Sequence[object],
@@ -59,7 +59,7 @@ def joined(
     if any(x.dim() != first.dim() or x.dtype != first.dtype for x in parts):
         refuse("the samples get results of different ranks or dtypes")
     tensors = [dims_of(x) for x in sources if type(x) is PaddedTensor]
-    sizes = [(x.own(),) for x in sources if type(x) is Size and type(x.each[0]) is int]
+    sizes = [(x.without_batch(),) for x in sources if type(x) is Size and type(x.each[0]) is int]
     stock_shape = stock.shape if isinstance(stock, Tensor) and stock.dim() == first.dim() else None
     dims: list[Dim] = []
     for d, extents in enumerate(zip(*[x.shape for x in parts], strict=True)):
@@ -73,7 +73,7 @@ def joined(
         if d == is_padded:
             dim = (BATCH, Size(extents)) if is_batch else (Size(extents),)
         elif dim is None:
-            old = next((own_size(x) for x in here if padded_factors([x])), None)
+            old = next((size_alone(x) for x in here if padded_factors([x])), None)
             if padded is not None:
                 old = old if old is not None else next(iter(padded_factors(anywhere + sizes)), None)
                 size = with_padding(extents, padded, old)
@@ -84,14 +84,14 @@ def joined(
             dim = (BATCH, size) if is_batch else (size,)
         dims.append(dim)
     layout, batch = described(dims, samples)
-    return wrapped(packed(parts, layout, batch, batch.each_sample()), layout, batch)
+    return from_data(packed(parts, layout, batch, batch.each_sample()), layout, batch)
 
 
 def _fits(dim: Dim, extents: tuple[int, ...], padded: int | None) -> bool:
     """Whether `dim` is not ordinary, and has these sizes, and this padded size if that is known."""
     if is_ordinary(dim):
         return False
-    size = own_size(dim)
+    size = size_alone(dim)
     if type(size) is Size:
         return padded in (None, size.padded) and size.each == extents
     return padded in (None, size) and (size,) * len(extents) == extents
@@ -113,7 +113,7 @@ def with_padding(each: Sequence[int], padded: int, source: Size | None) -> Size 
     return Size(tuple(each), padded, places=None if source is None else source.places)
 
 
-def joined_numbers(each: Sequence[object]) -> Any:
+def number_or_size(each: Sequence[object]) -> Any:
     """The samples' results that are no tensors, as their common value or as a `Size`."""
     first = each[0]
     if all(x is first or (type(x) is type(first) and x == first) for x in each):
@@ -147,7 +147,7 @@ def of_sample(
         if type(x) is Count:
             return without_batch_size(x) * copies if has_batch_dim else x
         if type(x) is Size:
-            if x.joined:
+            if x.includes_batch:
                 return x.each[n] * copies if has_batch_dim else x.value()
             return x.each[n]
         return parts[id(x)][n] if id(x) in parts else x
@@ -216,13 +216,13 @@ def per_sample(
         if isinstance(each[0], tuple | list):
             refuse(f"{name_of(function)} returns nested results")
         if not isinstance(each[0], Tensor):
-            return joined_numbers(each)
+            return number_or_size(each)
         for x in tensors:
             if not may_copy and all(a is b for a, b in zip(each, parts[id(x)], strict=True)):
                 return x
         d = batch_dims[i or 0] if isinstance(batch_dims, Sequence) else batch_dims
         like = stock if i is None or stock is None or len(stock) <= i else stock[i]
-        result = joined(each, d, values, samples, is_padded=is_padded, stock=like)
+        result = from_samples(each, d, values, samples, is_padded=is_padded, stock=like)
         # If the samples' results are views of an operand, the packed copy must act as one.
         for y in [y for y in values if isinstance(y, Tensor)]:
             shared = set(map(is_alias, each, parts.get(id(y), [y] * samples.count)))
@@ -272,7 +272,7 @@ def padded_sample(x: PaddedTensor, n: int) -> Tensor:
 def _has_spare(values: Values) -> bool:
     """Whether no sample is as large as the stock batch, and so none shows its results' shapes."""
     sizes = [n for x in values for n in (x._batch.sizes if type(x) is PaddedTensor else [x])]
-    return any(type(size) is Size and size.has_spare for size in sizes)
+    return any(type(size) is Size and size.has_extra_padding for size in sizes)
 
 
 def _on_padded_sample(
@@ -282,7 +282,7 @@ def _on_padded_sample(
     n = max(range(samples.count), key=samples.rows.__getitem__)
 
     def replace(x: object) -> object:
-        if type(x) is Size and (has_batch_dim or not x.joined):
+        if type(x) is Size and (has_batch_dim or not x.includes_batch):
             return x.padded
         if type(x) is PaddedTensor:
             return padded_sample(x, n)

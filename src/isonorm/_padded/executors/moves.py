@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isonorm._core.devices import sent, stream_of
+from isonorm._core.devices import sent, stream_key
 
 from ..batch import Batch, batch_of
 from ..layout import BATCH, Dim, axis, coalesced, constant_of, layout_of
 from ..packing import factored, gathered
 from ..places import appended_places
 from ..size import Size, computed
-from ..tensor import PaddedTensor, data_of, described, dims_of, wrapped
+from ..tensor import PaddedTensor, data_of, described, dims_of, from_data
 from .lining_up import like
 
 # From each row's position in the result to that in the source. The second argument turns a `Size`
@@ -29,7 +29,7 @@ def _table_key(*numbers: object) -> tuple[Hashable, ...]:
     return tuple([x.each if type(x) is Size else x for x in numbers])
 
 
-def taken(
+def select_positions(
     x: Tensor,
     d: int,
     size: Size | int,
@@ -95,7 +95,7 @@ def taken(
         data = data.masked_fill_(outside.view(-1, *[1] * (data.dim() - lead - 1)), fill)
     data = data if layout.is_stacked else data.squeeze(0)
     data = data.reshape(layout.shape(batch.total)) if layout.is_merged else data
-    return wrapped(data, layout, batch)
+    return from_data(data, layout, batch)
 
 
 def _as_part(x: Tensor, d: int, dims: list[Dim], samples: Batch) -> PaddedTensor | None:
@@ -110,7 +110,7 @@ def _as_part(x: Tensor, d: int, dims: list[Dim], samples: Batch) -> PaddedTensor
     return like(x, wanted, samples)
 
 
-def concatenated(
+def cat_positions(
     tensors: Sequence[Tensor], d: int, dims: list[Dim], samples: Batch
 ) -> PaddedTensor | None:
     """`torch.cat` along a padded axis, or None if the other dimensions do not fit `dims`."""
@@ -140,11 +140,11 @@ def concatenated(
     index = batch.index(("cat", k, _table_key(*sizes)), data.device, order)
     data = data.index_select(layout.lead, index)
     data = data.reshape(layout.shape(batch.total)) if layout.is_merged else data
-    return wrapped(data, layout, batch)
+    return from_data(data, layout, batch)
 
 
-def extended(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
-    """`concatenated`, as a key-value cache needs it in every layer of every step.
+def append_positions(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
+    """`cat_positions`, as a key-value cache needs it in every layer of every step.
 
     Both have the batch first, and differ only in that `x` is padded along `d`.
     """
@@ -152,18 +152,18 @@ def extended(x: PaddedTensor, new: PaddedTensor, d: int) -> PaddedTensor:
     def build() -> tuple[tuple[Size, ...], Tensor]:
         numbers = torch.arange(x._batch.total + x._batch.count * steps, device=x.device)
         old, added = numbers.split([x._batch.total, x._batch.count * steps])
-        numbered = wrapped(old[None], layout_of(((BATCH,), (axis(0),))), x._batch)
+        numbered = from_data(old[None], layout_of(((BATCH,), (axis(0),))), x._batch)
         parts = [numbered, added.view(x._batch.count, steps)]
-        order = concatenated(parts, 1, dims_of(numbered), x._batch)
+        order = cat_positions(parts, 1, dims_of(numbered), x._batch)
         assert order is not None
         # A reference to its batch would keep the tables of every step since the oldest cache alive.
         return order._batch.sizes, order._data[0]
 
     steps = new._data.shape[d]
-    sizes, order = x._batch.table(("extended", steps, stream_of(x._data.device)), build)
+    sizes, order = x._batch.table(("extended", steps, stream_key(x._data.device)), build)
     added = new._data.movedim(0, d - 1).flatten(d - 1, d).unsqueeze(0)
     data = torch.cat([x._data, added], d).index_select(d, order)
-    return wrapped(data, x._layout, x._batch.resized(sizes))
+    return from_data(data, x._layout, x._batch.resized(sizes))
 
 
 def _reordered(size: Size, order: Sequence[int]) -> Size:
@@ -171,7 +171,7 @@ def _reordered(size: Size, order: Sequence[int]) -> Size:
     return Size(tuple([size.each[n] for n in order]), size.padded, places=places)
 
 
-def chosen(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
+def select_samples(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
     """A batch of the samples with these indices."""
     layout, old = x._layout, x._batch
     batch = batch_of(len(order), [_reordered(size, order) for size in old.sizes], old.alone)
@@ -179,10 +179,10 @@ def chosen(x: PaddedTensor, order: Sequence[int]) -> PaddedTensor:
     index = old.row_at([*along, torch.tensor(order, dtype=torch.int64, device="cpu")[sample]])
     data = factored(data_of(x), layout, old.total)
     data = gathered(data, {layout.lead: sent(index, data.device)}, layout.lead)
-    return wrapped(data.reshape(layout.shape(batch.total)), layout, batch)
+    return from_data(data.reshape(layout.shape(batch.total)), layout, batch)
 
 
-def appended(batches: Sequence[PaddedTensor]) -> PaddedTensor:
+def cat_samples(batches: Sequence[PaddedTensor]) -> PaddedTensor:
     """`torch.cat` along the batch dimension, of batches that have one layout."""
     layout = batches[0]._layout
     sizes = [
@@ -195,7 +195,7 @@ def appended(batches: Sequence[PaddedTensor]) -> PaddedTensor:
     ]
     batch = batch_of(sum(x._batch.count for x in batches), sizes)
     data = torch.cat([factored(x._data, layout, x._batch.total) for x in batches], layout.lead)
-    return wrapped(data.reshape(layout.shape(batch.total)), layout, batch)
+    return from_data(data.reshape(layout.shape(batch.total)), layout, batch)
 
 
 def flat_samples(x: PaddedTensor) -> PaddedTensor:
@@ -204,7 +204,7 @@ def flat_samples(x: PaddedTensor) -> PaddedTensor:
     data = factored(data_of(x), layout, batch.total)
     rest = tuple([f for f in layout.factors if f is not BATCH])
     if layout.axes:
-        return wrapped(data.reshape(1, -1), layout_of(((BATCH,), coalesced(rest))), batch)
+        return from_data(data.reshape(1, -1), layout_of(((BATCH,), coalesced(rest))), batch)
     width = constant_of(rest)
     data = data.movedim(layout.lead, 0).reshape(batch.total, width)
-    return wrapped(data, layout_of(((BATCH,), (width,))), batch)
+    return from_data(data, layout_of(((BATCH,), (width,))), batch)

@@ -10,7 +10,7 @@ from ..batch import Batch
 from ..calls import Arguments, Function, Keywords, Values, with_values
 from ..layout import Layout, numbered, padded_factors
 from ..plans import Regrouped, Step
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_data
 from ..views import has_true_strides, linked, undecided
 from .alignment import Alignment, CallAxis, Locations, ResultLayout, as_loop
 from .blocks import on_parts
@@ -113,7 +113,7 @@ def _without_converters(
             return as_batches(result, values)
         if result is source._data and layouts[0] is source._layout:
             return source
-        return wrapped(result, layouts[0], source._batch)
+        return from_data(result, layouts[0], source._batch)
 
     return step
 
@@ -148,12 +148,12 @@ class _ResultWrapper:
             self.layouts[i] = layout
         source = values[self.first]
         if type(source) is not PaddedTensor:
-            return wrapped(result, layout, expected.batch(values))
+            return from_data(result, layout, expected.batch(values))
         if self.may_copy and not has_true_strides(source):
-            return undecided(wrapped(result, layout, source._batch), source)
+            return undecided(from_data(result, layout, source._batch), source)
         if result is source._data and layout is source._layout:
             return source
-        x = wrapped(result, layout, expected.batch(values))
+        x = from_data(result, layout, expected.batch(values))
         if source._link is not None and is_alias(result, source._data):
             x._link = source._link
         return x
@@ -170,7 +170,7 @@ def as_reshape(description: Regrouped) -> Step:
     ) -> PaddedTensor:
         x = values[slot]
         data, batch = x._data, x._batch
-        result = wrapped(data.reshape(*before, width * batch.total, *after), layout, batch)
+        result = from_data(data.reshape(*before, width * batch.total, *after), layout, batch)
         if x._link is None and data.is_contiguous():
             return result
         is_copy = not is_alias(result._data, data)

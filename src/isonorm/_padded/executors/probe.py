@@ -39,7 +39,7 @@ def without_rule(
         if any(is_integer) and batch_in(values).count > 1:
             refuse(f"{name_of(function)} gets each sample's own index into the joined samples")
     if all(x._layout.batch_dim is None for x in tensors):
-        if not tensors and all(x.joined for x in values if type(x) is Size):
+        if not tensors and all(x.includes_batch for x in values if type(x) is Size):
             return as_stock(function, args, kwargs)
         return per_sample(function, args, kwargs, None)
     if all(x._layout.is_stock for x in tensors) and is_stock(values):

@@ -12,7 +12,7 @@ from ..calls import Arguments, Function, Keywords, name_of, replaced, values_in,
 from ..errors import UNPAD, refuse
 from ..packing import packed, unpacked
 from ..size import Size
-from ..tensor import PaddedTensor, batch_in, data_of, described, dims_of, for_caller, wrapped
+from ..tensor import PaddedTensor, batch_in, data_of, described, dims_of, for_caller, from_data
 
 MIXES_POSITIONS = "it combines samples of different sizes, position by position"
 _RULE = f"{UNPAD[:-1]}, or give it a rule with isonorm.register_rule."
@@ -23,7 +23,7 @@ def is_stock(values: Sequence[object]) -> bool:
 
     def has_form(x: object) -> bool:
         if type(x) is Size:
-            return x.joined or x.is_uniform
+            return x.includes_batch or x.is_uniform
         if type(x) is not PaddedTensor:
             return True
         layout, batch = x._layout, x._batch
@@ -69,7 +69,7 @@ def as_stock(function: Function, args: Arguments, kwargs: Keywords, keeps_rows: 
             if d is not None and is_alike and result.shape[d : d + 1] == x._data.shape[d : d + 1]:
                 dims = dims_of(result)
                 dims[d] = x._layout.dims[d]
-                batch = wrapped(result, *described(dims, x._batch))
+                batch = from_data(result, *described(dims, x._batch))
                 batch._link = x._link if is_alias(result, x._data) else None
                 return batch
         return functools.reduce(for_caller, tensors, result)

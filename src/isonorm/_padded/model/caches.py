@@ -12,7 +12,7 @@ from ..batching import sizes_from_mask
 from ..containers import reachable
 from ..context import current
 from ..errors import PaddingError
-from ..tensor import PaddedTensor, described, dims_of, wrapped
+from ..tensor import PaddedTensor, described, dims_of, from_data
 from .masks import Named, Replacements, as_batch, if_padded
 
 
@@ -31,7 +31,7 @@ def cache_as_batches(named: Named, count: int) -> None:
                 table[name] = as_batch(x)
             elif type(x) is Tensor and x.dtype == torch.int64 and x.numel() == 1 and not x:
                 each = x.expand(count, *x.shape).clone()
-                table[name] = wrapped(each, *described(dims_of(x), batch_of(count)))
+                table[name] = from_data(each, *described(dims_of(x), batch_of(count)))
 
 
 def is_cached(named: Named, valid: np.ndarray) -> bool:

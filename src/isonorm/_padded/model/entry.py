@@ -95,7 +95,7 @@ def _with_mask(call: Call, features: Features | None) -> object:
         masks = [] if is_padded else [named.get(name) for name in mask_names(options)]
         if not (is_padded or any(x is y for x in masks if x is not None for y in outer.arguments)):
             return _without_mask(call)
-        outer.is_told = True
+        outer.knows_padding = True
         if outer.keeps_batches and may_be_indices(_without_masks(outer.arguments), batches):
             raise PaddingError(
                 "the padding is not on the right, and an argument may hold positions."
@@ -165,12 +165,12 @@ def _without_mask(call: Call) -> object:
         try:
             output = _on_plain_tensors(call)
         except (RuntimeError, IndexError) as error:
-            if own.keeps_batches and own.is_told:
+            if own.keeps_batches and own.knows_padding:
                 error.add_note(_NAME_IT)
             raise
-    if is_users_call and not own.is_told:
+    if is_users_call and not own.knows_padding:
         warn_if_batch(call)
-    return as_plain(output) if own.keeps_batches and own.is_told else output
+    return as_plain(output) if own.keeps_batches and own.knows_padding else output
 
 
 @contextlib.contextmanager
@@ -181,7 +181,7 @@ def plain_call(own: PlainCall) -> Iterator[None]:
     finally:
         current.plain = outer
         if outer is not None:
-            outer.is_told |= own.is_told
+            outer.knows_padding |= own.knows_padding
 
 
 def warn_if_batch(call: Call) -> None:

@@ -78,14 +78,14 @@ def _on_plain_tensors(call: Call, inputs: dict[Key, Tensor]) -> Any:
     if _marks_padding(named.get(_MASK), call):
         mask = named[_MASK]
         if outer is not None:
-            outer.is_told = True
+            outer.knows_padding = True
         if any(is_fixed_window(model, name, x, mask) for name, x in inputs.items()):
             return as_stock(call)
         valid = valid_in(model, _MASK, mask)
-        own.is_told = bool(valid.all())
-        if own.is_told and len(mask) == 1:
+        own.knows_padding = bool(valid.all())
+        if own.knows_padding and len(mask) == 1:
             return as_stock(call)
-        if not own.is_told:
+        if not own.knows_padding:
             moved = _to_one_side(named, inputs, valid, is_left=own.encoder is None)
             call = _without_fixed_sizes(call, named)
     with plain_call(own):
@@ -93,7 +93,7 @@ def _on_plain_tensors(call: Call, inputs: dict[Key, Tensor]) -> Any:
     first = next(iter(inputs), "")
     if first in moved and own.encoder is None and inputs[first].dim() == 2:
         _put_back_prompts(getattr(output, "sequences", output), inputs[first], moved[first])
-    if outer is None and not own.is_told:
+    if outer is None and not own.knows_padding:
         warn_if_batch(call)
     return output
 

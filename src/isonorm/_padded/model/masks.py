@@ -16,7 +16,7 @@ from ..executors.lining_up import like
 from ..layout import BATCH
 from ..places import Places
 from ..size import Size
-from ..tensor import INTEGERS, PaddedTensor, described, from_padded, wrapped
+from ..tensor import INTEGERS, PaddedTensor, described, from_data, from_padded
 from ..views import linked
 
 Key: TypeAlias = str | int  # an argument's name, or its position if it has none
@@ -30,7 +30,7 @@ def as_batch(
     """A batch that acts as a view of `x`, with `sizes` along `dims`, or else without padding."""
     own = dims_with(x, batch_dim, dims, sizes)
     if not sizes:
-        return wrapped(x, *described(own, batch_of(x.shape[batch_dim])))
+        return from_data(x, *described(own, batch_of(x.shape[batch_dim])))
     samples = batch_of(len(sizes[0].each))
     return linked(from_padded(x, own, samples), x, lambda y: from_padded(y, own, samples))
 

@@ -38,7 +38,7 @@ def _plain_unless_padded(x: _PerSample) -> object:
     if type(x) is PaddedTensor:
         return x if x._layout.axes or x._total else data_of(x)
     if type(x) is Size:
-        return x.value() if x.joined else x.tensor()
+        return x.value() if x.includes_batch else x.tensor()
     return int(x)
 
 
@@ -50,7 +50,7 @@ def as_plain(output: object) -> object:
 
 def _plain(x: _PerSample) -> object:
     if type(x) is Size:
-        return x.padded * (batch_for(x).total if x.joined else 1)
+        return x.padded * (batch_for(x).total if x.includes_batch else 1)
     if type(x) is not PaddedTensor:
         return int(x)
     layout, batch = x._layout, x._batch
@@ -145,8 +145,8 @@ def drop_batches_in_model(snapshot: Snapshot) -> None:
             own = {k: x for k, x in table.items() if type(x) in _MUST_NOT_STAY}
             has_cache = any(type(x) is PaddedTensor and _is_from_sizes(x) for x in own.values())
             for name, x in own.items():
-                if type(x) is Size and (x.is_dim or has_cache or x.joined or x.is_uniform):
-                    table[name] = x.value() if x.joined else max(x.each)
+                if type(x) is Size and (x.is_dim or has_cache or x.includes_batch or x.is_uniform):
+                    table[name] = x.value() if x.includes_batch else max(x.each)
                 elif type(x) is PaddedTensor and _is_from_sizes(x):
                     table[name] = max(samples_of(x), key=Tensor.numel).clone()
                 elif type(x) is Size or table is buffers_of(module):

@@ -15,11 +15,11 @@ from isonorm._internals.tensors import is_alias
 from ..batch import Batch, batch_of
 from ..containers import Contents, contents, is_record, put, reachable, with_items
 from ..errors import refuse
-from ..executors.loop import joined, joined_numbers, padded_sample, with_padding
+from ..executors.loop import from_samples, number_or_size, padded_sample, with_padding
 from ..layout import BATCH, has_batch
 from ..packing import packed
 from ..size import Count, Size, count_of, shape_of
-from ..tensor import PaddedTensor, described, samples_of, wrapped
+from ..tensor import PaddedTensor, described, from_data, samples_of
 from ..views import after_write, before_write, has_true_strides, stored, undecided, version_of
 
 # Gives one sample's part of a batch or a size, and any other value as it is.
@@ -65,7 +65,7 @@ class Samples:
             (BATCH, n) if has_batch(dim) else (n,)
             for n, dim in zip(sample.shape, x._layout.dims, strict=True)
         ]
-        part = wrapped(sample, *described(dims, self._alone))
+        part = from_data(sample, *described(dims, self._alone))
         return part if is_dense else undecided(part, x)
 
     def sample(self, n: int) -> Pick:
@@ -73,7 +73,7 @@ class Samples:
             if type(x) is Count:
                 return count_of(1, x // x.samples)
             if type(x) is Size and len(x.each) == self.batch.count:
-                return count_of(1, x.each[n]) if x.joined else x.each[n]
+                return count_of(1, x.each[n]) if x.includes_batch else x.each[n]
             return self._parts[id(x)][n] if id(x) in self._parts else x
 
         return pick
@@ -85,7 +85,7 @@ class Samples:
         }
 
         def pick(x: object) -> object:
-            if type(x) is Size and not x.joined:
+            if type(x) is Size and not x.includes_batch:
                 return x.padded
             return parts[id(x)] if id(x) in parts else self.sample(self.largest)(x)
 
@@ -103,7 +103,7 @@ class Samples:
         if key in self._joined:
             return self._joined[key]
         if all(type(x) is Count for x in each):
-            return count_of(self.batch.count) * joined_numbers(list(map(int, each)))
+            return count_of(self.batch.count) * number_or_size(list(map(int, each)))
         if all(x is first for x in each) and (len(each) > 1 or not _may_be_result(first)):
             return first
         if all(isinstance(x, Tensor) for x in each):
@@ -118,7 +118,7 @@ class Samples:
             self._joined[key] = first  # before its contents are joined, which may refer to it
             self._join_into_first(each, stock)
         else:
-            return joined_numbers(each)
+            return number_or_size(each)
         self._kept_alive.append(each)
         return self._joined[key]
 
@@ -156,7 +156,7 @@ class Samples:
         ):
             return parts[0]
         sources = [*self._batches.values(), self.spare]
-        result = joined(parts, batch_dim, sources, self.batch, _may_be_padded, stock=stock)
+        result = from_samples(parts, batch_dim, sources, self.batch, _may_be_padded, stock=stock)
         for key, inputs in self._parts.items():
             if any(map(is_alias, parts, map(stored, inputs))):
                 return undecided(result, self._batches[key])

@@ -47,7 +47,7 @@ class _SplitCall:
             refuse("none of its arguments is a batch")
         batch = batch_in([*given.tensors, *given.sizes]).resized(())
         sizes = [size for x in given.batches for size in x._batch.sizes]
-        spare = next((size for size in (*sizes, *given.sizes) if size.has_spare), None)
+        spare = next((size for size in (*sizes, *given.sizes) if size.has_extra_padding), None)
         self.samples = Samples(snapshot.tensors, batch, spare)
         _require_no_rows(call, batch.count)
         # The containers that may hold a batch or a size, where each sample must find its own.

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, fft
 
 from ..calls import Function
-from ..executors.moves import taken
+from ..executors.moves import select_positions
 from ..layout import coalesced, has_batch, layout_of
-from ..plans import Call, Composite, Description, Operand, Var
+from ..plans import Composite, Description, Operand, RuleContext, Var
 from ..registry import composite, rule
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_data
 from .common import body_of, moves_samples, picked_samples, repeated, unpacked_args
 from .labels import Ints, all_ordinary, along, label_at, labels_at, labels_of
 
@@ -22,7 +22,7 @@ def softmax_dim(dim: int | None, rank: int) -> int:
 
 @rule("softmax log_softmax softmin")
 def softmax(
-    call: Call, input: Operand, dim: int | None = None, *_: object, **__: object
+    call: RuleContext, input: Operand, dim: int | None = None, *_: object, **__: object
 ) -> Description:
     d, fill = softmax_dim(dim, input.rank), math.inf if "min" in call.name else -math.inf
     return along(input, [d], fill=fill, joins=True, work=20 * input.width)
@@ -42,13 +42,18 @@ def triangle(input: Operand, diagonal: int = 0) -> Description:
 
 
 @rule("sort argsort glu")
-def sort(call: Call, input: Operand, dim: int = -1, *_: object, **__: object) -> Description:
+def sort(call: RuleContext, input: Operand, dim: int = -1, *_: object, **__: object) -> Description:
     return along(input, [label_at(dim, input.rank)], keeps_size=call.name != "glu")
 
 
 @rule("topk diff", fft.fft, fft.ifft, fft.rfft, fft.irfft)
 def resizing(
-    call: Call, input: Operand, n: object = None, dim: int | None = None, *_: object, **__: object
+    call: RuleContext,
+    input: Operand,
+    n: object = None,
+    dim: int | None = None,
+    *_: object,
+    **__: object,
 ) -> Description:
     if len(call.operands) > 1:
         return None
@@ -81,6 +86,16 @@ def _rearranged(x: Operand, dims: list[int], dim_by_dim: Function) -> Descriptio
     return Composite(dim_by_dim) if all(len(x.dims[d]) == 1 for d in dims) else along(x, dims)
 
 
+def _flipped(x: PaddedTensor, d: int) -> Tensor:
+    size = x.shape[d]
+    return select_positions(x, d, size, lambda at, own: own(size) - 1 - at, ["flip"], x._batch)
+
+
+def _rolled(x: PaddedTensor, n: int, d: int) -> Tensor:
+    size = x.shape[d]
+    return select_positions(x, d, size, lambda at, own: (at - n) % own(size), ["roll", n], x._batch)
+
+
 @rule("flip")
 def flip(input: Operand, *args: Ints, dims: Ints | None = None) -> Description:
     labels = labels_at(unpacked_args(args, dims), input.rank)
@@ -90,8 +105,7 @@ def flip(input: Operand, *args: Ints, dims: Ints | None = None) -> Description:
     def flipped(function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
         for d in labels:
             if isinstance(input.dims[d][0], Var) and type(x) is PaddedTensor:
-                size = x.shape[d]
-                x = taken(x, d, size, lambda at, own: own(size) - 1 - at, ["flip"], x._batch)  # noqa: B023
+                x = _flipped(x, d)
             else:
                 x = x.flip(d)
         return x
@@ -108,8 +122,7 @@ def roll(input: Operand, shifts: Ints, dims: Ints | None = ()) -> Description:
     def rolled(function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
         for d, n in zip(labels, steps, strict=True):
             if isinstance(input.dims[d][0], Var) and type(x) is PaddedTensor:
-                size = x.shape[d]
-                x = taken(x, d, size, lambda at, own: (at - n) % own(size), ["roll", n], x._batch)  # noqa: B023
+                x = _rolled(x, n, d)
             else:
                 x = x.roll(n, d)
         return x.contiguous()
@@ -130,6 +143,6 @@ def repeat_interleave(
     def interleaved(function: Function, x: PaddedTensor, *_: object, **__: object) -> Tensor:
         dims = list(x._layout.dims)
         dims[d] = coalesced((*dims[d], int(repeats)))
-        return wrapped(function(x._data, repeats, d), layout_of(tuple(dims)), x._batch)
+        return from_data(function(x._data, repeats, d), layout_of(tuple(dims)), x._batch)
 
     return Composite(interleaved)

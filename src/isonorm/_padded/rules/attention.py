@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isonorm._core.devices import stream_of
+from isonorm._core.devices import stream_key
 from isonorm._internals.tensors import is_plain
 
 from ..batch import ANY
 from ..calls import Function
 from ..executors.lining_up import like
-from ..plans import Aligned, Call, Description, Group, Operand
+from ..plans import Aligned, Description, Operand, PaddedBlock, RuleContext
 from ..registry import composite, rule
 from ..tensor import PaddedTensor, dims_of
 from . import varlen
@@ -29,7 +29,7 @@ _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 @rule(F.scaled_dot_product_attention)
 def attention(
-    call: Call,
+    call: RuleContext,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -45,7 +45,7 @@ def attention(
     # If queries and keys are equally long, the causal mask hides the padding from valid queries.
     hides_padding = is_causal and query.dims[-2] == key.dims[-2]
 
-    def padded(group: Group, function: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    def padded(group: PaddedBlock, function: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
         if hides_padding or not group.is_padded(key):
             return function(*args, **kwargs)
         named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
@@ -56,7 +56,7 @@ def attention(
             return q.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)
 
         if mask is None and not is_causal:  # torch would turn a bool mask into this in every call
-            mask = group.table(key, (q.dtype, stream_of(q.device)), bias)
+            mask = group.table(key, (q.dtype, stream_key(q.device)), bias)
             return function(q, k, named["value"], mask, dropout_p, **options)
         valid = group.mask(key, k.device).mT
         if is_causal:

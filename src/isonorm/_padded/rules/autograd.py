@@ -14,14 +14,14 @@ from ..context import current
 from ..errors import refuse
 from ..executors.lining_up import as_data_of
 from ..registry import composite, getters, setters
-from ..tensor import PaddedTensor, is_leaf, make_leaf, wrapped
+from ..tensor import PaddedTensor, from_data, is_leaf, make_leaf
 
 
 def _as_batch(grad: Tensor | None, x: object) -> Tensor | None:
     """A gradient for the data of `x`, as one for `x`."""
     if type(x) is not PaddedTensor or grad is None or type(grad) is PaddedTensor:
         return grad
-    return wrapped(grad, x._layout, x._batch)
+    return from_data(grad, x._layout, x._batch)
 
 
 def _as_data(grad: Tensor | None, x: object) -> Tensor | None:
@@ -79,7 +79,7 @@ def register_hook(function: Function, x: PaddedTensor, hook: Function) -> object
     def on_batch(grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return hook(grad)
-        own = grad if type(grad) is PaddedTensor else wrapped(grad, layout, batch)
+        own = grad if type(grad) is PaddedTensor else from_data(grad, layout, batch)
         return _as_data(hook(own), own)
 
     return _ask(function, x, on_batch)

@@ -12,7 +12,7 @@ from isonorm._internals.tensors import is_alias
 
 from ..calls import Function, values_in
 from ..errors import refuse
-from ..executors.moves import chosen
+from ..executors.moves import select_samples
 from ..executors.probe import without_rule
 from ..executors.stock import as_stock_or_refused
 from ..layout import BATCH
@@ -44,7 +44,7 @@ def as_number(value: object) -> Any:
             refuse("it reads a tensor's values in Python")
         return Size(tuple(value._data.flatten().tolist()))
     if type(value) is Size:
-        return value.value() if value.joined else value
+        return value.value() if value.includes_batch else value
     return int(value) if isinstance(value, Tensor | np.integer | Count) else value
 
 
@@ -79,9 +79,11 @@ def picked_samples(function: Function, x: PaddedTensor, *args: object, **kwargs:
                 return for_caller(samples_of(x, order[0])[0].squeeze(d), x)
             samples[:] = samples or samples_of(x)
             return for_caller(samples[order[0]].squeeze(d), x)
-        batch = chosen(x, order)
+        batch = select_samples(x, order)
         if is_alias(result, numbers):
-            linked(batch, x, lambda y: chosen(y, order), overlaps=len({*order}) < len(order))
+            linked(
+                batch, x, lambda y: select_samples(y, order), overlaps=len({*order}) < len(order)
+            )
         return batch
 
     return picked(results) if isinstance(results, Tensor) else tuple(map(picked, results))

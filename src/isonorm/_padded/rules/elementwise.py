@@ -11,7 +11,7 @@ from torch import Tensor
 from isonorm._core.devices import sent
 
 from ..calls import Function, effects_of, replaced
-from ..plans import Call, Composite, Description, Operand, Var
+from ..plans import Composite, Description, Operand, RuleContext, Var
 from ..registry import composite, getters, rule
 from ..size import Size
 from ..tensor import PaddedTensor
@@ -46,7 +46,7 @@ NAMES = f"{_BINARY} {_OTHERS}"
 
 
 @rule(_OTHERS, _COPIES, Tensor.normal_, torch.real, torch.imag, *getters("real imag data"))
-def elementwise(call: Call, *args: object, **kwargs: object) -> Description:
+def elementwise(call: RuleContext, *args: object, **kwargs: object) -> Description:
     if call.name == "where" and len(args) + len(kwargs) == 1:  # which is `nonzero`
         return None
     first, last = call.operands[0], call.operands[-1]
@@ -60,9 +60,9 @@ def elementwise(call: Call, *args: object, **kwargs: object) -> Description:
 
 
 @rule(_BINARY, sizes=True)
-def binary(call: Call, *args: object, **kwargs: object) -> Description:
+def binary(call: RuleContext, *args: object, **kwargs: object) -> Description:
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Operand | Var)]
-    if any(isinstance(x, Var) and x.joined for x in operands):
+    if any(isinstance(x, Var) and x.includes_batch for x in operands):
         return Composite(_with_batch_totals)
     if not call.operands:
         return None
@@ -106,15 +106,15 @@ def _scalar_kind(x: object) -> type | None:
 
 def _with_batch_totals(function: Function, *args: object, **kwargs: object) -> object:
     """N·T has the batch size in it, and so counts the positions of all samples."""
-    own = replaced(lambda x: x.value() if type(x) is Size and x.joined else x, args, kwargs)
+    own = replaced(lambda x: x.value() if type(x) is Size and x.includes_batch else x, args, kwargs)
     return function(*own[0], **own[1])
 
 
 @rule("to type type_as")
-def cast(call: Call, *args: object, **kwargs: object) -> Description:
+def cast(call: RuleContext, *args: object, **kwargs: object) -> Description:
     if any(x.layout is not None for x in call.operands[1:]):
         return Composite(_cast_like_data)
-    return elementwise(Call(call.name, call.count, call.operands[:1]), *args, **kwargs)
+    return elementwise(RuleContext(call.name, call.count, call.operands[:1]), *args, **kwargs)
 
 
 def _cast_like_data(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
@@ -140,7 +140,7 @@ def broadcast_tensors(function: Function, *tensors: Tensor) -> tuple[Tensor, ...
 
 @rule(F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout)
 def channel_dropout(
-    call: Call, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
+    call: RuleContext, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Description:
     if not training or p == 0:
         return broadcasting([input])

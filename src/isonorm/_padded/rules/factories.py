@@ -12,7 +12,7 @@ from ..calls import Function, name_of, values_in
 from ..context import current
 from ..errors import refuse
 from ..executors.lining_up import like, same_dim
-from ..executors.loop import joined, per_sample
+from ..executors.loop import from_samples, per_sample
 from ..layout import (
     BATCH,
     Dim,
@@ -23,10 +23,10 @@ from ..layout import (
     layout_of,
     padded_factors,
 )
-from ..plans import Call, Composite, Description, Operand
+from ..plans import Composite, Description, Operand, RuleContext
 from ..registry import composite, named, rule
 from ..size import Count, Size, holds, without_batch_size
-from ..tensor import PaddedTensor, batch_in, described, dims_of, own_size, wrapped
+from ..tensor import PaddedTensor, batch_in, described, dims_of, from_data, size_alone
 from ..views import linked, marked_as_arange, stored
 from .common import as_number, fall_back, unpacked_args
 from .labels import labels_of, unary
@@ -34,7 +34,7 @@ from .labels import labels_of, unary
 
 def dim_for(size: int | Size, may_be_batch: bool = True) -> Dim:
     """The dimension that a size asks for."""
-    if type(size) is Count or (type(size) is Size and size.joined):
+    if type(size) is Count or (type(size) is Size and size.includes_batch):
         if not may_be_batch:
             return (int(size),)
         own = without_batch_size(size)
@@ -93,7 +93,7 @@ def factory(function: Function, *args: Any, **kwargs: Any) -> Tensor:
         dims[0] = (BATCH,)
     layout, batch = described(dims, samples)
     requires_grad = kwargs.pop("requires_grad", False)
-    x = wrapped(function(*data, layout.shape(batch.total), *rest, **kwargs), layout, batch)
+    x = from_data(function(*data, layout.shape(batch.total), *rest, **kwargs), layout, batch)
     return x.requires_grad_() if requires_grad else x
 
 
@@ -120,7 +120,7 @@ def tensor(
 def arange(function: Function, *args: Any, **kwargs: object) -> Tensor:
     args = tuple(as_number(x) if type(x) is PaddedTensor else x for x in args)
     start, end, step, *_ = (0, *args, 1) if len(args) == 1 else (*args, 1, 1, 1)
-    kinds = [n.kind if type(n) is Size and not n.joined else type(n) for n in (start, end)]
+    kinds = [n.kind if type(n) is Size and not n.includes_batch else type(n) for n in (start, end)]
     if {*kinds, type(step)} != {int} or step < 1 or {"step", "end"} & {*kwargs}:
         result = fall_back(function, *args, **kwargs)
         return marked_as_arange(result) if len(args) == 1 and "end" not in kwargs else result
@@ -136,11 +136,11 @@ def arange(function: Function, *args: Any, **kwargs: object) -> Tensor:
         return position * step + (start.tensor()[sample] if type(start) is Size else start)
 
     values = batch.index(("arange", getattr(start, "each", start), step), example.device, build)
-    return wrapped(values.to(example.dtype, copy=True), layout, batch)
+    return from_data(values.to(example.dtype, copy=True), layout, batch)
 
 
 @rule("expand broadcast_to", sizes=True)
-def expand(call: Call, input: Operand, *args: object, **kwargs: object) -> Description:
+def expand(call: RuleContext, input: Operand, *args: object, **kwargs: object) -> Description:
     """Where only ordinary dimensions grow, as for grouped keys, it is a view of the data."""
     shape = unpacked_args(args, kwargs.get("size"))
     if input.layout is None or input.is_stacked or len(shape) < input.rank:
@@ -179,11 +179,11 @@ def _has_size(dim: Dim, size: int | Size, x: Any) -> bool:
     """Whether `size` is that of `dim`, a dimension of `x` that is padded or holds the batch."""
     if has_batch(dim) and type(size) is int:
         return not padded_factors([dim]) and size == x._batch.count * constant_of(dim)
-    is_joined = type(size) is Count or (type(size) is Size and size.joined)
-    own, wanted = own_size(dim), without_batch_size(size)
+    includes_batch = type(size) is Count or (type(size) is Size and size.includes_batch)
+    own, wanted = size_alone(dim), without_batch_size(size)
     if type(own) is not Size and type(wanted) is Size:
         wanted = wanted.constant
-    return is_joined == has_batch(dim) and same_dim((own,), (wanted,))
+    return includes_batch == has_batch(dim) and same_dim((own,), (wanted,))
 
 
 def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
@@ -191,12 +191,12 @@ def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
     narrow = [mine if is_ordinary(dim) else dim for mine, dim in zip(own, dims, strict=False)]
     rows = like(x, narrow, samples) if len(own) == len(dims) else None
     if rows is None:
-        shape = [samples.length * own_size(d) if has_batch(d) else own_size(d) for d in dims]
+        shape = [samples.length * size_alone(d) if has_batch(d) else size_alone(d) for d in dims]
         d = next((d for d, dim in enumerate(dims) if has_batch(dim)), None)
         return per_sample(Tensor.expand, (x, shape), {}, d)
     linked(rows, x, lambda y: like(y, narrow, samples), overlaps=True)  # type: ignore[arg-type,return-value]
     layout, batch = described(dims, samples)
-    result = wrapped(rows._data.expand(layout.shape(batch.total)), layout, batch)
+    result = from_data(rows._data.expand(layout.shape(batch.total)), layout, batch)
     result._link = rows._link
     return result
 
@@ -227,10 +227,10 @@ def repeat(function: Function, x: Tensor, *args: object, **kwargs: object) -> Te
         return function(y, counts)
     dims = [coalesced((n, *dim)) for n, dim in zip(counts, y._layout.dims, strict=True)]
     data = y._data.repeat([1] * y._layout.is_stacked + counts)
-    return wrapped(data, layout_of(tuple(dims)), y._batch)
+    return from_data(data, layout_of(tuple(dims)), y._batch)
 
 
-def stacked(
+def stack_samples(
     function: Function, tensors: Sequence[Tensor], dim: int = 0, **kwargs: object
 ) -> Tensor:
     """`stack` or `cat` of what a model's loop over the batch has made of each unpadded sample."""
@@ -240,11 +240,11 @@ def stacked(
     parts = [x.unsqueeze(0) for x in tensors] if is_stack else tensors
     if len({x.shape for x in parts}) == 1 or any(x.shape[:1] != (1,) for x in parts):
         return function(tensors, dim)
-    return joined(parts, 0, (), batch_of(len(parts)))
+    return from_samples(parts, 0, (), batch_of(len(parts)))
 
 
 # The functions that make a batch from plain arguments, if one of the sizes is the batch size.
-MAKERS: dict[Function, Function] = {
+FACTORIES: dict[Function, Function] = {
     **dict.fromkeys(named(_FACTORIES), factory),
     **dict.fromkeys(named("expand broadcast_to"), _expanded),
     **dict.fromkeys(named("repeat"), repeat),

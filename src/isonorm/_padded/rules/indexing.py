@@ -15,11 +15,11 @@ from ..calls import Function, mapped, values_in
 from ..errors import refuse
 from ..executors.lining_up import same_dim
 from ..executors.stock import as_stock, is_stock
-from ..layout import BATCH, Layout, is_joined, is_ordinary, layout_of
-from ..plans import Aligned, Call, Composite, Description, Operand
+from ..layout import BATCH, Layout, holds_all_rows, is_ordinary, layout_of
+from ..plans import Aligned, Composite, Description, Operand, RuleContext
 from ..registry import composite, rule
 from ..size import Size, computed, holds
-from ..tensor import INTEGERS, PaddedTensor, batch_in, dims_of, wrapped
+from ..tensor import INTEGERS, PaddedTensor, batch_in, dims_of, from_data
 from ..views import after_write, before_write, numbered_like, put, stored
 from .common import as_number, fall_back
 from .labels import all_ordinary, broadcasting, label_at, labels_except, labels_of, unary
@@ -48,7 +48,7 @@ def _spelled_out(index: object, rank: int, ranks: Callable[[Any], int]) -> list[
 
 
 @rule("__getitem__", sizes=True)
-def getitem(call: Call, x: Operand, index: object) -> Description:
+def getitem(call: RuleContext, x: Operand, index: object) -> Description:
     """Numbers and slices along ordinary dimensions are the same index on the packed data."""
     items = _spelled_out(index, x.rank, lambda item: 1) if len(call.operands) == 1 else None
     if items is None or x.layout is None:
@@ -138,7 +138,7 @@ def masked_scatter(input: Operand, mask: Operand, source: Operand) -> Descriptio
 
 
 def _is_sample_major(layout: Layout) -> bool:
-    return is_joined(tuple(layout.factors), layout.axes)
+    return holds_all_rows(tuple(layout.factors), layout.axes)
 
 
 @composite("__setitem__")
@@ -160,7 +160,7 @@ def _assign(x: Tensor, index: tuple[Any, ...], value: Any) -> None:
         x.masked_fill_(mask.to(x.device), value)  # which needs no count of the positions
         return
     if type(value) is Size:
-        value = wrapped(sent(value.tensor(), x.device), layout_of(()), batch_for(value))
+        value = from_data(sent(value.tensor(), x.device), layout_of(()), batch_for(value))
     elif not isinstance(value, Tensor):
         value = sent(torch.as_tensor(value, dtype=x.dtype, device="cpu"), x.device)
     while type(value) is not PaddedTensor and value.shape[:1] == (1,):
@@ -216,7 +216,9 @@ def _mismatches(x: Operand, index: Operand) -> list[int]:
 
 
 @rule("gather")
-def gather(call: Call, input: Operand, dim: int, index: Operand, **kwargs: object) -> Description:
+def gather(
+    call: RuleContext, input: Operand, dim: int, index: Operand, **kwargs: object
+) -> Description:
     d = label_at(dim, input.rank)
     if not 0 < input.rank == index.rank:
         return None
@@ -227,7 +229,7 @@ def gather(call: Call, input: Operand, dim: int, index: Operand, **kwargs: objec
 
 
 @rule("scatter scatter_add")
-def scatter(call: Call, input: Operand, dim: int, *_: object, **__: object) -> Description:
+def scatter(call: RuleContext, input: Operand, dim: int, *_: object, **__: object) -> Description:
     d = label_at(dim, input.rank)
     for x in call.operands:
         if not 0 < x.rank == input.rank or not all_ordinary(x, [d]) or _mismatches(input, x):

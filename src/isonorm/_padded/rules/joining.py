@@ -11,10 +11,10 @@ from ..batch import Batch
 from ..calls import Function
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
-from ..executors.moves import appended, concatenated, extended
+from ..executors.moves import append_positions, cat_positions, cat_samples
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..layout import BATCH, Dim, has_batch, is_ordinary
-from ..plans import Aligned, Call, Composite, Description, Operand
+from ..plans import Aligned, Composite, Description, Operand, RuleContext
 from ..registry import rule
 from ..tensor import PaddedTensor, batch_in, dims_of
 from .common import moves_samples, picked_samples
@@ -22,7 +22,7 @@ from .labels import along, label_at, labels_except, labels_of, unary
 
 
 @rule(torch.cat, torch.concat, torch.concatenate)
-def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Description:
+def cat(call: RuleContext, tensors: Sequence[Operand], dim: int = 0) -> Description:
     tensors = [x for x in tensors if x.dims != ((0,),)] or tensors  # torch skips these
     if len({x.rank for x in tensors}) > 1 or not tensors[0].rank:
         return None
@@ -55,14 +55,14 @@ def _extended(
 ) -> Tensor:
     x, new = tensors
     is_usual = x._batch.count == new._batch.count and not x._batch.is_traced
-    return extended(x, new, d) if is_usual else _along_an_axis([x, new], d)
+    return append_positions(x, new, d) if is_usual else _along_an_axis([x, new], d)
 
 
 def _along_the_batch(tensors: list[Any], d: int) -> Tensor:
     layout, *others = {getattr(x, "_layout", None) for x in tensors}
     has_samples = layout is not None and layout.axes and layout.dims[d] == (BATCH,)
     if has_samples and not others and not tensors[0]._batch.is_traced:
-        return appended(tensors)
+        return cat_samples(tensors)
     if is_stock(tensors):
         return as_stock(torch.cat, (tensors, d), {}, keeps_rows=False)
     return as_stock_or_refused(torch.cat, (tensors, d), {}, "its batches are not padded alike")
@@ -79,7 +79,7 @@ def _along_an_axis(tensors: Sequence[Tensor], d: int) -> Tensor:
     if len(batch_dims) > 1 or len(counts) > 1:
         return as_stock_or_refused(torch.cat, (tensors, d), {}, "its operands' batches differ")
     if all(len(own[d]) == 1 for own in each):
-        result = concatenated(tensors, d % len(dims), dims, samples)
+        result = cat_positions(tensors, d % len(dims), dims, samples)
         if result is not None:
             return result
     at = batch_dims[0] if batch_dims else None
@@ -108,7 +108,9 @@ def stack(tensors: Sequence[Operand], dim: int = 0) -> Description:
 
 
 @rule("split split_with_sizes chunk tensor_split")
-def split(call: Call, input: Operand, sizes: object = (), dim: int = 0, **_: object) -> Description:
+def split(
+    call: RuleContext, input: Operand, sizes: object = (), dim: int = 0, **_: object
+) -> Description:
     d = label_at(dim, input.rank)
     if len(call.operands) > 1 or not input.rank:
         return None

@@ -12,7 +12,7 @@ from isonorm._internals.operators import assert_async
 from ..batch import Batch
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
-from ..executors.moves import chosen
+from ..executors.moves import select_samples
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
 from ..plans import Aligned, Description, Operand
@@ -60,7 +60,7 @@ def by_tensors(x: Any, items: list[Any]) -> Tensor:
     ):
         return _of_own_sample(x, [*items[:at], numbers, *items[at + 1 :]], at, places)
     elif places == [at] and indices[0].dim() == 1 and x._layout.axes and is_stock(indices):
-        return chosen(x, [range(samples.count)[n] for n in indices[0].tolist()])
+        return select_samples(x, [range(samples.count)[n] for n in indices[0].tolist()])
     return as_stock_or_refused(Tensor.__getitem__, index, {}, "it pairs samples")
 
 
@@ -173,7 +173,7 @@ def _by_mask(x: Any, items: list[Any], indices: list[Tensor]) -> Tensor:
     if not padded_factors(own) and is_stock([x, mask]):
         return as_stock(Tensor.__getitem__, (x, tuple(items)), {}, keeps_rows=False)
     if covered == [(BATCH,)]:
-        return chosen(x, stored(mask).nonzero()[:, 0].tolist())
+        return select_samples(x, stored(mask).nonzero()[:, 0].tolist())
     cut = [
         y if type(y) is PaddedTensor and _is_cut(y, dims) else like(y, dims, samples)
         for y, dims in ((x, own), (mask, covered))

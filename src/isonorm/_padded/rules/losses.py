@@ -14,10 +14,10 @@ from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.stock import as_stock_or_refused, stock_form
 from ..layout import BATCH, has_batch, is_ordinary
-from ..plans import Aligned, Call, Composite, Description, Operand, Var
+from ..plans import Aligned, Composite, Description, Operand, RuleContext, Var
 from ..registry import composite, rule
 from ..size import Size
-from ..tensor import PaddedTensor, batch_in, dims_of, with_batch_dim, wrapped
+from ..tensor import PaddedTensor, batch_in, dims_of, from_data, with_batch_dim
 from .labels import broadcasting, labels_of, unary
 
 _POINTWISE = """
@@ -30,11 +30,11 @@ _OF_ROWS = """
 """
 
 
-def _lacks_batch(call: Call) -> bool:
+def _lacks_batch(call: RuleContext) -> bool:
     return not any(has_batch(dim) for x in call.operands for dim in x.dims)
 
 
-def _reduces(call: Call, args: Arguments, kwargs: Keywords) -> bool:
+def _reduces(call: RuleContext, args: Arguments, kwargs: Keywords) -> bool:
     return effects_of(getattr(F, call.name)).sees_all_samples(args, kwargs)
 
 
@@ -53,7 +53,7 @@ def _with_samples_as_rows(function: Function, *args: object, **kwargs: object) -
 
 
 @rule(*[getattr(F, name) for name in _POINTWISE.split()])
-def pointwise(call: Call, *args: object, **kwargs: object) -> Description:
+def pointwise(call: RuleContext, *args: object, **kwargs: object) -> Description:
     if not _reduces(call, args, kwargs):
         return broadcasting(call.operands)
     if _lacks_batch(call):
@@ -69,7 +69,7 @@ def _batch_mean(function: Function, input: Tensor, *args: object, **kwargs: obje
 
 @rule(F.cross_entropy, F.nll_loss, sizes=True)
 def classification(
-    call: Call, input: Operand, target: Operand, *args: object, **kwargs: object
+    call: RuleContext, input: Operand, target: Operand, *args: object, **kwargs: object
 ) -> Description:
     reduces = _reduces(call, (input, target, *args), kwargs)
     if reduces and _lacks_batch(call):
@@ -106,7 +106,7 @@ def _of_rows(function: Function, *args: object, **kwargs: object) -> Tensor:
 
 
 @rule(*[getattr(F, name) for name in _OF_ROWS.split()])
-def of_rows(call: Call, *args: object, **kwargs: object) -> Description:
+def of_rows(call: RuleContext, *args: object, **kwargs: object) -> Description:
     if not _reduces(call, args, kwargs):
         return None
     return Composite(_with_samples_as_rows if _lacks_batch(call) else _of_rows)
@@ -151,7 +151,9 @@ def head_loss(function: Function, x: Tensor, target: object, head: base.Head) ->
     if features is None or targets is None:
         refuse("a head needs a target for each position of its features", "Pass it through pad.")
     losses = function(features._data, targets._data, head)
-    return wrapped(losses, targets._layout, targets._batch) if head.reduction == "none" else losses
+    return (
+        from_data(losses, targets._layout, targets._batch) if head.reduction == "none" else losses
+    )
 
 
 @rule(base.topk_of)

@@ -11,7 +11,7 @@ from ..calls import Function, effects_of, name_of, replaced, values_in
 from ..context import current
 from ..errors import NO_EXAMPLE, UNPAD, USE_EXACT, refuse
 from ..executors.lining_up import like
-from ..executors.loop import joined_numbers, per_sample
+from ..executors.loop import number_or_size, per_sample
 from ..executors.stock import as_stock, is_stock
 from ..expression import least, most
 from ..layout import BATCH, padded_factors
@@ -111,7 +111,7 @@ def to_python(function: Function, x: PaddedTensor, *args: object, **kwargs: obje
     if x._batch.is_traced:
         refuse("it reads a tensor's values in Python")
     each = x._data.flatten().tolist()
-    number = joined_numbers(each)
+    number = number_or_size(each)
     if name == "item" and type(number) in (int, float) and len(each) > 1:
         number = Size(tuple(each))  # equal by chance, and still each sample's own
     if name in ("item", "tolist"):

@@ -18,7 +18,7 @@ from ..calls import Arguments, Function, effects_of
 from ..errors import refuse
 from ..executors.stock import as_stock, is_stock
 from ..layout import BATCH
-from ..plans import Aligned, Composite, Description, Group, Operand
+from ..plans import Aligned, Composite, Description, Operand, PaddedBlock
 from ..registry import composite, rule
 from ..tensor import PaddedTensor
 from .along import softmax_dim
@@ -63,7 +63,9 @@ def batch_norm(input: Operand, *args: object, **kwargs: object) -> Description:
 def _masked(norm: Function, input: Operand, keeps_channels_last: bool) -> Function:
     """The call for a padded block: our `norm` in place of torch's, with the block's mask."""
 
-    def padded(group: Group, _: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def padded(
+        group: PaddedBlock, _: Function, x: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
         # Our norms keep any strides. torch's do not, and a model's next `view` may rely on that.
         if not (keeps_channels_last and x.dim() > 3 and x.movedim(1, -1).is_contiguous()):
             x = x.contiguous()
@@ -110,7 +112,7 @@ def _ours(
             mask = mask.unsqueeze(x.dim() + d)
         return function(x, mask, *args)
 
-    def padded(group: Group, norm: Function, y: Tensor, mask: Any, *args: object) -> object:
+    def padded(group: PaddedBlock, norm: Function, y: Tensor, mask: Any, *args: object) -> object:
         valid = group.mask(x, y.device)
         return norm(y, valid if mask is None else valid & mask.bool(), *args)
 

@@ -18,7 +18,7 @@ from ..packing import packed
 from ..places import places_in
 from ..registry import composite
 from ..size import Longest, Size
-from ..tensor import PaddedTensor, described, dims_of, from_padded, wrapped
+from ..tensor import PaddedTensor, described, dims_of, from_data, from_padded
 
 
 class _BatchSizes(Tensor):
@@ -42,7 +42,7 @@ class _BatchSizes(Tensor):
             return function(*args, **kwargs or {})
 
 
-def padded_again(
+def pad_samples(
     function: Function,
     count: int,
     samples: Sequence[Tensor],
@@ -98,4 +98,4 @@ def unpack(
     dims = [*[(own,), (BATCH,)][:: -1 if batch_first else 1], *dims_of(x)[2:]]
     layout, batch = described(dims, sizes.samples)
     data = packed([x], layout, batch, [batch.whole()])
-    return wrapped(data, layout, batch), wrapped(lengths, *described([(BATCH,)], batch))
+    return from_data(data, layout, batch), from_data(lengths, *described([(BATCH,)], batch))

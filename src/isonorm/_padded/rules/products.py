@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..layout import constant_of
-from ..plans import Aligned, Call, Description, Labels, Operand
+from ..plans import Aligned, Description, Labels, Operand, RuleContext
 from ..registry import rule
 from .labels import labels_of, unary
 
@@ -68,7 +68,7 @@ def _matmul_labels(a: Operand, b: Operand) -> tuple[_Labelled, Labels, Labels]:
 
 
 @rule("matmul mm bmm")
-def matmul(call: Call, *args: object, **kwargs: object) -> Description:
+def matmul(call: RuleContext, *args: object, **kwargs: object) -> Description:
     if len(call.operands) != 2 or not all(x.rank for x in call.operands) or not args:
         return None
     a, b = call.operands[::-1] if call.name == "__rmatmul__" else call.operands
@@ -97,7 +97,7 @@ def _einsum_labels(term: str, ellipsis_rank: int) -> Labels:
 
 
 @rule(torch.einsum)
-def einsum(call: Call, equation: object, *args: object) -> Description:
+def einsum(call: RuleContext, equation: object, *args: object) -> Description:
     if not isinstance(equation, str):
         return None
     inputs, arrow, output = equation.replace(" ", "").partition("->")

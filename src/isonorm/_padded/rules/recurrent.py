@@ -12,7 +12,7 @@ from isonorm._internals.modes import TorchDispatchMode
 from ..calls import Function, name_of
 from ..context import current
 from ..errors import refuse
-from ..plans import Aligned, Description, Group, Operand
+from ..plans import Aligned, Description, Operand, PaddedBlock
 from ..registry import rule
 
 _Tensors: TypeAlias = list[Tensor]
@@ -41,7 +41,9 @@ def recurrent(input: Operand, hx: Any, weights: Any, *settings: int) -> Descript
     if len(input.dims[time]) > 1:
         return None
 
-    def padded(group: Group, rnn: Function, x: Tensor, hx: Any, weights: Any, *_: object) -> object:
+    def padded(
+        group: PaddedBlock, rnn: Function, x: Tensor, hx: Any, weights: Any, *_: object
+    ) -> object:
         initial = [hx] if isinstance(hx, Tensor) else list(hx)
         valid = group.mask(input, x.device if current.trace is not None else _HOST)
         valid = valid.expand(*x.shape[:2], 1).transpose(0, time)

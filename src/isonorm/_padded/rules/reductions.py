@@ -13,9 +13,9 @@ from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.moves import flat_samples
 from ..layout import BATCH, layout_of
-from ..plans import Aligned, Call, Composite, Description, Group, Operand
+from ..plans import Aligned, Composite, Description, Operand, PaddedBlock, RuleContext
 from ..registry import rule
-from ..tensor import PaddedTensor, Total, dims_of, wrapped
+from ..tensor import PaddedTensor, Total, dims_of, from_data
 from ..totals import shared
 from .labels import Ints, broadcasting, label_at, labels_at, labels_except, labels_of, unary
 
@@ -35,7 +35,7 @@ def _reduced_labels(x: Operand, dim: Ints | None) -> list[int]:
 
 
 def _reduced(
-    call: Call, x: Operand, dim: Ints | None, keepdim: bool, **options: Any
+    call: RuleContext, x: Operand, dim: Ints | None, keepdim: bool, **options: Any
 ) -> Description:
     given = [] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
     dims = _reduced_labels(x, dim)
@@ -74,7 +74,7 @@ def _over_all_dims(function: Function, x: PaddedTensor, *args: object, **kwargs:
     if name in _ALONG_A_DIM and not x._batch.is_traced and 0 in x._batch.rows and x._batch.total:
         return shared(function(x._data), x._batch)  # an empty sample has no maximum of its own
     each = getattr(flat_samples(x), _ALONG_A_DIM.get(name, name))(1, **kwargs)
-    return _with_total(wrapped(each._data, layout_of(()), each._batch), function, x, args, kwargs)
+    return _with_total(from_data(each._data, layout_of(()), each._batch), function, x, args, kwargs)
 
 
 def _as_loop(function: Function, x: PaddedTensor, *args: object, **kwargs: object) -> object:
@@ -110,7 +110,11 @@ def masked_mean(x: Tensor, mask: Tensor, dims: list[int]) -> Tensor:
 @rule("sum nansum mean prod amax amin any all count_nonzero logsumexp argmax argmin")
 @rule("max min median mode aminmax nanmean")
 def reduction(
-    call: Call, input: Operand, dim: Ints | None = None, keepdim: bool = False, **kwargs: object
+    call: RuleContext,
+    input: Operand,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    **kwargs: object,
 ) -> Description:
     if len(call.operands) > 1:
         return broadcasting(call.operands) if call.name in ("max", "min") else None
@@ -119,7 +123,9 @@ def reduction(
     # In a merged dimension, the padding would shift the positions.
     is_shifted = gives_positions and any(len(input.dims[d]) > 1 for d in dims if input.rank)
 
-    def mean(group: Group, function: Function, x: Tensor, *args: object, **kwargs: Any) -> Tensor:
+    def mean(
+        group: PaddedBlock, function: Function, x: Tensor, *args: object, **kwargs: Any
+    ) -> Tensor:
         x = x.to(kwargs.get("dtype") or x.dtype)
         if not (x.is_floating_point() or x.is_complex()):
             return function(x, *args, **kwargs)  # for its error
@@ -133,7 +139,7 @@ def reduction(
 
 @rule("var std var_mean std_mean")
 def spread(
-    call: Call,
+    call: RuleContext,
     input: Operand,
     dim: Any = None,
     unbiased: bool = True,
@@ -145,7 +151,9 @@ def spread(
     correction = int(unbiased) if correction is None else correction
     dims = _reduced_labels(input, dim)
 
-    def padded(group: Group, function: Function, x: Tensor, *_: object, **__: object) -> object:
+    def padded(
+        group: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object
+    ) -> object:
         mask = group.mask(input, x.device)
         mean = masked_mean(x, mask, dims)
         centred = (x - mean).masked_fill(~mask, 0)
@@ -163,7 +171,7 @@ def spread(
 
 @rule("norm", torch.linalg.vector_norm, torch.linalg.norm)
 def norm(
-    call: Call,
+    call: RuleContext,
     input: Operand,
     p: float | str | None = None,
     dim: Ints | None = None,

@@ -15,12 +15,12 @@ from ..context import current
 from ..errors import refuse
 from ..executors.loop import per_sample
 from ..executors.stock import as_stock, as_stock_or_refused
-from ..layout import BATCH, Dim, coalesced, has_batch, is_joined, padded_factors
+from ..layout import BATCH, Dim, coalesced, has_batch, holds_all_rows, padded_factors
 from ..packing import padded_shape
-from ..plans import Call, Composite, Description, Operand, Regrouped, Var
+from ..plans import Composite, Description, Operand, Regrouped, RuleContext, Var
 from ..registry import composite, getters, rule
 from ..size import Count, Size, holds
-from ..tensor import PaddedTensor, described, from_padded, samples_of, wrapped
+from ..tensor import PaddedTensor, described, from_data, from_padded, samples_of
 from ..traced import ANY_COUNT
 from ..views import linked
 from .common import fall_back, unpacked_args
@@ -45,10 +45,10 @@ def _wanted(size: object, x: Operand, count: int) -> _Wanted | None:
     if not isinstance(size, Var):
         return _Wanted(int(size), [], False) if isinstance(size, int) and size > 0 else None
     if size in axes:
-        return _Wanted(1, [size], size.joined)
+        return _Wanted(1, [size], size.includes_batch)
     if not size.factors or not size.factors[0]:
         return None
-    return _Wanted(size.factors[0], [axes[k] for k in size.factors[1:]], size.joined)
+    return _Wanted(size.factors[0], [axes[k] for k in size.factors[1:]], size.includes_batch)
 
 
 def _take(factors: deque[Any], wanted: _Wanted, count: int, is_named: bool) -> Dim | None:
@@ -110,7 +110,7 @@ def _regrouped(x: Operand, dims: Sequence[Dim], is_view: bool) -> Description:
 
 
 @rule("view reshape", sizes=True)
-def reshape(call: Call, input: Operand, *args: object, **kwargs: object) -> Description:
+def reshape(call: RuleContext, input: Operand, *args: object, **kwargs: object) -> Description:
     shape = unpacked_args(args, kwargs.get("size", kwargs.get("shape")))
     if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
         return along(input, [-1], keeps_size=False)
@@ -160,15 +160,18 @@ def _reshaped_plain(function: Function, x: Tensor, shape: list[int | Size]) -> T
     def view(y: Tensor, free: int, is_packed: bool) -> PaddedTensor:
         layout, batch = described(resolved(free), samples)
         if is_packed:
-            return wrapped(y.reshape(layout.shape(batch.total)), layout, batch)
-        padded = y.reshape(padded_shape(layout, batch.as_plain()))
+            return from_data(y.reshape(layout.shape(batch.total)), layout, batch)
+        padded = y.reshape(padded_shape(layout, batch.block_of_plain()))
         return from_padded(padded, resolved(free), samples)
 
     layout, batch = described(resolved(1), samples)
     has_free = any(type(size) is int and size == -1 for size in shape)
-    is_in_order = is_joined(tuple(f for f in layout.factors if f != 1), layout.axes)
+    is_in_order = holds_all_rows(tuple(f for f in layout.factors if f != 1), layout.axes)
     readings = [(batch.total, True)] * is_in_order
-    for rows, is_packed in *readings, (batch.as_plain().samples * math.prod(batch.padded), False):
+    for rows, is_packed in (
+        *readings,
+        (batch.block_of_plain().samples * math.prod(batch.padded), False),
+    ):
         if samples.is_traced:  # the number of values does not show which of the two it is
             break
         free, rest = divmod(x.numel(), max(rows * layout.width, 1))
@@ -181,7 +184,7 @@ def _reshaped_plain(function: Function, x: Tensor, shape: list[int | Size]) -> T
 @composite("view_as reshape_as")
 def reshape_as(function: Function, x: Tensor, other: Tensor) -> Tensor:
     if x is other and type(x) is PaddedTensor:  # as autograd does with an input that is returned
-        result = wrapped(x._data.view_as(x._data), x._layout, x._batch)
+        result = from_data(x._data.view_as(x._data), x._layout, x._batch)
         result._link = x._link
         return result
     return (x.view if function is Tensor.view_as else x.reshape)(other.shape)
@@ -211,7 +214,7 @@ def unsqueeze(input: Operand, dim: int) -> Description:
 
 
 @rule(torch.squeeze, Tensor.squeeze)
-def squeeze(call: Call, input: Operand, *args: Ints, dim: Ints | None = None) -> Description:
+def squeeze(call: RuleContext, input: Operand, *args: Ints, dim: Ints | None = None) -> Description:
     named = labels_at(unpacked_args(args) if args else dim, input.rank)
     ones = [(1,), (BATCH,)] if call.count == 1 else [(1,)]
     named_dims = [input.dims[d] for d in named if input.rank]
@@ -243,7 +246,7 @@ _AS_OPERATORS = [getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "ma
 @rule(torch.permute, Tensor.permute, torch.transpose, Tensor.transpose, torch.t, Tensor.t)
 @rule("movedim moveaxis adjoint", torch.swapaxes, Tensor.swapaxes, torch.swapdims, Tensor.swapdims)
 @rule(*getters("T mT H mH"), *_AS_OPERATORS)
-def permutation(call: Call, input: Operand, *args: object, **kwargs: object) -> Description:
+def permutation(call: RuleContext, input: Operand, *args: object, **kwargs: object) -> Description:
     """torch's own function tells the order, on a tensor whose sizes number its dimensions."""
     example = torch.empty((), device="cpu").expand([d + 2 for d in range(input.rank)])
     method = getattr(example, call.name.rpartition("_")[2])

@@ -13,7 +13,7 @@ from ..context import current
 from ..errors import refuse
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
-from ..executors.moves import taken
+from ..executors.moves import select_positions
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..expression import least, most
 from ..layout import BATCH, has_batch, is_ordinary
@@ -95,7 +95,7 @@ def sliced(x: Any, d: int, item: Any, samples: Batch) -> Tensor:
         return own(start) + at * step
 
     def view(y: Tensor) -> PaddedTensor:
-        return taken(y, d, size, source, [start, step], samples, has_gap=has_gap)
+        return select_positions(y, d, size, source, [start, step], samples, has_gap=has_gap)
 
     result = view(x)
     # A sample that keeps one position has no gap to close, so `reshape` would not copy it.
@@ -162,7 +162,9 @@ def _simplest(size: int | Size, *others: object) -> int | Size:
 
 
 def _is_same(a: Size, b: Size) -> bool:
-    return a.each == b.each and (a.padded == b.padded or not (a.has_spare or b.has_spare))
+    return a.each == b.each and (
+        a.padded == b.padded or not (a.has_extra_padding or b.has_extra_padding)
+    )
 
 
 def _some_samples(x: PaddedTensor, d: int, item: int | slice) -> Tensor:

@@ -12,7 +12,7 @@ from isonorm._internals.operators import flash_attention
 from isonorm._ops import selfcheck
 
 from ..layout import BATCH, axis
-from ..tensor import PaddedTensor, wrapped
+from ..tensor import PaddedTensor, from_data
 
 _DTYPES = torch.float16, torch.bfloat16
 
@@ -65,7 +65,7 @@ def attention(
     result = flash_attention(
         q, k, v, *offsets, *longest, dropout_p=dropout_p, is_causal=is_causal, scale=scale
     )
-    return wrapped(result.transpose(0, 1).unsqueeze(0), query._layout, query._batch)
+    return from_data(result.transpose(0, 1).unsqueeze(0), query._layout, query._batch)
 
 
 def _is_packed(x: PaddedTensor) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..batch import ANY
 from ..calls import Function
 from ..context import current
-from ..executors.moves import Source, taken
+from ..executors.moves import Source, select_positions
 from ..expression import Formula, least
 from ..layout import has_batch
-from ..plans import Aligned, Call, Composite, Description, Group, Operand, Var
+from ..plans import Aligned, Composite, Description, Operand, PaddedBlock, RuleContext, Var
 from ..registry import rule
 from ..size import Size, computed, holds
 from ..tensor import batch_in, dims_of
@@ -48,7 +48,7 @@ def _windows(k: int, *settings: Any) -> list[Formula | None]:
     return [None if window[:3] == (1, 1, 0) else window.output_size for window in windows]
 
 
-def _spatial_rank(call: Call) -> int:
+def _spatial_rank(call: RuleContext) -> int:
     return next(int(c) for c in call.name if c.isdigit())
 
 
@@ -83,7 +83,7 @@ def _needs_grad(tensors: list[Tensor]) -> bool:
 
 @rule("conv1d conv2d conv3d")
 def convolution(
-    call: Call,
+    call: RuleContext,
     input: Operand,
     weight: Operand,
     bias: Operand | None = None,
@@ -125,7 +125,7 @@ def _pointwise(
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def transposed_convolution(
-    call: Call,
+    call: RuleContext,
     input: Operand,
     weight: Operand,
     bias: Operand | None = None,
@@ -150,7 +150,7 @@ def transposed_convolution(
 
 @rule("max_pool1d max_pool2d max_pool3d")
 def max_pool(
-    call: Call,
+    call: RuleContext,
     input: Operand,
     kernel_size: Ints,
     stride: Ints | None = None,
@@ -164,7 +164,9 @@ def max_pool(
         return None
     counts = _windows(k, kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
 
-    def as_2d(group: Group, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
+    def as_2d(
+        group: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object
+    ) -> Tensor:
         """The exporter specializes on the length of the input of `max_pool1d`."""
         settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
         size, step, margin, spacing = [(unit, *repeated(value, 1)) for unit, value in settings]
@@ -176,7 +178,7 @@ def max_pool(
 
 @rule("avg_pool1d avg_pool2d avg_pool3d")
 def average_pool(
-    call: Call,
+    call: RuleContext,
     input: Operand,
     kernel_size: Ints,
     stride: Ints | None = None,
@@ -197,7 +199,7 @@ def average_pool(
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 @rule(F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)
 def adaptive_pool(
-    call: Call, input: Operand, output_size: Ints, return_indices: bool = False
+    call: RuleContext, input: Operand, output_size: Ints, return_indices: bool = False
 ) -> Description:
     k = _spatial_rank(call)
     sizes = dict(zip(labels_of(k), repeated(output_size, k), strict=False))
@@ -209,7 +211,7 @@ def adaptive_pool(
     if "max" in call.name:
         return along(input, dims, keeps_size=False, fill=-math.inf)
 
-    def mean(group: Group, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
+    def mean(group: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
         return masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
 
     return along(input, dims, keeps_size=False, fill=0, padded=mean)
@@ -296,8 +298,8 @@ def _bordered(
         return (length > 0) & (least(before, after) >= 0) & (before <= reach) & (after <= reach)
 
     for d, *margins in sides:
-        dim, is_joined = dims_of(x)[d], any(getattr(n, "joined", 0) for n in margins)
-        if len(dim) > 1 or has_batch(dim) or is_joined or not holds(fits, dim[0], *margins):
+        dim, includes_batch = dims_of(x)[d], any(getattr(n, "includes_batch", 0) for n in margins)
+        if len(dim) > 1 or has_batch(dim) or includes_batch or not holds(fits, dim[0], *margins):
             return fall_back(function, x, pad, mode, value)
     for d, before, after in sides:
         length, fill = x.shape[d], (value or 0) if mode == "constant" else None
@@ -306,7 +308,9 @@ def _bordered(
             x = function(x, margins + [0] * (len(pad) - len(margins)), mode, value)
             continue
         size = computed(lambda *n: sum(n), length, before, after)
-        x = taken(x, d, size, _source(mode, before, length), [mode, before], samples, fill)
+        x = select_positions(
+            x, d, size, _source(mode, before, length), [mode, before], samples, fill
+        )
     if not sides:
         return x.clone()
     is_channels_last = x.dim() > 3 and x.movedim(1, -1).is_contiguous()

@@ -12,7 +12,7 @@ from isonorm._core.spec import CHANNEL, Operands, Spec, replaced
 from isonorm._core.statistics import wide
 from isonorm._ops import causal
 from isonorm._ops.channel import check_channels
-from isonorm._ops.extents import checked_extent
+from isonorm._ops.extents import checked_inputs
 from isonorm._ops.measure import measure
 from isonorm._ops.moments import Moments, checked_groups, moments, pooled
 from isonorm._ops.overrides import Entry, implements
@@ -53,7 +53,7 @@ def _moments(
         size = sharding.shape[1] // groups
         pieces = Pieces(sharding.window(1)[0] // size, count, 1, groups)
     spec = replaced(spec, groups=count)
-    found = Moments(*measure(spec, checked_extent(spec, local, None, local.x)[0]))
+    found = Moments(*measure(spec, checked_inputs(spec, local, None, local.x)[0]))
     found = _by_group(found, pieces, 1)
     if not per_sample:  # with an empty sample first, since this rank may have no other
         found = pooled(Moments(*(F.pad(t, (0, 0, 1, 0)) for t in found)), 0)
@@ -114,7 +114,7 @@ def _causal_norm(_: Entry, *args: Any) -> Output:
         return (mean, var) if pieces is None else (pieces.own(mean, 1), pieces.own(var, 1))
 
     spec = replaced(spec, groups=count)
-    checked, own_steps = checked_extent(spec, local, own_steps, as_given(local.x, given))
+    checked, own_steps = checked_inputs(spec, local, own_steps, as_given(local.x, given))
     assert own_steps is not None
     result = causal.normalized(spec, checked, own_steps, merge=merge)
     return wrapped_results(sharding, result, spec, local, steps)

@@ -15,7 +15,7 @@ from isonorm._core.statistics import widened
 from isonorm._internals.tensors import is_dtensor
 from isonorm._ops import channel, row
 from isonorm._ops.call import execute
-from isonorm._ops.extents import checked_extent
+from isonorm._ops.extents import checked_inputs
 from isonorm._ops.overrides import Entry, implements
 from isonorm._ops.softmax import softmax
 from isonorm._ops.steps import Steps, finish, needs_finishing, split, with_steps
@@ -78,7 +78,7 @@ def _statistics_of(
 
 
 def _on_shard(spec: Spec, operands: Operands, steps: Steps | None, given: Tensor) -> Output:
-    operands, steps = checked_extent(spec, operands, steps, given)
+    operands, steps = checked_inputs(spec, operands, steps, given)
     if steps is None:
         return execute(spec, operands)
     spec, operands = with_steps(spec, operands, steps)

@@ -10,7 +10,7 @@ from isonorm._core.masks import Lengths, checked_mask, checked_padding, valid_ma
 from isonorm._core.offsets import Packed
 from isonorm._core.spec import CHANNEL, Operands, Spec, packed_dim, parameter_dims, replaced
 from isonorm._internals.tensors import is_dtensor
-from isonorm._ops.extents import checked_extent, implied_dims
+from isonorm._ops.extents import checked_inputs, implied_dims
 from isonorm._ops.steps import Options, Steps, checked_steps, finish
 
 from .._synced import Output, Pieces
@@ -53,7 +53,7 @@ def all_offsets(spec: Spec, operands: Operands, packed: Packed) -> Tensor:
     """All the offsets of a packed batch, checked, as a plain tensor."""
     operands = replaced(operands, mask=Packed(full_tensor(packed.offsets), packed.mask))
     by_sample = replaced(spec, groups=1)  # a batch norm would make a mask of them
-    return checked_extent(by_sample, operands, None, operands.x)[0].offsets
+    return checked_inputs(by_sample, operands, None, operands.x)[0].offsets
 
 
 def _stand_in(padding: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,7 +120,7 @@ def wrapped_results(
     result = (wrap(result[0]), wrap(result[1])) if isinstance(result, tuple) else wrap(result)
     if steps is None or steps.options.unfused is None:
         return result
-    mask = valid_mask(spec, checked_extent(spec, local, None, local.x)[0])
+    mask = valid_mask(spec, checked_inputs(spec, local, None, local.x)[0])
     mask = None if mask is None else wrap(mask.expand(local.x.shape).contiguous())
     gate = sharding.local_part("gate", steps.gate, sharding.broadcast(sharding.shape))
     gate = None if gate is None else wrap(gate)

@@ -15,7 +15,7 @@ from isonorm._core import collectives
 from isonorm._core.collectives import Grid, Group
 from isonorm._core.errors import ArgumentError
 from isonorm._internals.compiler import evaluated_while_compiling
-from isonorm._internals.tensors import arrived, is_dtensor
+from isonorm._internals.tensors import is_dtensor, waited_for
 from isonorm._kernels.memory import dense_strides
 
 from .._shards import chunk
@@ -52,7 +52,7 @@ class Sharding:
         return self._local(self.x)
 
     def _local(self, x: DTensor, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        local = arrived(x.to_local(grad_placements=grad_placements))
+        local = waited_for(x.to_local(grad_placements=grad_placements))
         self.writes.watch(x, local)
         if _BREAKS_SECOND_DERIVATIVES and local.grad_fn and not torch.compiler.is_compiling():
             local.register_hook(_refuse_second_derivative)

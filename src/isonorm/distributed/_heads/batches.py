@@ -15,7 +15,7 @@ from isonorm._core import collectives
 from isonorm._core.errors import ArgumentError
 from isonorm._core.statistics import computed_dtype
 from isonorm._core.values import Require
-from isonorm._internals.tensors import arrived, is_dtensor
+from isonorm._internals.tensors import is_dtensor, waited_for
 from isonorm._ops.autograd import needs_grad
 
 from .._dtensor.sharding import Sharding, mesh_ranks, redistributed
@@ -102,7 +102,7 @@ class Batch:
             raise ArgumentError("a DTensor target needs a DTensor input. Call target.to_local().")
         self._shape = input.shape[: len(self._dims)]
         if has_features:
-            self._x = arrived(input).reshape(self._shape.numel(), input.shape[-1])
+            self._x = waited_for(input).reshape(self._shape.numel(), input.shape[-1])
         if (ids := target if has_features else input) is not None:
             self.ids = ids.flatten().long()
 

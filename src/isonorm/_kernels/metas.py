@@ -57,7 +57,7 @@ def output_dtypes(spec: Spec, operands: Operands) -> dict[str, torch.dtype]:
 
 
 def problem_of(spec: Spec, operands: Operands) -> Problem:
-    """The problem of a call, with its `forms` still empty. The other functions here fill those."""
+    """The problem of a call, with its `metas` still empty. The other functions here fill those."""
     x, mask, lengths, weight, bias = operands[:5]
     if spec.family in (RUNNING, MERGE):
         statistics = x.shape[1 if spec.family == RUNNING else 2 :].numel()
