@@ -112,7 +112,7 @@ def check(name, device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def test_each_sample_gets_what_it_gets_alone(name, dtype, device):
     with (
-        mock.patch.object(varlen, "wrapped", wraps=varlen.wrapped) as kernel_results,
+        mock.patch.object(varlen, "from_data", wraps=varlen.from_data) as kernel_results,
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):
         check(name, device, dtype)
@@ -137,7 +137,7 @@ def test_a_forward_waits_once_more_than_stock(name, has_autocast, device, waits_
     with torch.autocast(device.type, torch.bfloat16, enabled=has_autocast):
         run(stock, *first), run(model, *first)  # self-checks wait
         usual = waits_in(lambda: run(stock, *second))
-        with mock.patch.object(varlen, "wrapped", wraps=varlen.wrapped) as kernel_results:
+        with mock.patch.object(varlen, "from_data", wraps=varlen.from_data) as kernel_results:
             waits = waits_in(lambda: run(model, *second))
     assert 1 <= len(waits) <= 1 + len(usual), (waits, usual)
     assert kernel_results.call_count == layers * has_autocast

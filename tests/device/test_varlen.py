@@ -50,7 +50,7 @@ def test_fewer_keys_than_queries_need_enable_gqa(device):
 
 @pytest.mark.parametrize("lengths", [(9, 4, 6), (1, 1), (3, 0, 2)], ids=str)
 def test_the_real_kernel_passes(lengths, device):
-    with mock.patch.object(varlen, "wrapped", wraps=varlen.wrapped) as kernel_results:
+    with mock.patch.object(varlen, "from_data", wraps=varlen.from_data) as kernel_results:
         check_attention(device, lengths)
     assert kernel_results.call_count == all(lengths)
 
@@ -60,7 +60,7 @@ def test_dropout_has_its_rate_and_the_same_mask_in_backward(device):
     lengths, rate = (64, 40, 57), 0.25
     values = [torch.eye(n, 64)[:, None].repeat(1, 4, 1).half().to(device) for n in lengths]
     v = isonorm.pad([x.requires_grad_() for x in values]).transpose(1, 2)
-    with mock.patch.object(varlen, "wrapped", wraps=varlen.wrapped) as kernel_results:
+    with mock.patch.object(varlen, "from_data", wraps=varlen.from_data) as kernel_results:
         outputs = F.scaled_dot_product_attention(v * 0, v * 0, v, dropout_p=rate).unpad()
     assert kernel_results.call_count == 1
     grads = torch.autograd.grad(sum(y.float().sum() for y in outputs), values)

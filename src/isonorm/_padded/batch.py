@@ -44,6 +44,8 @@ class Block(NamedTuple):
 class Batch:
     """The sizes of a tensor's padded axes. Tensors with the same sizes share one, and its tables.
 
+    It holds no data. In prose, "a batch" is the `PaddedTensor` that has one of these.
+
     Attributes:
         count: The number of samples.
         sizes: A `Size` for each padded axis.

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -24,7 +24,11 @@ _Method = tuple[nn.Module, str]
 
 
 class Mode(TorchFunctionMode):
-    """Shows `dispatch` the calls that have sizes but no batch as arguments, as `table[:T]` has."""
+    """Under `exact`, sends every torch call to `dispatch`, which sets its `__torch_function__`.
+
+    A tensor subclass alone would miss calls that have a `Size` but no `PaddedTensor`, such as
+    `table[:T]`. torch turns the mode off while it runs, so a plan's own calls reach the kernels.
+    """
 
 
 def has_mode() -> bool:
@@ -45,8 +49,8 @@ class Run:
 
     strict: bool = False
     count: int = 0  # of samples
-    # When a method saves its state on entry: 0 is never, 1 the first time, and 2 always.
-    saves: int = 0
+    # When a method takes a snapshot on entry, so that its try can be undone.
+    snapshots: Literal["never", "first time", "always"] = "never"
     tried: set[_Method] = field(default_factory=set)
     # The methods that this call has found to need a split.
     splits: dict[_Method, Refusal] = field(default_factory=dict)
@@ -85,9 +89,9 @@ class PlainCall:
 
 class _Current(threading.local):
     run: Run | None = None
-    plain: PlainCall | None = None
+    plain_call: PlainCall | None = None
     # Whether a call of an exact model is running as stock.
-    is_stock = False
+    wrappers_off = False
     # While `check` runs: (module, reason, whether all of it) for what ran sample by sample.
     notes: list[tuple[nn.Module, str, bool]] | None = None
     # While a graph is recorded.

@@ -1,11 +1,12 @@
 """The way from a torch function to its plan: decide once, then only look up and launch.
 
-Note [The path of a call]
+Note [A torch call on a PaddedTensor]
 Take `F.linear(x, weight)`, where `x` is a `PaddedTensor` of shape (N, T, C).
 
-1. torch calls `PaddedTensor.__torch_function__`, which is `_torch_function` below.
+1. torch calls `_torch_function` below, through `PaddedTensor`, or under `exact` through `Mode`.
 2. `dispatch` lists the call's values, `[x, weight]`, and makes a key of the function, the layout
-   of `x` and the shape of `weight`. No length is in the key, so a plan serves every batch.
+   of `x` and the shape of `weight`. The key has the number of samples but no length, so a plan
+   serves all batches of that size.
 3. If `PLANS` lacks the key, `planner.py` asks the rule in `rules/products.py`. That describes the
    call as `Aligned`, with N and T kept apart. So the planner picks `executors/packed.py`.
 4. The plan calls `F.linear(x._data, weight)`, and gives the result a layout and the batch of `x`.
@@ -180,7 +181,7 @@ def _torch_dispatch(
                 "a backward returns a gradient that has a value for each sample, for a plain input",
                 "Divide by a padded size before summing over the batch dimension, and not after.",
             )
-    elif not all(x._layout.is_stock or x._batch.alone for x in tensors):
+    elif not all(x._layout.data_is_stock or x._batch.alone for x in tensors):
         refuse(f"a call that torch shows to no tensor subclass ({op}) would drop the lengths")
     with overrides_ignored():
         data |= {id(x): data[id(x)][0] for x in tensors if x._layout.is_stacked and not is_gradient}

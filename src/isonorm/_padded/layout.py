@@ -45,7 +45,7 @@ def is_ordinary(dim: Dim) -> bool:
     return len(dim) == 1 and type(dim[0]) is int
 
 
-def has_batch(dim: Dim) -> bool:
+def has_batch_axis(dim: Dim) -> bool:
     return any(factor is BATCH for factor in dim)
 
 
@@ -81,14 +81,14 @@ class Layout:
         lead_dim: The dimension of the data that holds them.
         width: The number of values in a row.
         is_merged: Whether a dimension has several factors.
-        is_stock: Whether the data is just what torch would compute on the batch without its
+        data_is_stock: Whether the data is just what torch would compute on the batch without its
             padding, as for (N, C) and (N·T, C).
     """
 
     def __init__(self, dims: tuple[Dim, ...]) -> None:
         self.dims = dims
         self.axes = len(padded_factors(dims))
-        self.batch_dim = next((d for d, dim in enumerate(dims) if has_batch(dim)), None)
+        self.batch_dim = next((d for d, dim in enumerate(dims) if has_batch_axis(dim)), None)
         self.is_stacked = self.batch_dim is None and not self.axes
         self._stored = ((BATCH,), *dims) if self.is_stacked else dims
         self.factors = [factor for dim in self._stored for factor in dim]
@@ -96,7 +96,7 @@ class Layout:
         self.lead = self.factors.index(first)
         self.lead_dim = next(d for d, dim in enumerate(self._stored) if first in dim)
         self.is_merged = len(self.factors) > len(self._stored)
-        self.is_stock = self.batch_dim is not None and holds_all_rows(
+        self.data_is_stock = self.batch_dim is not None and holds_all_rows(
             dims[self.batch_dim], self.axes
         )
         self.width = constant_of(tuple(self.factors))
@@ -119,7 +119,7 @@ class Layout:
 
 def holds_all_rows(dim: Dim, axes: int) -> bool:
     """Whether `dim` holds all rows, as N·T does: the batch, and then each padded axis in order."""
-    if not has_batch(dim):
+    if not has_batch_axis(dim):
         return False
     start = dim.index(BATCH) + 1
     return dim[start : start + axes] == tuple(map(axis, range(axes)))

@@ -1,6 +1,7 @@
 """Make the plan for a call: ask its rule for a description, and choose an executor for that.
 
-A plan is a `Step`, and serves all calls with the same key. See Note [The path of a call].
+A plan is a `Step`, and serves all calls with the same key.
+See Note [A torch call on a PaddedTensor].
 """
 
 import itertools
@@ -22,7 +23,7 @@ from .executors.packed import as_reshape, on_packed_data
 from .executors.probe import without_rule
 from .executors.stock import MIXES_POSITIONS, as_stock_or_refused
 from .indices import MayBeIndex, with_indices
-from .layout import BATCH, has_batch
+from .layout import BATCH, has_batch_axis
 from .plans import Aligned, Composite, Description, Operand, Regrouped, RuleContext, Step, Var
 from .registry import RULES, USER_RULES
 from .size import Size, computed
@@ -98,12 +99,12 @@ def _aligned_executor(alignment: Alignment, locations: Locations | None) -> Step
         alignment.mixed,
         alignment.batch_labels,
     )
-    if len(batch_labels) > 1 or any(map(has_batch, alignment.clashes)):
+    if len(batch_labels) > 1 or any(map(has_batch_axis, alignment.clashes)):
         return _combining("it lines up the batch with another dimension")
     if alignment.clashes:
         return as_loop(alignment)
     if batch_labels and batch_labels[0] in mixed:
-        is_stock = all(x.layout is None or x.layout.is_stock for x, _ in alignment.operands)
+        is_stock = all(x.layout is None or x.layout.data_is_stock for x, _ in alignment.operands)
         keeps_rows = description.joins or not alignment.axes(alignment.varying)
         step = on_packed_data(alignment, locations, keeps_rows)
         if len(mixed) == len(alignment.varying) and (description.joins or is_stock) and step:

@@ -28,7 +28,7 @@ from isonorm._internals.tensors import version, without_storage
 
 from .batch import Batch, Block, batch_for, batch_of
 from .context import current
-from .layout import BATCH, Dim, Layout, has_batch, layout_of, numbered, padded_factors
+from .layout import BATCH, Dim, Layout, has_batch_axis, layout_of, numbered, padded_factors
 from .packing import mask_of, packed, unpacked
 from .size import Size, computed, shape_of
 
@@ -291,7 +291,7 @@ def _size_of(dim: Dim, batch: Batch) -> int | Size:
         (f,) = dim
         return f if type(f) is int else batch.length if f is BATCH else batch.sizes[f.index]
     size = size_alone(tuple([f if type(f) is int else (*batch.sizes, f)[f.index] for f in dim]))
-    return batch.length * size if has_batch(dim) else size
+    return batch.length * size if has_batch_axis(dim) else size
 
 
 def size_alone(dim: Dim) -> Any:

@@ -9,7 +9,8 @@ from typing import Annotated, NamedTuple
 from .simd.pointers import IntPointer, Pointer
 
 # The bits of `a.stages`: find the partial sums, merge them into statistics, and write the output.
-SUM, MERGE, WRITE = 1, 2, 4
+# They are finer than those of `spec.stages`, whose REDUCE is SUM | COMBINE.
+SUM, COMBINE, WRITE = 1, 2, 4
 
 
 class Pointers:
@@ -150,7 +151,7 @@ class Numbers(NamedTuple):
     task_size: int = 1  # the statistics in a task. The last task may have fewer
     pitch: int = 0  # the row stride of a scratch array with an entry per statistic of a task
     lane_pitch: int = 0  # and of one with an entry per lane of a strip
-    lines: int = 1  # that share a statistic
+    statistic_lines: int = 1  # how many lines share a statistic
     parts: int = 1  # of each task
     part_lines: int = 1  # how many of a statistic's lines a contiguous part has
     part_width: int = 0  # and how much of the width any part has

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from isonorm._core.statistics import CENTRED, COUNT, MEAN, RSTD, STD
 
-from .arguments import MERGE, Arguments
+from .arguments import COMBINE, Arguments
 from .compiler import helper, inline
 from .moments import finalized, merged, moments_in
 from .simd.functions import (
@@ -84,7 +84,7 @@ def forward_coefficients(a: Arguments, task: Task, parts: int, coeffs: Coefficie
     given, table = a.statistics + task.statistic, a.table + task.statistic
     for at in spans(0, task.size):
         count = std = wide(0.0)
-        if a.stages & MERGE:
+        if a.stages & COMBINE:
             moments = merged(task.partials, parts, a.pitch, as_whole(at))
             count, mean, std, rstd = finalized(a, moments)
         elif a.per_channel and a.frozen and a.running_mean:
@@ -92,7 +92,7 @@ def forward_coefficients(a: Arguments, task: Task, parts: int, coeffs: Coefficie
             rstd = 1.0 / sqrt(wide((a.running_var + task.statistic)[at]) + a.eps)
         else:
             mean, rstd = (given + MEAN * stride)[at], (given + RSTD * stride)[at]
-        if a.table and task.records and (a.stages & MERGE or not a.frames):
+        if a.table and task.records and (a.stages & COMBINE or not a.frames):
             (table + COUNT * stride)[at], (table + MEAN * stride)[at] = count, mean
             (table + STD * stride)[at], (table + RSTD * stride)[at] = std, rstd
         _set_coefficients(a, coeffs, as_whole(at), mean, rstd)
@@ -119,7 +119,7 @@ def backward_coefficients(a: Arguments, task: Task, parts: int, coeffs: Coeffici
         entry = as_whole(at)
         slope, intercept = coeffs.slope[entry], coeffs.intercept[entry]
         along_ones = along_output = wide(0.0)
-        if a.stages & MERGE:
+        if a.stages & COMBINE:
             for index in range(parts):
                 part = moments_in(task.partials, index, a.pitch)
                 along_ones += part.sum1[entry]

@@ -41,7 +41,7 @@ def tables_of(a: Arguments, worker: int) -> tuple[Coefficients, LaneTables]:
     rest, sums = row + COEFFICIENT_ROWS * pitch, a.lane_sums + worker * SUM_ROWS * pitch
     slope, intercept = rest + pitch, rest + 2 * pitch
     lanes = LaneTables(coefficients_in(row, pitch), rest, slope, intercept, rest + 3 * pitch, sums)
-    return coefficients_in(own if a.lines > 1 else row, a.pitch), lanes
+    return coefficients_in(own if a.statistic_lines > 1 else row, a.pitch), lanes
 
 
 @inline
@@ -53,7 +53,7 @@ def counts_lanes(a: Arguments) -> bool:
 @helper
 def cleared_sums(a: Arguments, strip: Strip, lanes: LaneTables, partials: Pointer) -> Pointer:
     """Clear the lanes' sums and return them. With a lane per statistic, they are the `partials`."""
-    sums = lanes.sums if a.lines > 1 else partials
+    sums = lanes.sums if a.statistic_lines > 1 else partials
     for row in range(0 if counts_lanes(a) else 1, SUM_ROWS):
         first = row * a.lane_pitch
         for at in whole_spans(first, first + in_vectors(strip.lanes)):
@@ -73,7 +73,7 @@ def carry(a: Arguments, strip: Strip, recent: Pointer, sums: Pointer) -> None:
 @helper
 def add_up_lanes(a: Arguments, size: int, sums: Pointer, to: Pointer) -> None:
     """Add up the lanes of each of `size` statistics, if they have several."""
-    for row in range(0 if counts_lanes(a) else 1, SUM_ROWS if a.lines > 1 else 0):
+    for row in range(0 if counts_lanes(a) else 1, SUM_ROWS if a.statistic_lines > 1 else 0):
         lanes, totals = sums + row * a.lane_pitch, to + row * a.pitch
         for repeat in range(1, a.fold):
             for at in spans(0, size * a.group_size):

@@ -63,7 +63,7 @@ def launcher(
             addresses += map(memory[1].__add__, starts)
         pointers = pack(*in_order(addresses))
         for run, numbers in runs:
-            run(pointers + numbers)
+            run(pointers + numbers)  # these bytes are the kernel's `a`
         if uses_spare:
             _SPARE.append(memory)
 
@@ -97,7 +97,10 @@ def _refuse_freed(tensors: tuple[Tensor, ...]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _runner(kernel: Kernel, variant: Variant, workers: int) -> Callable[[bytes], object]:
-    """A function of the packed arguments. Like any call through ctypes, it releases the GIL."""
+    """A function of the packed arguments, which calls the kernel with each thread's workers.
+
+    Like any call through ctypes, it releases the GIL.
+    """
     address, stop = address_of(kernel, variant), ctypes.c_int64(workers)
     if workers > 1 and (parallel_for := _parallel_for()) is not None:
         return functools.partial(parallel_for, _ZERO, stop, _ONE, ctypes.c_void_p(address))

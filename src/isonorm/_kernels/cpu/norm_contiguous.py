@@ -7,7 +7,7 @@ whole lines of each statistic of a task, or a slice of one long line.
 
 from isonorm._core.statistics import CENTRED
 
-from .arguments import MERGE, SUM, WRITE, Arguments
+from .arguments import COMBINE, SUM, WRITE, Arguments
 from .coefficients import COEFFICIENT_ROWS, Coefficients, coefficients_in, forward_coefficients
 from .compiler import inline
 from .moments import ATTEMPTS, Moments, moments_in, recalibrate, reset
@@ -40,7 +40,7 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
                         sum_moments(a, task, entry, lines, columns, sums)
                     if attempt == ATTEMPTS or not recalibrate(a, sums, LANES):
                         break
-            if a.stages & (MERGE | WRITE):
+            if a.stages & (COMBINE | WRITE):
                 forward_coefficients(a, task, a.parts, coeffs)
             for part in parts if a.stages & WRITE else range(0):
                 write_output(a, task, part, coeffs)
@@ -120,7 +120,9 @@ def part_of(a: Arguments, part: int) -> tuple[range, range]:
     if not a.per_channel:
         return range(1), columns_of(a, part)
     first = part // a.parts_per_line * a.part_lines
-    return range(first, min(first + a.part_lines, a.lines)), columns_of(a, part % a.parts_per_line)
+    return range(first, min(first + a.part_lines, a.statistic_lines)), columns_of(
+        a, part % a.parts_per_line
+    )
 
 
 @inline
@@ -128,7 +130,7 @@ def line_of(a: Arguments, statistic: int, index: int) -> int:
     """Where a statistic's n-th line is among all lines of the input."""
     if not a.per_channel:
         return statistic
-    return index * a.channels + statistic if a.pooled else statistic * a.lines + index
+    return index * a.channels + statistic if a.pooled else statistic * a.statistic_lines + index
 
 
 @inline
@@ -142,7 +144,7 @@ def runs_of(a: Arguments, task: Task, lines: range) -> tuple[range, int, int]:
         return range(1), 0, task.size
     if a.pooled:
         return lines, task.first, task.size
-    channel = (task.first * a.lines + lines.start) % a.channels
+    channel = (task.first * a.statistic_lines + lines.start) % a.channels
     return range(lines.start, lines.start + 1), channel, task.size * (lines.stop - lines.start)
 
 

@@ -8,7 +8,7 @@ import math
 
 from isonorm._core.statistics import CENTRED
 
-from .arguments import MERGE, SUM, WRITE, Arguments
+from .arguments import COMBINE, SUM, WRITE, Arguments
 from .coefficients import forward_coefficients
 from .compiler import inline
 from .lane_tables import (
@@ -49,11 +49,11 @@ def forward(first_worker: int, last_worker: int, a: Arguments) -> None:
             for part in work.own if work.stages & SUM else range(0):
                 sums = moments_in(task.partials, part, a.pitch)
                 sum_moments(a, strip, rows_of(a, work, part), lanes, sums)
-            if work.stages & (MERGE | WRITE):
+            if work.stages & (COMBINE | WRITE):
                 forward_coefficients(a, task, work.parts, by_statistic)
             if work.stages & WRITE:
                 if a.per_channel:
-                    arrays = 4 * (a.lines > 1)  # from `rescale` to `intercept`
+                    arrays = 4 * (a.statistic_lines > 1)  # from `rescale` to `intercept`
                     spread(a, task.size, by_statistic.rescale, lanes.coeffs.rescale, arrays)
                     apply_parameters(a, strip, lanes)
                 for part in work.own:
@@ -103,7 +103,7 @@ def sum_moments(
     a: Arguments, strip: Strip, rows: range, lanes: LaneTables, sums: Moments[Pointer]
 ) -> None:
     """Find the partials of one part. Attempt 0 is the guess, which only sets the shifts."""
-    size = strip.lanes // a.lines
+    size = strip.lanes // a.statistic_lines
     guess_rows = max(_GUESS_VALUES // a.group_size, _FEWEST_GUESS_ROWS)
     reset(sums, size)
     for attempt in range(0 if a.per_channel else 1, ATTEMPTS + 1):
@@ -115,7 +115,7 @@ def sum_moments(
             add_up_lanes(a, size, lane_sums, sums.size)
         for at in whole_spans(0, in_vectors(size)):
             if not counts_lanes(a):
-                sums.size[at] = seen * a.lines
+                sums.size[at] = seen * a.statistic_lines
             if not attempt:
                 mean = vector_like(a.x, sums.sum1[at] / at_least(sums.size[at], 1.0))
                 sums.shift[at] = choose(magnitude(mean) < math.inf, mean, 0.0)

@@ -1,6 +1,6 @@
 """The backward of `norm_strided`, on the same strips. See also `norm_contiguous_backward`."""
 
-from .arguments import MERGE, SUM, WRITE, Arguments
+from .arguments import COMBINE, SUM, WRITE, Arguments
 from .coefficients import backward_coefficients, saved_coefficients
 from .compiler import helper, inline
 from .lane_tables import (
@@ -26,7 +26,7 @@ from .strips import CARRIED_BLOCKS, Strip, is_skipped, next_block, rows_ahead, s
 def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
     for worker in range(first_worker, last_worker):
         by_statistic, lanes = tables_of(a, worker)
-        coeffs, is_shared = lanes.coeffs, a.lines > 1  # several lanes share a statistic
+        coeffs, is_shared = lanes.coeffs, a.statistic_lines > 1  # several lanes share a statistic
         clear_totals(a, worker)
         for number in strided_tasks(a, worker):
             task, work = work_of(a, worker, number)
@@ -45,7 +45,7 @@ def backward(first_worker: int, last_worker: int, a: Arguments) -> None:
                 if a.per_channel:
                     weigh_sums(a, worker, strip, lanes, sums)
                     add_up_lanes(a, task.size, sums, partials)
-            if work.stages & (MERGE | WRITE):
+            if work.stages & (COMBINE | WRITE):
                 backward_coefficients(a, task, work.parts, by_statistic)
             if work.stages & WRITE:
                 if a.per_channel:

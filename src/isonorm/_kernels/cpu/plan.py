@@ -25,7 +25,7 @@ from . import (
     softmax_strided,
 )
 from .activations import COSTLY
-from .arguments import MERGE, SUM, WRITE, Numbers, Variant
+from .arguments import COMBINE, SUM, WRITE, Numbers, Variant
 from .coefficients import COEFFICIENT_ROWS
 from .compiler import Kernel
 from .lane_tables import LANE_ROWS, SUM_ROWS
@@ -140,7 +140,7 @@ class _Program:
         if self.geometry.is_strided:
             size = COEFFICIENT_ROWS * n.pitch + LANE_ROWS * n.lane_pitch
             self.scratch["coeffs"] = n.workers * size * self.computed.itemsize
-            if sums and n.lines > 1:
+            if sums and n.statistic_lines > 1:
                 self.scratch["lane_sums"] = n.workers * SUM_ROWS * n.lane_pitch * 8
         if (spec.stages & TRACK or spec.causal) and "table" not in self.tensors:
             self.scratch["table"] = 4 * n.all_statistics * 8
@@ -195,7 +195,7 @@ class _Program:
             slots, is_split = n.workers + n.width // n.part_width, n.width >= 2 * n.part_width
         if sums and (n.parts > 1 or self.geometry.is_strided):
             self.scratch["partials"] = slots * n.parts * PARTIAL_ROWS * n.pitch * 8
-        first, second = SUM * sums, MERGE * sums | WRITE * writes
+        first, second = SUM * sums, COMBINE * sums | WRITE * writes
         if not (is_split and sums):
             self.add(kernel, self.variant, stages=first | second)
             return

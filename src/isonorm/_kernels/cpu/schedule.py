@@ -63,7 +63,7 @@ def contiguous(
     is_padded_alike = n.mask_period % lines == 0 and n.mask_tail == 1
     n = n._replace(
         pitch=LANES,
-        lines=lines,
+        statistic_lines=lines,
         parts_per_line=parts_per_line,
         part_width=min(in_vectors(_ceil(n.width, parts_per_line)), n.width),
         adjacent_lines=not n.pooled and parts_per_line == 1 and is_padded_alike,
@@ -79,9 +79,9 @@ def contiguous(
 def _in_storage_order(n: Numbers, prefers_split: bool) -> Numbers:
     """Without sums, no data is read twice. So tasks are wide, and parts have few samples."""
     task_elements = min(n.all_statistics, LANES) * n.width  # in one sample
-    part_lines = min(_ceil(_TASK // 2, task_elements), _ceil(n.lines, n.workers))
-    parts = _ceil(n.lines, part_lines) * n.parts_per_line
-    if n.lines == 1 or _busy(n, parts) <= 0.7:
+    part_lines = min(_ceil(_TASK // 2, task_elements), _ceil(n.statistic_lines, n.workers))
+    parts = _ceil(n.statistic_lines, part_lines) * n.parts_per_line
+    if n.statistic_lines == 1 or _busy(n, parts) <= 0.7:
         return _balanced(n, LANES, part_lines, False, prefers_split)
     # A batch norm in eval mode. Threads take whole samples, as in the layers before and after it.
     tasks, workers = _ceil(n.all_statistics, LANES), min(n.workers, parts)
@@ -98,7 +98,7 @@ def _balanced(
     while task_size > 1 and _busy(n, _ceil(n.all_statistics, task_size)) < 0.9:
         task_size //= 2
     tasks = _ceil(n.all_statistics, task_size)
-    parts = _ceil(n.lines, part_lines) * n.parts_per_line
+    parts = _ceil(n.statistic_lines, part_lines) * n.parts_per_line
     to_beat = 0.7 if prefers_split else 1.2 * _busy(n, tasks)
     split = _may_split(n, sums) and _busy(n, parts) > to_beat
     return n._replace(
@@ -132,12 +132,12 @@ def channels_last(n: Numbers, sums: bool, per_sample: bool, is_padded: bool) -> 
     across = n.inner // lines  # the statistics of a sample
     unit = LANES // math.gcd(LANES, lines)  # the fewest statistics that fill whole vectors
     task_size = across if split else min(_ceil(across, strips * unit) * unit, across)
-    return _in_strips(n._replace(lines=lines, split=split), parts, task_size)
+    return _in_strips(n._replace(statistic_lines=lines, split=split), parts, task_size)
 
 
 def packed(n: Numbers) -> Numbers:
     """A task is a sample. The kernel cuts it in parts of about `part_width` rows: see `shares`."""
-    whole_samples = _in_strips(n._replace(lines=n.group_size), 1, n.inner // n.group_size)
+    whole_samples = _in_strips(n._replace(statistic_lines=n.group_size), 1, n.inner // n.group_size)
     return whole_samples._replace(workers=n.workers, part_width=_part_rows(n))
 
 
@@ -162,7 +162,10 @@ def _folded(n: Numbers) -> Numbers:
 
 
 def _in_strips(n: Numbers, parts: int, task_size: int) -> Numbers:
-    tasks, part_width = n.outer * _ceil(n.inner // n.lines, task_size), _ceil(n.width, parts)
+    tasks, part_width = (
+        n.outer * _ceil(n.inner // n.statistic_lines, task_size),
+        _ceil(n.width, parts),
+    )
     parts = _ceil(n.width, part_width)
     return n._replace(
         tasks=tasks,
@@ -170,7 +173,7 @@ def _in_strips(n: Numbers, parts: int, task_size: int) -> Numbers:
         parts=parts,
         part_width=part_width,
         pitch=_pitch(task_size),
-        lane_pitch=_pitch(task_size * n.lines),
+        lane_pitch=_pitch(task_size * n.statistic_lines),
         workers=min(n.workers, parts if n.split else tasks),
     )
 

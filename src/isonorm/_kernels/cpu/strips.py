@@ -41,7 +41,7 @@ def strip_of(a: Arguments, task: Task) -> Strip:
         parameter = task.outer * (a.inner // a.fold) % a.channels + first
     else:
         parameter = first_parameter(a, task.outer)
-    return Strip(start, parameter, task.size * a.lines, lane_mask, row_mask, step)
+    return Strip(start, parameter, task.size * a.statistic_lines, lane_mask, row_mask, step)
 
 
 @inline

@@ -3,7 +3,7 @@
 The input is (outer, width, inner). A *line* spans the width: it is a row of a row norm or softmax,
 or one channel of one sample. Lines are *contiguous* if `inner` is 1, and otherwise *strided*.
 
-- A *statistic* is one mean and variance, or one softmax's peak and sum. It covers `a.lines` lines.
+- A *statistic* is one mean and variance, or one softmax's peak and sum. It covers one line or more.
 - A *task* is `a.task_size` neighbouring statistics, whose data stays in cache from the sums to the
   output. The steps in between, such as the square root, take a vector of statistics at a time.
 - An *entry* is an index into a task's small arrays, which have a value for each of its statistics.
@@ -14,7 +14,7 @@ or one channel of one sample. Lines are *contiguous* if `inner` is 1, and otherw
 - A *worker* is one share of the work, usually one thread's. It takes some of the tasks, or if
   there are too few of those, some parts of every task. Then the plan is `split`.
 - A *round* is one launch of a kernel, which runs the stages in `a.stages`. A split plan needs two,
-  because all workers must finish SUM before any can MERGE.
+  because all workers must finish SUM before any can COMBINE.
 
 A group norm of (8, 64, 128, 128) in 32 groups has 512 lines of width 16,384, and 256 statistics of
 two lines. Each statistic is a task, and each of its lines a part.
@@ -71,7 +71,7 @@ def contiguous_task(a: Arguments, worker: int, number: int, stack: Pointer) -> T
 @inline
 def strided_task(a: Arguments, worker: int, number: int) -> Task:
     """The statistics of each outer index are cut into tasks, whose lines are called strips."""
-    across = a.inner // a.lines
+    across = a.inner // a.statistic_lines
     strips = (across + a.task_size - 1) // a.task_size
     outer, first = number // strips, number % strips * a.task_size
     slot = number if a.split else worker

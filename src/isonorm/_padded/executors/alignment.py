@@ -6,7 +6,16 @@ from typing import Any, NamedTuple, TypeAlias
 from ..batch import Batch
 from ..calls import Arguments, Function, Keywords, Values, with_values
 from ..errors import refuse
-from ..layout import BATCH, Dim, Layout, has_batch, is_ordinary, layout_of, numbered, padded_factors
+from ..layout import (
+    BATCH,
+    Dim,
+    Layout,
+    has_batch_axis,
+    is_ordinary,
+    layout_of,
+    numbered,
+    padded_factors,
+)
 from ..plans import Aligned, Labels, Operand, Step, Var
 from ..size import Size
 from ..tensor import PaddedTensor, batch_in, from_data
@@ -83,7 +92,7 @@ class Alignment:
             for label, dim in zip(labels, x.dims, strict=True):
                 if not is_ordinary(dim) and self.varying.setdefault(label, dim) != dim:
                     self.clashes += dim, self.varying[label]
-        self.batch_labels = [label for label, dim in self.varying.items() if has_batch(dim)]
+        self.batch_labels = [label for label, dim in self.varying.items() if has_batch_axis(dim)]
         self.results = list(description.results or [description.result])
         kept = {label for labels in self.results for label in labels or ()}
         self.mixed = [x for x in self.varying if x in description.along or x not in kept]

@@ -105,8 +105,10 @@ class _InBlocks:
         for i in schedule.running:
             part_args, part_kwargs = self._arguments(args, kwargs, values, [x[i] for x in parts])
             if schedule.is_padded[i] and description.padded is not None:
-                group = PaddedBlock(self.slots, operands, [blocks[i] for blocks in schedule.inputs])
-                results.append(description.padded(group, function, *part_args, **part_kwargs))
+                padded = PaddedBlock(
+                    self.slots, operands, [blocks[i] for blocks in schedule.inputs]
+                )
+                results.append(description.padded(padded, function, *part_args, **part_kwargs))
             elif description.call is not None:
                 results.append(description.call(function, *part_args, **part_kwargs))
             else:

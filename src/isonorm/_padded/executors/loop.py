@@ -15,7 +15,7 @@ from ..calls import Arguments, Function, Keywords, Values, name_of, replaced, va
 from ..context import Refusal, current
 from ..errors import UNPAD, refuse
 from ..indices import is_integer
-from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
+from ..layout import BATCH, Dim, has_batch_axis, is_ordinary, padded_factors
 from ..packing import factored, packed, unpacked
 from ..size import Count, Size, without_batch_size
 from ..tensor import (
@@ -66,8 +66,8 @@ def from_samples(
         is_batch, is_even = d == batch_dim, extents.count(extents[0]) == count
         padded = None if stock_shape is None else max(int(stock_shape[d]), *extents)
         # A source's dimension at the same index comes first. Sizes of 1 alone say nothing.
-        here = [x[d] for x in tensors if len(x) == first.dim() and has_batch(x[d]) == is_batch]
-        anywhere = [dim for x in tensors for dim in x if has_batch(dim) == is_batch]
+        here = [x[d] for x in tensors if len(x) == first.dim() and has_batch_axis(x[d]) == is_batch]
+        anywhere = [dim for x in tensors for dim in x if has_batch_axis(dim) == is_batch]
         known = here + ([] if is_even and extents[0] == 1 else anywhere + sizes * (not is_batch))
         dim = next((x for x in known if _fits(x, extents, padded)), None)
         if d == is_padded:

@@ -99,6 +99,7 @@ def _without_converters(
     """The usual call, as of `F.linear`. `slots` has each batch's, by its position or keyword."""
     positional = [(at, slot) for at, slot in slots.items() if type(at) is int]
     named = [(name, slot) for name, slot in slots.items() if type(name) is str]
+    # `layouts` is empty until the first call has shown the result's.
     layouts, first = as_batches.layouts, next(iter(slots.values()))
 
     def step(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> object:

@@ -34,7 +34,7 @@ def without_rule(
     """Run an operation of which nothing is known. `found` caches the answer of `_batch_dims`."""
     values = values_in(args, [*kwargs.values()])
     tensors = [x for x in values if type(x) is PaddedTensor]
-    if any(x._layout.is_stock and x._layout.axes for x in tensors):
+    if any(x._layout.data_is_stock and x._layout.axes for x in tensors):
         is_integer = [x.dtype in INTEGERS for x in tensors[1:]]
         if any(is_integer) and batch_in(values).count > 1:
             refuse(f"{name_of(function)} gets each sample's own index into the joined samples")
@@ -42,7 +42,7 @@ def without_rule(
         if not tensors and all(x.includes_batch for x in values if type(x) is Size):
             return as_stock(function, args, kwargs)
         return per_sample(function, args, kwargs, None)
-    if all(x._layout.is_stock for x in tensors) and is_stock(values):
+    if all(x._layout.data_is_stock for x in tensors) and is_stock(values):
         return as_stock(function, args, kwargs)
     if batch_in(values).is_traced:
         refuse(f"{name_of(function)} must run sample by sample")

@@ -29,7 +29,7 @@ def is_stock(values: Sequence[object]) -> bool:
         layout, batch = x._layout, x._batch
         if layout.batch_dim is None:
             return batch.count == 1 and (not layout.axes or batch.is_uniform)
-        return not layout.axes or layout.is_stock or batch.is_uniform
+        return not layout.axes or layout.data_is_stock or batch.is_uniform
 
     return all(map(has_form, values))
 
@@ -38,7 +38,7 @@ def stock_form(x: object) -> Any:
     """What stock torch would have in the place of `x`."""
     if type(x) is not PaddedTensor:
         return x.value() if type(x) is Size else x
-    if x._layout.is_stock:
+    if x._layout.data_is_stock:
         return data_of(x)
     return unpacked(data_of(x), x._layout, x._batch, x._batch.one_block())[0]
 

@@ -1,14 +1,15 @@
 """`exact`: make batches of a call's plain tensors, and split the methods that cannot run on them.
 
-Note [The way of a call]
+Note [A call of an exact model]
 `model(input_ids, attention_mask=mask)` takes these steps:
 
-1. `modules.py` has wrapped the methods of the model's modules. The first wrapper to be called
-   hands its `Call` to `entry.enter`.
-2. That finds the mask, and has `conventions.py` replace it and `input_ids` with `PaddedTensor`s.
+1. `modules.py` has wrapped the modules' methods, and each wrapper hands its `Call` to
+   `entry.enter`. For `__call__`, that only runs the hooks, which so see the caller's tensors.
+2. For `forward`, it has `conventions.py` replace the mask and `input_ids` with `PaddedTensor`s.
 3. `attempts.run_outermost` takes a `Snapshot` of the model, and starts a `Run`.
 4. `attempts.run_inner` calls the model's own `forward`. While the `Run` lasts, the wrappers of the
-   submodules go straight to `run_inner` too.
+   submodules go straight to `run_inner` too. Simple layers, such as `nn.Linear`, are not wrapped.
+   Every torch call goes to `dispatch.py`.
 5. If a method needs a padded size as one number, `run_inner` restores the snapshot, and
    `split.py` runs that method once for each sample.
 6. `outputs.as_plain` turns the results back into plain tensors.

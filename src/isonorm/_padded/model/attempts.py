@@ -39,7 +39,8 @@ def run_outermost(call: Call, plain_arguments: Sequence[Tensor] = ()) -> object:
     root, settings = call.module, call.settings
     kind = call.signature.name, root.training, *[k for k, x in call.kwargs.items() if x is True]
     history = settings.histories.get(kind)
-    run = Run(settings.options.strict, saves=0 if history else 1, plain_arguments=plain_arguments)
+    run = Run(settings.options.strict, plain_arguments=plain_arguments)
+    run.snapshots = "never" if history else "first time"
     run.count = next((x._batch.count for x in _given(call) if type(x) is PaddedTensor), 0)
     is_steady = history is not None and history.is_steady and history.calls % _STEADY_CALLS > 0
     snapshot = Snapshot(call, run, is_partial=is_steady)
@@ -78,7 +79,7 @@ def _with_restarts(run: Run, call: Call, snapshot: Snapshot, history: History | 
                 history.is_steady = False
         if is_final or obstacle is not None:
             raise _explained(run, call.module, None if is_final else obstacle)
-        run.refusal, run.saves = None, 2
+        run.refusal, run.snapshots = None, "always"
 
 
 def run_inner(run: Run, call: Call) -> object:
@@ -105,7 +106,8 @@ def run_inner(run: Run, call: Call) -> object:
     try:
         if reason is not None:
             return _split(run, call, reason)
-        if is_retry or run.saves > 1 or (run.saves and key not in run.tried):
+        is_first_try = run.snapshots == "first time" and key not in run.tried
+        if is_retry or is_first_try or run.snapshots == "always":
             run.tried.add(key)
             snapshot = Snapshot(call, run)
         try:

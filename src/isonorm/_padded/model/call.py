@@ -101,14 +101,14 @@ class Call(NamedTuple):
         return call._replace(kwargs=call.kwargs | added) if added else call
 
 
-def has_batch(args: Iterable[object], kwargs: Mapping[str, object], deep: bool) -> bool:
+def has_padded_tensor(args: Iterable[object], kwargs: Mapping[str, object], deep: bool) -> bool:
     """Whether an argument is or holds a batch. With `deep`, also inside an object, as a cache."""
     others = []
     for x in (*args, *kwargs.values()):
         if type(x) is PaddedTensor:
             return True
         if isinstance(x, tuple | list | dict) and not deep:
-            if has_batch(x.values() if isinstance(x, dict) else x, {}, deep):
+            if has_padded_tensor(x.values() if isinstance(x, dict) else x, {}, deep):
                 return True
         elif type(x) not in ATOMS and not isinstance(x, nn.Module):
             others.append(x)

@@ -16,7 +16,7 @@ from ..export import exported
 from ..indices import unfollowed
 from ..tensor import PaddedTensor
 from .attempts import run_outermost
-from .call import Call, Features, has_batch, has_padding
+from .call import Call, Features, has_padded_tensor, has_padding
 from .conventions import batches_for, mask_names, may_be_indices
 from .masks import Key, Named, is_from_transformers, recognized
 from .outputs import as_batches, as_plain
@@ -30,13 +30,13 @@ _NAME_IT = (
 def enter(call: Call) -> object:
     """Run a method while no `Run` is under way.
 
-    It is the one that the user has called, or else `current.plain` says that the methods around it
-    were given neither a batch nor a mask.
+    That is the method that the user has called, or an inner one if no method around it was given a
+    mask or a `PaddedTensor`. `current.plain_call` then describes the user's call.
     """
     module, settings, signature, _, args, kwargs = call
     if current.trace is None and graph_being_recorded():
         return exported(module, lambda: enter(call))
-    outer = current.plain
+    outer = current.plain_call
     is_generating = outer is not None and outer.is_generating
     if is_generating and not signature.is_forward:
         return call.run()
@@ -45,7 +45,7 @@ def enter(call: Call) -> object:
     has_mask = features is not None or signature.mask(settings.options, args, kwargs) is not None
     given = features.values() if features else call.arguments()
     makes_batches = has_mask and (is_generating or PaddedTensor not in map(type, given))
-    if not makes_batches and has_batch(args, kwargs, deep=outer is None or is_generating):
+    if not makes_batches and has_padded_tensor(args, kwargs, deep=outer is None or is_generating):
         output = run_outermost(_with_masks_as_batches(call))
         # A checkpoint runs a part of the model again, which must see what it saw the first time.
         return output if not settings.is_root and in_backward() else as_batches(output)
@@ -75,7 +75,7 @@ def _with_masks_as_batches(call: Call) -> Call:
 
 
 def _with_mask(call: Call, features: Features | None) -> object:
-    outer, options = current.plain, call.settings.options
+    outer, options = current.plain_call, call.settings.options
     named = call.named() if features is None else features
     tensors = [x for x in named.values() if is_plain(x)]
     if is_tracing():
@@ -142,16 +142,16 @@ def _on_plain_tensors(call: Call) -> object:
 
 def as_stock(call: Call) -> object:
     """Run a method with the wrappers of all inner methods turned off."""
-    current.is_stock = True
+    current.wrappers_off = True
     try:
         return _on_plain_tensors(call)
     finally:
-        current.is_stock = False
+        current.wrappers_off = False
 
 
 def _without_mask(call: Call) -> object:
     """Run a method on its plain tensors. An inner module may still be given a mask."""
-    outer, signature = current.plain, call.signature
+    outer, signature = current.plain_call, call.signature
     if outer is not None and not outer.is_generating:
         return _on_plain_tensors(call)
     arguments = call.arguments()
@@ -175,11 +175,11 @@ def _without_mask(call: Call) -> object:
 
 @contextlib.contextmanager
 def plain_call(own: PlainCall) -> Iterator[None]:
-    outer, current.plain = current.plain, own
+    outer, current.plain_call = current.plain_call, own
     try:
         yield
     finally:
-        current.plain = outer
+        current.plain_call = outer
         if outer is not None:
             outer.knows_padding |= own.knows_padding
 

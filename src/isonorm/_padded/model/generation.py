@@ -71,7 +71,7 @@ def _marks_padding(mask: object, call: Call) -> bool:
 
 def _on_plain_tensors(call: Call, inputs: dict[Key, Tensor]) -> Any:
     model: Any = call.module
-    named, outer = call.named(), current.plain
+    named, outer = call.named(), current.plain_call
     own, moved = PlainCall((), is_generating=True), {}
     if getattr(model.config, "is_encoder_decoder", False):
         own.encoder = model.get_encoder()

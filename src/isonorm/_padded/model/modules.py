@@ -22,7 +22,7 @@ from ..calls import Function
 from ..context import current
 from ..export import refuse_strict_export
 from .attempts import run_inner
-from .call import Call, Signature, has_batch
+from .call import Call, Signature, has_padded_tensor
 from .conventions import mask_names
 from .entry import enter, with_own_batches
 from .generation import METHODS as GENERATION
@@ -35,7 +35,7 @@ _Model = TypeVar("_Model")
 
 # Their forward is one call of torch's, and so never has to be split.
 _LAYERS = "activation batchnorm conv dropout instancenorm linear normalization sparse"
-_SIMPLE = ("isonorm.", *[f"torch.nn.modules.{name}" for name in _LAYERS.split()])
+_NEVER_WRAPPED = ("isonorm.", *[f"torch.nn.modules.{name}" for name in _LAYERS.split()])
 
 
 def exact(
@@ -148,7 +148,8 @@ def _may_be_split(module: nn.Module) -> bool:
     if forward is nn.Module.forward:
         return not home.startswith("torch.")
     return not (
-        home.startswith("isonorm.") or str(getattr(forward, "__module__", "")).startswith(_SIMPLE)
+        home.startswith("isonorm.")
+        or str(getattr(forward, "__module__", "")).startswith(_NEVER_WRAPPED)
     )
 
 
@@ -205,8 +206,8 @@ def _rebuilt(rebuild: Function, *args: object) -> nn.Module:
 def make_exact(module: _Module) -> _Module:
     """Give a module the subclass. `__call__` is wrapped only where needed, since every call pays.
 
-    The root needs it so that its hooks are part of the run, and so does any module with a `forward`
-    on the instance, which hides the subclass's.
+    The root needs it so that, in a call on `PaddedTensor`s, its hooks are part of the run. So does
+    any module with a `forward` on the instance, which hides the subclass's.
     """
     cls, settings = type(module), settings_of(module)
     wraps_call = "forward" in vars(module) or (settings is not None and settings.is_root)
@@ -250,12 +251,12 @@ def _takes_any(names: tuple[str, ...], *classes: type[nn.Module]) -> bool:
 
 
 def _wrapper(cls: type[nn.Module], name: str) -> Function:
-    """What takes the place of a method. See Note [The way of a call]."""
+    """What takes the place of a method. See Note [A call of an exact model]."""
     is_call, signature, special = name == "__call__", Signature(cls, name), GENERATION.get(name)
 
     def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         function = getattr(cls, name)
-        if current.is_stock or ATTRIBUTE not in self.__dict__:
+        if current.wrappers_off or ATTRIBUTE not in self.__dict__:
             return function(self, *args, **kwargs)
         settings = self.__dict__[ATTRIBUTE]
         options = settings.options
@@ -267,7 +268,7 @@ def _wrapper(cls: type[nn.Module], name: str) -> Function:
                 mask = signature.mask(options, args, kwargs)
                 return capture.inner(function, self, mask, args, kwargs)
             if (
-                has_batch(args, kwargs, deep=False)
+                has_padded_tensor(args, kwargs, deep=False)
                 or signature.mask(options, args, kwargs) is not None
                 or signature.features(options, args, kwargs) is not None
                 or (settings.is_root and _passes_masks(self) and not capture.is_fullgraph())

@@ -58,7 +58,7 @@ def _plain(x: _PerSample) -> object:
         return x._total.value
     if layout.batch_dim is None:
         return _shared(x)
-    if layout.is_stock and all(size.places is None for size in batch.sizes):
+    if layout.data_is_stock and all(size.places is None for size in batch.sizes):
         return data_of(x)  # it has no padding in the stock model either, as `x[mask]` has none
     return unpacked(data_of(x), layout, batch, [batch.as_given()])[0]
 
@@ -150,7 +150,7 @@ def drop_batches_in_model(snapshot: Snapshot) -> None:
                 elif type(x) is PaddedTensor and _is_from_sizes(x):
                     table[name] = max(samples_of(x), key=Tensor.numel).clone()
                 elif type(x) is Size or table is buffers_of(module):
-                    if type(x) is PaddedTensor and (x._layout.is_stock or x._layout.axes):
+                    if type(x) is PaddedTensor and (x._layout.data_is_stock or x._layout.axes):
                         continue
                     snapshot.restore()
                     raise PaddingError(

@@ -16,7 +16,7 @@ from ..batch import Batch, batch_of
 from ..containers import Contents, contents, is_record, put, reachable, with_items
 from ..errors import refuse
 from ..executors.loop import from_samples, number_or_size, padded_sample, with_padding
-from ..layout import BATCH, has_batch
+from ..layout import BATCH, has_batch_axis
 from ..packing import packed
 from ..size import Count, Size, count_of, shape_of
 from ..tensor import PaddedTensor, described, from_data, samples_of
@@ -62,7 +62,7 @@ class Samples:
         if x._layout.batch_dim is None:
             return sample
         dims = [
-            (BATCH, n) if has_batch(dim) else (n,)
+            (BATCH, n) if has_batch_axis(dim) else (n,)
             for n, dim in zip(sample.shape, x._layout.dims, strict=True)
         ]
         part = from_data(sample, *described(dims, self._alone))

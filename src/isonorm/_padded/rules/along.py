@@ -7,7 +7,7 @@ from torch import Tensor, fft
 
 from ..calls import Function
 from ..executors.moves import select_positions
-from ..layout import coalesced, has_batch, layout_of
+from ..layout import coalesced, has_batch_axis, layout_of
 from ..plans import Composite, Description, Operand, RuleContext, Var
 from ..registry import composite, rule
 from ..tensor import PaddedTensor, from_data
@@ -79,7 +79,7 @@ def written_in_python(function: Function, *args: object, **kwargs: object) -> Te
 
 def _rearranged(x: Operand, dims: list[int], dim_by_dim: Function) -> Description:
     """An operation that reorders each of `dims` by itself, as the composite `dim_by_dim` does."""
-    if all_ordinary(x, dims) or not x.layout or not x.layout.axes or x.layout.is_stock:
+    if all_ordinary(x, dims) or not x.layout or not x.layout.axes or x.layout.data_is_stock:
         return along(x, dims)
     if moves_samples(x, dims):
         return Composite(picked_samples)
@@ -137,7 +137,7 @@ def repeat_interleave(
     if not isinstance(repeats, int) or repeats < 1 or dim is None or not input.rank or kwargs:
         return None
     d = label_at(dim, input.rank)
-    if len(input.dims[d]) == 1 and not has_batch(input.dims[d]):
+    if len(input.dims[d]) == 1 and not has_batch_axis(input.dims[d]):
         return along(input, [d], fill=0, resize={d: lambda size: size * repeats})
 
     def interleaved(function: Function, x: PaddedTensor, *_: object, **__: object) -> Tensor:

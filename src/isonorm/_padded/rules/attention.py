@@ -45,20 +45,20 @@ def attention(
     # If queries and keys are equally long, the causal mask hides the padding from valid queries.
     hides_padding = is_causal and query.dims[-2] == key.dims[-2]
 
-    def padded(group: PaddedBlock, function: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        if hides_padding or not group.is_padded(key):
+    def padded(block: PaddedBlock, function: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if hides_padding or not block.is_padded(key):
             return function(*args, **kwargs)
         named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
         q, k, mask = named["query"], named["key"], named.get("attn_mask")
 
         def bias() -> Tensor:
-            valid = group.mask(key, k.device).mT
+            valid = block.mask(key, k.device).mT
             return q.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)
 
         if mask is None and not is_causal:  # torch would turn a bool mask into this in every call
-            mask = group.table(key, (q.dtype, stream_key(q.device)), bias)
+            mask = block.table(key, (q.dtype, stream_key(q.device)), bias)
             return function(q, k, named["value"], mask, dropout_p, **options)
-        valid = group.mask(key, k.device).mT
+        valid = block.mask(key, k.device).mT
         if is_causal:
             valid = valid & valid.new_ones(q.shape[-2], k.shape[-2]).tril()
         if mask is not None:

@@ -18,7 +18,7 @@ from ..layout import (
     Dim,
     coalesced,
     constant_of,
-    has_batch,
+    has_batch_axis,
     is_ordinary,
     layout_of,
     padded_factors,
@@ -49,7 +49,7 @@ def dims_for(shape: Sequence[int | Size], has_batch_dim: bool = False) -> list[D
     """Only the first size that has the batch size in it is the batch dimension."""
     dims: list[Dim] = []
     for size in shape:
-        dims.append(dim_for(size, not has_batch_dim and not any(map(has_batch, dims))))
+        dims.append(dim_for(size, not has_batch_dim and not any(map(has_batch_axis, dims))))
     return dims
 
 
@@ -89,7 +89,7 @@ def factory(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     if not _is_sized(shape):
         return function(*data, shape, *rest, **kwargs)
     dims, samples = dims_for(shape), samples_for(source, shape)
-    if not any(map(has_batch, dims)) and dims[0] == (samples.count,) and samples.count > _MANY:
+    if not any(map(has_batch_axis, dims)) and dims[0] == (samples.count,) and samples.count > _MANY:
         dims[0] = (BATCH,)
     layout, batch = described(dims, samples)
     requires_grad = kwargs.pop("requires_grad", False)
@@ -162,7 +162,7 @@ def _expanded(function: Function, x: Tensor, *args: object, **kwargs: object) ->
     shape = unpacked_args(args, kwargs.get("size"))
     own = [(1,)] * (len(shape) - x.dim()) + dims_of(x)
     new = [n if is_ordinary(dim) else -1 for dim, n in zip(own, shape, strict=False)]
-    wanted = dims_for(new, any(map(has_batch, own)))
+    wanted = dims_for(new, any(map(has_batch_axis, own)))
     for d, (dim, size) in enumerate(zip(own, shape, strict=False)):
         if type(size) is int and size == -1:
             wanted[d] = dim
@@ -177,13 +177,13 @@ def _expanded(function: Function, x: Tensor, *args: object, **kwargs: object) ->
 
 def _has_size(dim: Dim, size: int | Size, x: Any) -> bool:
     """Whether `size` is that of `dim`, a dimension of `x` that is padded or holds the batch."""
-    if has_batch(dim) and type(size) is int:
+    if has_batch_axis(dim) and type(size) is int:
         return not padded_factors([dim]) and size == x._batch.count * constant_of(dim)
     includes_batch = type(size) is Count or (type(size) is Size and size.includes_batch)
     own, wanted = size_alone(dim), without_batch_size(size)
     if type(own) is not Size and type(wanted) is Size:
         wanted = wanted.constant
-    return includes_batch == has_batch(dim) and same_dim((own,), (wanted,))
+    return includes_batch == has_batch_axis(dim) and same_dim((own,), (wanted,))
 
 
 def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
@@ -191,8 +191,10 @@ def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
     narrow = [mine if is_ordinary(dim) else dim for mine, dim in zip(own, dims, strict=False)]
     rows = like(x, narrow, samples) if len(own) == len(dims) else None
     if rows is None:
-        shape = [samples.length * size_alone(d) if has_batch(d) else size_alone(d) for d in dims]
-        d = next((d for d, dim in enumerate(dims) if has_batch(dim)), None)
+        shape = [
+            samples.length * size_alone(d) if has_batch_axis(d) else size_alone(d) for d in dims
+        ]
+        d = next((d for d, dim in enumerate(dims) if has_batch_axis(dim)), None)
         return per_sample(Tensor.expand, (x, shape), {}, d)
     linked(rows, x, lambda y: like(y, narrow, samples), overlaps=True)  # type: ignore[arg-type,return-value]
     layout, batch = described(dims, samples)
@@ -205,7 +207,7 @@ def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
 def expand_as(function: Function, x: Tensor, other: Tensor) -> Tensor:
     if type(other) is not PaddedTensor:
         return x.expand(other.shape)
-    if any(map(has_batch, dims_of(x))) and other._layout.batch_dim is None:
+    if any(map(has_batch_axis, dims_of(x))) and other._layout.batch_dim is None:
         return x.expand(other.shape)
     return _expanded_to(x, dims_of(other), other._batch)
 

@@ -129,7 +129,7 @@ def masked_select(function: Function, input: Tensor, mask: Tensor) -> Tensor:
 def masked_scatter(input: Operand, mask: Operand, source: Operand) -> Description:
     """The source's values go to the samples in turn, so the data must have them in that order."""
     if source.layout is not None:
-        if not (source.layout.is_stock or _is_sample_major(source.layout)):
+        if not (source.layout.data_is_stock or _is_sample_major(source.layout)):
             return None
         return Composite(lambda function, x, mask, source: function(x, mask, source._data))
     if input.layout is None or not _is_sample_major(input.layout) or input.dims[0][0] is not BATCH:

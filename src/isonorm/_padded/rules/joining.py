@@ -13,7 +13,7 @@ from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.moves import append_positions, cat_positions, cat_samples
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
-from ..layout import BATCH, Dim, has_batch, is_ordinary
+from ..layout import BATCH, Dim, has_batch_axis, is_ordinary
 from ..plans import Aligned, Composite, Description, Operand, RuleContext
 from ..registry import rule
 from ..tensor import PaddedTensor, batch_in, dims_of
@@ -32,7 +32,7 @@ def cat(call: RuleContext, tensors: Sequence[Operand], dim: int = 0) -> Descript
         return Aligned([(x, labels) for x in tensors], labels)
     if len(tensors) == len(call.operands) == 2 and _is_extended(tensors[0], tensors[1], d):
         return Composite(functools.partial(_extended, d + tensors[0].rank))
-    join = _along_the_batch if any(has_batch(x.dims[d]) for x in tensors) else _along_an_axis
+    join = _along_the_batch if any(has_batch_axis(x.dims[d]) for x in tensors) else _along_an_axis
 
     def joined(function: Function, tensors: Sequence[Tensor], *_: object, **__: object) -> Tensor:
         return join([x for x in tensors if type(x) is PaddedTensor or x.shape != (0,)], d)
@@ -74,7 +74,7 @@ def _along_an_axis(tensors: Sequence[Tensor], d: int) -> Tensor:
     each = list(map(dims_of, tensors))
     dims = [next((x for x in own if not is_ordinary(x)), own[0]) for own in zip(*each, strict=True)]
     samples = batch_in(tensors)
-    batch_dims = [i for i, dim in enumerate(dims) if has_batch(dim)]
+    batch_dims = [i for i, dim in enumerate(dims) if has_batch_axis(dim)]
     counts = {x._batch.count for x in tensors if type(x) is PaddedTensor}
     if len(batch_dims) > 1 or len(counts) > 1:
         return as_stock_or_refused(torch.cat, (tensors, d), {}, "its operands' batches differ")
@@ -91,7 +91,7 @@ def _along_an_axis(tensors: Sequence[Tensor], d: int) -> Tensor:
 def _with_batch(x: Tensor, d: int, dim: Dim, samples: Batch) -> Tensor:
     """`x` with `dim`, which holds the batch, as its dimension `d`, if it fits."""
     dims = dims_of(x)
-    if has_batch(dims[d]):
+    if has_batch_axis(dims[d]):
         return x
     dims[d] = dim
     cut = like(x, dims, samples)

@@ -14,7 +14,7 @@ from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.moves import select_samples
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
-from ..layout import BATCH, Dim, has_batch, is_ordinary, padded_factors
+from ..layout import BATCH, Dim, has_batch_axis, is_ordinary, padded_factors
 from ..plans import Aligned, Description, Operand
 from ..registry import rule
 from ..tensor import PaddedTensor, batch_in, dims_of
@@ -53,7 +53,7 @@ def by_tensors(x: Any, items: list[Any]) -> Tensor:
             kept = [d for d in range(at) if d not in places]
             rank = max(item.dim() for item in indices) * (_first_place(places) <= len(kept))
             return per_sample(Tensor.__getitem__, index, {}, len(kept) + rank)
-        if not any(has_batch(dim) for item in indices for dim in dims_of(item)):
+        if not any(has_batch_axis(dim) for item in indices for dim in dims_of(item)):
             return fall_back(Tensor.__getitem__, *index)
     elif type(numbers) is PaddedTensor and (
         numbers is not items[at] or _holds_sample_numbers(numbers)
@@ -178,7 +178,7 @@ def _by_mask(x: Any, items: list[Any], indices: list[Tensor]) -> Tensor:
         y if type(y) is PaddedTensor and _is_cut(y, dims) else like(y, dims, samples)
         for y, dims in ((x, own), (mask, covered))
     ]
-    at = next((i for i, dim in enumerate(own) if has_batch(dim)), None)
+    at = next((i for i, dim in enumerate(own) if has_batch_axis(dim)), None)
     is_inside = at is not None and d <= at < d + mask.dim()
     if any(y is None for y in cut) or (is_inside and own[d][0] is not BATCH and samples.count > 1):
         why = "its mask must have the shape of the batch, with the batch dimension first"

@@ -13,7 +13,7 @@ from ..errors import refuse
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
 from ..executors.stock import as_stock_or_refused, stock_form
-from ..layout import BATCH, has_batch, is_ordinary
+from ..layout import BATCH, has_batch_axis, is_ordinary
 from ..plans import Aligned, Composite, Description, Operand, RuleContext, Var
 from ..registry import composite, rule
 from ..size import Size
@@ -31,7 +31,7 @@ _OF_ROWS = """
 
 
 def _lacks_batch(call: RuleContext) -> bool:
-    return not any(has_batch(dim) for x in call.operands for dim in x.dims)
+    return not any(has_batch_axis(dim) for x in call.operands for dim in x.dims)
 
 
 def _reduces(call: RuleContext, args: Arguments, kwargs: Keywords) -> bool:
@@ -123,7 +123,7 @@ def ctc_loss(
             return list(x[0].each) if x and type(x[0]) is Size else x
         if type(x) is not PaddedTensor:
             return x
-        return stock_form(x) if x._layout.is_stock else x.filled()
+        return stock_form(x) if x._layout.data_is_stock else x.filled()
 
     if batch_in(values_in(log_probs, targets, lengths)).alone and kwargs["reduction"] != "none":
         refuse("it calls ctc_loss, which must see the whole batch")

@@ -1,4 +1,8 @@
-"""torch's norms and ours. A statistic over padded positions comes from the masked kernels."""
+"""torch's norms and ours.
+
+For one of torch's, a block of samples with padding runs our norm with a mask. A call without
+padding, such as that of a large sample alone, runs torch's own kernel, as the sample does alone.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -64,12 +68,12 @@ def _masked(norm: Function, input: Operand, keeps_channels_last: bool) -> Functi
     """The call for a padded block: our `norm` in place of torch's, with the block's mask."""
 
     def padded(
-        group: PaddedBlock, _: Function, x: Tensor, *args: object, **kwargs: object
+        block: PaddedBlock, _: Function, x: Tensor, *args: object, **kwargs: object
     ) -> Tensor:
         # Our norms keep any strides. torch's do not, and a model's next `view` may rely on that.
         if not (keeps_channels_last and x.dim() > 3 and x.movedim(1, -1).is_contiguous()):
             x = x.contiguous()
-        return norm(x, *args, **kwargs, mask=group.mask(input, x.device))
+        return norm(x, *args, **kwargs, mask=block.mask(input, x.device))
 
     return padded
 
@@ -112,8 +116,8 @@ def _ours(
             mask = mask.unsqueeze(x.dim() + d)
         return function(x, mask, *args)
 
-    def padded(group: PaddedBlock, norm: Function, y: Tensor, mask: Any, *args: object) -> object:
-        valid = group.mask(x, y.device)
+    def padded(block: PaddedBlock, norm: Function, y: Tensor, mask: Any, *args: object) -> object:
+        valid = block.mask(x, y.device)
         return norm(y, valid if mask is None else valid & mask.bool(), *args)
 
     if mask is not None and mask.rank != x.rank:

@@ -42,10 +42,10 @@ def recurrent(input: Operand, hx: Any, weights: Any, *settings: int) -> Descript
         return None
 
     def padded(
-        group: PaddedBlock, rnn: Function, x: Tensor, hx: Any, weights: Any, *_: object
+        block: PaddedBlock, rnn: Function, x: Tensor, hx: Any, weights: Any, *_: object
     ) -> object:
         initial = [hx] if isinstance(hx, Tensor) else list(hx)
-        valid = group.mask(input, x.device if current.trace is not None else _HOST)
+        valid = block.mask(input, x.device if current.trace is not None else _HOST)
         valid = valid.expand(*x.shape[:2], 1).transpose(0, time)
         run = _on_packed if current.trace is None else _layer_by_layer
         output, final = run(rnn, x.transpose(0, time), valid, initial, weights, *options)

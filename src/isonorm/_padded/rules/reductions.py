@@ -85,11 +85,11 @@ def _with_total(
     result: Any, function: Function, x: PaddedTensor, args: Arguments, kwargs: Keywords
 ) -> object:
     """Keep the whole batch's value beside the samples' own."""
-    has_positions = name_of(function).startswith("arg") and not x._layout.is_stock
+    has_positions = name_of(function).startswith("arg") and not x._layout.data_is_stock
     if x._layout.is_stacked or has_positions:
         return result
     whole = function(x._data, *args, **kwargs)
-    is_flat = name_of(function) == "sum" and x._layout.axes > 0 and x._layout.is_stock
+    is_flat = name_of(function) == "sum" and x._layout.axes > 0 and x._layout.data_is_stock
     pairs = [(result, whole)] if isinstance(whole, Tensor) else zip(result, whole, strict=True)
     for each, total in pairs:
         each._total = Total(total, is_flat)
@@ -124,12 +124,12 @@ def reduction(
     is_shifted = gives_positions and any(len(input.dims[d]) > 1 for d in dims if input.rank)
 
     def mean(
-        group: PaddedBlock, function: Function, x: Tensor, *args: object, **kwargs: Any
+        block: PaddedBlock, function: Function, x: Tensor, *args: object, **kwargs: Any
     ) -> Tensor:
         x = x.to(kwargs.get("dtype") or x.dtype)
         if not (x.is_floating_point() or x.is_complex()):
             return function(x, *args, **kwargs)  # for its error
-        result = masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
+        result = masked_mean(x, block.mask(input, x.device), dims).to(x.dtype)
         return result if keepdim else result.squeeze(dims)
 
     fill = None if is_shifted else _NEUTRAL.get(call.name)
@@ -152,9 +152,9 @@ def spread(
     dims = _reduced_labels(input, dim)
 
     def padded(
-        group: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object
+        block: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object
     ) -> object:
-        mask = group.mask(input, x.device)
+        mask = block.mask(input, x.device)
         mean = masked_mean(x, mask, dims)
         centred = (x - mean).masked_fill(~mask, 0)
         freedom = (_count(mask, x, dims) - correction).clamp(min=0).to(mean.real.dtype)

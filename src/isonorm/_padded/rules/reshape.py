@@ -15,7 +15,7 @@ from ..context import current
 from ..errors import refuse
 from ..executors.loop import per_sample
 from ..executors.stock import as_stock, as_stock_or_refused
-from ..layout import BATCH, Dim, coalesced, has_batch, holds_all_rows, padded_factors
+from ..layout import BATCH, Dim, coalesced, has_batch_axis, holds_all_rows, padded_factors
 from ..packing import padded_shape
 from ..plans import Composite, Description, Operand, Regrouped, RuleContext, Var
 from ..registry import composite, getters, rule
@@ -39,7 +39,7 @@ class _Wanted(NamedTuple):
 def _wanted(size: object, x: Operand, count: int) -> _Wanted | None:
     """None if the size is no product of a number, the batch size and padded axes of `x`."""
     axes = sorted(padded_factors(x.dims), key=lambda factor: factor.axis)
-    shows_batch = any(map(has_batch, x.dims))
+    shows_batch = any(map(has_batch_axis, x.dims))
     if type(size) is Count and shows_batch:
         return _Wanted(size // count, [], True)
     if not isinstance(size, Var):
@@ -134,11 +134,11 @@ def _reshaped(function: Function, x: Tensor, *args: object, **kwargs: object) ->
                     shape[places[-1]] = size
             if Size in map(type, shape):
                 return function(x, shape)
-        if layout.is_stock:
+        if layout.data_is_stock:
             return as_stock(function, (x, shape), {}, keeps_rows=False)
     if layout.batch_dim is None:
         return per_sample(Tensor.reshape, (x, shape), {}, None, is_view=function is Tensor.view)
-    d = next((d for d, dim in enumerate(dims_for(shape)) if has_batch(dim)), None)
+    d = next((d for d, dim in enumerate(dims_for(shape)) if has_batch_axis(dim)), None)
     is_batch_first = next(f for f in layout.factors if f != 1) is BATCH
     first = shape[0] if shape and type(shape[0]) is int else None
     if d is None and is_batch_first and first and (first == -1 or first % batch.count == 0):
@@ -151,7 +151,7 @@ def _reshaped(function: Function, x: Tensor, *args: object, **kwargs: object) ->
 def _reshaped_plain(function: Function, x: Tensor, shape: list[int | Size]) -> Tensor:
     """A plain tensor that is given a shape of the batch holds the samples, joined or padded."""
     samples, dims = samples_for(shape), dims_for(shape)
-    if not any(map(has_batch, dims)) and dims[0] in ((-1,), (samples.count,)):
+    if not any(map(has_batch_axis, dims)) and dims[0] in ((-1,), (samples.count,)):
         dims[0] = (BATCH, -1) if dims[0] == (-1,) else (BATCH,)
 
     def resolved(free: int) -> list[Dim]:
@@ -230,7 +230,7 @@ def squeeze(call: RuleContext, input: Operand, *args: Ints, dim: Ints | None = N
             refuse("it squeezes a batch of one")
         if all(holds(operator.ne, f.size_in([x]), 1) for f in padded):
             return x.squeeze([d for d in named if input.dims[d] in ones])
-        left = [d for d in named if not has_batch(input.dims[d])]
+        left = [d for d in named if not has_batch_axis(input.dims[d])]
         before = [d for d in labels_of(input)[: x._layout.batch_dim] if d in left]
         gone = sum(samples_of(x)[0].shape[d] == 1 for d in before)
         at = None if x._layout.batch_dim is None else x._layout.batch_dim - gone

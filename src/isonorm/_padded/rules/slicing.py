@@ -16,7 +16,7 @@ from ..executors.loop import per_sample
 from ..executors.moves import select_positions
 from ..executors.stock import as_stock, as_stock_or_refused, is_stock
 from ..expression import least, most
-from ..layout import BATCH, has_batch, is_ordinary
+from ..layout import BATCH, has_batch_axis, is_ordinary
 from ..places import Places
 from ..size import Size, computed, holds
 from ..tensor import PaddedTensor, dims_of
@@ -58,12 +58,12 @@ def sliced(x: Any, d: int, item: Any, samples: Batch) -> Tensor:
     if not is_tracked(parts_of([item])):
         if is_ordinary(dim):
             return x[index]
-        if has_batch(dim):
+        if has_batch_axis(dim):
             return _some_samples(x, d, item)
     is_slice = type(item) is slice
     step = item.step if is_slice and item.step is not None else 1
     at = x._layout.batch_dim if type(x) is PaddedTensor else None
-    if has_batch(dim):
+    if has_batch_axis(dim):
         if dim == (BATCH,) and samples.count > 1:
             refuse("it indexes the batch dimension with a size of each sample's")
         return per_sample(Tensor.__getitem__, (x, index), {}, at if is_slice else None)

@@ -14,7 +14,7 @@ from ..calls import Function
 from ..context import current
 from ..executors.moves import Source, select_positions
 from ..expression import Formula, least
-from ..layout import has_batch
+from ..layout import has_batch_axis
 from ..plans import Aligned, Composite, Description, Operand, PaddedBlock, RuleContext, Var
 from ..registry import rule
 from ..size import Size, computed, holds
@@ -165,7 +165,7 @@ def max_pool(
     counts = _windows(k, kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
 
     def as_2d(
-        group: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object
+        block: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object
     ) -> Tensor:
         """The exporter specializes on the length of the input of `max_pool1d`."""
         settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
@@ -211,8 +211,8 @@ def adaptive_pool(
     if "max" in call.name:
         return along(input, dims, keeps_size=False, fill=-math.inf)
 
-    def mean(group: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
-        return masked_mean(x, group.mask(input, x.device), dims).to(x.dtype)
+    def mean(block: PaddedBlock, function: Function, x: Tensor, *_: object, **__: object) -> Tensor:
+        return masked_mean(x, block.mask(input, x.device), dims).to(x.dtype)
 
     return along(input, dims, keeps_size=False, fill=0, padded=mean)
 
@@ -257,7 +257,7 @@ def pad(
         return None
     if not any(isinstance(n, Var | Operand) for n in pad):
         dims = [-1 - i for i in range(len(pad) // 2) if any(pad[2 * i : 2 * i + 2])]
-        is_merged = any(has_batch(input.dims[d]) or len(input.dims[d]) > 1 for d in dims)
+        is_merged = any(has_batch_axis(input.dims[d]) or len(input.dims[d]) > 1 for d in dims)
         if is_merged or all_ordinary(input, dims):
             return along(input, dims, keeps_size=False)
     return Composite(_bordered)
@@ -299,7 +299,12 @@ def _bordered(
 
     for d, *margins in sides:
         dim, includes_batch = dims_of(x)[d], any(getattr(n, "includes_batch", 0) for n in margins)
-        if len(dim) > 1 or has_batch(dim) or includes_batch or not holds(fits, dim[0], *margins):
+        if (
+            len(dim) > 1
+            or has_batch_axis(dim)
+            or includes_batch
+            or not holds(fits, dim[0], *margins)
+        ):
             return fall_back(function, x, pad, mode, value)
     for d, before, after in sides:
         length, fill = x.shape[d], (value or 0) if mode == "constant" else None

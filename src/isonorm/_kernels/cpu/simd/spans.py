@@ -85,7 +85,7 @@ def _loop_over(which: Literal["all", "whole", "tail"]) -> Callable[..., Iterable
 
 # Each takes a start, a stop, and optionally a pointer to a mask, which may be null.
 spans, whole_spans, tail_span = _loop_over("all"), _loop_over("whole"), _loop_over("tail")
-fast_spans = spans
+fast_spans = spans  # `rewriting.py` looks for this name, and compiles such a loop twice
 
 
 @lower_builtin("iternext", _IteratorType)
