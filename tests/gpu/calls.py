@@ -229,7 +229,7 @@ def run_smoke():
         mock.patch.object(backends, "triton_obstacle", return_value=None),
         mock.patch.object(routing, "fault_of", return_value=None),
         mock.patch.object(selfcheck, "assert_near"),
-        mock.patch.object(_fused_loss, "values_at_hand", return_value=False),
+        mock.patch.object(_fused_loss, "is_eager_cpu", return_value=False),
         mock.patch.object(torch, "_assert_async"),
         routing.use_backend("triton"),
     ):

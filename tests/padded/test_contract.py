@@ -345,3 +345,55 @@ def test_a_sample_of_a_view_serves_as_any_tensor():
     assert {type(x) for x in (*results, copy.deepcopy(sample))} == {torch.Tensor}
     assert repr(sample).startswith("tensor(")
     assert (batch * sample[:, :1]).unpad()[1].sum() == 40
+
+
+@with_and_without
+@pytest.mark.parametrize("prototypes", [2, 3, 6])
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda table, pooled: F.linear(table, pooled).T,
+        lambda table, pooled: torch.inner(table, pooled).T,
+        lambda table, pooled: torch.tensordot(table, pooled, ([1], [1])).T,
+        lambda table, pooled: torch.kron(pooled, table).view(pooled.shape[0], -1),
+    ],
+    ids=["linear", "inner", "tensordot", "kron"],
+)
+def test_an_operation_without_a_rule_may_move_the_batch_of_a_pooled_tensor(
+    scores, prototypes, wrap
+):
+    samples = frames()
+    table = torch.randn(prototypes, samples[0].shape[1], dtype=samples[0].dtype)
+
+    def model(x):
+        y = scores(table, x.mean(1))
+        return y / y.max() / x.shape[1]
+
+    expected = [model(sample[None])[0].tolist() for sample in samples]
+    torch.testing.assert_close(wrap(model)(isonorm.pad(samples)).tolist(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("size_average", [False, True])
+def test_deprecated_arguments_of_a_loss_override_its_reduction(size_average, reduction):
+    samples, target = (
+        [torch.tensor([1.0, 2.0, 3.0]), torch.tensor([0.0, 1.0])],
+        torch.tensor([0, 1]),
+    )
+    options, batch = dict(size_average=size_average, reduction=reduction), isonorm.pad(samples)
+    expected = F.cross_entropy(batch.filled(-math.inf), target, **options)
+    torch.testing.assert_close(F.cross_entropy(batch, target, **options), expected)
+    expected = F.mse_loss(torch.cat(samples), torch.zeros(5), **options)
+    torch.testing.assert_close(F.mse_loss(batch, torch.zeros_like(batch), **options), expected)
+
+
+def test_masked_scatter_gives_no_sample_the_values_that_another_leaves_over():
+    def scatter(x):
+        return x.masked_scatter(x > 1.5, x * 10)
+
+    batch = isonorm.pad([torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0])])
+    assert isonorm.exact(Call(scatter))(batch).tolist() == [[1, 10, 20], [40, 50]]
+    with pytest.raises(PaddingError, match="leaves over"):
+        scatter(batch)
+    assert scatter(batch + 1).tolist() == [[20, 30, 40], [50, 60]]

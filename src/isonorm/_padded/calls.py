@@ -89,7 +89,7 @@ class Effects(NamedTuple):
         """Whether it is a loss that is reduced, or a batch norm in training."""
         named = self.named(args, kwargs)
         if self.is_loss:
-            return named.get("reduction", "mean") != "none" and named.get("reduce") is not False
+            return reduction_in(named) != "none"
         return self.is_norm and named.get("training") is True
 
     def written(self, args: Arguments, kwargs: Keywords) -> Arguments:
@@ -123,6 +123,16 @@ def effects_of(function: Function) -> Effects:
     may_write = in_place or mutated or is_norm or "inplace" in parameters
     is_pure = not (may_write or is_loss or is_irreversible)
     return Effects(parameters, in_place, mutated, is_norm, is_loss, is_irreversible, is_pure)
+
+
+def reduction_in(named: Keywords) -> str:
+    """A loss's `reduction`, which torch's deprecated `size_average` and `reduce` override."""
+    averages, reduces = named.get("size_average"), named.get("reduce")
+    if averages is None and reduces is None:
+        return named.get("reduction", "mean")
+    if reduces is not None and not reduces:
+        return "none"
+    return "mean" if averages is None or averages else "sum"
 
 
 def written_by(function: Function, args: Arguments, kwargs: Keywords) -> list[Any]:

@@ -1,12 +1,15 @@
 """Operations without a rule. A trial on one sample shows whether they keep the samples apart."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from isonorm._core.values import known_true
 
 from ..calls import (
     Arguments,
@@ -25,7 +28,7 @@ from ..layout import padded_factors
 from ..size import Size
 from ..tensor import INTEGERS, PaddedTensor, batch_in, samples_of
 from .loop import check_positions, note, note_error, of_sample, per_sample
-from .stock import MIXES_POSITIONS, as_stock, as_stock_or_refused, is_stock
+from .stock import MIXES_POSITIONS, as_stock, as_stock_or_refused, has_rows_of, is_stock
 
 
 def without_rule(
@@ -43,7 +46,8 @@ def without_rule(
             return as_stock(function, args, kwargs)
         return per_sample(function, args, kwargs, None)
     if all(x._layout.data_is_stock for x in tensors) and is_stock(values):
-        return as_stock(function, args, kwargs)
+        moved_batch = functools.partial(_moved_batch, function, args, kwargs, found)
+        return as_stock(function, args, kwargs, moved_batch=moved_batch)
     if batch_in(values).is_traced:
         refuse(f"{name_of(function)} must run sample by sample")
     written = [] if effects_of(function).is_norm else written_by(function, args, kwargs)
@@ -60,13 +64,44 @@ def without_rule(
     return per_sample(function, args, kwargs, found[0])
 
 
+def _moved_batch(
+    function: Function,
+    args: Arguments,
+    kwargs: Keywords,
+    found: list[list[int | None] | None],
+    index: int,
+    result: Tensor,
+) -> int | None:
+    """The batch dimension of a stock call's result, if its shape leaves that in doubt.
+
+    `F.linear(prototypes, pooled)` moves the batch to the last dimension, whatever the first is.
+    """
+    values = values_in(args, [*kwargs.values()])
+    tensors, samples = [x for x in values if type(x) is PaddedTensor], batch_in(values)
+    if known_true(samples.count == 1) or any(x._layout.axes for x in tensors):
+        return None
+    # An index that is valid in the batch could fail a device's assertion in one sample.
+    has_index = any(isinstance(x, Tensor) and x.dtype in INTEGERS for x in values)
+    if has_index or not effects_of(function).is_pure:
+        return None
+    possible = {d for d, size in enumerate(result.shape) if known_true(size % samples.count == 0)}
+    if possible <= {x._layout.batch_dim for x in tensors if has_rows_of(x, result)}:
+        return None
+    if samples.is_traced:
+        refuse(f"a graph cannot tell which dimension of {name_of(function)}'s result is the batch")
+    if not found:
+        found.append(_batch_dims(function, args, kwargs, values, has_run=True))
+    return None if found[0] is None else found[0][index]
+
+
 def _batch_dims(
-    function: Function, args: Arguments, kwargs: Keywords, values: Values
+    function: Function, args: Arguments, kwargs: Keywords, values: Values, has_run: bool = False
 ) -> list[int | None] | None:
     """Where each result has the batch, or None if the function does not keep the samples apart.
 
     It is tried on variants of the largest sample, alone and as a batch. That batch has a size of
-    its own, which a plain argument with a row for each sample does not fit.
+    its own, which a plain argument with a row for each sample does not fit. If the call `has_run`
+    on the whole batch, an error here only means that it needs the other samples.
     """
     samples = batch_in(values)
     n = max(range(samples.count), key=samples.rows.__getitem__)
@@ -94,7 +129,7 @@ def _batch_dims(
         may_have_rows = [
             type(x) is Tensor and x.dim() and len(x) % samples.count == 0 for x in values
         ]
-        if alone or (any(may_have_rows) and samples.count > 1):
+        if has_run or alone or (any(may_have_rows) and samples.count > 1):
             return None
         note_error(function, samples, n)
         raise  # what the sample raises alone

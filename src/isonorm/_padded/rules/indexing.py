@@ -14,6 +14,7 @@ from ..batch import batch_for
 from ..calls import Function, mapped, values_in
 from ..errors import refuse
 from ..executors.lining_up import same_dim
+from ..executors.loop import per_sample
 from ..executors.stock import as_stock, is_stock
 from ..layout import BATCH, Layout, holds_all_rows, is_ordinary, layout_of
 from ..plans import Aligned, Composite, Description, Operand, RuleContext
@@ -131,10 +132,26 @@ def masked_scatter(input: Operand, mask: Operand, source: Operand) -> Descriptio
     if source.layout is not None:
         if not (source.layout.data_is_stock or _is_sample_major(source.layout)):
             return None
-        return Composite(lambda function, x, mask, source: function(x, mask, source._data))
+        return Composite(_scatter_in_turn)
     if input.layout is None or not _is_sample_major(input.layout) or input.dims[0][0] is not BATCH:
         return None
     return broadcasting([input, mask], along=labels_of(input), joins=True)
+
+
+def _scatter_in_turn(function: Function, x: Tensor, mask: Tensor, source: PaddedTensor) -> Tensor:
+    """Values that one sample leaves over must not go to the next, so all must be used."""
+    if source._batch.alone and type(x) is PaddedTensor:
+        return per_sample(function, (x, mask, source), {}, x._layout.batch_dim)
+    if source._batch.is_traced:
+        refuse("masked_scatter must count the positions that its mask selects")
+    selected = torch.ones_like(x, dtype=torch.bool) & mask
+    count = (selected._data if type(selected) is PaddedTensor else selected).sum()
+    if source._batch.count > 1 and int(count) < source._data.numel():
+        refuse(
+            "masked_scatter would give the values that a sample leaves over to the next one",
+            "Pass as many values as the mask selects.",
+        )
+    return function(x, mask, source._data)
 
 
 def _is_sample_major(layout: Layout) -> bool:

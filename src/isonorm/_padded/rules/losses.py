@@ -8,7 +8,16 @@ from torch import Tensor
 
 from isonorm.distributed._heads import base, modules
 
-from ..calls import Arguments, Function, Keywords, effects_of, name_of, replaced, values_in
+from ..calls import (
+    Arguments,
+    Function,
+    Keywords,
+    effects_of,
+    name_of,
+    reduction_in,
+    replaced,
+    values_in,
+)
 from ..errors import refuse
 from ..executors.lining_up import like
 from ..executors.loop import per_sample
@@ -93,8 +102,9 @@ def _over_positions(
     target = like(target, dims_of(input)[: target.dim()], input._batch)
     if target is None or kwargs.get("weight") is not None or input._batch.alone:
         refuse("a loss over padded classes needs the whole batch, its targets, and no weights")
-    total = per_sample(function, (input, target), kwargs | {"reduction": "none"}, 0).sum(0)
-    if kwargs.get("reduction", "mean") == "sum":
+    unreduced = kwargs | {"reduction": "none", "size_average": None, "reduce": None}
+    total = per_sample(function, (input, target), unreduced, 0).sum(0)
+    if reduction_in(kwargs) == "sum":
         return total
     is_index = target.dim() == 1
     return total / ((target != kwargs["ignore_index"]).sum(0) if is_index else len(target))
