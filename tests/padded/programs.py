@@ -119,7 +119,7 @@ SIZES = [
     lambda x, y, w: x - x.sum() / x.numel(),
     lambda x, y, w: x.sum(-1, keepdim=True) / y.size(2),
     lambda x, y, w: x.new_ones(x.shape[0], 2, y.shape[-1]),
-    lambda x, y, w: x + torch.zeros(len(x), 1, x.shape[-1]).add_(x[:, :1]),
+    lambda x, y, w: x + torch.zeros(len(x), 1, x.shape[-1], dtype=x.dtype).add_(x[:, :1]),
     lambda x, y, w: F.pad(x, (0, -x.shape[-1] % 3)),
     lambda x, y, w: x * math.log(1 + x.shape[-1]),
     lambda x, y, w: x.cos() if x.shape[-1] % 2 else x,

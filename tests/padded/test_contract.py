@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import math
 import pickle
 import warnings
@@ -279,7 +280,8 @@ def test_a_model_and_its_batches_are_freed_without_the_collector():
     try:
         model = isonorm.exact(nn.Sequential(nn.Linear(4, 4).double(), splitting()))
         for _ in range(3):
-            y = model(x := isonorm.pad(frames()))
+            # Equal lengths share their tables, so these are lengths that no other test keeps alive.
+            y = model(x := isonorm.pad(frames((23, 11, 17))))
         alive = [weakref.ref(value) for value in (model, model[0].weight, x, x._batch, y._data)]
         del model, x, y
         assert [ref() for ref in alive] == [None] * 5
@@ -397,3 +399,15 @@ def test_masked_scatter_gives_no_sample_the_values_that_another_leaves_over():
     with pytest.raises(PaddingError, match="leaves over"):
         scatter(batch)
     assert scatter(batch + 1).tolist() == [[20, 30, 40], [50, 60]]
+
+
+@pytest.mark.parametrize("order", itertools.permutations([1, 2, 3]))
+@pytest.mark.parametrize("grown", [1, 2])
+def test_a_result_of_an_expanded_batch_is_contiguous_where_that_of_a_sample_is(grown, order):
+    def is_its_own_copy(x):
+        x = x.narrow(grown, 0, 1).permute(0, *order)
+        y = x.expand(-1, *[2 if d == grown else -1 for d in order]) * 2
+        return y.contiguous() is y
+
+    samples = [torch.randn(3, 4, n) for n in (5, 7)]
+    assert is_its_own_copy(isonorm.pad(samples, 2)) == is_its_own_copy(samples[0][None])

@@ -16,6 +16,7 @@ from ..executors.loop import from_samples, per_sample
 from ..layout import (
     BATCH,
     Dim,
+    Layout,
     coalesced,
     constant_of,
     has_batch_axis,
@@ -155,7 +156,20 @@ def expand(call: RuleContext, input: Operand, *args: object, **kwargs: object) -
         if not is_simple:
             return Composite(_expanded)
         sizes.append(size if is_ordinary(dim) else -1)
-    return unary(input, labels_of(len(shape)), call=lambda _, x, *args, **kwargs: x.expand(sizes))
+    layout = input.layout
+    return unary(input, labels_of(len(shape)), call=lambda _, x, *a, **k: _expand(x, sizes, layout))
+
+
+def _expand(data: Tensor, sizes: Sequence[int], layout: Layout) -> Tensor:
+    """Expand packed data, and give its batch dimension, which has size 1, a stride of 0.
+
+    Beside a stride of 0, the stride that it had would change the strides of elementwise results.
+    `contiguous` would then copy where it returns a sample alone as it is.
+    """
+    d = layout.batch_dim
+    if layout.axes and d is not None and layout.dims[d] == (BATCH,):
+        data = data.expand(*data.shape[:d], 2, *data.shape[d + 1 :]).narrow(d, 0, 1)
+    return data.expand(sizes)
 
 
 def _expanded(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
@@ -198,7 +212,7 @@ def _expanded_to(x: Tensor, dims: list[Dim], samples: Batch) -> Tensor:
         return per_sample(Tensor.expand, (x, shape), {}, d)
     linked(rows, x, lambda y: like(y, narrow, samples), overlaps=True)  # type: ignore[arg-type,return-value]
     layout, batch = described(dims, samples)
-    result = from_data(rows._data.expand(layout.shape(batch.total)), layout, batch)
+    result = from_data(_expand(rows._data, layout.shape(batch.total), layout), layout, batch)
     result._link = rows._link
     return result
 
