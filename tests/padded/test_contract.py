@@ -411,3 +411,9 @@ def test_a_result_of_an_expanded_batch_is_contiguous_where_that_of_a_sample_is(g
 
     samples = [torch.randn(3, 4, n) for n in (5, 7)]
     assert is_its_own_copy(isonorm.pad(samples, 2)) == is_its_own_copy(samples[0][None])
+
+
+def test_an_expand_that_changes_nothing_may_be_written_from_its_source():
+    x = isonorm.pad([torch.ones(2, 3), torch.ones(4, 3)])
+    x.expand(-1, -1, 3).add_(x)
+    assert x.sum((1, 2)).tolist() == [12, 24]

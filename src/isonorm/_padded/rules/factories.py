@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isonorm._core.values import known_true
+
 from ..batch import Batch, batch_of
 from ..calls import Function, name_of, values_in
 from ..context import current
@@ -166,10 +168,11 @@ def _expand(data: Tensor, sizes: Sequence[int], layout: Layout) -> Tensor:
     Beside a stride of 0, the stride that it had would change the strides of elementwise results.
     `contiguous` would then copy where it returns a sample alone as it is.
     """
-    d = layout.batch_dim
-    if layout.axes and d is not None and layout.dims[d] == (BATCH,):
-        data = data.expand(*data.shape[:d], 2, *data.shape[d + 1 :]).narrow(d, 0, 1)
-    return data.expand(sizes)
+    d, expanded = layout.batch_dim, data.expand(sizes)
+    has_grown = any(known_true(step == 0) for step in expanded.stride())
+    if not (has_grown and layout.axes and d is not None and layout.dims[d] == (BATCH,)):
+        return expanded
+    return data.expand(*data.shape[:d], 2, *data.shape[d + 1 :]).narrow(d, 0, 1).expand(sizes)
 
 
 def _expanded(function: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
