@@ -41,8 +41,12 @@ def footprint():
 
 
 def growth(step, steps, warm_up):
-    """Both runs end on the same steps, so that the full caches hold the same plans."""
-    for number in range(steps - warm_up, steps):
+    """Both runs end on the same steps, so that the full caches hold the same plans.
+
+    Plans that replace each other fragment the heap, which adds resident pages until it settles.
+    So the warm-up runs three times, on the same steps, to leave as many lengths new as one would.
+    """
+    for number in 3 * [*range(steps - warm_up, steps)]:
         step(number)
     before = footprint()
     for number in range(steps):

@@ -25,12 +25,7 @@ def _by_stride(x: Tensor) -> tuple[int, ...] | None:
     is_real = type(x) in (Tensor, torch.nn.Parameter)  # a graph has no strides to keep
     if not is_real or x.is_contiguous():
         return None
-    return _descending(x.stride())
-
-
-@functools.lru_cache(maxsize=1024)
-def _descending(strides: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    return tuple(sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True))
 
 
 def _permuted(x: Tensor, order: Sequence[int] | None) -> Tensor:
