@@ -1,6 +1,7 @@
 """Making batches, taking them apart, and the operations that involve more than one sample."""
 
 import io
+import math
 from collections import namedtuple
 
 import numpy as np
@@ -225,6 +226,21 @@ def test_plain_targets_may_hold_anything_in_the_padding(samples):
         actual, expected = loss(x, target.filled(junk)), loss(x, target)
         assert actual == expected
         assert torch.autograd.grad(actual, leaf)[0].isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("size_average", [False, True])
+def test_deprecated_arguments_of_a_loss_override_its_reduction(size_average, reduction):
+    samples, target = (
+        [torch.tensor([1.0, 2.0, 3.0]), torch.tensor([0.0, 1.0])],
+        torch.tensor([0, 1]),
+    )
+    options, batch = dict(size_average=size_average, reduction=reduction), isonorm.pad(samples)
+    expected = F.cross_entropy(batch.filled(-math.inf), target, **options)
+    torch.testing.assert_close(F.cross_entropy(batch, target, **options), expected)
+    expected = F.mse_loss(torch.cat(samples), torch.zeros(5), **options)
+    torch.testing.assert_close(F.mse_loss(batch, torch.zeros_like(batch), **options), expected)
 
 
 def test_ctc_loss(samples):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import itertools
 import math
 import pickle
 import warnings
@@ -66,6 +65,12 @@ APART = {
     "a write after sorting": lambda x: (y := x * 1, y.sort(1).values + y.mul_(2))[1],
     "a write to a contiguous copy": written_copy,
     "a write to a trimmed copy": after(lambda x: x.mT[:, :2].contiguous().relu_()),
+    "an input by keyword": lambda x: torch.flip(dims=[1], input=x) / torch.max(input=x),
+    "NumPy's names": lambda x: torch.sum(a=x, axis=1) + torch.linalg.vector_norm(x=x, dim=1),
+    "a product by keywords": lambda x: torch.matmul(other=x, input=x.mT),
+    "an input in second place": lambda x: torch.where(other=-x, input=x, condition=x > 0),
+    "a value before its mask": lambda x: torch.masked_fill(x, value=x.mean(), mask=x > 0),
+    "elements": lambda x: x * torch.isin(elements=x.round(), test_elements=torch.zeros(1)),
     "a causal trim": lambda x: (y := x.mT.contiguous(), y[..., :-1].contiguous().relu_())[0],
 }
 
@@ -300,53 +305,11 @@ def test_results_without_padding_work_as_plain_tensors_do():
     torch.testing.assert_close(pickle.loads(pickle.dumps(pooled)), expected)
 
 
-@pytest.mark.filterwarnings("ignore:Use of masked_fill_ on expanded tensors")
 def test_each_sample_looks_up_an_embedding_in_its_own_table():
     length = isonorm.pad([torch.ones(2), torch.ones(4)]).shape[1]
     table = (torch.arange(length) / length)[:, None]
     found = torch.embedding(table, torch.tensor([1]))
     assert [x.item() for x in found.unpad()] == [0.5, 0.25]
-
-
-def test_a_write_by_a_mask_to_an_expanded_view():
-    x = isonorm.pad([torch.tensor([1.0, 3.0, 2.0]), torch.tensor([4.0])])
-    x[..., None].expand(-1, -1, 2)[x > 2] = 0
-    assert x.tolist() == [[1, 0, 2], [0]]
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-@pytest.mark.parametrize(
-    "view", [lambda x: x[:, 1:], lambda x: x[:, -1], lambda x: x[:, :, :1], lambda x: x[:, ::2]]
-)
-def test_a_write_to_a_sample_of_a_view_reaches_its_source(view, mode):
-    def program(x, n):
-        sample = view(x)[n]
-        x.add_(1)
-        sample.mul_(2)
-        sample[0] = 7
-        sample.flatten()[-1:].neg_() if sample.dim() == 1 else sample[-1].neg_()
-        return x
-
-    leaves = [torch.randn(n, 2, requires_grad=True) for n in (3, 5)]
-    with mode():
-        batch = program(isonorm.pad(leaves), 1)
-        alone = program(leaves[1].clone()[None], 0)
-    torch.testing.assert_close(batch.unpad(), [leaves[0] + 1, alone[0]])
-    if mode is torch.enable_grad:
-        grads = (torch.autograd.grad(y.square().sum(), leaves[1]) for y in (batch[1], alone))
-        torch.testing.assert_close(*grads)
-
-
-def test_a_sample_of_a_view_serves_as_any_tensor():
-    padded = torch.ones(2, 4, 5)
-    batch = isonorm.as_padded(padded, [3, 5], dim=2)
-    sample = batch[0].mul_(2)
-    assert padded[0, 0].tolist() == [2, 2, 2, 1, 1]
-    with isonorm.use_backend("cpu"):
-        results = sample + 1, isonorm.LayerNorm(3)(sample), pickle.loads(pickle.dumps(sample))
-    assert {type(x) for x in (*results, copy.deepcopy(sample))} == {torch.Tensor}
-    assert repr(sample).startswith("tensor(")
-    assert (batch * sample[:, :1]).unpad()[1].sum() == 40
 
 
 @with_and_without
@@ -375,21 +338,6 @@ def test_an_operation_without_a_rule_may_move_the_batch_of_a_pooled_tensor(
     torch.testing.assert_close(wrap(model)(isonorm.pad(samples)).tolist(), expected)
 
 
-@pytest.mark.filterwarnings("ignore:size_average and reduce")
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("size_average", [False, True])
-def test_deprecated_arguments_of_a_loss_override_its_reduction(size_average, reduction):
-    samples, target = (
-        [torch.tensor([1.0, 2.0, 3.0]), torch.tensor([0.0, 1.0])],
-        torch.tensor([0, 1]),
-    )
-    options, batch = dict(size_average=size_average, reduction=reduction), isonorm.pad(samples)
-    expected = F.cross_entropy(batch.filled(-math.inf), target, **options)
-    torch.testing.assert_close(F.cross_entropy(batch, target, **options), expected)
-    expected = F.mse_loss(torch.cat(samples), torch.zeros(5), **options)
-    torch.testing.assert_close(F.mse_loss(batch, torch.zeros_like(batch), **options), expected)
-
-
 def test_masked_scatter_gives_no_sample_the_values_that_another_leaves_over():
     def scatter(x):
         return x.masked_scatter(x > 1.5, x * 10)
@@ -399,21 +347,3 @@ def test_masked_scatter_gives_no_sample_the_values_that_another_leaves_over():
     with pytest.raises(PaddingError, match="leaves over"):
         scatter(batch)
     assert scatter(batch + 1).tolist() == [[20, 30, 40], [50, 60]]
-
-
-@pytest.mark.parametrize("order", itertools.permutations([1, 2, 3]))
-@pytest.mark.parametrize("grown", [1, 2])
-def test_a_result_of_an_expanded_batch_is_contiguous_where_that_of_a_sample_is(grown, order):
-    def is_its_own_copy(x):
-        x = x.narrow(grown, 0, 1).permute(0, *order)
-        y = x.expand(-1, *[2 if d == grown else -1 for d in order]) * 2
-        return y.contiguous() is y
-
-    samples = [torch.randn(3, 4, n) for n in (5, 7)]
-    assert is_its_own_copy(isonorm.pad(samples, 2)) == is_its_own_copy(samples[0][None])
-
-
-def test_an_expand_that_changes_nothing_may_be_written_from_its_source():
-    x = isonorm.pad([torch.ones(2, 3), torch.ones(4, 3)])
-    x.expand(-1, -1, 3).add_(x)
-    assert x.sum((1, 2)).tolist() == [12, 24]

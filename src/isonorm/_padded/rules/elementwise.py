@@ -49,11 +49,10 @@ NAMES = f"{_BINARY} {_OTHERS}"
 def elementwise(call: RuleContext, *args: object, **kwargs: object) -> Description:
     if call.name == "where" and len(args) + len(kwargs) == 1:  # which is `nonzero`
         return None
-    first, last = call.operands[0], call.operands[-1]
-    if "memory_format" in kwargs and first.is_stacked:  # whose data has another rank
+    if "memory_format" in kwargs and call.operands[0].is_stacked:  # whose data has another rank
         return None
     takes_one_value = call.name in ("masked_fill", "masked_fill_", "fill_")
-    if takes_one_value and last.layout is not None and last.rank == 0:
+    if takes_one_value and _scalar_kind(kwargs.get("value", call.operands[-1])):
         return None
     is_activation = call.name in _ACTIVATIONS and not kwargs.get("inplace")
     return broadcasting(call.operands, is_activation=is_activation)

@@ -145,7 +145,7 @@ def _scatter_in_turn(function: Function, x: Tensor, mask: Tensor, source: Padded
     if source._batch.is_traced:
         refuse("masked_scatter must count the positions that its mask selects")
     selected = torch.ones_like(x, dtype=torch.bool) & mask
-    count = (selected._data if type(selected) is PaddedTensor else selected).sum()
+    count = stored(selected).sum()
     if source._batch.count > 1 and int(count) < source._data.numel():
         refuse(
             "masked_scatter would give the values that a sample leaves over to the next one",
