@@ -329,3 +329,18 @@ def test_tools_that_rebuild_nothing_take_a_layer_with_an_activation():
     torch.ao.quantization.propagate_qconfig_(model, {})
     with pytest.raises(ValueError, match="would drop"):
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
+
+
+@pytest.mark.parametrize("duplicate", [lambda layer: layer, copy.deepcopy])
+def test_the_eps_of_a_layer_with_an_activation_can_be_changed(reference, duplicate):
+    layer, x = isonorm.convert(nn.BatchNorm1d(6, eps=3.0)).eval(), torch.randn(3, 6)
+    layer.activation = "relu"
+    layer = duplicate(layer)
+    compiled = torch.compile(lambda x: (layer(x), x + layer.eps), backend="eager", fullgraph=True)
+    for eps in 3.0, 8.0:
+        expected = x.relu() / (1 + eps) ** 0.5
+        assert_close((layer(x), *compiled(x)), (expected, expected, x + eps))
+        assert f"eps={eps}" in repr(layer)
+        layer.eps = 8.0
+    with pytest.raises(ValueError, match="would drop"):
+        nn.utils.fuse_conv_bn_eval(nn.Conv1d(6, 6, 1).eval(), layer)

@@ -111,7 +111,8 @@ def _targets(inputs: object) -> list[Any]:
     def target(x: object) -> object:
         if type(x) is not PaddedTensor:
             return x
-        return GradientEdge(*x._data.grad_fn.next_functions[0]) if is_leaf(x) else x._data  # type: ignore[union-attr]
+        data = x._data  # torch 2.11 frees the node of a custom function along with its result
+        return GradientEdge(*data.grad_fn.next_functions[0]) if is_leaf(x) else data  # type: ignore[union-attr]
 
     return list(map(target, inputs if isinstance(inputs, Sequence) else [inputs]))
 
