@@ -341,6 +341,17 @@ def test_the_eps_of_a_layer_with_an_activation_can_be_changed(reference, duplica
         expected = x.relu() / (1 + eps) ** 0.5
         assert_close((layer(x), *compiled(x)), (expected, expected, x + eps))
         assert f"eps={eps}" in repr(layer)
-        layer.eps = 8.0
+        vars(layer).update(eps=8.0)
     with pytest.raises(ValueError, match="would drop"):
         nn.utils.fuse_conv_bn_eval(nn.Conv1d(6, 6, 1).eval(), layer)
+
+
+def test_compiled_code_may_set_eps(reference):
+    layer, x = isonorm.BatchNorm1d(6).eval(), torch.randn(3, 6)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def step(x):
+        layer.eps = 3.0
+        return layer(x)
+
+    assert_close(step(x), x / 2)

@@ -26,23 +26,17 @@ _eps_in_use: "weakref.WeakValueDictionary[int, _Eps]" = weakref.WeakValueDiction
 
 
 class GuardsActivation(Layer):
-    # A copy of `__dict__["eps"]`, which torch's repr needs, and which Dynamo cannot read in
-    # torch 2.11: it calls the property, without end.
-    _eps: float
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({**state, "_eps": state["eps"]})
-
     @property
     def eps(self) -> float:
-        eps = self._eps
+        # In torch 2.11, Dynamo takes `self.__dict__["eps"]` for this property, and would recurse.
+        eps = super().__getattribute__("__dict__")["eps"]
         if self._option("activation") is not None and not torch.compiler.is_dynamo_compiling():
             eps = _eps_in_use[id(self)] = _Eps(eps)
         return eps
 
     @eps.setter
     def eps(self, eps: float) -> None:
-        self._eps = self.__dict__["eps"] = float(eps) if isinstance(eps, _Eps) else eps
+        self.__dict__["eps"] = float(eps) if isinstance(eps, _Eps) else eps
 
     @property
     def qconfig(self) -> object:

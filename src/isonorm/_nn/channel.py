@@ -54,7 +54,7 @@ class _BatchNorm(LayerWithRunningStats, GuardsActivation, BatchNormBase):
             mean = var = None
         is_tracked, mask = mean is not None, or_packed(mask, offsets)
         tensors = input, mask, lengths, weight, bias, mean, var, batches if is_tracked else None
-        y = self._normalize((*tensors, use_batch, self.momentum, self._eps), steps)
+        y = self._normalize((*tensors, use_batch, self.momentum, self.__dict__["eps"]), steps)
         if batches is not None and not is_tracked:  # torch counts even without running statistics
             is_first = is_first_forward(batches.device)
             batches.add_(1 if is_first is None else is_first)

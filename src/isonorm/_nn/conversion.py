@@ -13,7 +13,6 @@ from isonorm._core.errors import ArgumentError
 from isonorm._padded import is_pipeline, undo_exact, without_exact
 
 from . import replacements
-from .activation_guards import GuardsActivation
 from .decisions import BATCH_NORMS, FROM_TORCH, TO_TORCH, Decision, Survey, decisions
 from .foreign import Converted, converted_class
 from .running import LayerWithRunningStats
@@ -82,8 +81,6 @@ def _convert_layer(layer: nn.Module, is_synced: bool, process_group: Group) -> N
             vars(layer).update(_is_converted=True)
         if isinstance(layer, LayerWithRunningStats):
             layer._widen_running()
-        if isinstance(layer, GuardsActivation):
-            layer.eps = vars(layer)["eps"]
     else:
         layer.__class__ = converted_class(cls, is_synced)
 
@@ -143,8 +140,6 @@ def _revert_layer(layer: nn.Module) -> None:
     if isinstance(layer, LayerWithRunningStats):
         layer._narrow_running()
     vars(layer).pop("_is_converted", None)
-    if isinstance(layer, GuardsActivation):
-        del layer._eps
     layer.__class__ = cls
 
 
