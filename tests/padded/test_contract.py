@@ -71,6 +71,12 @@ APART = {
     "an input in second place": lambda x: torch.where(other=-x, input=x, condition=x > 0),
     "a value before its mask": lambda x: torch.masked_fill(x, value=x.mean(), mask=x > 0),
     "elements": lambda x: x * torch.isin(elements=x.round(), test_elements=torch.zeros(1)),
+    "an element": lambda x: x * torch.isin(element=0.0, test_elements=x.round()),
+    "an axis": lambda x: x.index_select(axis=1, index=torch.tensor([0, 2])),
+    "a fill": lambda x: torch.fill(x, x.sum()),
+    "a write to a view by keywords": after(
+        lambda x: torch.index_put_(indices=(x[:, 1:] > 0,), input=x[:, 1:], values=x.new_ones(()))
+    ),
     "a causal trim": lambda x: (y := x.mT.contiguous(), y[..., :-1].contiguous().relu_())[0],
 }
 

@@ -119,6 +119,14 @@ def test_an_input_is_written_once(mode):
         isonorm.revert(model)
 
 
+def test_a_plain_tensor_that_is_passed_as_the_last_keyword_is_written_once():
+    steps = torch.zeros(())
+    model = Call(lambda x: torch.clamp_(min=steps + 1, input=steps) * x * count(x))
+    model.register_buffer("steps", steps)
+    assert_each_alone(isonorm.exact(model)(batch()), lambda x: x * count(x))
+    assert steps == 1
+
+
 def test_a_write_to_an_activation_reaches_the_caller_and_the_gradient():
     inner = Call(lambda x: x.mul_(2).sum(-1, True) / count(x))
     model = isonorm.exact(Call(lambda x: (y := x + 1, inner(y) + y)[1], inner))

@@ -1,7 +1,9 @@
 """Where a sample's own value and the batch's could be taken for each other."""
 
 import copy
+import itertools
 import math
+import operator
 import pickle
 
 import pytest
@@ -127,3 +129,40 @@ def test_a_split_method_cannot_count_its_samples(start):
     model.seen = start()
     with pytest.raises(isonorm.PaddingError, match="counts the samples"):
         isonorm.exact(model)(isonorm.pad(draw(), 0))
+
+
+@pytest.mark.parametrize(
+    "name", ["clamp", "max", "where", "addcmul", "atan2", "fill", "eq", "lt", "remainder", "div"]
+)
+def test_a_value_for_each_sample_promotes_as_a_0_d_tensor(name):
+    def call(a, b):
+        return getattr(torch, name)(*{"where": [a > 2], "addcmul": [a]}.get(name, []), a, b)
+
+    samples = [torch.tensor([1.1, 2.2, 3.3]), torch.tensor([4.4, 0.5])]
+    for first, second in itertools.product([torch.int32, torch.half, torch.float], repeat=2):
+        plain = torch.tensor(2.1, dtype=torch.double).to(second)
+        for program in (
+            lambda x, a=first, b=second: call(x.to(a), x.max().to(b)),
+            lambda x, a=first, plain=plain: call(x.max().to(a), plain),
+        ):
+            expected = [program(x[None]).squeeze() for x in samples]
+            actual = [y.squeeze() for y in program(isonorm.pad(samples)).unpad()]
+            torch.testing.assert_close(actual, expected)
+
+
+def test_backward_takes_any_collection_of_inputs():
+    weight = torch.ones((), requires_grad=True)
+    for inputs in weight, iter([weight]), {"weight": weight}:
+        (isonorm.pad([torch.ones(2), torch.ones(3)]) * weight).sum().backward(inputs=inputs)
+    assert weight.grad == 15
+
+
+@pytest.mark.parametrize("name", ["eq", "lt", "sub", "mod", "mul", "truediv", "floordiv"])
+def test_a_length_that_bfloat16_cannot_hold_is_rounded_where_torch_rounds_it(name):
+    def program(x):
+        call = getattr(operator, name)
+        return torch.stack([call(x, x.shape[1]), call(x.shape[1], x)], 2)
+
+    samples = [torch.arange(1, n + 1).bfloat16() for n in (259, 515)]
+    expected = [program(x[None])[0] for x in samples]
+    torch.testing.assert_close(list(program(isonorm.pad(samples)).unpad()), expected)

@@ -28,6 +28,8 @@ _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift 
 _WRITERS = {"__setitem__", *[f"__i{name}__" for name in _OPERATORS.split()]}
 _KEEP_VALUES = ("requires_grad_", "share_memory_", "detach_")
 _RUNNING = ("running_mean", "running_var", "mean", "var", "batches")
+# torch's names for a first parameter. `where` and `searchsorted` have `input` as their second.
+_FIRST = ("condition", "sorted_sequence", "input", "self", "x", "a", "x1", "elements", "element")
 _NATIVE_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training")
 
 
@@ -85,6 +87,10 @@ class Effects(NamedTuple):
     def named(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
 
+    def first_in(self, kwargs: Keywords) -> str | None:
+        """The keyword of the first parameter, in a call without positional arguments."""
+        return next((name for name in self.parameters[:1] or _FIRST if name in kwargs), None)
+
     def sees_all_samples(self, args: Arguments, kwargs: Keywords) -> bool:
         """Whether it is a loss that is reduced, or a batch norm in training."""
         named = self.named(args, kwargs)
@@ -97,7 +103,7 @@ class Effects(NamedTuple):
         named = self.named(args, kwargs)
         targets = [kwargs.get("out"), *map(named.get, self.mutated)]
         if self.in_place or named.get("inplace"):
-            targets.append(args[0] if args else next(iter(kwargs.values())))
+            targets.append(args[0] if args else kwargs[self.first_in(kwargs) or next(iter(kwargs))])
         if self.is_norm and named.get("training", named.get("use_input_stats")) is True:
             targets += map(named.get, _RUNNING)
         return [x for x in targets if x is not None]

@@ -31,8 +31,6 @@ from .tensor import PaddedTensor, batch_in
 from .views import after_write, before_write
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-# torch's names for a first parameter. `where` and `searchsorted` have `input` as their second.
-_FIRST_PARAMETERS = ("condition", "sorted_sequence", "input", "x", "a", "x1", "elements")
 
 
 def make_plan(function: Function, args: Arguments, kwargs: Keywords, values: list[Any]) -> Step:
@@ -41,8 +39,8 @@ def make_plan(function: Function, args: Arguments, kwargs: Keywords, values: lis
         return with_indices
     if function in USER_RULES and tensors:
         return _delegating(USER_RULES[function])
-    first = next((name for name in _FIRST_PARAMETERS if name in kwargs), None)
-    if first and not args and function in RULES:  # whose rules take it by position
+    first = None if args else effects_of(function).first_in(kwargs)
+    if first and function in RULES:  # whose rules take it by position
         return _delegating(lambda function, **kwargs: function(kwargs.pop(first), **kwargs))
 
     sized = [x if type(x) is Size else x._batch for x in values if type(x) in (Size, PaddedTensor)]

@@ -1,6 +1,6 @@
 """Questions to autograd, which knows a batch by its data. See Note [A batch and autograd]."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -105,7 +105,7 @@ def _roots(outputs: object, grads: Any, is_own: bool = False) -> tuple[list[Any]
     return roots, seeds
 
 
-def _targets(inputs: object) -> list[Any]:
+def _targets(inputs: Any) -> list[Any]:
     """The `inputs` of a backward, as autograd knows them."""
 
     def target(x: object) -> object:
@@ -114,7 +114,9 @@ def _targets(inputs: object) -> list[Any]:
         data = x._data  # torch 2.11 frees the node of a custom function along with its result
         return GradientEdge(*data.grad_fn.next_functions[0]) if is_leaf(x) else data  # type: ignore[union-attr]
 
-    return list(map(target, inputs if isinstance(inputs, Sequence) else [inputs]))
+    if isinstance(inputs, Tensor | GradientEdge):
+        return [target(inputs)]
+    return list(map(target, inputs.values() if isinstance(inputs, Mapping) else inputs))
 
 
 @composite(Tensor.backward, torch.autograd.backward)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from isonorm._core.devices import sent
 
-from ..calls import Function, effects_of, replaced
+from ..calls import Function, effects_of, replaced, values_in, with_values
 from ..plans import Composite, Description, Operand, RuleContext, Var
 from ..registry import composite, getters, rule
 from ..size import Size
@@ -23,18 +24,21 @@ _BINARY = """
     floordiv remainder fmod mod pow eq ne lt le gt ge not_equal less less_equal greater
     greater_equal maximum minimum
 """
+# These cast their tensors to a common dtype.
+_PROMOTING = """
+    where clamp clip clamp_min clamp_max fmax fmin and or xor lshift rshift logical_and logical_or
+    logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift logaddexp
+    logaddexp2 xlogy xlog1py atan2 arctan2 hypot lerp addcmul addcdiv copysign
+"""
 _OTHERS = """
-    neg negative pos positive conj relu relu6 leaky_relu hardtanh threshold where masked_fill copy
-    fill zero dropout alpha_dropout clamp clip clamp_min clamp_max fmax fmin nan_to_num floor ceil
-    round trunc fix sign isclose isnan isinf isfinite isposinf isneginf signbit and or xor invert
-    lshift rshift logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-    bitwise_not bitwise_left_shift bitwise_right_shift uniform exponential bernoulli complex abs
-    absolute square sqrt sin sinh asin asinh arcsin arcsinh tan tanh atan atanh arctan arctanh expm1
-    log1p erf erfinv gelu silu mish elu selu celu rrelu hardswish hardshrink softshrink tanhshrink
-    softsign frac sgn deg2rad rad2deg exp exp2 log log2 log10 logit logaddexp logaddexp2 xlogy
-    xlog1py float_power rsqrt reciprocal cos cosh acos acosh arccos arccosh atan2 arctan2 hypot sinc
-    erfc lgamma gammaln digamma i0 ndtr entr sigmoid expit logsigmoid hardsigmoid softplus lerp
-    addcmul addcdiv copysign heaviside angle polar
+    neg negative pos positive conj relu relu6 leaky_relu hardtanh threshold masked_fill copy fill
+    zero dropout alpha_dropout nan_to_num floor ceil round trunc fix sign isclose isnan isinf
+    isfinite isposinf isneginf signbit invert logical_not bitwise_not uniform exponential bernoulli
+    complex abs absolute square sqrt sin sinh asin asinh arcsin arcsinh tan tanh atan atanh arctan
+    arctanh expm1 log1p erf erfinv gelu silu mish elu selu celu rrelu hardswish hardshrink
+    softshrink tanhshrink softsign frac sgn deg2rad rad2deg exp exp2 log log2 log10 logit
+    float_power rsqrt reciprocal cos cosh acos acosh arccos arccosh sinc erfc lgamma gammaln digamma
+    i0 ndtr entr sigmoid expit logsigmoid hardsigmoid softplus heaviside angle polar
 """
 _COPIES = """
     float double half bfloat16 cfloat cdouble long int short char byte bool cpu cuda xpu pin_memory
@@ -42,20 +46,50 @@ _COPIES = """
     randn_like randint_like
 """
 _ACTIVATIONS = {"relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"}
-NAMES = f"{_BINARY} {_OTHERS}"
+NAMES = f"{_BINARY} {_PROMOTING} {_OTHERS}"
 
 
 @rule(_OTHERS, _COPIES, Tensor.normal_, torch.real, torch.imag, *getters("real imag data"))
 def elementwise(call: RuleContext, *args: object, **kwargs: object) -> Description:
-    if call.name == "where" and len(args) + len(kwargs) == 1:  # which is `nonzero`
-        return None
     if "memory_format" in kwargs and call.operands[0].is_stacked:  # whose data has another rank
         return None
-    takes_one_value = call.name in ("masked_fill", "masked_fill_", "fill_")
+    takes_one_value = call.name in ("masked_fill", "masked_fill_", "fill", "fill_")
     if takes_one_value and _scalar_kind(kwargs.get("value", call.operands[-1])):
         return None
     is_activation = call.name in _ACTIVATIONS and not kwargs.get("inplace")
     return broadcasting(call.operands, is_activation=is_activation)
+
+
+@rule(_PROMOTING)
+def promoted(call: RuleContext, *args: object, **kwargs: object) -> Description:
+    """A sample's 0-d tensor promotes as one, though the packed data has dimensions."""
+    if call.name == "where" and len(args) + len(kwargs) == 1:  # which is `nonzero`
+        return None
+    operands = call.operands
+    slots = {x.slot for x in operands if _scalar_kind(x)}
+    if len(operands) == 1 or not slots:
+        return broadcasting(operands)
+
+    def promoting(function: Function, *args: object, **kwargs: object) -> Tensor:
+        values = values_in(args, [*kwargs.values()])
+        dtype = _result_type(values, [x.rank for x in operands])
+        for slot in slots - {0} if effects_of(function).in_place else slots:
+            if values[slot].dtype != torch.bool:  # which may be a mask
+                values[slot] = values[slot].to(dtype)
+        cast_args, cast_kwargs = with_values(args, kwargs, values)
+        return function(*cast_args, **cast_kwargs)
+
+    return broadcasting(operands, call=promoting)
+
+
+def _result_type(tensors: Sequence[Tensor], ranks: Sequence[int]) -> torch.dtype:
+    """`torch.result_type` of any number of tensors, if they had these ranks."""
+    dtypes = {(): torch.bool, (0,): torch.bool}
+    for x, rank in zip(tensors, ranks, strict=True):
+        shape = (0,) if rank else ()
+        dtypes[shape] = torch.promote_types(dtypes[shape], x.dtype)
+    examples = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in dtypes.items()]
+    return torch.result_type(*examples)
 
 
 @rule(_BINARY, sizes=True)
@@ -70,6 +104,10 @@ def binary(call: RuleContext, *args: object, **kwargs: object) -> Description:
         return broadcasting(operands)
     if len(kinds) < 2 or any(map(_scalar_kind, [*args[2:], *kwargs.values()])):
         return None
+    # torch rounds a scalar to the other operand's 16 bits, unless it is a factor or a divisor, or
+    # on a GPU a term of a sum.
+    is_sum = "add" in call.name or "sub" in call.name
+    is_scaling = ("mul" in call.name or "div" in call.name) and call.name != "__rfloordiv__"
 
     def promoting(function: Function, a: Any, b: Any, *args: object, **kwargs: object) -> Tensor:
         """Promote types as for a number or a 0-d tensor, though the packed data has dimensions."""
@@ -78,10 +116,11 @@ def binary(call: RuleContext, *args: object, **kwargs: object) -> Description:
             for x, kind in zip((a, b), kinds, strict=True)
         ]
         dtype = torch.result_type(*examples)
-        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+        is_kept = is_scaling or (is_sum and not all(getattr(x, "is_cpu", True) for x in (a, b)))
+        wide = torch.float32 if is_kept and dtype in (torch.float16, torch.bfloat16) else dtype
         is_written = effects_of(function).in_place
         if kinds[0] is not None and a.dtype != dtype and not is_written:
-            a = a.to(wide)
+            a = a.to(wide if kinds[0] is Size else dtype)
         if kinds[1] is not None and (b.dtype != dtype or kinds[1] is Size):
             b = b.to(wide)
         if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_cpu != b.is_cpu:

@@ -223,7 +223,9 @@ def index_select(input: Operand, dim: int, index: Operand) -> Description:
     if not input.rank or index.rank != 1:
         return None
     d = input.rank + label_at(dim, input.rank)
-    return Composite(lambda _, input, dim, index: input[(*[ALL] * d, index)])
+    return Composite(
+        lambda _, x, *args, **kwargs: x[(*[ALL] * d, *values_in(args, [*kwargs.values()]))]
+    )
 
 
 def _mismatches(x: Operand, index: Operand) -> list[int]:

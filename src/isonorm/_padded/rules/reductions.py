@@ -17,7 +17,8 @@ from ..plans import Aligned, Composite, Description, Operand, PaddedBlock, RuleC
 from ..registry import rule
 from ..tensor import PaddedTensor, Total, dims_of, from_data
 from ..totals import shared
-from .labels import Ints, broadcasting, label_at, labels_at, labels_except, labels_of, unary
+from .elementwise import promoted
+from .labels import Ints, label_at, labels_at, labels_except, labels_of, unary
 
 # The value that leaves each reduction's result as it is.
 _NEUTRAL = {
@@ -117,7 +118,7 @@ def reduction(
     **kwargs: object,
 ) -> Description:
     if len(call.operands) > 1:
-        return broadcasting(call.operands) if call.name in ("max", "min") else None
+        return promoted(call) if call.name in ("max", "min") else None
     dims = _reduced_labels(input, dim)
     gives_positions = call.name in ("argmax", "argmin", "max", "min", "median", "mode")
     # In a merged dimension, the padding would shift the positions.
