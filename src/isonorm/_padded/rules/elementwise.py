@@ -116,8 +116,10 @@ def binary(call: RuleContext, *args: object, **kwargs: object) -> Description:
             for x, kind in zip((a, b), kinds, strict=True)
         ]
         dtype = torch.result_type(*examples)
-        is_kept = is_scaling or (is_sum and not all(getattr(x, "is_cpu", True) for x in (a, b)))
-        wide = torch.float32 if is_kept and dtype in (torch.float16, torch.bfloat16) else dtype
+        is_widened = dtype in (torch.float16, torch.bfloat16) and (
+            is_scaling or (is_sum and not all(getattr(x, "is_cpu", True) for x in (a, b)))
+        )
+        wide = torch.float32 if is_widened else dtype
         is_written = effects_of(function).in_place
         if kinds[0] is not None and a.dtype != dtype and not is_written:
             a = a.to(wide if kinds[0] is Size else dtype)

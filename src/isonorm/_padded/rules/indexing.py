@@ -223,9 +223,7 @@ def index_select(input: Operand, dim: int, index: Operand) -> Description:
     if not input.rank or index.rank != 1:
         return None
     d = input.rank + label_at(dim, input.rank)
-    return Composite(
-        lambda _, x, *args, **kwargs: x[(*[ALL] * d, *values_in(args, [*kwargs.values()]))]
-    )
+    return Composite(lambda _, x, dim=None, index=None, axis=None: x[(*[ALL] * d, index)])
 
 
 def _mismatches(x: Operand, index: Operand) -> list[int]:
